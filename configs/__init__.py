@@ -1,0 +1,1 @@
+"""Hydra configs. Hydra finds them only in a regular package, hence this file."""

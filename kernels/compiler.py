@@ -1,0 +1,53 @@
+"""How every kernel is compiled: without the GIL, cached on disk, and announced when that takes a while."""
+
+import functools
+import logging
+import re
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import event
+
+_FOLDER = Path(__file__).resolve().parent
+_SIBLING = re.compile(r"^from monolith_torch\.kernels\.(\w+) import", re.MULTILINE)
+# With no reference counting a kernel cannot allocate, and a slice of an array costs nothing.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that Python calls. The caller allocates its outputs and checks its bounds."""
+    # Numba's cache is keyed by name, and misses both an edited callee in another file and a change to
+    # NUMBA_BOUNDSCHECK. Both go into the name.
+    checked = "_checked" if numba.config.BOUNDSCHECK else ""  # type: ignore[attr-defined]
+    function.__qualname__ += f"_{_source_digest(function.__module__.rpartition('.')[2]):08x}{checked}"
+    return numba.njit(cache=True, **_OPTIONS)(function)  # type: ignore[call-overload]
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that only kernels call, into its callers."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)  # type: ignore[call-overload]
+
+
+@functools.cache
+def _source_digest(module: str) -> int:
+    source = (_FOLDER / f"{module}.py").read_text(encoding="utf-8")
+    imported = [_source_digest(name) for name in _SIBLING.findall(source)]
+    return zlib.crc32(f"{source}{imported}".encode())
+
+
+class _CompileNotice(event.Listener):
+    given = False
+
+    def on_start(self, compilation: event.Event) -> None:
+        if not self.given and compilation.data["dispatcher"].__module__.startswith(__package__):
+            self.given = True
+            logging.getLogger(__name__).warning("Compiling kernels; later runs load them from a cache.")
+
+    def on_end(self, compilation: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

@@ -1,0 +1,56 @@
+"""What Numba lacks for working with memory: prefetching, and arrays at a given address."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import carray, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from monolith_torch.kernels.compiler import inlined
+
+# How many items a loop asks for before it needs them: enough to cover a trip to main memory.
+AHEAD = 16
+LINE_BYTES = 64
+
+
+@intrinsic
+def _pointer(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def _prefetch(typing_context: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        int32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading, keep_in_all_levels, data_cache = int32(0), int32(3), int32(1)
+        builder.call(function, [arguments[0], for_reading, keep_in_all_levels, data_cache])
+        return context.get_dummy_value()
+
+    return types.void(types.voidptr), generate
+
+
+@inlined
+def prefetch(array: np.ndarray, index: int) -> None:
+    """Start loading the cache line where `array[index]` begins. An index out of range does no harm."""
+    _prefetch(_pointer(np.int64(array.ctypes.data) + index * array.strides[0]))
+
+
+@inlined
+def prefetch_row(matrix: np.ndarray, row: int) -> None:
+    """Start loading every cache line of `matrix[row]`."""
+    start = np.int64(matrix.ctypes.data) + row * matrix.strides[0]
+    for address in range(start & -LINE_BYTES, start + matrix.strides[0], LINE_BYTES):
+        _prefetch(_pointer(address))
+
+
+@inlined
+def array_at(address: int, shape: Any, dtype: Any) -> np.ndarray:
+    """View memory that the caller keeps alive. This is how one call reaches the arrays of many tables."""
+    return carray(_pointer(address), shape, dtype)

@@ -1,0 +1,57 @@
+"""What a trainer reads from: anything that yields examples and says where it is."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import pyarrow as pa
+
+if TYPE_CHECKING:
+    from monolith_torch.features import Features
+
+# For each file split or partition, how far it has been read. Keys never name a worker, so a position
+# holds for any number of workers, and positions merge by taking the larger number.
+Position = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a source that one of several workers reads."""
+
+    index: int = 0
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One step's examples, as `Features.encode` returns them.
+
+    `position` holds the splits or partitions that the chunk advances, as they stand once it has been
+    trained on. A stream with nothing to read yields empty chunks, so that its reader stays in control.
+    `lag` is the number of a stream's records that are still unread.
+    """
+
+    examples: pa.Table
+    position: Position
+    lag: int | None = None
+
+
+class Source(Protocol):
+    """A data set or a stream."""
+
+    @property
+    def features(self) -> "Features": ...
+
+    @property
+    def rows(self) -> int | None:
+        """The number of examples, or None for a stream."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Differs between sources for which the same position would mean different examples."""
+
+    def read(self, batch_size: int, position: Position, share: Share) -> Iterator[Chunk]:
+        """The examples of `share` that lie past `position`, in chunks of at most `batch_size`."""
+
+    def acknowledge(self, position: Position) -> None:
+        """Hear that a checkpoint now holds `position`. May be called while another thread reads."""

@@ -1,0 +1,13 @@
+"""The errors that a user can act on. The command line prints them as one line, with no traceback."""
+
+
+class InputError(ValueError):
+    """A file, record, argument or setting is wrong. The message names it and the cause."""
+
+
+class CorruptFileError(InputError):
+    """A stored file is missing, or does not match its manifest."""
+
+
+class MissingExtraError(ImportError):
+    """An optional dependency is not installed. The message names the extra that brings it."""

@@ -1,0 +1,20 @@
+"""Imports of optional dependencies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from monolith_torch.errors import MissingExtraError
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import in the block into an error that names the extra to install."""
+    try:
+        yield
+    except MissingExtraError:
+        raise
+    except ImportError as error:
+        raise MissingExtraError(
+            f"this needs the '{extra}' extra ({error}): run pip install '.[{extra}]' in a clone of "
+            "monolith_torch"
+        ) from error
