@@ -1,0 +1,73 @@
+"""Install, start or stop a local Kafka broker and HDFS. Their data and logs stay under .services/."""
+
+import argparse
+import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from scripts.services.broker import Broker, create_topics
+from scripts.services.hdfs import Hdfs
+from scripts.services.install import install_flink, install_hdfs
+
+STATE = Path(__file__).parents[2] / ".services"
+TOPICS = ("features", "actions", "examples", "dead-letters")
+
+
+def start(name: str) -> None:
+    service = Broker(STATE / name, 9092) if name == "kafka" else Hdfs(STATE / name, 8020, 9870)
+    if not _running(name):
+        if name == "hdfs":
+            install_hdfs()
+        service.start()
+        alive = [process.pid for process in service.processes if process.poll() is None]
+        started = [(pid, psutil.Process(pid).create_time()) for pid in alive]
+        (STATE / name / "processes.json").write_text(json.dumps(started))
+    if isinstance(service, Broker):
+        print(*create_topics(service.address, *TOPICS, partitions=4), sep="\n")
+    else:
+        print(service.url, service.web_url, sep="\n")
+
+
+def stop(name: str) -> None:
+    processes = _running(name)
+    for process in processes:
+        process.terminate()
+    psutil.wait_procs(processes, timeout=30)
+    print(f"{name} stopped" if processes else f"{name} was not running")
+
+
+def _running(name: str) -> list[psutil.Process]:
+    record = STATE / name / "processes.json"
+    processes = []
+    for pid, started in json.loads(record.read_text()) if record.exists() else []:
+        with suppress(psutil.NoSuchProcess):
+            # The start time tells our process from a later one with the same id.
+            if (process := psutil.Process(pid)).create_time() == started and process.status() != "zombie":
+                processes.append(process)
+    return processes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m scripts.services", description=__doc__)
+    parser.add_argument("command", choices=["install", "start", "stop"])
+    parser.add_argument("names", nargs="*", help="kafka or hdfs; for install, hdfs or flink (default: both)")
+    arguments = parser.parse_args()
+    installers = {"hdfs": install_hdfs, "flink": install_flink}
+    known = list(installers) if arguments.command == "install" else ["kafka", "hdfs"]
+    if not set(arguments.names) <= set(known):
+        parser.error(f"{arguments.command} takes {' or '.join(known)}")
+    try:
+        for name in arguments.names or known:
+            if arguments.command == "install":
+                installers[name]()
+            else:
+                start(name) if arguments.command == "start" else stop(name)
+    except RuntimeError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
