@@ -1,0 +1,23 @@
+"""What a model sees of a row: the feature specs, and the one pipeline that runs them."""
+
+from monolith_torch.features.buckets import Buckets, LogBuckets, QuantileBuckets
+from monolith_torch.features.cells import BadValueError
+from monolith_torch.features.derived import Cross, Lookup
+from monolith_torch.features.pipeline import Features
+from monolith_torch.features.specs import Bag, Id, Number, Sequence
+from monolith_torch.features.statistics import Statistic
+
+__all__ = [
+    "BadValueError",
+    "Bag",
+    "Buckets",
+    "Cross",
+    "Features",
+    "Id",
+    "LogBuckets",
+    "Lookup",
+    "Number",
+    "QuantileBuckets",
+    "Sequence",
+    "Statistic",
+]

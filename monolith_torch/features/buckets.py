@@ -1,0 +1,77 @@
+"""Numbers as ids, so that a model can learn any shape of response to them. A missing number has no bucket."""
+
+import dataclasses
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from monolith_torch.features.cells import Cells
+from monolith_torch.features.ragged import Ragged
+from monolith_torch.features.specs import ColumnSpec, IdSpec, is_finite
+from monolith_torch.features.values import read_numbers
+
+
+def _between(boundaries: tuple[float, ...], values: np.ndarray) -> Ragged:
+    return Ragged.where(~np.isnan(values), np.searchsorted(boundaries, values, side="right"))
+
+
+@dataclass(frozen=True)
+class Buckets(ColumnSpec, IdSpec):
+    """The number of `boundaries` that the value has reached: with (18, 65), 17 is 0, 18 is 1 and 70 is 2."""
+
+    _: KW_ONLY
+    boundaries: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("boundaries", self._rising(self.boundaries))
+        self._require(len(self.boundaries) > 0, "boundaries must not be empty")
+
+    def encode(self, cells: Cells) -> Ragged:
+        return _between(self.boundaries, read_numbers(cells, self.column))
+
+
+@dataclass(frozen=True)
+class LogBuckets(ColumnSpec, IdSpec):
+    """`floor(log(1 + |value|, base))`, with the value's sign. In base 2: 0 is 0, 1-2 is 1, 3-6 is 2."""
+
+    _: KW_ONLY
+    base: float = 2.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(is_finite(self.base) and self.base > 1, "base must be above 1")
+
+    def encode(self, cells: Cells) -> Ragged:
+        values = read_numbers(cells, self.column)
+        # The nudge keeps an exact power, such as 1 + 999 in base 10, from rounding into the bucket below.
+        powers = np.floor(np.log1p(np.abs(values)) / np.log(self.base) + 1e-12)
+        return Ragged.where(~np.isnan(values), np.copysign(powers, values))
+
+
+@dataclass(frozen=True)
+class QuantileBuckets(ColumnSpec, IdSpec):
+    """Up to `count` equally full buckets. `Dataset.fitted` finds the boundaries, on the training data."""
+
+    _: KW_ONLY
+    count: int = 10
+    boundaries: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(isinstance(self.count, int) and 2 <= self.count <= 10_000, "count is from 2 to 10,000")
+        if self.boundaries is not None:
+            self._set("boundaries", self._rising(self.boundaries))
+
+    def fitted(self, sample: np.ndarray) -> "QuantileBuckets":
+        """The same feature with boundaries for `sample`, in which NaN is a missing value."""
+        sample = np.sort(sample[~np.isnan(sample)])
+        self._require(len(sample) > 0, f"column {self.column!r} has no values to take quantiles of")
+        last_of_each = sample[(np.arange(1, self.count) * len(sample) - 1) // self.count]
+        # A bucket starts at the next larger value, so that a very common one, often 0, has its own.
+        starts = np.unique(np.searchsorted(sample, last_of_each, side="right"))
+        return dataclasses.replace(self, boundaries=tuple(sample[starts[starts < len(sample)]]))
+
+    def encode(self, cells: Cells) -> Ragged:
+        self._require(self.boundaries is not None, "its quantiles are not fitted: call Dataset.fitted()")
+        return _between(self.boundaries or (), read_numbers(cells, self.column))

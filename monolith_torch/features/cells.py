@@ -1,0 +1,126 @@
+"""A raw table while it is being encoded: its columns, and what is wrong with its rows."""
+
+import re
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from monolith_torch.errors import InputError
+from monolith_torch.features.ragged import Ragged, one_array
+
+# A column of Python values of which some have no Arrow form is a struct of these two fields. That way one
+# bad record is one bad row, and not the end of its whole batch.
+FLAWED_FIELDS = ["value", "flaw"]
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 60
+
+
+class BadValueError(InputError):
+    """One value cannot be read. `row` counts from 0; the message counts from 1."""
+
+    def __init__(self, column: str, row: int, reason: str) -> None:
+        super().__init__(column, row, reason)
+        self.column, self.row, self.reason = column, row, reason
+
+    def __str__(self) -> str:
+        return f"row {self.row + 1}, column {self.column!r}: {self.reason}"
+
+
+def show(value: object) -> str:
+    """A value for a one-line message."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    return "an empty value" if value is None or value == "" else _brief.repr(value)
+
+
+def match_columns(names: Iterable[str], wanted: Iterable[str]) -> dict[str, str]:
+    """Which of `names` holds each wanted column: its exact name, or one that differs in case and spacing.
+
+    >>> match_columns([" UserId", "Price"], ["user_id", "price", "click"])
+    {'user_id': ' UserId', 'price': 'Price'}
+    """
+    names, wanted = list(names), list(wanted)
+    matches = {}
+    for name in wanted:
+        found = [other for other in names if other == name] or [
+            other for other in names if other not in wanted and _folded(other) == _folded(name)
+        ]
+        if len(found) > 1:
+            raise InputError(f"column {name!r} could be any of {found}: rename all but one")
+        if found:
+            matches[name] = found[0]
+    return matches
+
+
+def _folded(name: object) -> str:
+    return re.sub(r"[\s_]", "", str(name)).casefold()
+
+
+def no_such_column(name: str, names: Iterable[str]) -> str:
+    names = list(names)
+    listed = ", ".join(map(show, names[:50])) + (", ..." if len(names) > 50 else "")
+    return f"no column {name!r} (found {listed or 'none'})"
+
+
+@dataclass(frozen=True)
+class _Fault:
+    column: str
+    rows: np.ndarray
+    # A format with one field, for the value that `values` holds for each of the rows.
+    reason: str
+    values: pa.Array | None
+
+    def error(self, index: int) -> BadValueError:
+        reason = self.reason.format(show(self.values[index].as_py())) if self.values else self.reason
+        return BadValueError(self.column, int(self.rows[index]), reason)
+
+
+class Cells:
+    """Readers note bad rows here and carry on, so that one pass finds them all."""
+
+    def __init__(self, raw: pa.Table) -> None:
+        self.raw = raw
+        self.ids: dict[str, Ragged] = {}
+        self._faults: list[_Fault] = []
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self.raw.schema.get_all_field_indices(name))
+
+    def column(self, name: str) -> pa.Array:
+        places = self.raw.schema.get_all_field_indices(name)
+        if not places:
+            raise InputError(no_such_column(name, self.raw.column_names))
+        if len(places) > 1:
+            raise InputError(f"{len(places)} columns are named {name!r}")
+        values = one_array(self.raw.column(places[0]))
+        if pa.types.is_struct(values.type) and values.type.names == FLAWED_FIELDS:
+            values, flaws = values.flatten()
+            for row in np.flatnonzero(flaws.is_valid().to_numpy(zero_copy_only=False)):
+                self._faults.append(_Fault(name, np.array([row]), flaws[row].as_py(), None))
+        return values
+
+    def reject(
+        self, name: str, bad: np.ndarray, reason: str, values: pa.Array, groups: np.ndarray | None = None
+    ) -> None:
+        """Note the rows where `bad`. With `groups`, the values are those of lists with these offsets."""
+        if bad.any():
+            places = np.flatnonzero(bad)
+            rows = places if groups is None else np.searchsorted(groups, places, side="right") - 1
+            self._faults.append(_Fault(name, rows, reason, values.take(places)))
+
+    def raise_first(self) -> None:
+        if self._faults:
+            raise min(self._faults, key=lambda fault: fault.rows[0]).error(0)
+
+    def reasons(self) -> dict[int, str]:
+        """The first fault of each bad row, in the order of the rows."""
+        reasons: dict[int, str] = {}
+        for fault in self._faults:
+            for index, row in enumerate(fault.rows.tolist()):
+                if row not in reasons:
+                    reasons[row] = f"column {fault.column!r}: {fault.error(index).reason}"
+        return dict(sorted(reasons.items()))

@@ -1,0 +1,218 @@
+"""The one pipeline from raw columns to ids and floats, for training, prediction, serving and Spark."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from monolith_torch.errors import InputError
+from monolith_torch.features.cells import Cells
+from monolith_torch.features.derived import DerivedSpec, Lookup
+from monolith_torch.features.plain_form import ID_KINDS, NUMBER_KINDS, STATISTIC_KINDS, to_plain, to_spec
+from monolith_torch.features.specs import Bag, ColumnSpec, Id, IdSpec, Number, Spec
+from monolith_torch.features.statistics import Statistic, amount_name
+from monolith_torch.features.tabulation import tabulate
+from monolith_torch.features.values import (
+    NEGATIVE_RATE,
+    read_labels,
+    read_negative_rates,
+    read_numbers,
+    read_times,
+)
+
+Entries = Iterable[str | Mapping[str, Any] | Spec]
+
+_FORMAT = 1
+
+
+def _listed(entries: Any) -> list[Any]:
+    return [entries] if isinstance(entries, str | Mapping | Spec) else list(entries or ())
+
+
+@dataclass(frozen=True, init=False)
+class Features:
+    """What a model reads from each row, and what it predicts.
+
+    An entry is a column's name, a spec such as `Bag("genres")`, or a spec as a dict.
+
+    >>> features = Features(ids=["user", {"kind": "bag", "name": "tags"}], labels=["click"])
+    >>> features.encode(features.tabulate({"user": 7, "tags": ["1|2", None]}), labelled=False).to_pydict()
+    {'user': [[7], [7]], 'tags': [[1, 2], []]}
+    """
+
+    ids: tuple[IdSpec, ...]
+    numbers: tuple[Number, ...]
+    labels: tuple[str, ...]
+    timestamp: str | None
+    statistics: tuple[Statistic, ...]
+
+    def __init__(
+        self,
+        ids: Entries = (),
+        numbers: Entries = (),
+        labels: Iterable[str] = (),
+        timestamp: str | None = None,
+        statistics: Entries = (),
+    ) -> None:
+        fields = vars(self)
+        fields["ids"] = tuple(to_spec(entry, ID_KINDS) for entry in _listed(ids))
+        fields["numbers"] = tuple(to_spec(entry, NUMBER_KINDS) for entry in _listed(numbers))
+        fields["labels"] = tuple(_listed(labels))
+        fields["timestamp"] = timestamp
+        fields["statistics"] = tuple(self._statistic(entry) for entry in _listed(statistics))
+        self._check()
+
+    def _statistic(self, entry: Any) -> Statistic:
+        spec = to_spec(entry, STATISTIC_KINDS)
+        if spec.key not in self.id_names:
+            raise InputError(f"feature {spec.name!r}: its key {spec.key!r} is not one of {self.id_names}")
+        if spec.kind == "rate":
+            spec = dataclasses.replace(spec, of=spec.of or next(iter(self.labels), None))
+            if spec.of not in self.labels:
+                raise InputError(f"feature {spec.name!r}: {spec.of!r} is not one of the labels {self.labels}")
+        return spec
+
+    def _check(self) -> None:
+        if not self.ids and not self.numbers:
+            raise InputError("there are no features: name at least one column in `ids` or `numbers`")
+        targets = [*self.labels, *filter(None, [self.timestamp])]
+        if not all(isinstance(name, str) and name for name in targets):
+            raise InputError(f"labels and the timestamp are named by text, not {targets}")
+        names = [spec.name for spec in (*self.ids, *self.numbers, *self.statistics)]
+        for name, count in Counter([*names, *targets, NEGATIVE_RATE]).items():
+            if count > 1:
+                raise InputError(
+                    f"the name {name!r} is taken twice: give one feature a `name` and a `column`"
+                )
+        for label in set(self.labels) & set(self.columns):
+            raise InputError(f"the label {label!r} is also read by a feature, which would give it away")
+        for place, spec in enumerate(self.ids):
+            if isinstance(spec, DerivedSpec) and (later := set(spec.inputs) & set(self.id_names[place:])):
+                raise InputError(f"feature {spec.name!r} must be listed after {min(later)!r}, which it reads")
+
+    @cached_property
+    def id_names(self) -> tuple[str, ...]:
+        return tuple(spec.name for spec in self.ids)
+
+    @cached_property
+    def number_names(self) -> tuple[str, ...]:
+        return tuple(spec.name for spec in self.numbers)
+
+    @cached_property
+    def amounts(self) -> tuple[str, ...]:
+        """The columns that statistics sum."""
+        return tuple(dict.fromkeys(spec.of for spec in self.statistics if spec.kind == "sum" and spec.of))
+
+    @cached_property
+    def column_specs(self) -> tuple[ColumnSpec, ...]:
+        """Every reading of a raw column, with those that crosses and lookups make on their own."""
+        specs: list[ColumnSpec] = []
+        for spec in (*self.ids, *self.numbers):
+            if isinstance(spec, DerivedSpec):
+                specs += [Id(name) for name in spec.inputs if name not in self.id_names]
+            elif isinstance(spec, ColumnSpec):
+                specs.append(spec)
+        return tuple(specs)
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        """The raw columns that prediction needs."""
+        return tuple(dict.fromkeys(spec.column for spec in self.column_specs))
+
+    @cached_property
+    def labelled_columns(self) -> tuple[str, ...]:
+        """The raw columns that training needs."""
+        names = [*self.columns, *self.labels, *filter(None, [self.timestamp]), *self.amounts]
+        return tuple(dict.fromkeys(names))
+
+    def plus(self, *, ids: Entries = (), numbers: Entries = (), statistics: Entries = ()) -> "Features":
+        """These features, and then more."""
+        return Features(
+            [*self.ids, *_listed(ids)],
+            [*self.numbers, *_listed(numbers)],
+            self.labels,
+            self.timestamp,
+            [*self.statistics, *_listed(statistics)],
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": _FORMAT,
+            "ids": [to_plain(spec) for spec in self.ids],
+            "numbers": [to_plain(spec) for spec in self.numbers],
+            "labels": list(self.labels),
+            "timestamp": self.timestamp,
+            "statistics": [to_plain(spec) for spec in self.statistics],
+        }
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The side tables, which are too bulky for `to_json`."""
+        tables = {spec.name: spec.table for spec in self.ids if isinstance(spec, Lookup) and spec.table}
+        return {f"{name}.{part}": array for name in tables for part, array in tables[name].arrays().items()}
+
+    @classmethod
+    def from_json(
+        cls, plain: Mapping[str, Any], arrays: Mapping[str, np.ndarray] | None = None
+    ) -> "Features":
+        settings = dict(plain)
+        if (version := settings.pop("format", _FORMAT)) != _FORMAT:
+            raise InputError(f"the features are saved in format {version}, and this version reads {_FORMAT}")
+        known = [field.name for field in dataclasses.fields(cls)]
+        for key in settings.keys() - known:
+            raise InputError(f"features have no setting {key!r}; there are {', '.join(known)}")
+        settings["ids"] = [to_spec(entry, ID_KINDS, arrays) for entry in _listed(settings.get("ids"))]
+        return cls(**settings)
+
+    def tabulate(self, data: Any) -> pa.Table:
+        """The raw columns of an Arrow table, a DataFrame, a mapping of columns or a list of records.
+
+        In a mapping, a scalar stands for every row, and so does a bag's column of one list. Columns that
+        no feature, label or timestamp reads are left out.
+        """
+        ids = {spec.column for spec in self.column_specs if isinstance(spec, Id | Bag)}
+        bags = {spec.column: spec.delimiter for spec in self.column_specs if isinstance(spec, Bag)}
+        return tabulate(data, [*self.labelled_columns, NEGATIVE_RATE], ids, bags)
+
+    def encode(self, raw: pa.Table, *, labelled: bool = True) -> pa.Table:
+        """A list of int64 for each id feature and a float32 for each number.
+
+        With `labelled`, also each label as float32, the timestamp as float64 unix seconds, the summed
+        columns, and `negative_rate`. The first bad value raises `BadValueError`.
+        """
+        cells = Cells(raw)
+        encoded = self._encode(cells, labelled)
+        cells.raise_first()
+        return encoded
+
+    def encode_valid(self, raw: pa.Table) -> tuple[pa.Table, dict[int, str]]:
+        """The labelled encoding of the good rows, and what is wrong with each other row.
+
+        An absent column counts as missing values, so a record fares the same in any batch of a stream.
+        """
+        for name in self.labelled_columns:
+            if name not in raw.column_names:
+                raw = raw.append_column(name, pa.nulls(len(raw)))
+        cells = Cells(raw)
+        encoded = self._encode(cells, labelled=True)
+        if reasons := cells.reasons():
+            encoded = encoded.take(np.delete(np.arange(len(raw)), list(reasons)))
+        return encoded, reasons
+
+    def _encode(self, cells: Cells, labelled: bool) -> pa.Table:
+        for spec in self.ids:
+            cells.ids[spec.name] = spec.encode(cells)
+        floats = {number.name: number.encode(cells) for number in self.numbers}
+        if labelled:
+            floats |= {name: read_labels(cells, name) for name in self.labels}
+            if self.timestamp:
+                floats[self.timestamp] = read_times(cells, self.timestamp)
+            for name in self.amounts:
+                floats[amount_name(name)] = np.nan_to_num(read_numbers(cells, name)).astype(np.float32)
+            floats[NEGATIVE_RATE] = read_negative_rates(cells)
+        arrays = [ids.to_arrow() for ids in cells.ids.values()] + [pa.array(f) for f in floats.values()]
+        return pa.Table.from_arrays(arrays, [*cells.ids, *floats])

@@ -1,0 +1,57 @@
+"""A list of ids for each row, as two NumPy arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+ID_LISTS = pa.large_list(pa.int64())
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def one_array(column: pa.ChunkedArray) -> pa.Array:
+    """A column in one piece, copied only if it is in several."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Row `i` has `ids[offsets[i] : offsets[i + 1]]`. The offsets run from 0 to `len(ids)`."""
+
+    ids: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def where(cls, present: np.ndarray, ids: np.ndarray) -> "Ragged":
+        """The id of each row where `present`, and none for the others."""
+        return cls(ids[present].astype(np.int64, copy=False), offsets_of(present))
+
+    @classmethod
+    def from_arrow(cls, column: pa.ChunkedArray) -> "Ragged":
+        """View a column of encoded examples."""
+        lists = one_array(column)
+        offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int64)
+        return cls(lists.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def to_arrow(self) -> pa.Array:
+        values = pa.Array.from_buffers(pa.int64(), len(self.ids), [None, pa.py_buffer(self.ids)])
+        buffers = [None, pa.py_buffer(self.offsets)]
+        return pa.Array.from_buffers(ID_LISTS, len(self.offsets) - 1, buffers, children=[values])
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def merged(self, groups: np.ndarray) -> "Ragged":
+        """Join the rows from `groups[i]` up to `groups[i + 1]` into row `i`."""
+        return Ragged(self.ids, self.offsets[groups])
+
+    def spans(self, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
+        """Row `i` gets `ids[starts[i] : starts[i] + lengths[i]]`."""
+        offsets = offsets_of(lengths)
+        return Ragged(self.ids[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])], offsets)

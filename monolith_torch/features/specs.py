@@ -1,0 +1,152 @@
+"""The features that read one column as it stands: ids, bags, sequences and numbers."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from monolith_torch.errors import InputError
+from monolith_torch.features.cells import Cells
+from monolith_torch.features.ids import read_bags, read_ids
+from monolith_torch.features.ragged import Ragged
+from monolith_torch.features.values import read_numbers
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What every feature has: a name, and settings that are checked when it is made."""
+
+    name: str
+
+    def __post_init__(self) -> None:
+        self._require(isinstance(self.name, str) and self.name != "", "its name must be text")
+
+    def _set(self, field: str, value: Any) -> None:
+        object.__setattr__(self, field, value)
+
+    def _require(self, holds: bool, rule: str) -> None:
+        if not holds:
+            raise InputError(f"feature {self.name!r}: {rule}")
+
+    def _rising(self, boundaries: Iterable[float]) -> tuple[float, ...]:
+        listed = list(boundaries) if isinstance(boundaries, Iterable) else [math.nan]
+        holds = all(map(is_finite, listed)) and all(low < high for low, high in pairwise(listed))
+        self._require(holds, "boundaries must be a list of rising numbers")
+        return tuple(map(float, listed))
+
+
+def is_finite(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
+@dataclass(frozen=True)
+class IdSpec(Spec):
+    """A feature that comes out as ids."""
+
+    def encode(self, cells: Cells) -> Ragged:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ColumnSpec(Spec):
+    """A feature that reads `column`, which by default has the feature's name."""
+
+    column: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("column", self.column or self.name)
+        self._require(isinstance(self.column, str), "its column must be named by text")
+
+
+@dataclass(frozen=True)
+class Id(ColumnSpec, IdSpec):
+    """One id a row, such as a user or a country.
+
+    A text file whose column holds only numbers, some with fractions, is refused as a column of floats.
+    `decimals=True` says that these are names, such as the versions "1.1" and "1.10".
+    """
+
+    _: KW_ONLY
+    decimals: bool = False
+
+    def encode(self, cells: Cells) -> Ragged:
+        return read_ids(cells, self.column)
+
+
+@dataclass(frozen=True)
+class Bag(ColumnSpec, IdSpec):
+    """Any number of ids a row: a list, or text such as "Comedy|Drama"."""
+
+    _: KW_ONLY
+    delimiter: str = "|"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(isinstance(self.delimiter, str) and self.delimiter != "", "delimiter must be text")
+
+    def encode(self, cells: Cells) -> Ragged:
+        return read_bags(cells, self.column, self.delimiter)
+
+
+@dataclass(frozen=True)
+class Sequence(Bag):
+    """The last `length` ids of a bag that is written oldest first, in their order."""
+
+    _: KW_ONLY
+    length: int = 50
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(isinstance(self.length, int) and self.length > 0, "length must be at least 1")
+
+    def encode(self, cells: Cells) -> Ragged:
+        whole = super().encode(cells)
+        lengths = np.minimum(whole.lengths, self.length)
+        return whole.spans(whole.offsets[1:] - lengths, lengths)
+
+
+def _keeping_sign(function: np.ufunc) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda values: np.copysign(function(np.abs(values)), values)
+
+
+_TRANSFORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "none": np.asarray,
+    "log1p": _keeping_sign(np.log1p),
+    "sqrt": _keeping_sign(np.sqrt),
+}
+
+
+@dataclass(frozen=True)
+class Number(ColumnSpec):
+    """A float: `(transform(value) - center) / scale`, or 0 where the value is missing.
+
+    "log1p" and "sqrt" act on the magnitude and keep the sign.
+    """
+
+    _: KW_ONLY
+    transform: str = "none"
+    center: float = 0.0
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(self.transform in list(_TRANSFORMS), f"transform is one of {', '.join(_TRANSFORMS)}")
+        self._require(is_finite(self.center), "center must be a number")
+        self._require(is_finite(self.scale) and self.scale > 0, "scale must be above 0")
+
+    def encode(self, cells: Cells) -> np.ndarray:
+        values = read_numbers(cells, self.column).astype(np.float32)
+        missing = np.isnan(values)
+        # Zeroed first because NaN takes the slow path of vectorised logarithms.
+        values[missing] = 0
+        values = _TRANSFORMS[self.transform](values)
+        if (self.center, self.scale) != (0, 1):
+            with np.errstate(over="ignore"):
+                values = np.where(missing, np.float32(0), (values - self.center) / self.scale)
+            cells.reject(self.column, np.isinf(values), "{} is too large to scale", cells.column(self.column))
+        return values
