@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -130,6 +130,20 @@ class Features:
         names = [*self.columns, *self.labels, *filter(None, [self.timestamp]), *self.amounts]
         return tuple(dict.fromkeys(names))
 
+    @cached_property
+    def id_columns(self) -> frozenset[str]:
+        """The raw columns whose values are ids."""
+        return frozenset(spec.column for spec in self.column_specs if isinstance(spec, Id | Bag))
+
+    @cached_property
+    def delimiters(self) -> dict[str, str]:
+        """What splits the text of each raw column of bags."""
+        return {spec.column: spec.delimiter for spec in self.column_specs if isinstance(spec, Bag)}
+
+    def replacing(self, change: Callable[[Any], IdSpec]) -> "Features":
+        """These features with `change` applied to each id feature."""
+        return dataclasses.replace(self, ids=tuple(map(change, self.ids)))
+
     def plus(self, *, ids: Entries = (), numbers: Entries = (), statistics: Entries = ()) -> "Features":
         """These features, and then more."""
         return Features(
@@ -174,9 +188,7 @@ class Features:
         In a mapping, a scalar stands for every row, and so does a bag's column of one list. Columns that
         no feature, label or timestamp reads are left out.
         """
-        ids = {spec.column for spec in self.column_specs if isinstance(spec, Id | Bag)}
-        bags = {spec.column: spec.delimiter for spec in self.column_specs if isinstance(spec, Bag)}
-        return tabulate(data, [*self.labelled_columns, NEGATIVE_RATE], ids, bags)
+        return tabulate(data, [*self.labelled_columns, NEGATIVE_RATE], self.id_columns, self.delimiters)
 
     def encode(self, raw: pa.Table, *, labelled: bool = True) -> pa.Table:
         """A list of int64 for each id feature and a float32 for each number.

@@ -32,7 +32,7 @@ def tabulate(data: Any, names: Iterable[str], ids: Collection[str], bags: Mappin
         return tabulate(pa.table(data), names, ids, bags)
     else:
         raise InputError(f"expected a table, a mapping of columns or a list of records, not {show(data)}")
-    arrays = {name: _to_arrow(values, name in ids, bags.get(name)) for name, values in columns.items()}
+    arrays = {name: to_column(values, name in ids, bags.get(name)) for name, values in columns.items()}
     for name, array in arrays.items():
         if len(array) != rows:
             arrays[name] = array.take(np.zeros(rows, np.int64))
@@ -68,7 +68,8 @@ def _broadcast(columns: dict[str, Any], bags: Collection[str]) -> tuple[dict[str
     return sized, next(iter(lengths.values()), 1)
 
 
-def _to_arrow(values: Any, is_id: bool, delimiter: str | None) -> pa.Array | pa.ChunkedArray:
+def to_column(values: Any, is_id: bool, delimiter: str | None) -> pa.Array | pa.ChunkedArray:
+    """One column. It may hold lists only if there is a `delimiter`, which then splits any text among them."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if getattr(values, "ndim", 0) == 1 and values.dtype != object:
@@ -103,7 +104,9 @@ def _bags(values: list[Any], delimiter: str) -> tuple[pa.Array, dict[int, str]]:
 def _scalars(values: list[Any], is_id: bool) -> tuple[pa.Array, dict[int, str]]:
     """Values of one type keep it. Mixed ones become text, which holds any of them exactly."""
     kinds = set(map(type, values)) - {type(None)}
-    if len(kinds) == 1 and (kind := _ARROW_TYPES.get(kinds.pop())):
+    if not kinds:
+        return pa.nulls(len(values)), {}
+    if len(kinds) == 1 and (kind := _ARROW_TYPES.get(next(iter(kinds)))):
         with suppress(OverflowError, UnicodeError, pa.ArrowException):
             return pa.array(values, kind), {}
     texts, flaws = [], {}
@@ -113,7 +116,7 @@ def _scalars(values: list[Any], is_id: bool) -> tuple[pa.Array, dict[int, str]]:
         except ValueError as error:
             texts.append(None)
             flaws[row] = str(error)
-    return pa.array(texts, pa.binary()), flaws
+    return pa.array(texts, pa.binary() if bytes in kinds else pa.string()), flaws
 
 
 def _text(value: Any, is_id: bool) -> bytes | None:

@@ -1,0 +1,177 @@
+"""What a data set is made of: blocks of known length that can be read in any order."""
+
+import hashlib
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from monolith_torch.errors import InputError
+from monolith_torch.features import BadValueError
+from monolith_torch.features.cells import match_columns
+from monolith_torch.features.ragged import offsets_of
+
+BLOCK_ROWS = 65_536
+
+RowNumbers = range | np.ndarray
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def naming(origin: str, row_numbers: RowNumbers) -> Iterator[None]:
+    """Make an error in a table's row name the file, and the row's number in it."""
+    try:
+        yield
+    except BadValueError as error:
+        where = f"{origin}, row {row_numbers[error.row] + 1}, column {error.column!r}"
+        raise InputError(f"{where}: {error.reason}") from None
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
+
+
+def select(table: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """Those of `columns` that the table has, however it spells them."""
+    found = match_columns(table.column_names, columns)
+    return table.select(list(found.values())).rename_columns(list(found))
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Consecutive rows of `origin`, which numbers them `row_numbers` from 0."""
+
+    origin: str
+    row_numbers: RowNumbers
+
+    # Whether a process on another machine could read the block from this description alone.
+    portable: ClassVar[bool] = True
+
+    def __len__(self) -> int:
+        return len(self.row_numbers)
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        """Those of `columns` that the block has."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class TableBlock(Block):
+    table: pa.Table
+
+    portable = False
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        return select(self.table, columns)
+
+    def __reduce__(self) -> Any:
+        # A slice would be pickled with the whole of its parent.
+        return TableBlock, (self.origin, self.row_numbers, self.table.take(np.arange(len(self))))
+
+
+class Spool:
+    """Compressed tables in a temporary file that has no name, so that not even a kill leaves it behind."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def add(self, table: pa.Table, origin: str = "", row_numbers: RowNumbers | None = None) -> "SpooledBlock":
+        sink = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+        with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+            writer.write_table(table.combine_chunks())
+        start = self._file.tell()
+        size = self._file.write(sink.getvalue())
+        self._file.flush()
+        return SpooledBlock(
+            origin, range(len(table)) if row_numbers is None else row_numbers, self, start, size
+        )
+
+    def extend(self, tables: Iterable[pa.Table], origin: str) -> list["SpooledBlock"]:
+        """Add the rows of `tables`, numbered from 0, in blocks of at most `BLOCK_ROWS`."""
+        blocks, rows = [], 0
+        for table in tables:
+            for start in range(0, len(table), BLOCK_ROWS):
+                part = table.slice(start, BLOCK_ROWS)
+                blocks.append(self.add(part, origin, range(rows, rows + len(part))))
+                rows += len(part)
+        return blocks
+
+    def table(self, start: int, size: int) -> pa.Table:
+        packed = os.pread(self._file.fileno(), size, start)
+        return pa.ipc.open_stream(packed, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
+
+
+@dataclass(frozen=True, eq=False)
+class SpooledBlock(Block):
+    spool: Spool
+    start: int
+    size: int
+
+    portable = False
+
+    def table(self) -> pa.Table:
+        return self.spool.table(self.start, self.size)
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        return select(self.table(), columns)
+
+    def __reduce__(self) -> Any:
+        return TableBlock, (self.origin, self.row_numbers, self.table())
+
+
+@dataclass(frozen=True)
+class Window:
+    """The rows from `start` to `stop` of one block. The first is row `row` of all the blocks."""
+
+    block: Block
+    start: int
+    stop: int
+    row: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def naming(self) -> Any:
+        return naming(self.block.origin, self.block.row_numbers[self.start : self.stop])
+
+
+class Blocks:
+    """A sequence of blocks. `fingerprint` stands for their contents and order."""
+
+    def __init__(self, blocks: Iterable[Block], fingerprint: str) -> None:
+        self.blocks = [block for block in blocks if len(block)]
+        self.fingerprint = fingerprint
+        self._starts = offsets_of(np.array([len(block) for block in self.blocks], np.int64))
+        self._last: tuple[Block, Sequence[str], pa.Table] | None = None
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __reduce__(self) -> Any:
+        return Blocks, (self.blocks, self.fingerprint)
+
+    def windows(self, rows: range) -> Iterator[Window]:
+        """Cut `rows` at the ends of blocks, and into at most `BLOCK_ROWS`."""
+        row = rows.start
+        while row < rows.stop:
+            index = int(np.searchsorted(self._starts, row, side="right")) - 1
+            block, start = self.blocks[index], row - int(self._starts[index])
+            length = min(len(block) - start, rows.stop - row, BLOCK_ROWS)
+            yield Window(block, start, start + length, row)
+            row += length
+
+    def read(self, window: Window, columns: Sequence[str]) -> pa.Table:
+        # Neighbouring windows and slices share a block. One tuple keeps this right between threads.
+        last = self._last
+        if last is None or last[0] is not window.block or last[1] != columns:
+            last = self._last = (window.block, columns, window.block.read(columns))
+        return last[2].slice(window.start, len(window))

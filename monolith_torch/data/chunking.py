@@ -1,0 +1,55 @@
+"""Dealing a data set out to workers in full batches, and going on from a position."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import pyarrow as pa
+
+from monolith_torch.data.blocks import Window
+from monolith_torch.data.source import Chunk, Position, Share
+
+# A split is what one worker reads and one entry of a position counts. Splits depend on the data alone.
+# There are at least this many, unless they would be tiny.
+_SPLITS = 64
+_SMALLEST_SPLIT = 32
+
+
+def unread_splits(
+    windows: Iterable[Window],
+    rows: int,
+    position: Position,
+    share: Share,
+    encode: Callable[[Window], pa.Table],
+) -> Iterator[tuple[str, int, pa.Table]]:
+    """The name, the rows already read and the remaining examples of each of the share's splits."""
+    size = max(_SMALLEST_SPLIT, -(-rows // _SPLITS))
+    number = 0
+    for window in windows:
+        examples = None
+        for start in range(0, len(window), size):
+            name, length = f"split {number}", min(size, len(window) - start)
+            done = position.get(name, 0)
+            if number % share.count == share.index and done < length:
+                examples = encode(window) if examples is None else examples
+                yield name, done, examples.slice(start + done, length - done)
+            number += 1
+
+
+def full_chunks(splits: Iterable[tuple[str, int, pa.Table]], batch_size: int) -> Iterator[Chunk]:
+    parts: list[pa.Table] = []
+    position: dict[str, int] = {}
+    room = batch_size
+    for name, done, examples in splits:
+        taken = 0
+        while taken < len(examples):
+            parts.append(examples.slice(taken, room))
+            taken, room = taken + len(parts[-1]), room - len(parts[-1])
+            position[name] = done + taken
+            if room == 0:
+                yield Chunk(_joined(parts), position)
+                parts, position, room = [], {}, batch_size
+    if parts:
+        yield Chunk(_joined(parts), position)
+
+
+def _joined(parts: list[pa.Table]) -> pa.Table:
+    return parts[0] if len(parts) == 1 else pa.concat_tables(parts).combine_chunks()

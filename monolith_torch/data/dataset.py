@@ -1,0 +1,212 @@
+"""A finite sequence of examples, and the ways to cut and reorder it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from monolith_torch.data.blocks import Blocks, Spool, Window, digest
+from monolith_torch.data.chunking import full_chunks, unread_splits
+from monolith_torch.data.preparation import checkable, is_unfitted, with_side_tables
+from monolith_torch.data.sampling import check_rate, keep_negatives, scramble
+from monolith_torch.data.sorting import sort
+from monolith_torch.data.source import Chunk, Position, Share
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features
+from monolith_torch.features.cells import Cells
+from monolith_torch.features.values import NEGATIVE_RATE, read_numbers, read_times
+
+_QUANTILE_SAMPLE = 1_000_000
+_EVERYTHING = Share()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Examples and the features to read from them. Every method leaves the data set as it is.
+
+    Nothing is held in memory beyond a block or two. A cut costs nothing; a new order is written to a
+    temporary file.
+    """
+
+    name: str
+    kind: str
+    features: Features
+    blocks: Blocks
+    span: range
+    is_shuffled: bool = False
+
+    @classmethod
+    def of(cls, name: str, kind: str, features: Features, blocks: Blocks) -> "Dataset":
+        return cls(name, kind, features, blocks, range(len(blocks)))
+
+    def __len__(self) -> int:
+        return len(self.span)
+
+    def __repr__(self) -> str:
+        names = ", ".join(self.features.id_names + self.features.number_names)
+        return f"<Dataset {self.name}: {len(self):,} rows of {names} -> {', '.join(self.features.labels)}>"
+
+    @property
+    def rows(self) -> int:
+        return len(self)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.blocks.fingerprint, self.span.start, self.span.stop)
+
+    def read(
+        self, batch_size: int, position: Position | None = None, share: Share = _EVERYTHING
+    ) -> Iterator[Chunk]:
+        """The encoded examples of `share` that lie past `position`. Only the last chunk can be short."""
+        if batch_size < 1:
+            raise InputError(f"batch_size must be at least 1, not {batch_size}")
+        splits = unread_splits(self.windows(), len(self), dict(position or {}), share, self.encode)
+        return full_chunks(splits, batch_size)
+
+    def acknowledge(self, position: Position) -> None:
+        """Files need not hear of checkpoints."""
+
+    def raw(self) -> Iterator[pa.Table]:
+        """The columns that the features, labels and timestamp read, block by block."""
+        return map(self._raw, self.windows())
+
+    def windows(self) -> Iterator[Window]:
+        return self.blocks.windows(self.span)
+
+    def encode(self, window: Window) -> pa.Table:
+        raw = self._raw(window)
+        with window.naming():
+            return self.features.encode(raw)
+
+    def split_by_time(self, fraction: float) -> tuple["Dataset", "Dataset"]:
+        """The earliest `fraction` of the rows and the rest, in time order. Ties keep the file's order."""
+        size = self._first_size(fraction)
+        return self.in_time_order()._cut(size)
+
+    def split_randomly(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """A random `fraction` of the rows and the rest, both in random order."""
+        size = self._first_size(fraction)
+        return self.shuffled(seed)._cut(size)
+
+    def in_time_order(self) -> "Dataset":
+        """The rows sorted by their timestamp, or as they are if there is none."""
+        if (timestamp := self.features.timestamp) is None:
+            return self
+        latest = -math.inf
+        for window in self.windows():
+            times = self._column(window, timestamp, read_times)
+            if times[0] < latest or (times[1:] < times[:-1]).any():
+                keyed = ((raw, encoded[timestamp].to_numpy()) for _, raw, encoded in self._checked())
+                return dataclasses.replace(self._rewritten(sort(keyed), "in time order"), is_shuffled=False)
+            latest = times[-1]
+        return self
+
+    def shuffled(self, seed: int = 0) -> "Dataset":
+        refuse_statistics(self.features, "a random order")
+        keyed = ((raw, scramble(numbers, seed).astype(np.float64)) for numbers, raw, _ in self._checked())
+        return dataclasses.replace(
+            self._rewritten(sort(keyed), f"shuffled with seed {seed}"), is_shuffled=True
+        )
+
+    def slices(self, count: int) -> list["Dataset"]:
+        """`count` consecutive parts, equal to within a row."""
+        if not 1 <= count <= len(self):
+            raise InputError(f"{self.name}: {len(self)} rows cannot be cut into {count} slices")
+        cuts = [len(self) * part // count for part in range(count + 1)]
+        return [dataclasses.replace(self, span=self.span[start:stop]) for start, stop in pairwise(cuts)]
+
+    def sample_negatives(self, rate: float, seed: int = 0) -> "Dataset":
+        """Keep `rate` of the rows whose labels are all 0, and record it for the loss to correct."""
+        check_rate(rate)
+
+        def kept() -> Iterator[pa.Table]:
+            for numbers, raw, encoded in self._checked():
+                # Not the shuffle's hashes, or one seed would make the two decide alike.
+                keep = keep_negatives(~numbers, rate, seed)
+                for label in self.features.labels:
+                    keep |= encoded[label].to_numpy() == 1
+                rates = pa.array(encoded[NEGATIVE_RATE].to_numpy() * np.float32(rate))
+                columns = [name for name in raw.column_names if name != NEGATIVE_RATE]
+                yield raw.select(columns).append_column(NEGATIVE_RATE, rates).filter(keep)
+
+        return self if rate == 1 else self._rewritten(kept(), f"sampled at {rate} with seed {seed}")
+
+    def with_features(self, features: Features) -> "Dataset":
+        """The same rows under other features. Call it before reordering, which drops the unread columns."""
+        if self.is_shuffled:
+            refuse_statistics(features, "a random order")
+        changed = dataclasses.replace(self, features=with_side_tables(features))
+        next(changed._checked(), None)
+        return changed
+
+    def fitted(self) -> "Dataset":
+        """The same rows, with the boundaries of their quantile buckets. Call it on the training rows only.
+
+        Give the result's features to the other rows with `with_features`.
+        """
+        unfitted = [spec for spec in self.features.ids if is_unfitted(spec)]
+        if not unfitted:
+            return self
+        rate = min(1, _QUANTILE_SAMPLE / max(1, len(self)))
+        samples: dict[str, list[np.ndarray]] = {spec.column: [np.empty(0)] for spec in unfitted}
+        for window in self.windows():
+            keep = keep_negatives(self._numbers(window), rate)
+            for column, sample in samples.items():
+                sample.append(self._column(window, column, read_numbers, list(samples))[keep])
+
+        def fit(spec: Any) -> Any:
+            return spec.fitted(np.concatenate(samples[spec.column])) if is_unfitted(spec) else spec
+
+        return dataclasses.replace(self, features=self.features.replacing(fit))
+
+    def _raw(self, window: Window) -> pa.Table:
+        return self.blocks.read(window, (*self.features.labelled_columns, NEGATIVE_RATE))
+
+    def _numbers(self, window: Window) -> np.ndarray:
+        return np.arange(len(window)) + (window.row - self.span.start)
+
+    def _column(
+        self, window: Window, name: str, read: Callable[[Cells, str], np.ndarray], among: Sequence[str] = ()
+    ) -> np.ndarray:
+        cells = Cells(self.blocks.read(window, among or [name]))
+        with window.naming():
+            values = read(cells, name)
+            cells.raise_first()
+        return values
+
+    def _checked(self) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:
+        """Row numbers, raw rows and their encoding: an error can name a row only before it has moved."""
+        trial = dataclasses.replace(self, features=checkable(self.features))
+        for window in self.windows():
+            yield self._numbers(window), self._raw(window), trial.encode(window)
+
+    def _rewritten(self, tables: Iterable[pa.Table], how: str) -> "Dataset":
+        blocks = Blocks(Spool().extend(tables, f"{self.name} {how}"), digest(self.fingerprint, how))
+        return dataclasses.replace(self, blocks=blocks, span=range(len(blocks)))
+
+    def _first_size(self, fraction: float) -> int:
+        if not 0 < fraction < 1:
+            raise InputError(f"the fraction of a split is between 0 and 1, not {fraction}")
+        # Rounded first so that 0.29 of 100 rows is 29.
+        size = math.floor(round(len(self) * fraction, 6))
+        if not 0 < size < len(self):
+            raise InputError(f"{self.name}: {len(self)} rows are too few to split at {fraction:.3g}")
+        return size
+
+    def _cut(self, size: int) -> tuple["Dataset", "Dataset"]:
+        return dataclasses.replace(self, span=self.span[:size]), dataclasses.replace(
+            self, span=self.span[size:]
+        )
+
+
+def refuse_statistics(features: Features, what: str) -> None:
+    if features.statistics:
+        raise InputError(
+            f"the statistic {features.statistics[0].name!r} cannot be used with {what}: an example may only "
+            "see the labels of earlier ones, so train once, in time order"
+        )

@@ -1,0 +1,67 @@
+"""The rows that `predict` scores."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from monolith_torch.data.blocks import Spool
+from monolith_torch.data.criteo_files import bare_layout, criteo_pages
+from monolith_torch.data.formats import read_pages
+from monolith_torch.data.listing import File, list_files
+from monolith_torch.data.movielens_files import ratings_dialect
+from monolith_torch.data.pages import Dialect, Page, Wanted
+from monolith_torch.data.schemas import common_schema, conform
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features
+from monolith_torch.files import Location
+
+
+def read_inputs(
+    path: Location,
+    features: Features,
+    *,
+    kind: str,
+    delimiter: str | None = None,
+    skip_rows: int | None = None,
+    encoding: str = "utf-8",
+    decimal: str = ".",
+) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """Blocks of the input as it is written, all of one schema, each with its features encoded.
+
+    `kind` is that of the data the model was trained on. It names the columns of a file with no header.
+    """
+    files, dialect = list_files(path), Dialect(delimiter, skip_rows, encoding, decimal)
+    wanted = Wanted.by(features, labelled=False)
+    pages = (page for file in files for page in _pages(file, wanted, dialect, kind))
+    blocks: Iterator[tuple[pa.Table, pa.Table]]
+    blocks = ((page.written, page.encode(features, labelled=False)) for page in pages)
+    if len(files) > 1 or files[0].format == "json":
+        blocks = _of_one_schema(blocks)
+    rows = 0
+    for written, encoded in blocks:
+        rows += len(written)
+        yield written, encoded
+    if rows == 0:
+        raise InputError(f"{os.fspath(path)} is empty: it has no rows of data")
+
+
+def _pages(file: File, wanted: Wanted, dialect: Dialect, kind: str) -> Iterator[Page]:
+    if kind == "criteo" and (layout := bare_layout(file)):
+        return criteo_pages(file, layout)
+    if kind == "movielens" and (ratings := ratings_dialect(file)):
+        dialect = dataclasses.replace(ratings, encoding=dialect.encoding)
+    return read_pages(file, wanted, dialect)
+
+
+def _of_one_schema(blocks: Iterator[tuple[pa.Table, pa.Table]]) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """The last record can bring a new column or type, so all are read before the first is given."""
+    spool, held = Spool(), []
+    schemas: dict[pa.Schema, None] = {}
+    for written, encoded in blocks:
+        schemas[written.schema] = None
+        held.append((spool.add(written), spool.add(encoded)))
+    schema = common_schema(schemas)
+    for written, encoded in held:
+        yield conform(written.table(), schema), encoded.table()

@@ -1,0 +1,62 @@
+"""From files to a data set."""
+
+import zlib
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from monolith_torch.data.blocks import Block, Blocks, Spool, digest
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.formats import read_pages
+from monolith_torch.data.listing import File
+from monolith_torch.data.pages import Dialect, Page, Wanted
+from monolith_torch.data.parquet import row_groups
+from monolith_torch.data.preparation import checkable, with_bags, with_side_tables
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features
+from monolith_torch.features.ragged import Ragged
+
+
+class Loader:
+    """Gathers the blocks of a data set. What cannot be read in place is checked and spooled, once."""
+
+    def __init__(self, features: Features) -> None:
+        if not features.labels:
+            raise InputError("there is nothing to predict: name at least one column in `labels`")
+        self.features = with_side_tables(features)
+        self.wanted = Wanted.by(features)
+        self.spool = Spool()
+        self._blocks: list[Block] = []
+        self._contents = ""
+
+    def add_blocks(self, blocks: Iterable[Block], contents: object) -> None:
+        self._blocks += blocks
+        self._contents = digest(self._contents, contents)
+
+    def add_file(self, file: File, dialect: Dialect) -> None:
+        if file.format == "parquet":
+            groups, schema, footer = row_groups(file, self.wanted)
+            self.features = with_bags(self.features, schema)
+            self.add_blocks(groups, footer)
+        else:
+            self.add_pages(read_pages(file, self.wanted, dialect))
+
+    def add_pages(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            contents = self.check(page)
+            self.add_blocks([self.spool.add(page.table, page.origin, page.row_numbers)], contents)
+
+    def check(self, page: Page) -> int:
+        """Raise for a bad value, or return a checksum of the examples."""
+        self.features = with_bags(self.features, page.select(self.features.columns).schema)
+        checksum = 0
+        for column in page.encode(checkable(self.features)).columns:
+            values = Ragged.from_arrow(column).ids if pa.types.is_nested(column.type) else column.to_numpy()
+            checksum = zlib.crc32(values.data, checksum)
+        return checksum
+
+    def dataset(self, name: str, kind: str) -> Dataset:
+        blocks = Blocks(self._blocks, self._contents)
+        if len(blocks) == 0:
+            raise InputError(f"{name} is empty: it has no rows of data")
+        return Dataset.of(name, kind, self.features, blocks)

@@ -1,0 +1,137 @@
+"""MovieLens ratings (GroupLens) in any of their layouts, as a task of telling the liked movies."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+from fsspec.implementations.zip import ZipFileSystem
+
+from monolith_torch.data.blocks import naming
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.formats import read_pages
+from monolith_torch.data.listing import File, list_files
+from monolith_torch.data.loading import Loader
+from monolith_torch.data.pages import Dialect, Page, Wanted
+from monolith_torch.data.schemas import concatenate
+from monolith_torch.errors import InputError
+from monolith_torch.features import Bag, Features, Id, Lookup
+from monolith_torch.features.cells import Cells
+from monolith_torch.features.ragged import Ragged, offsets_of
+from monolith_torch.features.values import read_numbers
+from monolith_torch.files import Location, locate
+
+LIKED_FROM = 3.5
+
+_HOME = "https://files.grouplens.org/datasets/movielens"
+_NAMES = ("ml-100k", "ml-1m", "ml-10m", "ml-20m", "ml-25m", "ml-32m", "ml-latest-small", "ml-latest")
+_RATING_FILES = ("ratings.csv", "ratings.dat", "u.data")
+_RATING_COLUMNS = ("user_id", "movie_id", "rating", "timestamp")
+_GENRE_FLAGS = [f"genre{number}" for number in range(19)]
+
+
+def _old_dialect(delimiter: str, *names: str) -> Dialect:
+    return Dialect(delimiter, encoding="latin-1", names=names, quote="")
+
+
+_MOVIE_FILES = {
+    "movies.csv": Dialect(),
+    "movies.dat": _old_dialect("::", "movie_id", "title", "genres"),
+    "u.item": _old_dialect("|", "movie_id", "title", "released", "on_video", "url", *_GENRE_FLAGS),
+}
+_USER_FILES = {
+    "users.dat": _old_dialect("::", "user_id", "gender", "age", "occupation", "zip"),
+    "u.user": _old_dialect("|", "user_id", "age", "gender", "occupation", "zip"),
+}
+
+
+def movielens(path: Location, *, side_features: bool = False) -> Dataset:
+    """A zip, a folder, the ratings file itself, or a name such as "ml-1m" to download.
+
+    A rating of 3.5 or more is `liked`. `side_features` adds the movie's genres and, where the release has
+    them, the user's gender, age and occupation.
+    """
+    with _ratings_file(path) as ratings:
+        ids = ["user_id", "movie_id", *(_side_features(ratings) if side_features else ())]
+        loader = Loader(Features(ids=ids, labels=["liked"], timestamp="timestamp"))
+        wanted = Wanted(_RATING_COLUMNS, ids=_RATING_COLUMNS[:2], no_fractions=_RATING_COLUMNS[:2])
+        loader.add_pages(map(_labelled, read_pages(ratings, wanted, ratings_dialect(ratings) or Dialect())))
+    return loader.dataset(os.fspath(path), "movielens")
+
+
+def ratings_dialect(file: File) -> Dialect | None:
+    """The dialect of a file that starts with a rating, as u.data and ratings.dat do; otherwise None."""
+    found = re.match(rb"(?:\xef\xbb\xbf)?\s*\d+(::|[\t,;])\d+\1[\d.]+\1\d", file.head())
+    return Dialect(found[1].decode(), names=_RATING_COLUMNS) if found and file.format == "text" else None
+
+
+def _labelled(page: Page) -> Page:
+    cells = Cells(page.select(_RATING_COLUMNS))
+    with naming(page.origin, page.row_numbers):
+        ratings = read_numbers(cells, "rating")
+        bad = ~((ratings >= 0) & (ratings <= 5))
+        cells.reject("rating", bad, "a rating is from 0 to 5, not {}", cells.column("rating"))
+        cells.raise_first()
+    table = cells.raw.append_column("liked", pa.array((ratings >= LIKED_FROM).astype(np.int8)))
+    return Page(page.origin, page.row_numbers, table, table)
+
+
+@contextmanager
+def _ratings_file(url: Location) -> Iterator[File]:
+    filesystem, path = locate(url)
+    name = os.fspath(url)
+    if name in _NAMES and not filesystem.exists(path):
+        from monolith_torch.data.download import cached_zip
+
+        path = str(cached_zip(f"{os.environ.get('MONOLITH_MOVIELENS_URL', _HOME)}/{name}.zip"))
+    if filesystem.isdir(path):
+        yield _only_ratings(
+            [File(filesystem, found, found) for found in filesystem.find(path, maxdepth=2)], name
+        )
+    elif path.lower().endswith(".zip") and filesystem.isfile(path):
+        with File(filesystem, path, name).open(decompress=False) as stream:
+            archive = ZipFileSystem(stream, skip_instance_cache=True)
+            yield _only_ratings([File(archive, found, f"{name}/{found}") for found in archive.find("")], name)
+    else:
+        found = list_files(url)
+        yield found[0] if len(found) == 1 else _only_ratings(found, name)
+
+
+def _only_ratings(files: list[File], name: str) -> File:
+    found = [file for file in files if posixpath.basename(file.path).removesuffix(".gz") in _RATING_FILES]
+    if not found:
+        raise InputError(f"{name} holds none of {', '.join(_RATING_FILES)}")
+    if len(found) > 1:
+        raise InputError(f"{name} holds both {found[0].name} and {found[1].name}: name the one to read")
+    return found[0]
+
+
+def _side_features(ratings: File) -> Iterator[Lookup]:
+    movies = _beside(ratings, _MOVIE_FILES, Wanted(["movie_id"]))
+    if movies is None:
+        raise InputError(f"side_features needs one of {', '.join(_MOVIE_FILES)} beside {ratings.name}")
+    name, table = movies
+    if _GENRE_FLAGS[0] in table.column_names:
+        flags = np.stack([table[flag].to_numpy() == "1" for flag in _GENRE_FLAGS], axis=1)
+        genres = Ragged(np.nonzero(flags)[1].copy(), offsets_of(flags.sum(axis=1)))
+        table = table.append_column("genres", genres.to_arrow())
+    with naming(name, range(len(table))):
+        yield Lookup("genres", key="movie_id", value=Bag("genres")).filled(table)
+    if users := _beside(ratings, _USER_FILES, Wanted(["user_id"])):
+        name, table = users
+        with naming(name, range(len(table))):
+            for column in ("gender", "age", "occupation"):
+                yield Lookup(column, key="user_id", value=Id(column)).filled(table)
+
+
+def _beside(ratings: File, dialects: dict[str, Dialect], wanted: Wanted) -> tuple[str, pa.Table] | None:
+    for name, dialect in dialects.items():
+        path, shown = (posixpath.join(posixpath.dirname(p), name) for p in (ratings.path, ratings.name))
+        if ratings.filesystem.exists(path):
+            pages = read_pages(File(ratings.filesystem, path, shown), wanted, dialect)
+            if tables := [page.table for page in pages]:
+                return shown, concatenate(tables)
+    return None

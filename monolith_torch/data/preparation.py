@@ -1,0 +1,57 @@
+"""What features need from the data before they can run: side tables, quantiles, and the types of columns."""
+
+import dataclasses
+from typing import TypeGuard
+
+import pyarrow as pa
+
+from monolith_torch.data.blocks import naming
+from monolith_torch.data.formats import read_pages
+from monolith_torch.data.listing import list_files
+from monolith_torch.data.pages import Dialect, Wanted
+from monolith_torch.data.schemas import concatenate
+from monolith_torch.errors import InputError
+from monolith_torch.features import Bag, Features, Id, Lookup, QuantileBuckets
+from monolith_torch.features.cells import match_columns
+from monolith_torch.features.specs import IdSpec
+from monolith_torch.features.values import is_list
+
+
+def is_unfitted(spec: IdSpec) -> TypeGuard[QuantileBuckets]:
+    return isinstance(spec, QuantileBuckets) and spec.boundaries is None
+
+
+def checkable(features: Features) -> Features:
+    """Features that find the same bad values, and run before any quantile is fitted."""
+    return features.replacing(
+        lambda spec: dataclasses.replace(spec, boundaries=()) if is_unfitted(spec) else spec
+    )
+
+
+def with_bags(features: Features, schema: pa.Schema) -> Features:
+    """Make a bag of each id whose column holds lists."""
+    found = match_columns(schema.names, features.columns)
+    lists = {name for name, column in found.items() if is_list(schema.field(column).type)}
+    return features.replacing(
+        lambda spec: Bag(spec.name, spec.column) if isinstance(spec, Id) and spec.column in lists else spec
+    )
+
+
+def with_side_tables(features: Features) -> Features:
+    return features.replacing(
+        lambda spec: _filled(spec) if isinstance(spec, Lookup) and not spec.table else spec
+    )
+
+
+def _filled(spec: Lookup) -> Lookup:
+    if spec.path is None:
+        raise InputError(f"feature {spec.name!r} needs the `path` of its side table")
+    wanted = Wanted((spec.table_key, spec.value.column), ids={spec.table_key, spec.value.column})
+    pages = [page for file in list_files(spec.path) for page in read_pages(file, wanted, Dialect())]
+    if not pages:
+        raise InputError(f"{spec.path} has no rows")
+    table = concatenate([page.select(wanted.columns) for page in pages])
+    if isinstance(spec.value, Id) and is_list(table[spec.value.column].type):
+        spec = dataclasses.replace(spec, value=Bag(spec.value.name, spec.value.column))
+    with naming(spec.path or "", range(len(table))):
+        return spec.filled(table)

@@ -1,0 +1,118 @@
+"""A synthetic click stream with known structure: long-tailed ids, new items and drifting tastes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from monolith_torch.data.blocks import BLOCK_ROWS, Block, Blocks, digest, select
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.sampling import scramble
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features, Number
+
+_DAY = 86_400.0
+_TRAITS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class World:
+    """Users, items, and the true chance that one clicks the other at a given time.
+
+    Everything is a function of the seed, the ids and the time, so it holds for any moment after `start`.
+    Users are numbered from 0, the most active first. Items are numbered as they appear: `items` of them at
+    `start`, then `new_items_a_day`. Tastes and fashions come full circle in `drift_days`.
+    """
+
+    seed: int = 0
+    users: int = 20_000
+    items: int = 2_000
+    new_items_a_day: float = 200.0
+    drift_days: float = 21.0
+    start: float = 1_700_000_000.0
+
+    def __post_init__(self) -> None:
+        if not (self.users >= 1 and self.items >= 1 and self.new_items_a_day >= 0 and self.drift_days > 0):
+            raise InputError(f"a world needs users, items and drift_days above 0, not {self}")
+
+    def item_count(self, times: ArrayLike) -> np.ndarray:
+        """How many items there are at each time."""
+        return self.items + (self._days(times).clip(0) * self.new_items_a_day).astype(np.int64)
+
+    def sample_users(self, random: np.random.Generator, count: int) -> np.ndarray:
+        return _long_tail(random, np.full(count, self.users))
+
+    def sample_items(self, random: np.random.Generator, times: ArrayLike) -> np.ndarray:
+        """An item for each time. Half are old favourites, and half are among the newest."""
+        counts = self.item_count(times)
+        ranks = _long_tail(random, counts)
+        return np.where(random.random(len(counts)) < 0.5, ranks, counts - 1 - ranks)
+
+    def price(self, items: ArrayLike) -> np.ndarray:
+        return np.round(np.exp(2.5 + 0.8 * self._normals("price", items, 1)[..., 0]), 2)
+
+    def click_probability(self, users: ArrayLike, items: ArrayLike, times: ArrayLike) -> np.ndarray:
+        """The truth that a model can at best learn. The arguments broadcast against each other."""
+        angle = (2 * np.pi / self.drift_days * self._days(times))[..., None]
+
+        def drifting(aspect: str, ids: ArrayLike, count: int) -> np.ndarray:
+            first, second = np.split(self._normals(aspect, ids, 2 * count), 2, axis=-1)
+            return np.cos(angle) * first + np.sin(angle) * second
+
+        keenness = self._normals("keenness", users, 1)[..., 0]
+        appeal = drifting("appeal", items, 1)[..., 0]
+        match = (drifting("taste", users, _TRAITS) * self._normals("traits", items, _TRAITS)).sum(axis=-1)
+        logit = -0.6 + 0.7 * keenness + 1.1 * appeal + 0.5 * match - 0.4 * np.log1p(self.price(items))
+        return 1 / (1 + np.exp(-logit))
+
+    def _days(self, times: ArrayLike) -> np.ndarray:
+        return (np.asarray(times, np.float64) - self.start) / _DAY
+
+    def _normals(self, aspect: str, ids: ArrayLike, count: int) -> np.ndarray:
+        """`count` standard normal numbers for each id, always the same: Box-Muller on halves of a hash."""
+        distinct, places = np.unique(np.asarray(ids, np.int64), return_inverse=True)
+        keys = (distinct[:, None] * count + np.arange(count)).ravel()
+        halves = (scramble(keys, int(digest(self.seed, aspect), 16)).view(np.uint32) + 0.5) / 2**32
+        normals = np.sqrt(-2 * np.log(halves[::2])) * np.cos(2 * np.pi * halves[1::2])
+        return normals.reshape(-1, count)[places]
+
+
+def _long_tail(random: np.random.Generator, counts: np.ndarray) -> np.ndarray:
+    """A rank below each count, with a chance proportional to 1 / (rank + 20)."""
+    ranks = 20 * np.expm1(random.random(len(counts)) * np.log1p(counts / 20))
+    return np.minimum(ranks.astype(np.int64), counts - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class _Impressions(Block):
+    world: World
+    seconds_apart: float
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        world, first = self.world, int(self.row_numbers[0])
+        random = np.random.default_rng([world.seed % 2**64, first])
+        times = np.round(world.start + (first + np.arange(len(self))) * self.seconds_apart, 3)
+        if list(columns) == ["timestamp"]:
+            return pa.table({"timestamp": times})
+        users, items = world.sample_users(random, len(self)), world.sample_items(random, times)
+        clicks = (random.random(len(self)) < world.click_probability(users, items, times)).astype(np.int8)
+        rows = {"user_id": users, "item_id": items, "price": world.price(items), "timestamp": times}
+        return select(pa.table({**rows, "click": clicks}), columns)
+
+
+def synthetic(
+    rows: int = 500_000, *, seed: int = 0, days: float = 14.0, world: World | None = None
+) -> Dataset:
+    """`rows` impressions over `days`, made as they are read. `seed` is that of the default world."""
+    if rows < 1 or not days > 0:
+        raise InputError(f"a synthetic stream needs rows and days above 0, not {rows} and {days}")
+    name, world = "synthetic click stream", world or World(seed=seed)
+    blocks = [
+        _Impressions(name, range(start, min(start + BLOCK_ROWS, rows)), world, days * _DAY / rows)
+        for start in range(0, rows, BLOCK_ROWS)
+    ]
+    price = Number("price", transform="log1p", center=2.5)
+    features = Features(ids=["user_id", "item_id"], numbers=[price], labels=["click"], timestamp="timestamp")
+    return Dataset.of(name, "synthetic", features, Blocks(blocks, digest(world, rows, float(days))))

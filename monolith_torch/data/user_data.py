@@ -1,0 +1,105 @@
+"""Data sets from your own files and frames."""
+
+import json
+import os
+import posixpath
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from monolith_torch.data.blocks import BLOCK_ROWS, TableBlock
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.json_lines import to_table
+from monolith_torch.data.listing import File, list_files
+from monolith_torch.data.loading import Loader
+from monolith_torch.data.pages import Dialect, Page
+from monolith_torch.data.parquet import read_schema
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features
+from monolith_torch.features.cells import no_such_column
+from monolith_torch.features.pipeline import Entries
+from monolith_torch.files import Location
+
+# What `encode` leaves for a reader: the features in each Parquet file's metadata, and a file written last.
+ENCODED_FEATURES = b"monolith_torch.features"
+ENCODED_MANIFEST = "_manifest.json"
+
+
+def files(
+    path: Location,
+    *,
+    labels: Iterable[str] = (),
+    ids: Entries = (),
+    numbers: Entries = (),
+    timestamp: str | None = None,
+    statistics: Entries = (),
+    features: Features | Mapping[str, Any] | None = None,
+    delimiter: str | None = None,
+    skip_rows: int | None = None,
+    encoding: str = "utf-8",
+    decimal: str = ".",
+) -> Dataset:
+    """CSV, TSV, JSON Lines or Parquet: a file, a folder or a glob, local or at a URL.
+
+    Name the columns, or pass `features`. The output of `encode` needs neither. The last four arguments
+    are for text files; the delimiter, and the rows above the header, are found unless given.
+    """
+    found = list_files(path)
+    chosen = _chosen(
+        features, ids=ids, numbers=numbers, labels=labels, timestamp=timestamp, statistics=statistics
+    )
+    stored = _stored_features(found[0])
+    loader = Loader(chosen or stored or Features())
+    for file in found:
+        loader.add_file(file, Dialect(delimiter, skip_rows, encoding, decimal))
+    return loader.dataset(os.fspath(path), "files")
+
+
+def frame(
+    data: Any,
+    *,
+    labels: Iterable[str] = (),
+    ids: Entries = (),
+    numbers: Entries = (),
+    timestamp: str | None = None,
+    statistics: Entries = (),
+    features: Features | Mapping[str, Any] | None = None,
+) -> Dataset:
+    """A pandas DataFrame, a mapping of columns, or anything that Arrow takes as a table."""
+    chosen = _chosen(
+        features, ids=ids, numbers=numbers, labels=labels, timestamp=timestamp, statistics=statistics
+    )
+    loader, name = Loader(chosen or Features()), "the frame"
+    if isinstance(data, Mapping) or hasattr(data, "iloc"):
+        if len({len(values) for _, values in data.items()}) > 1 or len(set(data.keys())) < len(data.keys()):
+            raise InputError("the columns of a frame must have one length, and different names")
+        table = to_table({str(key): values for key, values in data.items()}, loader.wanted)
+    else:
+        table = pa.table(data)
+    if absent := loader.wanted.absent(table.column_names):
+        raise InputError(f"{name}: {no_such_column(absent, table.column_names)}")
+    for start in range(0, len(table), BLOCK_ROWS):
+        part = table.slice(start, BLOCK_ROWS)
+        rows = range(start, start + len(part))
+        loader.add_blocks([TableBlock(name, rows, part)], loader.check(Page(name, rows, part, part)))
+    return loader.dataset(name, "files")
+
+
+def _chosen(features: Features | Mapping[str, Any] | None, **named: Any) -> Features | None:
+    if features is None:
+        return Features(**named) if any(named.values()) else None
+    if given := [key for key, value in named.items() if value]:
+        raise InputError(f"give either `features` or `{given[0]}`, not both")
+    return features if isinstance(features, Features) else Features.from_json(features)
+
+
+def _stored_features(file: File) -> Features | None:
+    stored = (read_schema(file).metadata or {}).get(ENCODED_FEATURES) if file.format == "parquet" else None
+    if stored is None:
+        return None
+    if not file.filesystem.exists(posixpath.join(posixpath.dirname(file.path), ENCODED_MANIFEST)):
+        raise InputError(
+            f"{file.name} is from an `encode` that did not finish: there is no {ENCODED_MANIFEST}"
+        )
+    return Features.from_json(json.loads(stored))
