@@ -1,0 +1,90 @@
+"""A topic of JSON examples as a source for training."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import pyarrow as pa
+
+from monolith_torch.data.kafka_client import Options, commit_position, count_partitions, group_of
+from monolith_torch.data.kafka_reader import TopicReader
+from monolith_torch.data.kafka_records import parse_records, report_skipped
+from monolith_torch.data.kafka_topic import Topic
+from monolith_torch.data.source import Chunk, Position, Share
+from monolith_torch.durations import Duration, to_seconds
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features
+
+logger = logging.getLogger(__name__)
+
+
+class KafkaSource:
+    """The committed records of `kafka://host:port/topic`, without end.
+
+    `options` are kafka-python's settings. A batch that is not full after `wait` is yielded as it is. A record
+    that `features` cannot read is skipped, logged and counted in `malformed`. Checkpointed offsets are shown
+    to lag tools under `group`, unless `options` has a `group_id`.
+    """
+
+    rows = None
+
+    def __init__(
+        self,
+        url: str,
+        features: Features,
+        *,
+        options: Options = None,
+        group: str = "monolith-train",
+        wait: Duration = 0.2,
+    ) -> None:
+        if not features.labels:
+            raise InputError("training on a topic needs a label")
+        self.features = features
+        self.malformed = 0
+        self._topic = Topic.parse(url)
+        self._options = dict(options or {})
+        self._group = group_of(options, group)
+        self._wait = to_seconds(wait, "wait")
+        count_partitions(self._topic, options)
+
+    @property
+    def fingerprint(self) -> str:
+        # Not the brokers, whose addresses change while the offsets stay.
+        return f"kafka:{self._topic.name}"
+
+    def read(self, batch_size: int, position: Position, share: Share) -> Iterator[Chunk]:
+        """A partition that `position` lacks is read from its beginning."""
+        unseen = set(self.features.columns)
+        with closing(TopicReader(self._topic, self._options, position, share)) as reader:
+            while True:
+                messages: list[Any] = []
+                deadline = time.monotonic() + self._wait
+                while True:
+                    messages += reader.poll(batch_size - len(messages), deadline - time.monotonic())
+                    if len(messages) == batch_size or time.monotonic() >= deadline:
+                        break
+                yield Chunk(self._encode(messages, unseen), reader.position, reader.lag)
+
+    def acknowledge(self, position: Position) -> None:
+        commit_position(self._topic, self._options, self._group, position)
+
+    def _encode(self, messages: list[Any], unseen: set[str]) -> pa.Table:
+        records, reasons = parse_records([message.value for message in messages])
+        raw = self.features.tabulate(records)
+        examples, faults = self.features.encode_valid(raw)
+        if unseen and len(examples):
+            # A stream may leave a feature out, so a misspelled name cannot be an error.
+            for name in unseen - set(raw.column_names):
+                logger.warning("%s: the first records have no field %r", self._topic, name)
+            unseen.clear()
+        # What could not be parsed is an empty record, which has no label and so is among the faults.
+        for row, reason in (faults | reasons).items():
+            self.malformed += 1
+            where = f"{self._topic.key(messages[row].partition)} offset {messages[row].offset}"
+            report_skipped("malformed", self.malformed, where, reason)
+        return examples
+
+    def __repr__(self) -> str:
+        return f"KafkaSource({str(self._topic)!r})"

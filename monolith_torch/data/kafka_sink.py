@@ -1,0 +1,122 @@
+"""Where JSON records go one at a time: a topic, or a file of JSON Lines."""
+
+import posixpath
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, Self
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
+from monolith_torch.data.kafka_topic import Topic, is_topic
+from monolith_torch.errors import InputError
+from monolith_torch.files import Location, locate
+
+
+class Sink(ABC):
+    """Any thread may write. A record is safe once `flush` or `close` has returned."""
+
+    @abstractmethod
+    def write(self, record: bytes, key: str | None = None) -> None:
+        """Send one JSON object, with no line break in it. Equal keys go to the same partition.
+
+        Raises InputError if this record, or one written before it, could not be delivered.
+        """
+
+    @property
+    def is_full(self) -> bool:
+        """Whether `write` would wait, for callers that would rather drop a record."""
+        return False
+
+    @abstractmethod
+    def flush(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def open_sink(url: Location, options: Mapping[str, Any] | None = None, *, append: bool = True) -> Sink:
+    """A sink for a topic that exists, with kafka-python's `options`, or for a file."""
+    return _TopicSink(Topic.parse(url), options) if is_topic(url) else _FileSink(url, append)
+
+
+class _TopicSink(Sink):
+    # The client's own buffer has no bound.
+    _MOST_UNDELIVERED = 50_000
+
+    def __init__(self, topic: Topic, options: Mapping[str, Any] | None) -> None:
+        from monolith_torch.data import kafka_client
+
+        kafka_client.count_partitions(topic, options)
+        self._topic = topic
+        self._explained = lambda: kafka_client.explained(topic)
+        self._producer = kafka_client.connect_producer(topic, options)
+        self._undelivered: deque[Any] = deque()
+        self._lock = threading.Lock()
+        with self._explained():
+            self._producer.partitions_for(topic.name)
+
+    def write(self, record: bytes, key: str | None = None) -> None:
+        with self._lock, self._explained():
+            self._undelivered.append(self._producer.send(self._topic.name, record, key and key.encode()))
+            self._settle(leaving=self._MOST_UNDELIVERED)
+
+    @property
+    def is_full(self) -> bool:
+        with self._lock:
+            return len(self._undelivered) >= self._MOST_UNDELIVERED and not self._undelivered[0].is_done
+
+    def flush(self) -> None:
+        with self._lock, self._explained():
+            self._settle(leaving=0)
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            self._producer.close(timeout=1)
+
+    def _settle(self, leaving: int) -> None:
+        while self._undelivered and (self._undelivered[0].is_done or len(self._undelivered) > leaving):
+            self._undelivered.popleft().get()
+
+
+class _FileSink(Sink):
+    def __init__(self, url: Location, append: bool) -> None:
+        fs, path = locate(url)
+        if path.lower().endswith((".parquet", ".csv", ".tsv")):
+            raise InputError(f"{url}: records are written as JSON Lines, so name the file *.jsonl")
+        compression = infer_compression(path)
+        self._lock = threading.Lock()
+        try:
+            fs.makedirs(posixpath.dirname(path), exist_ok=True)
+            size = fs.size(path) if append and fs.exists(path) else 0
+            is_torn = size and not compression and fs.cat_file(path, size - 1, size) != b"\n"
+            self._raw = fs.open(path, "ab" if size else "wb")
+        except OSError as error:
+            raise InputError(f"{url} cannot be written: {error}") from error
+        self._file = compr[compression](self._raw, mode="w")
+        if is_torn:
+            # A killed writer's half line must not swallow the next record.
+            self._file.write(b"\n")
+
+    def write(self, record: bytes, key: str | None = None) -> None:
+        with self._lock:
+            self._file.write(record + b"\n")
+
+    def flush(self) -> None:
+        with self._lock:
+            self._file.flush()
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+            self._raw.close()

@@ -1,0 +1,81 @@
+"""The joiner: features and actions in, labelled examples out."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+from monolith_torch.data.kafka_client import Options, count_partitions, group_of
+from monolith_torch.data.kafka_sink import Sink, open_sink
+from monolith_torch.data.kafka_topic import Topic, is_topic
+from monolith_torch.durations import Duration, to_seconds
+from monolith_torch.errors import InputError
+from monolith_torch.files import Location, locate
+from monolith_torch.streaming.file_join import FileJoiner
+from monolith_torch.streaming.lane import Plan
+from monolith_torch.streaming.rules import JoinCounts, Rules
+from monolith_torch.streaming.topic_join import TopicJoiner
+from monolith_torch.streaming.waiting import Disk
+
+
+def join(
+    *,
+    feature_log: Location,
+    action_log: Location,
+    output: Location,
+    window: Duration = "1h",
+    labels: Sequence[str] = ("click",),
+    negative_rate: float = 1.0,
+    seed: int = 0,
+    grace: Duration | None = None,
+    idle_timeout: Duration | None = None,
+    dead_letter: Location | None = None,
+    memory_mb: float = 256,
+    state_dir: Location | None = None,
+    kafka: Options = None,
+    drain: bool = False,
+    stop: threading.Event | None = None,
+) -> JoinCounts:
+    """Give each request one example, with 1 for each of `labels` whose action came within `window`.
+
+    The logs are two topics, or two files. `grace` is how far out of order a topic may be (a tenth of the
+    window, at most a minute), and `idle_timeout` how long a partition must sit at its end before it stops
+    holding event time back (half the window, at most a minute). Requests past `memory_mb` wait on disk, under
+    `state_dir`. Topics are joined until `stop` is set or, with `drain`, until they are read to their ends,
+    which then closes every window.
+    """
+    names = (labels,) if isinstance(labels, str) else tuple(labels)
+    rules = Rules(to_seconds(window, "window"), names, negative_rate, seed)
+    grace = min(rules.window / 10, 60) if grace is None else to_seconds(grace, "grace")
+    idle = min(rules.window / 2, 60) if idle_timeout is None else to_seconds(idle_timeout, "idle_timeout")
+    if not memory_mb > 0:
+        raise InputError(f"memory_mb={memory_mb} must be above 0")
+    if is_topic(feature_log) != is_topic(action_log):
+        raise InputError("feature_log and action_log must be two topics or two files, not one of each")
+    urls = [url for url in (feature_log, action_log, output, dead_letter) if url]
+    if len({Topic.parse(url) if is_topic(url) else locate(url) for url in urls}) < len(urls):
+        raise InputError("feature_log, action_log, output and dead_letter must all differ")
+    stop, memory = stop or threading.Event(), memory_mb * 2**20
+
+    with ExitStack() as stack:
+        disk = stack.enter_context(closing(Disk(state_dir)))
+        if not is_topic(feature_log):
+            sink = stack.enter_context(open_sink(dead_letter, kafka, append=False)) if dead_letter else None
+            return FileJoiner(rules, disk, memory, sink, stop).run((feature_log, action_log), output, kafka)
+
+        features, actions = Topic.parse(feature_log), Topic.parse(action_log)
+        if not is_topic(output):
+            raise InputError("topics are joined into a topic, in transactions: `dump` turns that into files")
+        examples = Topic.parse(output)
+        if not features.servers == actions.servers == examples.servers:
+            raise InputError(
+                "feature_log, action_log and output must name the same brokers, to share a transaction"
+            )
+        count_partitions(examples, kafka)
+        dead_letters: Topic | Sink | None = None
+        if dead_letter and is_topic(dead_letter) and Topic.parse(dead_letter).servers == examples.servers:
+            count_partitions(dead_letters := Topic.parse(dead_letter), kafka)
+        elif dead_letter:
+            dead_letters = stack.enter_context(open_sink(dead_letter, kafka))
+        group = group_of(kafka, f"monolith-join-{examples.name}")
+        plan = Plan((features, actions), examples, dead_letters, group, kafka, rules, grace, idle)
+        return TopicJoiner(plan, disk, memory).run(drain, stop)

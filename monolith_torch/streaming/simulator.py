@@ -1,0 +1,139 @@
+"""Any data set as traffic: a request for each row, and an action a while later for each label that is 1."""
+
+import heapq
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.kafka_client import Options
+from monolith_torch.data.kafka_sink import open_sink
+from monolith_torch.durations import Duration, to_seconds
+from monolith_torch.errors import InputError
+from monolith_torch.files import Location
+from monolith_torch.streaming.events import to_json
+
+# The clock of data that has none.
+_FIRST_TIME = 1_700_000_000.0
+_REQUESTS_A_SECOND = 1000
+_BLOCK_ROWS = 10_000
+
+
+@dataclass
+class SimulateCounts:
+    requests: int = 0
+    actions: int = 0
+
+
+def simulate(
+    *,
+    data: Dataset,
+    feature_log: Location,
+    action_log: Location,
+    actions: Sequence[str] | None = None,
+    delay: Duration = "30s",
+    disorder: Duration = "2s",
+    speed: float | None = None,
+    seed: int = 0,
+    kafka: Options = None,
+    stop: threading.Event | None = None,
+) -> SimulateCounts:
+    """Write `data`, in time order, to two topics or two files of JSON Lines.
+
+    An action happens up to `delay` after its request, and is written up to `disorder` before or after its
+    turn. `actions` names the action of each label: by default the label's own name, but "click" for MovieLens
+    and Criteo. `speed` is the seconds of the data that pass in a second; None plays as fast as it can. Once
+    `stop` is set there are no more requests, and the actions of those so far are written at once.
+    """
+    labels = data.features.labels
+    actions = [actions] if isinstance(actions, str) else actions
+    names = list(actions or (["click"] if data.kind in ("movielens", "criteo") else labels))
+    if len(names) != len(labels):
+        raise InputError(f"actions={names} must have one name for each of the labels {list(labels)}")
+    if speed is not None and not speed > 0:
+        raise InputError(f"speed={speed} must be above 0")
+    if feature_log == action_log:
+        raise InputError("feature_log and action_log must differ")
+    for name in {"request_id", "timestamp"} & set(data.features.columns):
+        raise InputError(
+            f"a feature is read from the column {name!r}, which a features record needs for itself"
+        )
+    traffic = _traffic(data, names, to_seconds(delay, "delay"), to_seconds(disorder, "disorder"), seed)
+    counts, stop = SimulateCounts(), stop or threading.Event()
+    # (when it is written, request_id, record)
+    pending: list[tuple[float, str, bytes]] = []
+    pace = _Pace(speed, stop)
+
+    with (
+        open_sink(feature_log, kafka, append=False) as feature_sink,
+        open_sink(action_log, kafka, append=False) as action_sink,
+    ):
+
+        def write_actions(until: float) -> None:
+            while pending and pending[0][0] <= until:
+                due, request_id, record = heapq.heappop(pending)
+                pace.wait_for(due)
+                action_sink.write(record, request_id)
+                counts.actions += 1
+
+        for now, request_id, record, reactions in traffic:
+            write_actions(now)
+            pace.wait_for(now)
+            if stop.is_set():
+                break
+            for due, reaction in reactions:
+                heapq.heappush(pending, (due, request_id, reaction))
+            write_actions(now)
+            feature_sink.write(record, request_id)
+            counts.requests += 1
+        write_actions(float("inf"))
+    return counts
+
+
+class _Pace:
+    def __init__(self, speed: float | None, stop: threading.Event) -> None:
+        self._speed, self._stop = speed, stop
+        self._origin: float | None = None
+
+    def wait_for(self, event_time: float) -> None:
+        if self._speed:
+            if self._origin is None:
+                self._origin = time.monotonic() - event_time / self._speed
+            if (early := self._origin + event_time / self._speed - time.monotonic()) > 0:
+                self._stop.wait(early)
+
+
+def _traffic(
+    data: Dataset, names: list[str], delay: float, disorder: float, seed: int
+) -> Iterator[tuple[float, str, bytes, list[tuple[float, bytes]]]]:
+    """For each row: its time, request_id and record, and each of its actions with when it is written."""
+    features, random, played = data.features, np.random.default_rng(seed), 0
+    kept = [name for name in features.labelled_columns if name not in (*features.labels, features.timestamp)]
+    for block in data.in_time_order().raw():
+        for start in range(0, len(block), _BLOCK_ROWS):
+            raw = block.slice(start, _BLOCK_ROWS)
+            encoded = features.encode(raw)
+            times = _FIRST_TIME + (played + np.arange(len(raw))) / _REQUESTS_A_SECOND
+            if features.timestamp:
+                times = encoded[features.timestamp].to_numpy()
+            ids = [f"{seed}-{played + row}" for row in range(len(raw))]
+            reactions: list[list[tuple[float, bytes]]] = [[] for _ in ids]
+            for label, name in zip(features.labels, names, strict=True):
+                rows = np.flatnonzero(encoded[label].to_numpy())
+                # Most people react soon, and a few take long.
+                happened = times[rows] + delay * random.random(len(rows)) ** 3
+                written = happened + random.uniform(-disorder, disorder, len(rows))
+                for row, at, due in zip(rows.tolist(), happened.tolist(), written.tolist(), strict=True):
+                    reactions[row].append(
+                        (due, to_json({"request_id": ids[row], "timestamp": at, "action": name}))
+                    )
+            for id, at, fields, its_reactions in zip(
+                ids, times.tolist(), raw.select(kept).to_pylist(), reactions, strict=True
+            ):
+                # Under the data's own name too, so that the same features read the examples.
+                record = {"request_id": id, "timestamp": at, features.timestamp or "timestamp": at, **fields}
+                yield at, id, to_json(record), its_reactions
+            played += len(raw)

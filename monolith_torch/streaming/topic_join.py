@@ -1,0 +1,221 @@
+"""A joiner among others: it reads the partitions that the group gives it, and keeps a lane for each."""
+
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from monolith_torch.data.kafka_client import (
+    UnreachableError,
+    connect_consumer,
+    explained,
+    fetch_offsets,
+    list_partitions,
+)
+from monolith_torch.errors import InputError
+from monolith_torch.extras import needs_extra
+from monolith_torch.streaming.clocks import event_times
+from monolith_torch.streaming.lane import Lane, Plan
+from monolith_torch.streaming.rules import JoinCounts
+from monolith_torch.streaming.waiting import Disk, Waiting
+
+with needs_extra("kafka"):
+    from kafka import ConsumerRebalanceListener
+    from kafka.errors import KafkaError
+    from kafka.structs import MemberState
+
+logger = logging.getLogger(__name__)
+
+_ROUND_SECONDS = 0.1
+_MOST_A_TRANSACTION = 10_000
+_MOST_FAILURES = 8
+_UNKEYED_TO_REFUSE = 5
+_REPORT_SECONDS = 60
+
+
+class _Membership(ConsumerRebalanceListener):
+    """Our place in the group. Its consumer reads nothing, so a rebalance never disturbs a lane that stays."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.consumer = connect_consumer(
+            plan.inputs[0], plan.options, group_id=plan.group, auto_offset_reset="latest"
+        )
+        self.consumer.subscribe([plan.inputs[0].name], listener=self)
+        self._numbers: set[int] | None = None
+
+    def on_partitions_revoked(self, revoked: Any) -> None:
+        self._numbers = None
+
+    def on_partitions_assigned(self, assigned: Any) -> None:
+        self.consumer.pause(*assigned)
+        self._numbers = {partition.partition for partition in self.consumer.assignment()}
+
+    def poll(self) -> set[int] | None:
+        """The numbers of our partitions, or None while the group is deciding."""
+        try:
+            self.consumer.poll(timeout_ms=50 if self._numbers is None else 1)
+        except KafkaError as error:
+            if not error.retriable:
+                raise
+        return self._numbers if self.consumer.group_metadata().state == MemberState.STABLE else None
+
+
+class TopicJoiner:
+    def __init__(self, plan: Plan, disk: Disk, memory: float) -> None:
+        self._plan = plan
+        self._disk = disk
+        self._memory = memory
+        self._counts = JoinCounts()
+        self._lanes: dict[int, Lane] = {}
+        self._failures: Counter[int] = Counter()
+        self._retry_at = 0.0
+        self._keyed_sides: set[int] = set()
+
+    def run(self, drain: bool, stop: threading.Event) -> JoinCounts:
+        plan = self._plan
+        with ExitStack() as stack, explained(plan.inputs[0]):
+            self._reader = connect_consumer(
+                plan.inputs[0], plan.options, group_id=None, group_instance_id=None
+            )
+            stack.callback(self._reader.close)
+            self._check_partitions()
+            self._membership = _Membership(plan)
+            stack.callback(self._membership.consumer.close, timeout_ms=2000)
+            stack.callback(self._close_lanes, self._lanes)
+            has_closed_all, reported_at = True, time.monotonic()
+            while not stop.is_set():
+                is_settled = self._follow_group()
+                self._read(_ROUND_SECONDS if has_closed_all else 0)
+                is_drained = self._check_ends() and drain and is_settled
+                has_closed_all = self._close_windows(is_drained)
+                if self._commit(eagerly=is_drained) and is_drained and has_closed_all:
+                    break
+                if time.monotonic() - reported_at > _REPORT_SECONDS:
+                    logger.info("%s", self._counts)
+                    reported_at = time.monotonic()
+            self._commit(eagerly=True)
+        return self._counts
+
+    def _check_partitions(self) -> None:
+        features, actions = self._plan.inputs
+        self._partitions, others = (
+            len(list_partitions(self._reader, topic)) for topic in (features, actions)
+        )
+        if self._partitions != others:
+            raise InputError(
+                f"{features.name} has {self._partitions} partitions and {actions.name} has {others}: a "
+                "request meets its actions only if both topics have as many, and are keyed by request_id"
+            )
+
+    def _follow_group(self) -> bool:
+        """Open and close lanes as the group says. True if we have just those that it gives us."""
+        if (numbers := self._membership.poll()) is None:
+            return False
+        if numbers != self._lanes.keys() and time.monotonic() >= self._retry_at:
+            self._close_lanes(self._lanes.keys() - numbers)
+            for number in sorted(numbers - self._lanes.keys()):
+                try:
+                    self._check_partitions()
+                    consumer, waiting = self._membership.consumer, Waiting(self._disk)
+                    self._lanes[number] = Lane(self._plan, number, consumer, waiting, self._counts)
+                except UnreachableError as error:
+                    self._fail(number, error)
+                    break
+            self._assign()
+            logger.info("joining partitions %s", sorted(self._lanes))
+        return numbers == self._lanes.keys()
+
+    def _close_lanes(self, numbers: Iterable[int]) -> None:
+        for number in list(numbers):
+            self._lanes.pop(number).close()
+
+    def _assign(self) -> None:
+        self._reader.assign([partition for lane in self._lanes.values() for partition in lane.partitions])
+        for lane in self._lanes.values():
+            for partition, offset in zip(lane.partitions, lane.join.offsets, strict=True):
+                self._reader.seek(partition, offset)
+
+    def _read(self, seconds: float) -> None:
+        polled: dict[Any, list[Any]] = {}
+        deadline, room = time.monotonic() + seconds, _MOST_A_TRANSACTION // 2
+        while room:
+            timeout_ms = max(1, 1000 * (deadline - time.monotonic()))
+            for partition, messages in self._reader.poll(timeout_ms, room).items():
+                polled.setdefault(partition, []).extend(messages)
+                room -= len(messages)
+            if time.monotonic() >= deadline:
+                break
+        for lane in self._lanes.values():
+            for side, partition in enumerate(lane.partitions):
+                if messages := polled.get(partition):
+                    events = lane.join.add(side, messages, keyed=self._partitions > 1)
+                    lane.clocks[side].saw([time for time, _ in events])
+                    if events:
+                        self._keyed_sides.add(side)
+                # Past the markers of transactions too.
+                lane.join.offsets[side] = self._reader.position(partition, timeout_ms=0)
+            lane.join.waiting.spill(self._memory / len(self._lanes))
+        # A few strays are dead letters. A topic that has nothing else is set up wrongly.
+        for side, topic in enumerate(self._plan.inputs):
+            unkeyed = sum(lane.join.unkeyed[side] for lane in self._lanes.values())
+            if side not in self._keyed_sides and unkeyed >= _UNKEYED_TO_REFUSE:
+                raise InputError(f"{topic}: its records must have their request_id as their key")
+
+    def _check_ends(self) -> bool:
+        """Tell each clock whether its partition is at its end. True if all are.
+
+        This comes between reading and closing, so that an action that was written in time is never missed
+        because its partition had been idle.
+        """
+        partitions = [partition for lane in self._lanes.values() for partition in lane.partitions]
+        asked_at, ends = time.monotonic(), {}
+        try:
+            with explained(self._plan.inputs[0]):
+                ends = fetch_offsets(self._reader.end_offsets, partitions, 3)
+        except UnreachableError as error:
+            logger.warning("%s (still trying)", error)
+        # What was out of our reach for a while was out of the producers' too, and is not idle.
+        is_prompt = time.monotonic() - asked_at < 1 and bool(ends)
+        for lane in self._lanes.values():
+            for partition, offset, clock in zip(lane.partitions, lane.join.offsets, lane.clocks, strict=True):
+                clock.checked(
+                    is_prompt and offset >= max(ends[partition], self._reader.highwater(partition) or 0)
+                )
+        return all(clock.is_at_end for lane in self._lanes.values() for clock in lane.clocks)
+
+    def _close_windows(self, is_drained: bool) -> bool:
+        """False if more windows are due than fit one transaction."""
+        lanes, has_closed_all = self._lanes.values(), True
+        for lane, clock in zip(lanes, event_times([lane.clocks for lane in lanes]), strict=True):
+            if not lane.join.is_replaying:
+                until = math.inf if is_drained else clock - self._plan.grace
+                has_closed_all &= lane.join.close(until, _MOST_A_TRANSACTION)
+        return has_closed_all
+
+    def _commit(self, eagerly: bool) -> bool:
+        """A lane that fails is dropped, to be opened again from its last commit. True if none did."""
+        count = len(self._lanes)
+        for number, lane in list(self._lanes.items()):
+            try:
+                lane.commit(eagerly=eagerly)
+            except InputError as error:
+                self._close_lanes([number])
+                self._fail(number, error)
+                self._assign()
+                break
+        return len(self._lanes) == count
+
+    def _fail(self, number: int, error: InputError) -> None:
+        # Being fenced is how a rebalance often shows first. Failing again and again is something else.
+        now = time.monotonic()
+        if now - self._retry_at > 30:
+            self._failures.clear()
+        self._failures[number] += not isinstance(error, UnreachableError)
+        if self._failures[number] > _MOST_FAILURES:
+            raise error
+        logger.warning("partition %d goes back to its last commit: %s", number, error)
+        self._retry_at = now + 1

@@ -1,0 +1,65 @@
+import json
+import uuid
+
+import pytest
+
+from monolith_torch.data.kafka_dump import Manifests, TakenOverError, pin_dump
+from monolith_torch.errors import CorruptFileError
+
+
+def name(number):
+    return f"date=2024-01-01/part-{number:010}-0a.parquet"
+
+
+def write_manifests(url, count):
+    manifests = Manifests(url)
+    manifests.fs.makedirs(f"{manifests.root}/_manifests", exist_ok=True)
+    for number in range(1, count + 1):
+        manifests.commit(number, "examples", {"examples/0": 10 * number}, [name(number)])
+    return manifests
+
+
+def test_any_manifest_pins_the_files_up_to_it_and_all_stay_small(tmp_path):
+    write_manifests(tmp_path, 128)
+    for number in range(1, 129):
+        pinned = pin_dump(tmp_path, number)
+        assert pinned.files == tuple(f"{tmp_path}/{name(n)}" for n in range(1, number + 1))
+        assert pinned.position == {"examples/0": 10 * number}
+    assert pin_dump(tmp_path) == pinned
+    stored = sum(len(json.loads(path.read_text())["files"]) for path in (tmp_path / "_manifests").iterdir())
+    assert stored == 128 * (1 + 7 / 2)
+
+
+def test_other_paths_are_not_dumps(tmp_path):
+    (tmp_path / "log.csv").write_text("a\n")
+    for path in tmp_path, tmp_path / "log.csv", tmp_path / "*.csv", tmp_path / "absent":
+        assert pin_dump(path) is None
+
+
+@pytest.mark.parametrize(
+    "content",
+    [None, "{", '{"format": 2}', '{"format": 1, "topic": "t", "position": {}, "files": ["../x.parquet"]}'],
+)
+def test_a_damaged_manifest_is_named(tmp_path, content):
+    write_manifests(tmp_path, 3)
+    path = tmp_path / "_manifests" / "0000000002.json"
+    path.unlink() if content is None else path.write_text(content)
+    with pytest.raises(CorruptFileError, match="manifest 2 cannot be read"):
+        pin_dump(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "scheme", [None, *(pytest.param(s, marks=pytest.mark.slow) for s in ("url", "web_url"))]
+)
+def test_of_two_writers_of_one_manifest_the_second_fails(request, tmp_path, scheme, monkeypatch):
+    url = (
+        f"{getattr(request.getfixturevalue('hdfs'), scheme)}/{uuid.uuid4().hex}" if scheme else str(tmp_path)
+    )
+    manifests = write_manifests(url, 1)
+    with monkeypatch.context() as patch, pytest.raises(TakenOverError):
+        # As if the first had committed just after the second had looked.
+        exists = manifests.fs.exists
+        patch.setattr(manifests.fs, "exists", lambda path: not path.endswith(".json") and exists(path))
+        manifests.commit(1, "examples", {"examples/0": 99}, [])
+    assert pin_dump(url).files == (f"{url}/{name(1)}",)
+    assert len(manifests.fs.ls(f"{manifests.root}/_manifests")) == 1

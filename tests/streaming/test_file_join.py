@@ -1,0 +1,138 @@
+import gzip
+import subprocess
+import sys
+import threading
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+import monolith_torch as mt
+from monolith_torch.errors import InputError
+from monolith_torch.streaming import join
+from tests.streaming import cases
+from tests.streaming.cases import T, action, example, read_lines, request, write_lines
+from tests.streaming.topics import read
+
+
+@pytest.fixture
+def logs(tmp_path):
+    def write(features, actions=()):
+        return {
+            "feature_log": write_lines(tmp_path / "features.jsonl", features),
+            "action_log": write_lines(tmp_path / "actions.jsonl", actions),
+            "output": tmp_path / "examples.jsonl",
+            "dead_letter": tmp_path / "dead.jsonl",
+            "window": cases.WINDOW,
+            "labels": cases.LABELS,
+        }
+
+    return write
+
+
+@pytest.mark.parametrize("memory_mb", [256, 0.001])
+def test_the_shared_cases(logs, memory_mb):
+    settings = logs(cases.records("features"), cases.records("actions"))
+    join(**settings, memory_mb=memory_mb)
+    cases.check(read_lines(settings["output"]), read_lines(settings["dead_letter"]))
+
+
+def test_a_backfill_is_parquet_in_time_order_that_trains(logs, tmp_path):
+    features = [request("a", 9000, user=2**63 + 5), request("b", 5, user="0196"), request("c", 0, user=[1])]
+    settings = logs(features, [action("a", 9001)]) | {"output": tmp_path / "examples"}
+    counts = join(**settings)
+    assert pq.read_table(tmp_path / "examples")["request_id"].to_pylist() == ["b", "a"]
+    data = mt.data.files(tmp_path / "examples", ids=["user"], labels=["click"], timestamp="timestamp")
+    assert next(data.read(10)).examples == data.features.encode(
+        data.features.tabulate({"user": ["0196", 2**63 + 5], "click": [0, 1], "timestamp": [T + 5, T + 9000]})
+    )
+    assert (counts.requests, counts.examples, counts.malformed) == (3, 2, 1)
+    assert "is a list" in read_lines(settings["dead_letter"])[0]["detail"]
+
+
+def test_files_may_be_joined_into_a_topic(logs, new_topic):
+    url = new_topic()
+    join(**logs([request("a")], [action("a", 1)]) | {"output": url})
+    assert read(url) == [example("a", click=1)]
+
+
+def test_logs_may_be_folders_of_any_format_with_times_in_any_unit(logs, tmp_path):
+    (folder := tmp_path / "log").mkdir()
+    lines = b"\xef\xbb\xbf" + cases.to_line({"request_id": "a", "timestamp": 1000 * T}) + b"\r\n\r\n"
+    (folder / "1.jsonl.gz").write_bytes(gzip.compress(lines))
+    pd.DataFrame({"request_id": ["b"], "timestamp": pd.to_datetime([T], unit="s")}).to_parquet(
+        folder / "2.parquet"
+    )
+    (folder / "3.csv").write_text(f"Request ID;Timestamp;user\nc;{T};0196\nd;2023-11-14T22:13:00Z;7\n")
+    settings = logs([], [action(id, 1) for id in "abcd"]) | {"feature_log": folder}
+    join(**settings)
+    examples = [(r["request_id"], r["click"], r.get("user")) for r in read_lines(settings["output"])]
+    assert examples == [("d", 0, "7"), ("a", 1, None), ("b", 1, None), ("c", 1, "0196")]
+
+
+def test_sampling_keeps_every_positive_and_the_same_negatives_each_time(logs):
+    actions = [action(n, 1, cases.LABELS[n % 2]) for n in range(0, 5000, 5)]
+    settings = logs([request(n) for n in range(5000)], actions)
+
+    def kept(**sampling):
+        join(**settings, **sampling)
+        examples = read_lines(settings["output"])
+        assert {record["negative_rate"] for record in examples} == {sampling["negative_rate"]}
+        assert sum(record["click"] + record["buy"] for record in examples) == 1000
+        return {record["request_id"] for record in examples if record["request_id"] % 5}
+
+    tenth = kept(negative_rate=0.1)
+    assert 340 < len(tenth) < 460
+    assert tenth < kept(negative_rate=0.5)
+    assert len(tenth & kept(negative_rate=0.1, seed=1)) < 80
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"window": "soon"}, "window='soon' is not a length of time"),
+        ({"window": 0}, "longer than 0"),
+        ({"labels": []}, "name each action"),
+        ({"labels": ["click", "timestamp"]}, "name each action"),
+        ({"negative_rate": 0}, "above 0 and at most 1"),
+        ({"action_log": "kafka://127.0.0.1:1/actions"}, "two topics or two files"),
+        ({"action_log": "nowhere.jsonl"}, "nowhere.jsonl: no such file"),
+        ({"output": "examples.xlsx"}, "must end in"),
+        ({"output": "features.jsonl"}, "must all differ"),
+        ({"dead_letter": "actions.jsonl"}, "must all differ"),
+    ],
+)
+def test_wrong_settings_are_named_and_harm_nothing(logs, tmp_path, monkeypatch, change, message):
+    monkeypatch.chdir(tmp_path)
+    settings = logs([request("a")], [action("a", 1)])
+    with pytest.raises(InputError, match=message):
+        join(**settings | change)
+    assert read_lines(settings["feature_log"], settings["action_log"]) == [request("a"), action("a", 1)]
+    assert not settings["output"].exists()
+
+
+def test_a_log_with_no_usable_record_is_an_error(logs):
+    with pytest.raises(InputError, match=r"actions\.jsonl has no record .* no action"):
+        join(**logs([request("a")], [request("a")]))
+
+
+def test_a_stopped_backfill_leaves_no_output(logs):
+    settings, stop = logs([request("a")]), threading.Event()
+    stop.set()
+    with pytest.raises(InputError, match="stopped"):
+        join(**settings, stop=stop)
+    assert not settings["output"].exists()
+
+
+def test_the_jobs_do_not_import_torch(tmp_path):
+    code = """
+import sys
+import monolith_torch as mt
+data = mt.data.synthetic(100)
+assert "kafka" not in sys.modules
+from monolith_torch.streaming import dump, join, simulate
+simulate(data=data, feature_log="f.jsonl", action_log="a.jsonl")
+assert join(feature_log="f.jsonl", action_log="a.jsonl", output="e.parquet", negative_rate=0.5).examples
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -1,0 +1,107 @@
+"""The join of one partition, through crashes at any moment, against a slow and obvious one."""
+
+import json
+import math
+import random
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from monolith_torch.streaming.events import Message
+from monolith_torch.streaming.rules import JoinCounts, Rules
+from monolith_torch.streaming.waiting import Disk, Waiting
+from monolith_torch.streaming.window import ACTIONS, FEATURES, Progress, WindowJoin
+from tests.streaming.cases import T, action, example, request, to_line
+
+WINDOW, DISORDER = 10, 3
+RULES = Rules(WINDOW, ("click", "buy"))
+
+
+@pytest.fixture(scope="module")
+def disk(tmp_path_factory):
+    with closing(Disk(tmp_path_factory.mktemp("state"))) as disk:
+        yield disk
+
+
+def make_traffic(rng):
+    """Both logs in their order of arrival, the examples, and the records that must be dead letters."""
+    logs, examples, dead = ([], []), [], []
+    for number in range(150):
+        # Whole seconds, so that many times are equal.
+        id, time = f"r{number}", rng.randrange(100)
+        actions = [
+            (time + rng.randrange(-4, 15), rng.choice(RULES.labels)) for _ in range(rng.choice([0, 0, 1, 3]))
+        ]
+        logs[ACTIONS].extend((at + rng.uniform(0, DISORDER), action(id, at, name)) for at, name in actions)
+        if rng.random() < 0.1:
+            dead += [action(id, *pair) for pair in actions]
+            continue
+        logs[FEATURES].append((time + rng.uniform(0, DISORDER), request(id, time)))
+        if rng.random() < 0.2:
+            again = time + rng.randrange(DISORDER, WINDOW + 1)
+            logs[FEATURES].append((again + rng.uniform(0, DISORDER), request(id, again)))
+        examples.append(example(id, time, **{name: 1 for at, name in actions if at <= time + WINDOW}))
+        dead += [action(id, at, name) for at, name in actions if at > time + WINDOW]
+    for log in logs:
+        log.append((rng.uniform(0, 100), {"malformed": True}))
+        dead.append({"malformed": True})
+        log.sort(key=lambda pair: pair[0])
+    return logs, examples, dead
+
+
+def run(logs, rng, disk, crash_rate):
+    """Read, close, spill, commit and crash in a random order. Returns what was committed."""
+    committed, examples, letters = Progress(), [], []
+    join = WindowJoin(RULES, Waiting(disk), JoinCounts(), committed)
+    while True:
+        side = rng.choice([FEATURES, ACTIONS])
+        offsets = range(len(logs[side]))[join.offsets[side] :][: rng.randint(1, 6)]
+        if offsets:
+            join.add(side, [Message(offset, None, to_line(logs[side][offset][1])) for offset in offsets])
+        if rng.random() < 0.3:
+            join.waiting.spill(rng.choice([1, 5000]))
+        if not join.is_replaying:
+            unread = [
+                log[offset][0] for log, offset in zip(logs, join.offsets, strict=True) if offset < len(log)
+            ]
+            is_closed = join.close(T + min(unread, default=math.inf) - DISORDER, rng.randint(1, 20))
+            if rng.random() < 0.5:
+                output, committed = join.take(), join.progress()
+                examples += [json.loads(record) for _, record in output.examples]
+                letters += map(json.loads, output.dead_letters)
+                if is_closed and not unread:
+                    assert len(join.waiting) == 0
+                    assert committed.needed == committed.read == tuple(map(len, logs))
+                    return examples, letters
+            if rng.random() < crash_rate:
+                join.waiting.clear()
+                join = WindowJoin(RULES, Waiting(disk), JoinCounts(), committed)
+
+
+@pytest.mark.parametrize("crash_rate", [0, 0.3])
+def test_every_request_gives_one_right_example(disk, crash_rate):
+    for seed in range(20):
+        rng = random.Random(seed)
+        logs, expected, dead = make_traffic(rng)
+        examples, letters = run(logs, rng, disk, crash_rate)
+        assert examples == sorted(expected, key=lambda record: (record["timestamp"], record["request_id"]))
+        reported = {(letter["source"], letter["offset"]): letter["record"] for letter in letters}
+        assert Counter(reported.values()) == Counter(to_line(record).decode() for record in dead)
+        # Only a late action can be reported again, as an orphan, by an owner that never saw its request.
+        firsts = [letter for letter in letters if letter["reason"] != "orphaned" or not crash_rate]
+        assert len(firsts) == len({(letter["source"], letter["offset"]) for letter in firsts})
+
+
+def test_a_new_owner_reads_again_no_more_than_about_two_windows(disk):
+    join = WindowJoin(RULES, Waiting(disk), JoinCounts(), Progress())
+    for second in range(500):
+        # An id that never stops coming must not hold its first offset for ever.
+        records = [request(f"r{second}", second), request("stuck", second)]
+        join.add(FEATURES, [Message(2 * second + n, None, to_line(r)) for n, r in enumerate(records)])
+        join.add(ACTIONS, [Message(second, None, to_line(action(f"r{second - 9}", second)))])
+        join.close(T + second, 100)
+        progress = join.progress()
+        assert second - progress.needed[FEATURES] / 2 <= 2 * WINDOW + 2
+        assert second - progress.needed[ACTIONS] <= WINDOW + 2
+        assert len(join.waiting) <= 3 * WINDOW + 2
