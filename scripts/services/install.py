@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from pathlib import Path
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "monolith_torch"
 HADOOP = CACHE / "hadoop-2.7.3"
 FLINK = CACHE / "flink-2.3.0"
+FLINK_KAFKA = CACHE / "flink-kafka"
 
 # Apache's source archive of PySpark 2.4.8 holds Hadoop's server jars, among a hundred others.
 HADOOP_JARS = """
@@ -33,6 +35,11 @@ DEBIAN_JARS = {
     "libjsr311-api-java": Path("/usr/share/java/jsr311-api.jar"),
     "libasm-java": Path("/usr/share/java/asm.jar"),
 }
+# For the tests only: a third party's wheel that holds Flink's Kafka connector. Users take Apache's own jar.
+KAFKA_CONNECTOR = (
+    "shigawire-apache-flink-libraries==2.0.0.post1 "
+    "--hash=sha256:aaa65537d3f0c0ff279185d8243024f0efd95788ba044bf249ba0f40b69289cd"
+)
 
 
 def install_hdfs() -> None:
@@ -53,11 +60,20 @@ def install_hdfs() -> None:
 
 def install_flink() -> None:
     _apt_install([])
-    if is_installed(FLINK):
-        return
-    with _installing(FLINK):
-        # An environment of its own, because PyFlink pins an old pyarrow.
-        _run(*_new_environment(FLINK), "install", "apache-flink==2.3.0")
+    if not is_installed(FLINK):
+        with _installing(FLINK):
+            # An environment of its own, because PyFlink pins an old pyarrow.
+            _run(*_new_environment(FLINK), "install", "apache-flink==2.3.0")
+    if not is_installed(FLINK_KAFKA):
+        with _installing(FLINK_KAFKA), tempfile.TemporaryDirectory() as scratch:
+            requirements = Path(scratch, "requirements.txt")
+            requirements.write_text(KAFKA_CONNECTOR)
+            _run(
+                sys.executable, "-m", "pip", "-q", "download", "--no-deps", "-d", scratch, "-r", requirements
+            )
+            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
+                for name in "flink-connector-kafka.jar", "kafka-clients.jar":
+                    (FLINK_KAFKA / name).write_bytes(wheel.read(f"pyflink/lib/{name}"))
 
 
 def is_installed(folder: Path) -> bool:

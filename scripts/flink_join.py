@@ -1,0 +1,291 @@
+"""The join of `monolith-torch join` as a Flink job. This file is all of it, and needs only PyFlink.
+
+    flink run --python flink_join.py --feature-log kafka://host:9092/features \\
+        --action-log kafka://host:9092/actions --output kafka://host:9092/examples --window 3600
+
+Topics need Apache's flink-sql-connector-kafka, in Flink's lib/ or given with --jar. A file is JSON Lines, and
+an output that is not a topic is a folder of them. Times are in seconds, in the records and in the options.
+"""
+
+import argparse
+import hashlib
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pyflink.common import Configuration, Row, Types
+from pyflink.datastream import DataStream, KeyedCoProcessFunction, StreamExecutionEnvironment
+from pyflink.datastream.state import ValueStateDescriptor
+from pyflink.table import DataTypes, Schema, StreamTableEnvironment, TableDescriptor
+from pyflink.table.expressions import col
+
+EVENT = Types.ROW_NAMED(
+    ["request_id", "time", "action", "line", "fault"],
+    [Types.STRING(), Types.DOUBLE(), Types.STRING(), Types.STRING(), Types.STRING()],
+)
+RESULT = Types.ROW_NAMED(
+    ["is_example", "request_id", "line"], [Types.BOOLEAN(), Types.STRING(), Types.STRING()]
+)
+# In SQL, because only there does Flink keep a watermark for each partition from a field of the records.
+SECONDS = "TRY_CAST(JSON_VALUE(line, '$.timestamp') AS DOUBLE)"
+EVENT_TIME = (
+    f"TO_TIMESTAMP_LTZ(CAST(1000 * CASE WHEN {SECONDS} BETWEEN 0 AND UNIX_TIMESTAMP() + 86400 "
+    f"THEN LEAST({SECONDS}, CAST(UNIX_TIMESTAMP() + 1 AS DOUBLE)) ELSE 0 END AS BIGINT), 3)"
+)
+
+
+def read_event(line: str | None, is_action: bool) -> Row:
+    def refuse(text: str) -> None:
+        raise ValueError(f"{text} is not JSON")
+
+    line = (line or "").removeprefix("\ufeff")
+    try:
+        record = json.loads(line, parse_constant=refuse)
+    except (RecursionError, ValueError):
+        record = None
+    if not isinstance(record, dict):
+        return Row("", 0.0, "", line, "it is not a JSON object")
+    request_id, seconds, action = record.get("request_id"), record.get("timestamp"), record.get("action")
+    if type(seconds) not in (int, float) or not 0 <= seconds < time.time() + 86_400:
+        return Row("", 0.0, "", line, "its timestamp is not unix seconds from 1970 to a day ahead")
+    if type(request_id) not in (str, int) or not is_short_text(str(request_id)):
+        return Row(
+            "", 0.0, "", line, "it has no request_id that is an integer or text of up to 256 characters"
+        )
+    if is_action and not (type(action) is str and is_short_text(action)):
+        return Row("", 0.0, "", line, "it has no action that is text")
+    if len(line.encode()) > 1_000_000:
+        return Row("", 0.0, "", line, "it is longer than 1,000,000 bytes")
+    return Row(str(request_id), float(seconds), action if is_action else "", line, "")
+
+
+def is_short_text(text: str) -> bool:
+    return 0 < len(text) <= 256 and not any("\ud800" <= character <= "\udfff" for character in text)
+
+
+def keeps_negative(request_id: str, rate: float, seed: int) -> bool:
+    """The decision of monolith_torch.data.sampling, so that both joins keep the same requests."""
+
+    def mix(bits: int) -> int:
+        for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+            bits = (bits ^ bits >> shift) * factor % 2**64
+        return bits ^ bits >> 31
+
+    digest = int.from_bytes(hashlib.blake2b(request_id.encode(), digest_size=8).digest(), "little")
+    return mix(mix((seed + 0x9E3779B97F4A7C15) % 2**64) ^ digest) >> 11 < rate * 2.0**53
+
+
+class WindowJoin(KeyedCoProcessFunction):
+    """For each request_id, the request and the actions that it has not claimed, until their timers fire.
+
+    A request that has left is remembered for one more window, without its record, to tell late from orphaned.
+    """
+
+    def __init__(self, window: float, labels: list[str], negative_rate: float, seed: int) -> None:
+        self.window, self.labels, self.negative_rate, self.seed = window, labels, negative_rate, seed
+
+    def open(self, runtime_context: Any) -> None:
+        self.request = runtime_context.get_state(ValueStateDescriptor("request", Types.STRING()))
+        self.actions = runtime_context.get_state(ValueStateDescriptor("actions", Types.STRING()))
+
+    def process_element1(self, event: Row, context: Any) -> Iterator[Row]:
+        _, seconds, _, line, fault = event
+        first = load(self.request)
+        if fault:
+            yield dead_letter("malformed", fault, "features", line)
+        elif first and (first["line"] or seconds <= first["time"] + self.window):
+            return
+        elif self.closing(seconds) <= context.timer_service().current_watermark():
+            yield dead_letter("late", "its window had closed when it arrived", "features", line)
+        else:
+            request, unclaimed = {"time": seconds, "line": line, "labels": []}, []
+            for action in load(self.actions) or []:
+                if action[0] < seconds - self.window:
+                    unclaimed.append(action)
+                else:
+                    yield from self.claim(request, *action)
+            store(self.request, request)
+            store(self.actions, unclaimed)
+            context.timer_service().register_event_time_timer(self.closing(seconds))
+
+    def process_element2(self, event: Row, context: Any) -> Iterator[Row]:
+        _, seconds, name, line, fault = event
+        request = load(self.request)
+        if fault:
+            yield dead_letter("malformed", fault, "actions", line)
+        elif name not in self.labels:
+            return
+        elif request and seconds >= request["time"] - self.window:
+            yield from self.claim(request, seconds, name, line)
+            store(self.request, request)
+        elif self.closing(seconds) <= context.timer_service().current_watermark():
+            yield dead_letter("late", "it arrived more than a window late", "actions", line)
+        else:
+            store(self.actions, [*(load(self.actions) or []), (seconds, name, line)])
+            context.timer_service().register_event_time_timer(self.closing(seconds))
+
+    def on_timer(self, now: int, context: Any) -> Iterator[Row]:
+        request, actions = load(self.request), load(self.actions) or []
+        if request and request["line"] and self.closing(request["time"]) <= now:
+            yield from self.emit(context.get_current_key(), request)
+            store(self.request, {**request, "line": None})
+            context.timer_service().register_event_time_timer(self.closing(request["time"] + self.window))
+        elif request and self.closing(request["time"] + self.window) <= now:
+            self.request.clear()
+        for seconds, _, line in actions:
+            if self.closing(seconds) <= now:
+                yield dead_letter("orphaned", "no request near its time has its request_id", "actions", line)
+        store(self.actions, [action for action in actions if self.closing(action[0]) > now])
+
+    def closing(self, seconds: float) -> int:
+        """The first millisecond past the window that opens at `seconds`."""
+        return math.floor(1000 * (seconds + self.window)) + 1
+
+    def claim(self, request: dict[str, Any], seconds: float, name: str, line: str) -> Iterator[Row]:
+        if request["line"] and seconds <= request["time"] + self.window:
+            request["labels"] = list({*request["labels"], name})
+        else:
+            yield dead_letter("late", "it came after its request's window had closed", "actions", line)
+
+    def emit(self, request_id: str, request: dict[str, Any]) -> Iterator[Row]:
+        if request["labels"] or keeps_negative(request_id, self.negative_rate, self.seed):
+            labels = {name: int(name in request["labels"]) for name in self.labels}
+            example = {**json.loads(request["line"]), **labels, "negative_rate": self.negative_rate}
+            yield Row(True, request_id, json.dumps(example))
+
+
+def load(state: Any) -> Any:
+    return json.loads(state.value() or "null")
+
+
+def store(state: Any, value: Any) -> None:
+    state.update(json.dumps(value)) if value else state.clear()
+
+
+def dead_letter(reason: str, detail: str, source: str, line: str) -> Row:
+    return Row(
+        False, "", json.dumps({"reason": reason, "detail": detail, "source": source, "record": line[:50_000]})
+    )
+
+
+def describe(url: str, schema: Any, settings: argparse.Namespace, kafka: dict[str, str]) -> TableDescriptor:
+    """A topic or a path as a table of lines. `kafka` holds the options that only a topic has."""
+    if url.startswith("kafka://"):
+        servers, _, topic = url.removeprefix("kafka://").partition("/")
+        options = {f"properties.{name}": value for name, value in settings.kafka}
+        options |= {"topic": topic, "properties.bootstrap.servers": servers, "value.format": "raw", **kafka}
+        table = TableDescriptor.for_connector("kafka")
+    else:
+        options = {"path": url if "://" in url else str(Path(url).absolute()), "format": "raw"}
+        table = TableDescriptor.for_connector("filesystem")
+    for name, value in options.items():
+        table = table.option(name, value)
+    return table.schema(schema.build()).build()
+
+
+def read(
+    tables: StreamTableEnvironment, url: str, is_action: bool, settings: argparse.Namespace
+) -> DataStream:
+    schema = Schema.new_builder().column("line", DataTypes.STRING())
+    # Files have no watermark before their end, so their order does not matter.
+    if url.startswith("kafka://"):
+        grace = round(1000 * settings.grace)
+        schema.column_by_expression("event_time", EVENT_TIME)
+        schema.watermark("event_time", f"event_time - {grace} * INTERVAL '0.001' SECOND")
+    kafka = {
+        "properties.group.id": settings.group,
+        "properties.isolation.level": "read_committed",
+        "scan.startup.mode": "earliest-offset",
+        "scan.watermark.idle-timeout": f"{round(1000 * settings.idle_timeout)} ms",
+    }
+    lines = tables.to_data_stream(tables.from_descriptor(describe(url, schema, settings, kafka)))
+    if not url.startswith("kafka://"):
+        lines = lines.filter(lambda row: bool(row[0] and row[0].strip()))
+    return lines.map(lambda row: read_event(row[0], is_action), EVENT).key_by(
+        lambda event: event[0], Types.STRING()
+    )
+
+
+def run(settings: argparse.Namespace) -> None:
+    # Without this, a local run starts a pool of workers, open to every interface, that thread mode never uses.
+    os.environ.setdefault("_python_worker_execution_mode", "process")
+    configuration = Configuration()
+    defaults = {
+        "python.execution-mode": "thread",
+        "state.backend.type": "rocksdb",
+        "execution.checkpointing.interval": "10 s",
+    }
+    if "PYFLINK_GATEWAY_PORT" not in os.environ:
+        # Not under `flink run`, so Flink runs inside this job.
+        hosts = ["jobmanager.bind-host", "taskmanager.bind-host", "rest.bind-address"]
+        defaults |= dict.fromkeys(hosts, "127.0.0.1")
+    for name, value in (defaults | dict(settings.flink)).items():
+        configuration.set_string(name, value)
+    environment = StreamExecutionEnvironment.get_execution_environment(configuration)
+    environment.add_jars(*(Path(jar).absolute().as_uri() for jar in settings.jar))
+    tables = StreamTableEnvironment.create(environment)
+    features = read(tables, settings.feature_log, False, settings)
+    actions = read(tables, settings.action_log, True, settings)
+    join = WindowJoin(settings.window, settings.labels, settings.negative_rate, settings.seed)
+    results = tables.from_data_stream(features.connect(actions).process(join, RESULT).uid("window-join"))
+
+    statements = tables.create_statement_set()
+    for url, is_example in (settings.output, True), (settings.dead_letter, False):
+        if url:
+            kafka = {
+                "sink.delivery-guarantee": "exactly-once",
+                "sink.transactional-id-prefix": f"{settings.group}-{'examples' if is_example else 'dead'}",
+                "properties.transaction.timeout.ms": "900000",
+            }
+            columns = ["line"]
+            if is_example and url.startswith("kafka://"):
+                columns.insert(0, "request_id")
+                kafka |= {
+                    "key.format": "raw",
+                    "key.fields": "request_id",
+                    "value.fields-include": "EXCEPT_KEY",
+                }
+            schema = Schema.new_builder().from_fields(columns, [DataTypes.STRING()] * len(columns))
+            rows = results.where(col("is_example") == is_example).select(*map(col, columns))
+            statements.add_insert(describe(url, schema, settings, kafka), rows)
+    statements.attach_as_datastream()
+    environment.execute("monolith join")
+
+
+def parse_arguments() -> argparse.Namespace:
+    def pair(text: str) -> tuple[str, str]:
+        name, value = text.split("=", 1)
+        return name, value
+
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for name in "--feature-log", "--action-log", "--output":
+        parser.add_argument(name, required=True, metavar="URL")
+    parser.add_argument("--dead-letter", metavar="URL")
+    parser.add_argument("--window", type=float, default=3600)
+    parser.add_argument("--labels", nargs="+", default=["click"])
+    parser.add_argument("--negative-rate", type=float, default=1.0)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--grace", type=float, help="default: a tenth of the window, at most 60")
+    parser.add_argument("--idle-timeout", type=float, help="default: half the window, at most 60")
+    parser.add_argument("--group", default="monolith-flink-join", help="must differ between jobs")
+    parser.add_argument("--jar", action="append", default=[])
+    for name in "--kafka", "--flink":
+        parser.add_argument(name, type=pair, action="append", default=[], metavar="SETTING=VALUE")
+    settings = parser.parse_args()
+    if not (settings.window > 0 and 0 < settings.negative_rate <= 1):
+        parser.error("--window must be above 0, and --negative-rate above 0 and at most 1")
+    if settings.grace is None:
+        settings.grace = min(settings.window / 10, 60)
+    if settings.idle_timeout is None:
+        settings.idle_timeout = min(settings.window / 2, 60)
+    return settings
+
+
+if __name__ == "__main__":
+    run(parse_arguments())
