@@ -5,7 +5,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -140,8 +140,12 @@ class Window:
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def naming(self) -> Any:
-        return naming(self.block.origin, self.block.row_numbers[self.start : self.stop])
+    @property
+    def row_numbers(self) -> RowNumbers:
+        return self.block.row_numbers[self.start : self.stop]
+
+    def naming(self) -> AbstractContextManager[None]:
+        return naming(self.block.origin, self.row_numbers)
 
 
 class Blocks:

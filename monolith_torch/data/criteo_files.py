@@ -55,7 +55,7 @@ class Layout:
 def bare_layout(file: File) -> Layout | None:
     """The layout of a file that starts with a row of data, as Criteo's own do; otherwise None."""
     line = file.head().lstrip(b"\r\n").splitlines()[:1] if file.format == "text" else []
-    for delimiter in "\t,;" if line and b"i1" not in line[0].lower() and b'"' not in line[0] else "":
+    for delimiter in "\t,;" if line and b"i1" not in line[0].lower() else "":
         if (fields := line[0].count(delimiter.encode()) + 1) in (len(_COLUMNS), len(_COLUMNS) - 1):
             return Layout(delimiter, _COLUMNS[-fields:])
     return None
@@ -93,9 +93,9 @@ class _Lines(Block):
         try:
             # Parsing a megabyte at a time keeps the text in the processor's cache while it becomes columns.
             table = csv.read_csv(
-                pa.py_buffer(text),
+                pa.py_buffer(_without_spaces(text)),
                 csv.ReadOptions(column_names=names, use_threads=False, block_size=_LONGEST_LINE),
-                csv.ParseOptions(delimiter=self.layout.delimiter, quote_char=False, invalid_row_handler=note),
+                csv.ParseOptions(delimiter=self.layout.delimiter, invalid_row_handler=note),
                 csv.ConvertOptions(column_types=types, null_values=[""]),
             )
         except pa.ArrowInvalid as error:
@@ -111,8 +111,13 @@ class _Lines(Block):
                 f"{self.origin}, row {row}: expected {len(names)} fields, found {fields}"
             ) from None
         if len(table) != len(self):
-            raise InputError(f"{self.origin} changed while it was being read")
+            raise InputError(f"{self.origin} changed while it was being read, or has a quote left open")
         return table
+
+
+def _without_spaces(text: bytes) -> bytes:
+    """No Criteo value has a space in it, so any is stray."""
+    return text.replace(b" ", b"") if b" " in text else text
 
 
 def _cut(file: File, layout: Layout) -> Iterator[tuple[_Lines, bytes]]:
@@ -127,6 +132,6 @@ def _cut(file: File, layout: Layout) -> Iterator[tuple[_Lines, bytes]]:
                     f"{file.name}, after row {rows}: a line is longer than {_LONGEST_LINE} bytes"
                 )
             text += rest
-            if count := count_lines(np.frombuffer(text, np.uint8)):
+            if count := count_lines(np.frombuffer(_without_spaces(text), np.uint8)):
                 yield _Lines(file.name, range(rows, rows + count), file, layout, start, len(text)), text
             start, rows = start + len(text), rows + count

@@ -4,7 +4,7 @@ import codecs
 import glob
 import io
 import os
-import shutil
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,7 +39,9 @@ def plain_copy(file: File, encoding: str) -> Iterator[str | None]:
         try:
             codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
             with file.open() as stream, io.TextIOWrapper(stream, codec) as text:
-                shutil.copyfileobj(text, copy, 1 << 20)
+                while lines := text.read(1 << 20) + text.readline(1 << 20):
+                    # A line of spaces looks blank, and DuckDB would take it for a short row.
+                    copy.write(re.sub(r"\n +(?=\n)", "\n", "\n" + lines)[1:])
         except LookupError:
             raise InputError(f"data.encoding={encoding!r} is not a known text encoding") from None
         except UnicodeError:

@@ -84,4 +84,6 @@ def _records(file: File, dialect: Dialect) -> Iterator[list[dict[str, Any]]]:
             raise
         except duck.errors(ValueError, RecursionError) as error:
             cause = re.sub(r'^.*in file ".*?",? ', "", first_line(error))
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"{error.msg}, near {error.doc[max(0, error.pos - 40) : error.pos + 1]!r}"
             raise InputError(f"{file.name} is not valid JSON Lines: {cause}") from None

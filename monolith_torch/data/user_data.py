@@ -3,7 +3,7 @@
 import json
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -27,7 +27,7 @@ ENCODED_MANIFEST = "_manifest.json"
 
 
 def files(
-    path: Location,
+    path: Location | Sequence[Location],
     *,
     labels: Iterable[str] = (),
     ids: Entries = (),
@@ -40,12 +40,15 @@ def files(
     encoding: str = "utf-8",
     decimal: str = ".",
 ) -> Dataset:
-    """CSV, TSV, JSON Lines or Parquet: a file, a folder or a glob, local or at a URL.
+    """CSV, TSV, JSON Lines or Parquet: a file, a folder, a glob or a list of them, local or at a URL.
 
     Name the columns, or pass `features`. The output of `encode` needs neither. The last four arguments
     are for text files; the delimiter, and the rows above the header, are found unless given.
     """
-    found = list_files(path)
+    paths = [os.fspath(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
+    if not paths:
+        raise InputError("there are no files to read")
+    found = [file for each in paths for file in list_files(each)]
     chosen = _chosen(
         features, ids=ids, numbers=numbers, labels=labels, timestamp=timestamp, statistics=statistics
     )
@@ -53,7 +56,7 @@ def files(
     loader = Loader(chosen or stored or Features())
     for file in found:
         loader.add_file(file, Dialect(delimiter, skip_rows, encoding, decimal))
-    return loader.dataset(os.fspath(path), "files")
+    return loader.dataset(paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else ""), "files")
 
 
 def frame(

@@ -1,0 +1,7 @@
+"""One-hot numbers for features at the scale of 100 million, on one machine or on Spark."""
+
+from monolith_torch.encoding.index import FeatureIndex
+from monolith_torch.encoding.job import encode
+from monolith_torch.encoding.report import Report
+
+__all__ = ["FeatureIndex", "Report", "encode"]

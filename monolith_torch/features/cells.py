@@ -62,7 +62,7 @@ def _folded(name: object) -> str:
 
 def no_such_column(name: str, names: Iterable[str]) -> str:
     names = list(names)
-    listed = ", ".join(map(show, names[:50])) + (", ..." if len(names) > 50 else "")
+    listed = ", ".join(map(_brief.repr, names[:50])) + (", ..." if len(names) > 50 else "")
     return f"no column {name!r} (found {listed or 'none'})"
 
 

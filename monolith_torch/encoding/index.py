@@ -1,0 +1,115 @@
+"""The index: the hash of every kept feature value, in one sorted array. A position is a one-hot number."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from monolith_torch.errors import CorruptFileError, InputError
+from monolith_torch.kernels import sorted_index
+
+INDEX_FILE = "_index.npy"
+
+# Measured by scripts/benchmarks/encoding.py: the cache wins while it stays in the processor's own.
+MOST_CACHED_VALUES = 8_192
+_CACHE_ROWS_A_VALUE = 8
+
+
+def _salt(feature: str) -> int:
+    return int.from_bytes(hashlib.sha256(feature.encode()).digest()[:8], "little", signed=True)
+
+
+def _read_only(values: ArrayLike, dtype: type) -> np.ndarray:
+    """One type for a kernel's argument, so that it is compiled once."""
+    view: np.ndarray = np.ascontiguousarray(values, dtype).reshape(-1).view()
+    view.flags.writeable = False
+    return view
+
+
+def feature_keys(feature: str, ids: ArrayLike) -> np.ndarray:
+    """What the index knows the ids of a feature by. Two ids of one feature never share a key."""
+    ids = _read_only(ids, np.int64)
+    keys = np.empty(len(ids), np.uint64)
+    sorted_index.feature_keys(_salt(feature), ids, keys)
+    return keys
+
+
+def write_index(path: Path, parts: Iterable[np.ndarray]) -> None:
+    """Write rising parts as one .npy file, holding only one part at a time."""
+    with path.open("wb") as file:
+
+        def write_header(size: int) -> None:
+            np.lib.format.write_array_header_1_0(
+                file, {"descr": "<u8", "fortran_order": False, "shape": (size,)}
+            )
+
+        # NumPy pads the header so that the size can be rewritten in place.
+        write_header(0)
+        size = sum(file.write(part.data) for part in parts) // 8
+        file.seek(0)
+        write_header(size)
+
+
+class FeatureIndex:
+    """Finds the one-hot numbers of ids.
+
+    >>> index = FeatureIndex(np.sort(feature_keys("user", [7, 8])))
+    >>> sorted(index.positions("user", [7, 8, 9]).tolist())
+    [-1, 0, 1]
+    """
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self.keys = _read_only(keys, np.uint64)
+        self._directory = np.zeros(len(keys) // sorted_index.KEYS_A_RANGE + 2, np.int64)
+        sorted_index.fill_directory(self.keys, self._directory)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "FeatureIndex":
+        """Memory-map the index in a local folder that `encode` wrote, or the file itself."""
+        file = Path(path).expanduser()
+        file = file / INDEX_FILE if file.is_dir() else file
+        try:
+            keys = np.lib.format.open_memmap(file, "r")
+        except (OSError, ValueError) as error:
+            raise CorruptFileError(f"{file} is not a whole index: {error}") from error
+        if keys.dtype != np.uint64 or keys.ndim != 1:
+            raise InputError(f"{file} holds {keys.dtype} {keys.shape}, and an index is a row of uint64")
+        return cls(keys)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self._directory.nbytes
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The position of each key, or -1."""
+        keys = _read_only(keys, np.uint64)
+        positions = np.empty(len(keys), np.int64)
+        sorted_index.find(self.keys, self._directory, keys, positions)
+        return positions
+
+    def positions(self, feature: str, ids: ArrayLike) -> np.ndarray:
+        """The one-hot number of each id of a feature, or -1 for one that was dropped or never seen."""
+        return self.find(feature_keys(feature, ids))
+
+
+class HotCache:
+    """The short cut for a feature with few values: straight from an id to its position."""
+
+    def __init__(self, index: FeatureIndex, feature: str, values: int) -> None:
+        self._index, self._salt = index, _salt(feature)
+        self._rows = np.tile([0, *index.positions(feature, [0])], (max(1, values) * _CACHE_ROWS_A_VALUE, 1))
+        self.hits = 0
+
+    def positions(self, ids: np.ndarray) -> np.ndarray:
+        index, ids = self._index, _read_only(ids, np.int64)
+        positions = np.empty(len(ids), np.int64)
+        self.hits += sorted_index.find_cached(
+            index.keys, index._directory, self._salt, ids, self._rows, positions
+        )
+        return positions

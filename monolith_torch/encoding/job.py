@@ -1,0 +1,146 @@
+"""`encode`: count, build the index, write the samples, and commit."""
+
+import dataclasses
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from monolith_torch.data import Dataset
+from monolith_torch.data.dataset import refuse_statistics
+from monolith_torch.data.outputs import whole_file
+from monolith_torch.data.user_data import ENCODED_MANIFEST
+from monolith_torch.encoding.index import INDEX_FILE, MOST_CACHED_VALUES, write_index
+from monolith_torch.encoding.local import LocalEngine
+from monolith_torch.encoding.report import FeatureCounts, Report
+from monolith_torch.encoding.samples import FORMATS, SampleWriter, part_name
+from monolith_torch.encoding.spark import SparkEngine, spark_engine
+from monolith_torch.errors import InputError
+from monolith_torch.files import Location, locate
+
+_FORMAT_VERSION = 1
+_ENGINES = ("local", "spark")
+_PARTS, _FEWEST_PART_ROWS, _MOST_PART_ROWS = 32, 50_000, 1_000_000
+
+
+def encode(
+    dataset: Dataset,
+    output: Location,
+    *,
+    min_count: int = 1,
+    engine: str = "local",
+    format: str = "parquet",
+    master: str | None = None,
+) -> Report:
+    """Number every feature value that comes at least `min_count` times, and write the rows as those numbers.
+
+    `output` is a new or empty folder. `engine` is "local" or "spark", with the same result; `master` is
+    Spark's, for when no session is active. `format` is "parquet", which `data.files` reads, or "libsvm".
+    """
+    _check(dataset, min_count, engine, format)
+    with _new_folder(output) as folder, tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        dataset = dataset.fitted()
+        parts = _parts(dataset)
+        runner = (
+            LocalEngine(parts)
+            if engine == "local"
+            else stack.enter_context(spark_engine(parts, folder, master))
+        )
+        # A session of Spark refuses a second file of the same name.
+        index_file = Path(scratch) / f"index-{uuid.uuid4().hex}.npy"
+        figures = dict(
+            zip(dataset.features.id_names, build_index(runner, index_file, min_count), strict=True)
+        )
+        hot = {
+            name: distinct for name, (_, distinct, _) in figures.items() if 0 < distinct <= MOST_CACHED_VALUES
+        }
+        hits: Counter[str] = Counter()
+        for part_hits in runner.write(SampleWriter(folder, format, hot), index_file):
+            hits.update(part_hits)
+        with index_file.open("rb") as source, whole_file(f"{folder}/{INDEX_FILE}") as target:
+            shutil.copyfileobj(source, target, 1 << 22)
+        report = _report(len(dataset), min_count, index_file, figures, hits)
+        manifest = {
+            "format": _FORMAT_VERSION,
+            "files": [part_name(number, format) for number in range(len(parts))],
+            "features": dataset.features.to_json(),
+            "report": dataclasses.asdict(report),
+        }
+        with whole_file(f"{folder}/{ENCODED_MANIFEST}") as file:
+            file.write(json.dumps(manifest, indent=1).encode())
+    return report
+
+
+def build_index(runner: LocalEngine | SparkEngine, index_file: Path, min_count: int) -> list[list[int]]:
+    """Write the index. Returns the occurrences, distinct values and kept values of each feature."""
+    figures = []
+
+    def ranges() -> Iterator[np.ndarray]:
+        for merged in runner.count(min_count):
+            figures.append(merged.figures)
+            yield merged.keys
+
+    write_index(index_file, ranges())
+    return np.sum(figures, axis=0).tolist()
+
+
+def _check(dataset: Dataset, min_count: int, engine: str, format: str) -> None:
+    refuse_statistics(dataset.features, "`encode`")
+    for setting, value, choices in (("engine", engine, _ENGINES), ("format", format, FORMATS)):
+        if value not in choices:
+            raise InputError(f"{setting} is {' or '.join(choices)}, not {value!r}")
+    if min_count < 1:
+        raise InputError(f"min_count is at least 1, not {min_count}")
+    if format == "libsvm" and len(dataset.features.labels) != 1:
+        raise InputError(f"a LibSVM file has one label, and the data has {list(dataset.features.labels)}")
+    if len(dataset) == 0:
+        raise InputError(f"{dataset.name} has no rows to encode")
+
+
+@contextmanager
+def _new_folder(url: Location) -> Iterator[str]:
+    """A URL that means the same in every process. A failure leaves it empty for the next run."""
+    filesystem, path = locate(url)
+    if filesystem.exists(path) and (filesystem.isfile(path) or filesystem.ls(path)):
+        raise InputError(f"{os.fspath(url)} is not empty, and `encode` never overwrites: name a new folder")
+    folder = os.fspath(url).rstrip("/") if "://" in os.fspath(url) else path
+    try:
+        yield folder
+    except BaseException:
+        with suppress(OSError):
+            filesystem.invalidate_cache()
+            for written in filesystem.ls(path, detail=False):
+                if os.path.basename(written).startswith(("part-", INDEX_FILE)):
+                    filesystem.rm_file(written)
+        raise
+
+
+def _parts(dataset: Dataset) -> list[Dataset]:
+    """The rows of each output file. They end where blocks do, and do not depend on the engine."""
+    size = min(max(len(dataset) // _PARTS, _FEWEST_PART_ROWS), _MOST_PART_ROWS)
+    parts, start = [], dataset.span.start
+    for window in dataset.windows():
+        stop = window.row + len(window)
+        if stop - start >= size or stop == dataset.span.stop:
+            parts.append(dataclasses.replace(dataset, span=range(start, stop)))
+            start = stop
+    return parts
+
+
+def _report(
+    rows: int, min_count: int, index_file: Path, figures: dict[str, list[int]], hits: Counter[str]
+) -> Report:
+    features = {
+        name: FeatureCounts(occurrences, distinct, kept, hits[name] / occurrences if name in hits else None)
+        for name, (occurrences, distinct, kept) in figures.items()
+    }
+    values = sum(counts.distinct for counts in features.values())
+    size = len(np.load(index_file, mmap_mode="r"))
+    return Report(rows, min_count, size, index_file.stat().st_size, values * (values - 1) / 2**65, features)

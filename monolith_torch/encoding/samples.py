@@ -1,0 +1,106 @@
+"""Writing examples with one-hot numbers in place of their ids."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from monolith_torch.data import Dataset
+from monolith_torch.data.outputs import whole_file
+from monolith_torch.data.user_data import ENCODED_FEATURES
+from monolith_torch.encoding.index import FeatureIndex, HotCache
+from monolith_torch.features import Bag, Features
+from monolith_torch.features.ragged import Ragged, offsets_of
+
+FORMATS = ("parquet", "libsvm")
+
+
+def part_name(number: int, format: str) -> str:
+    return f"part-{number:05}.{format}"
+
+
+@dataclass(frozen=True)
+class SampleWriter:
+    """`hot` names the features that take the short cut, each with its number of values."""
+
+    folder: str
+    format: str
+    hot: Mapping[str, int]
+
+    def write(self, number: int, part: Dataset, index: FeatureIndex) -> dict[str, int]:
+        """Write one part as one file. Returns the short cut's hits for each hot feature."""
+        caches = {name: HotCache(index, name, values) for name, values in self.hot.items()}
+        tables = _one_hot(part, index, caches)
+        with whole_file(f"{self.folder}/{part_name(number, self.format)}") as file:
+            if self.format == "parquet":
+                _write_parquet(file, tables, part.features)
+            else:
+                for table in tables:
+                    file.write(_libsvm(table, part.features, len(index)))
+        return {name: cache.hits for name, cache in caches.items()}
+
+
+def _one_hot(part: Dataset, index: FeatureIndex, caches: Mapping[str, HotCache]) -> Iterator[pa.Table]:
+    for examples in map(part.encode, part.windows()):
+        for place, name in enumerate(part.features.id_names):
+            ids = Ragged.from_arrow(examples[name])
+            positions = caches[name].positions(ids.ids) if name in caches else index.positions(name, ids.ids)
+            kept = positions >= 0
+            numbers = (
+                Ragged(positions, ids.offsets)
+                if kept.all()
+                else Ragged.where(kept, positions).merged(ids.offsets)
+            )
+            examples = examples.set_column(place, name, numbers.to_arrow())
+        yield examples
+
+
+def _write_parquet(file: IO[bytes], tables: Iterable[pa.Table], features: Features) -> None:
+    # Whatever made them, the columns are now plain bags and numbers.
+    as_written = Features(
+        map(Bag, features.id_names), features.number_names, features.labels, features.timestamp
+    )
+    tables = iter(tables)
+    first = next(tables)
+    schema = first.schema.with_metadata({ENCODED_FEATURES: json.dumps(as_written.to_json())})
+    # Statistics and dictionaries take longer to make than the positions do, and serve no one for hashes.
+    with pq.ParquetWriter(file, schema, use_dictionary=False, write_statistics=False) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _libsvm(table: pa.Table, features: Features, index_size: int) -> pa.Buffer:
+    """Columns count from 1: first the index's positions, then the numbers. An id that repeats is counted."""
+    width, rows = index_size + len(features.numbers) + 1, np.arange(len(table))
+    bags = [Ragged.from_arrow(table[name]) for name in features.id_names]
+    ones = np.concatenate([rows[:0], *(np.repeat(rows, bag.lengths) * width + bag.ids + 1 for bag in bags)])
+    one_hot, counts = np.unique(ones, return_counts=True)
+    cells, values = [one_hot], [pa.array(counts).cast(pa.large_string())]
+    for place, name in enumerate(features.number_names):
+        numbers = table[name].to_numpy()
+        cells.append(np.flatnonzero(numbers) * width + index_size + place + 1)
+        values.append(pa.array(numbers[numbers != 0]).cast(pa.large_string()))
+    order = np.argsort(np.concatenate(cells), kind="stable")
+    row_of, columns = np.divmod(np.concatenate(cells)[order], width)
+    entries = _joined(" ", _text(columns), ":", pa.concat_arrays(values).take(order))
+    lists = pa.LargeListArray.from_arrays(offsets_of(np.bincount(row_of, minlength=len(table))), entries)
+    lines = _joined(_text(table[features.labels[0]].to_numpy()), pc.binary_join(lists, _NOTHING), "\n")
+    return pc.binary_join(pa.LargeListArray.from_arrays([0, len(lines)], lines), _NOTHING)[0].as_buffer()
+
+
+_NOTHING = pa.scalar("", pa.large_string())
+
+
+def _text(numbers: np.ndarray) -> pa.Array:
+    return pa.array(numbers).cast(pa.large_string())
+
+
+def _joined(*parts: pa.Array | str) -> pa.Array:
+    texts = [pa.scalar(part, pa.large_string()) if isinstance(part, str) else part for part in parts]
+    return pc.binary_join_element_wise(*texts, _NOTHING)
