@@ -211,7 +211,7 @@ def read(
 
 
 def run(settings: argparse.Namespace) -> None:
-    # Without this, a local run starts a pool of workers, open to every interface, that thread mode never uses.
+    # Or a local run starts a pool of workers, open to every interface, that thread mode never uses.
     os.environ.setdefault("_python_worker_execution_mode", "process")
     configuration = Configuration()
     defaults = {
