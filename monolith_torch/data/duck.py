@@ -53,8 +53,16 @@ def plain_copy(file: File, encoding: str) -> Iterator[str | None]:
 
 
 def query(connection: Any, sql: str, batch_rows: int = BLOCK_ROWS) -> Iterator[pa.Table]:
-    for batch in connection.sql(sql).to_arrow_reader(batch_rows):
-        yield pa.table(batch)
+    """Tables of exactly `batch_rows`, but for the last: positions need the same cuts on any machine."""
+    reader = connection.sql(sql).to_arrow_reader(batch_rows)
+    held = reader.schema.empty_table()
+    for batch in reader:
+        held = pa.concat_tables([held, pa.table(batch)])
+        while len(held) >= batch_rows:
+            yield held[:batch_rows].combine_chunks()
+            held = held[batch_rows:]
+    if len(held):
+        yield held.combine_chunks()
 
 
 def errors(*others: type[Exception]) -> tuple[type[Exception], ...]:

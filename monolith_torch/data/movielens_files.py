@@ -64,7 +64,7 @@ def movielens(path: Location, *, side_features: bool = False) -> Dataset:
 
 def ratings_dialect(file: File) -> Dialect | None:
     """The dialect of a file that starts with a rating, as u.data and ratings.dat do; otherwise None."""
-    found = re.match(rb"(?:\xef\xbb\xbf)?\s*\d+(::|[\t,;])\d+\1[\d.]+\1\d", file.head())
+    found = re.match(rb"(?:\xef\xbb\xbf)?\s*\d+(::|[\t,;])\d+\1[\d.]+\1\d", file.head().replace(b'"', b""))
     return Dialect(found[1].decode(), names=_RATING_COLUMNS) if found and file.format == "text" else None
 
 

@@ -11,7 +11,8 @@ import pyarrow as pa
 from monolith_torch.data.blocks import BLOCK_ROWS, TableBlock
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.json_lines import to_table
-from monolith_torch.data.listing import File, list_files
+from monolith_torch.data.kafka_dump import pin_dump
+from monolith_torch.data.listing import File, first_line, list_files
 from monolith_torch.data.loading import Loader
 from monolith_torch.data.pages import Dialect, Page
 from monolith_torch.data.parquet import read_schema
@@ -19,7 +20,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.cells import no_such_column
 from monolith_torch.features.pipeline import Entries
-from monolith_torch.files import Location
+from monolith_torch.files import Location, locate
 
 # What `encode` leaves for a reader: the features in each Parquet file's metadata, and a file written last.
 ENCODED_FEATURES = b"monolith_torch.features"
@@ -48,7 +49,7 @@ def files(
     paths = [os.fspath(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
     if not paths:
         raise InputError("there are no files to read")
-    found = [file for each in paths for file in list_files(each)]
+    found = [file for each in paths for file in _committed_files(each)]
     chosen = _chosen(
         features, ids=ids, numbers=numbers, labels=labels, timestamp=timestamp, statistics=statistics
     )
@@ -87,6 +88,19 @@ def frame(
         rows = range(start, start + len(part))
         loader.add_blocks([TableBlock(name, rows, part)], loader.check(Page(name, rows, part, part)))
     return loader.dataset(name, "files")
+
+
+def _committed_files(path: str) -> list[File]:
+    """A killed dump leaves files that no manifest names, and its next run writes their records again."""
+    try:
+        dump = pin_dump(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}") from error
+    if dump is None:
+        return list_files(path)
+    if not dump.files:
+        raise InputError(f"{path} is empty: the dump has no records yet")
+    return [File(*locate(url), url) for url in dump.files]
 
 
 def _chosen(features: Features | Mapping[str, Any] | None, **named: Any) -> Features | None:

@@ -47,7 +47,7 @@ def encode(
     _check(dataset, min_count, engine, format)
     with _new_folder(output) as folder, tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         dataset = dataset.fitted()
-        parts = _parts(dataset)
+        parts = output_parts(dataset)
         runner = (
             LocalEngine(parts)
             if engine == "local"
@@ -122,7 +122,7 @@ def _new_folder(url: Location) -> Iterator[str]:
         raise
 
 
-def _parts(dataset: Dataset) -> list[Dataset]:
+def output_parts(dataset: Dataset) -> list[Dataset]:
     """The rows of each output file. They end where blocks do, and do not depend on the engine."""
     size = min(max(len(dataset) // _PARTS, _FEWEST_PART_ROWS), _MOST_PART_ROWS)
     parts, start = [], dataset.span.start

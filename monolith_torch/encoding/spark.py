@@ -29,7 +29,7 @@ from monolith_torch.files import locate
 
 STAGING = "_staging"
 
-_ON_LOOPBACK = {
+ON_LOOPBACK = {
     "spark.driver.bindAddress": "127.0.0.1",
     "spark.driver.host": "127.0.0.1",
     "spark.ui.enabled": "false",
@@ -51,7 +51,7 @@ def spark_session(master: str | None) -> Iterator[Any]:
         builder = builder.master(master := master or "local[*]")
         if master.startswith("local"):
             os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-            builder = builder.config(map=dict(_ON_LOOPBACK))
+            builder = builder.config(map=dict(ON_LOOPBACK))
     try:
         session = builder.getOrCreate()
     except PySparkRuntimeError as error:

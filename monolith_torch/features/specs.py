@@ -140,13 +140,15 @@ class Number(ColumnSpec):
         self._require(is_finite(self.scale) and self.scale > 0, "scale must be above 0")
 
     def encode(self, cells: Cells) -> np.ndarray:
-        values = read_numbers(cells, self.column).astype(np.float32)
+        # Single precision is faster, but would round away what lies near a large center.
+        precision: type = np.float64 if self.center else np.float32
+        values: np.ndarray = read_numbers(cells, self.column).astype(precision)
         missing = np.isnan(values)
         # Zeroed first because NaN takes the slow path of vectorised logarithms.
         values[missing] = 0
         values = _TRANSFORMS[self.transform](values)
         if (self.center, self.scale) != (0, 1):
             with np.errstate(over="ignore"):
-                values = np.where(missing, np.float32(0), (values - self.center) / self.scale)
+                values = np.where(missing, 0, (values - self.center) / self.scale).astype(np.float32)
             cells.reject(self.column, np.isinf(values), "{} is too large to scale", cells.column(self.column))
         return values

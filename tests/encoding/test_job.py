@@ -1,0 +1,130 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from sklearn.datasets import load_svmlight_file
+
+from monolith_torch import data
+from monolith_torch.encoding import FeatureIndex, counting, encode, job
+from monolith_torch.errors import InputError
+from monolith_torch.features import Statistic
+from tests.data.examples import examples, values
+
+LOG = {
+    "user": [1, 1, 2, None],
+    "tags": [[1, 1, 5], [5], [], [7]],
+    "price": [0.5, 0, 2, -1],
+    "y": [1, 0, 0, 1],
+}
+
+
+def small(**more):
+    return data.frame(LOG, ids=["user", "tags"], numbers=["price"], labels=["y"], **more)
+
+
+def with_crosses(dataset, *crosses):
+    return dataset.with_features(dataset.features.plus(ids=[{"kind": "cross", "of": of} for of in crosses]))
+
+
+def check_against_a_counter(dataset, output, report):
+    """Kept values and positions match one to one, and each row holds the positions of its kept values."""
+    before, after, index = examples(dataset), examples(data.files(output)), FeatureIndex.open(output)
+    used = []
+    for name in dataset.features.id_names:
+        ids = values(before, name)
+        counts = Counter(ids)
+        kept = [id_ for id_, count in counts.items() if count >= report.min_count]
+        found = report.features[name]
+        assert (found.occurrences, found.distinct, found.kept) == (len(ids), len(counts), len(kept))
+        positions = dict(zip(kept, index.positions(name, kept).tolist(), strict=True))
+        expected = [[positions[id_] for id_ in row if id_ in positions] for row in before[name].to_pylist()]
+        assert after[name].to_pylist() == expected
+        used += positions.values()
+    assert sorted(used) == list(range(len(index)))
+    assert (report.rows, report.index_size) == (len(dataset), len(index))
+    assert after.drop_columns(list(report.features)) == before.drop_columns(list(report.features))
+
+
+def test_criteo_agrees_with_a_counter(tmp_path, real_data):
+    dataset = with_crosses(data.criteo(real_data / "criteo" / "train-10k.txt"), ["C1", "C2"])
+    check_against_a_counter(dataset, tmp_path, encode(dataset, tmp_path, min_count=2))
+
+
+def test_counts_add_up_over_many_tallies_ranges_and_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(counting, "KEYS_A_TALLY", 1000)
+    monkeypatch.setattr(counting, "KEYS_A_MERGE", 500)
+    monkeypatch.setattr(job, "_FEWEST_PART_ROWS", 3000)
+    stream = data.synthetic(12_000)
+    pq.write_table(pa.concat_tables(stream.raw()), tmp_path / "log.parquet", row_group_size=1000)
+    dataset = with_crosses(
+        data.files(tmp_path / "log.parquet", features=stream.features), ["user_id", "item_id"]
+    )
+    dataset = dataset.split_by_time(0.05)[1]
+    report = encode(dataset, tmp_path / "out", min_count=2)
+    check_against_a_counter(dataset, tmp_path / "out", report)
+    manifest = json.loads((tmp_path / "out" / "_manifest.json").read_text())
+    assert manifest["files"] == sorted(path.name for path in (tmp_path / "out").glob("part-*"))
+    assert len(manifest["files"]) == 4
+    distinct = sum(counts.distinct for counts in report.features.values())
+    assert report.expected_collisions == pytest.approx(distinct**2 / 2 / 2**64, rel=1e-3, abs=0)
+    assert 0.2 < report.features["item_id"].hit_rate < 1
+    assert report.features["user_id_x_item_id"].hit_rate is None
+    assert f"{report.features['user_id'].distinct:,}" in str(report)
+
+
+def test_libsvm_is_what_scikit_learn_reads(tmp_path):
+    encode(small(), tmp_path, min_count=2, format="libsvm")
+    matrix, labels = load_svmlight_file(str(tmp_path / "part-00000.libsvm"), zero_based=False)
+    index = FeatureIndex.open(tmp_path)
+    columns = [*index.positions("user", [1]), *index.positions("tags", [1, 5]), len(index)]
+    assert matrix.toarray()[:, columns].tolist() == [
+        [1, 2, 1, 0.5],
+        [1, 0, 1, 0],
+        [0, 0, 0, 2],
+        [0, 0, 0, -1],
+    ]
+    assert labels.tolist() == LOG["y"]
+
+
+def test_the_output_reads_by_naming_its_columns_too(tmp_path):
+    encode(small(), tmp_path)
+    named = data.files(tmp_path, ids=["user", "tags"], numbers=["price"], labels=["y"])
+    assert examples(named) == examples(data.files(tmp_path))
+
+
+def test_every_value_may_be_dropped(tmp_path):
+    check_against_a_counter(small(), tmp_path, encode(small(), tmp_path, min_count=9))
+
+
+def test_an_unfinished_output_is_not_read_and_a_used_folder_is_not_overwritten(tmp_path):
+    encode(small(), tmp_path)
+    (tmp_path / "_manifest.json").unlink()
+    with pytest.raises(InputError, match="did not finish"):
+        data.files(tmp_path)
+    with pytest.raises(InputError, match="never overwrites"):
+        encode(small(), tmp_path)
+    assert np.load(tmp_path / "_index.npy").shape == (5,)
+
+
+def test_a_failure_leaves_the_folder_ready_for_another_run(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(job, "_report", lambda *_: 1 / 0)
+        encode(small(), tmp_path)
+    assert encode(small(), tmp_path).index_size == 5
+
+
+@pytest.mark.parametrize(
+    ("more", "options", "message"),
+    [
+        ({"statistics": [Statistic("ctr", key="user")]}, {}, "'ctr' cannot be used with `encode`"),
+        ({}, {"engine": "flink"}, "local or spark"),
+        ({}, {"format": "csv"}, "parquet or libsvm"),
+        ({}, {"min_count": 0}, "at least 1"),
+    ],
+)
+def test_wrong_requests_are_refused(tmp_path, more, options, message):
+    with pytest.raises(InputError, match=message):
+        encode(small(**more), tmp_path, **options)
