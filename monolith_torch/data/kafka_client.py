@@ -4,8 +4,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
 
 with needs_extra("kafka"):
-    from kafka import KafkaConsumer, KafkaProducer, TopicPartition
+    from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
     from kafka.errors import KafkaConnectionError, KafkaError, KafkaTimeoutError, OffsetOutOfRangeError
     from kafka.structs import OffsetAndMetadata
 
@@ -36,6 +36,7 @@ _DEFAULTS = {
     "metadata_max_age_ms": 30_000,
     "metrics_enabled": False,
     "reconnect_backoff_max_ms": 1000,
+    "retry_backoff_ms": 25,
     "session_timeout_ms": 10_000,
 }
 _FIXED = {
@@ -63,6 +64,18 @@ def connect_consumer(topic: Topic, options: Options, **settings: Any) -> KafkaCo
 
 def connect_producer(topic: Topic, options: Options, **settings: Any) -> KafkaProducer:
     return _connect(KafkaProducer, topic, options, settings)
+
+
+def connect_admin(topic: Topic, options: Options) -> KafkaAdminClient:
+    return _connect(KafkaAdminClient, topic, options, {})
+
+
+def close_producer(producer: KafkaProducer) -> None:
+    """Give up on whatever is undelivered."""
+    # `close` alone waits for those records, and after a timeout leaves its thread retrying them for ever.
+    producer._sender.force_close()
+    with suppress(KafkaError):
+        producer.close(timeout=1)
 
 
 def group_of(options: Options, default: str) -> str:
@@ -134,8 +147,11 @@ def explained(topic: Topic) -> Iterator[None]:
         raise InputError(f"{topic}: {error}") from error
 
 
-def within(seconds: float, call: Callable[[], T]) -> T:
-    """Put a time limit on one of the client's calls that have none. A late call is left behind."""
+def within(seconds: float, call: Callable[[], T], unless: Callable[[], bool] = bool) -> T:
+    """Put a time limit on one of the client's calls that have none. A late call is left behind.
+
+    The wait also ends once `unless` returns True.
+    """
     result: Future[T] = Future()
 
     def run() -> None:
@@ -145,10 +161,11 @@ def within(seconds: float, call: Callable[[], T]) -> T:
             result.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    try:
-        return result.result(seconds)
-    except TimeoutError:
-        raise KafkaTimeoutError(f"no answer in {seconds} s") from None
+    deadline = time.monotonic() + seconds
+    while not wait([result], timeout=0.1).done:
+        if unless() or time.monotonic() > deadline:
+            raise KafkaTimeoutError("no answer")
+    return result.result()
 
 
 def _connect(client: Any, topic: Topic, options: Options, settings: Mapping[str, Any]) -> Any:

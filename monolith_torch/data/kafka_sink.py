@@ -59,6 +59,7 @@ class _TopicSink(Sink):
         self._topic = topic
         self._explained = lambda: kafka_client.explained(topic)
         self._producer = kafka_client.connect_producer(topic, options)
+        self._close_producer = lambda: kafka_client.close_producer(self._producer)
         self._undelivered: deque[Any] = deque()
         self._lock = threading.Lock()
         with self._explained():
@@ -82,7 +83,7 @@ class _TopicSink(Sink):
         try:
             self.flush()
         finally:
-            self._producer.close(timeout=1)
+            self._close_producer()
 
     def _settle(self, leaving: int) -> None:
         while self._undelivered and (self._undelivered[0].is_done or len(self._undelivered) > leaving):

@@ -11,7 +11,7 @@ from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.files import Location, locate
 from monolith_torch.streaming.file_join import FileJoiner
-from monolith_torch.streaming.lane import Plan
+from monolith_torch.streaming.plan import Plan
 from monolith_torch.streaming.rules import JoinCounts, Rules
 from monolith_torch.streaming.topic_join import TopicJoiner
 from monolith_torch.streaming.waiting import Disk

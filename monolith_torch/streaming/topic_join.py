@@ -5,8 +5,8 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from monolith_torch.data.kafka_client import (
@@ -17,16 +17,12 @@ from monolith_torch.data.kafka_client import (
     list_partitions,
 )
 from monolith_torch.errors import InputError
-from monolith_torch.extras import needs_extra
 from monolith_torch.streaming.clocks import event_times
-from monolith_torch.streaming.lane import Lane, Plan
+from monolith_torch.streaming.lane import Lane
+from monolith_torch.streaming.membership import Membership
+from monolith_torch.streaming.plan import Plan
 from monolith_torch.streaming.rules import JoinCounts
 from monolith_torch.streaming.waiting import Disk, Waiting
-
-with needs_extra("kafka"):
-    from kafka import ConsumerRebalanceListener
-    from kafka.errors import KafkaError
-    from kafka.structs import MemberState
 
 logger = logging.getLogger(__name__)
 
@@ -35,33 +31,6 @@ _MOST_A_TRANSACTION = 10_000
 _MOST_FAILURES = 8
 _UNKEYED_TO_REFUSE = 5
 _REPORT_SECONDS = 60
-
-
-class _Membership(ConsumerRebalanceListener):
-    """Our place in the group. Its consumer reads nothing, so a rebalance never disturbs a lane that stays."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.consumer = connect_consumer(
-            plan.inputs[0], plan.options, group_id=plan.group, auto_offset_reset="latest"
-        )
-        self.consumer.subscribe([plan.inputs[0].name], listener=self)
-        self._numbers: set[int] | None = None
-
-    def on_partitions_revoked(self, revoked: Any) -> None:
-        self._numbers = None
-
-    def on_partitions_assigned(self, assigned: Any) -> None:
-        self.consumer.pause(*assigned)
-        self._numbers = {partition.partition for partition in self.consumer.assignment()}
-
-    def poll(self) -> set[int] | None:
-        """The numbers of our partitions, or None while the group is deciding."""
-        try:
-            self.consumer.poll(timeout_ms=50 if self._numbers is None else 1)
-        except KafkaError as error:
-            if not error.retriable:
-                raise
-        return self._numbers if self.consumer.group_metadata().state == MemberState.STABLE else None
 
 
 class TopicJoiner:
@@ -79,12 +48,11 @@ class TopicJoiner:
         plan = self._plan
         with ExitStack() as stack, explained(plan.inputs[0]):
             self._reader = connect_consumer(
-                plan.inputs[0], plan.options, group_id=None, group_instance_id=None
+                plan.inputs[0], plan.options, group_id=plan.group, group_instance_id=None
             )
             stack.callback(self._reader.close)
             self._check_partitions()
-            self._membership = _Membership(plan)
-            stack.callback(self._membership.consumer.close, timeout_ms=2000)
+            self._membership = stack.enter_context(closing(Membership(plan)))
             stack.callback(self._close_lanes, self._lanes)
             has_closed_all, reported_at = True, time.monotonic()
             while not stop.is_set():
@@ -112,22 +80,26 @@ class TopicJoiner:
             )
 
     def _follow_group(self) -> bool:
-        """Open and close lanes as the group says. True if we have just those that it gives us."""
-        if (numbers := self._membership.poll()) is None:
+        """Open, mend and close lanes as the group says. True if we have just those that it gives us."""
+        if (numbers := self._membership.numbers) is None:
             return False
-        if numbers != self._lanes.keys() and time.monotonic() >= self._retry_at:
-            self._close_lanes(self._lanes.keys() - numbers)
-            for number in sorted(numbers - self._lanes.keys()):
-                try:
-                    self._check_partitions()
-                    consumer, waiting = self._membership.consumer, Waiting(self._disk)
-                    self._lanes[number] = Lane(self._plan, number, consumer, waiting, self._counts)
-                except UnreachableError as error:
-                    self._fail(number, error)
-                    break
+        before = dict(self._lanes)
+        self._close_lanes(self._lanes.keys() - numbers)
+        for number in sorted(numbers):
+            if time.monotonic() >= self._retry_at:
+                with self._retrying(number):
+                    self._open_lane(number)
+        if self._lanes != before:
             self._assign()
             logger.info("joining partitions %s", sorted(self._lanes))
-        return numbers == self._lanes.keys()
+        return numbers == {number for number, lane in self._lanes.items() if lane.is_connected}
+
+    def _open_lane(self, number: int) -> None:
+        if (lane := self._lanes.get(number)) and not (lane.is_connected or lane.reconnect()):
+            self._close_lanes([number])
+        if number not in self._lanes:
+            self._check_partitions()
+            self._lanes[number] = Lane(self._plan, number, self._reader, Waiting(self._disk), self._counts)
 
     def _close_lanes(self, numbers: Iterable[int]) -> None:
         for number in list(numbers):
@@ -191,31 +163,30 @@ class TopicJoiner:
         """False if more windows are due than fit one transaction."""
         lanes, has_closed_all = self._lanes.values(), True
         for lane, clock in zip(lanes, event_times([lane.clocks for lane in lanes]), strict=True):
-            if not lane.join.is_replaying:
+            if lane.is_ready:
                 until = math.inf if is_drained else clock - self._plan.grace
                 has_closed_all &= lane.join.close(until, _MOST_A_TRANSACTION)
         return has_closed_all
 
     def _commit(self, eagerly: bool) -> bool:
-        """A lane that fails is dropped, to be opened again from its last commit. True if none did."""
-        count = len(self._lanes)
-        for number, lane in list(self._lanes.items()):
-            try:
-                lane.commit(eagerly=eagerly)
-            except InputError as error:
-                self._close_lanes([number])
-                self._fail(number, error)
-                self._assign()
-                break
-        return len(self._lanes) == count
+        """True if every lane did."""
+        for number, lane in self._lanes.items():
+            if lane.is_ready:
+                with self._retrying(number):
+                    lane.commit(eagerly=eagerly)
+        return all(lane.is_ready for lane in self._lanes.values())
 
-    def _fail(self, number: int, error: InputError) -> None:
-        # Being fenced is how a rebalance often shows first. Failing again and again is something else.
-        now = time.monotonic()
-        if now - self._retry_at > 30:
-            self._failures.clear()
-        self._failures[number] += not isinstance(error, UnreachableError)
-        if self._failures[number] > _MOST_FAILURES:
-            raise error
-        logger.warning("partition %d goes back to its last commit: %s", number, error)
-        self._retry_at = now + 1
+    @contextmanager
+    def _retrying(self, number: int) -> Iterator[None]:
+        """A lost broker is waited for, and a rebalance fences us. Any other failure comes again and again."""
+        try:
+            yield
+        except InputError as error:
+            now = time.monotonic()
+            if now - self._retry_at > 30:
+                self._failures.clear()
+            self._failures[number] += not isinstance(error, UnreachableError)
+            if self._failures[number] > _MOST_FAILURES:
+                raise
+            logger.warning("partition %d will be tried again: %s", number, error)
+            self._retry_at = now + 1

@@ -26,7 +26,7 @@ def read_messages(url):
     """Everything that is committed."""
     servers, topic = split(url)
     settings = {"isolation_level": "read_committed", "fetch_max_wait_ms": 20, "max_poll_records": 50_000}
-    with KafkaConsumer(bootstrap_servers=servers, **settings) as consumer:
+    with KafkaConsumer(bootstrap_servers=servers, enable_auto_commit=False, **settings) as consumer:
         partitions = [TopicPartition(topic, number) for number in consumer.partitions_for_topic(topic)]
         consumer.assign(partitions)
         consumer.seek_to_beginning()
@@ -40,10 +40,12 @@ def read(url):
     return [json.loads(message.value) for message in read_messages(url)]
 
 
-def end_offset(url):
-    """The sum over the partitions, with what is not committed yet: a cheap measure of progress."""
+def end_offset(url, isolation="read_uncommitted"):
+    """The sum over the partitions: a cheap measure of progress."""
     servers, topic = split(url)
-    with KafkaConsumer(bootstrap_servers=servers) as consumer:
+    with KafkaConsumer(
+        bootstrap_servers=servers, enable_auto_commit=False, isolation_level=isolation
+    ) as consumer:
         partitions = [TopicPartition(topic, number) for number in consumer.partitions_for_topic(topic)]
         return sum(consumer.end_offsets(partitions).values())
 
