@@ -42,7 +42,6 @@ class Transactor:
         self._plan = plan
         self._number = number
         self._partitions = plan.partitions(number)
-        self._connections: set[Any] = set()
         with explained(plan.output):
             _, previous = self._fetch(consumer)
             if previous:
@@ -93,7 +92,8 @@ class Transactor:
 
     def _make_client(self, **settings: Any) -> KafkaNetClient:
         """The producer's usual client, which also shows us each connection that it uses."""
-        connections = self._connections
+        connections: set[Any] = set()
+        self._connections = connections
 
         class Manager(KafkaConnectionManager):
             def get_connection(self, node_id: Any, *arguments: Any, **keywords: Any) -> Any:
