@@ -30,7 +30,7 @@ class World:
     users: int = 20_000
     items: int = 2_000
     new_items_a_day: float = 200.0
-    drift_days: float = 21.0
+    drift_days: float = 35.0
     start: float = 1_700_000_000.0
 
     def __post_init__(self) -> None:
@@ -62,9 +62,9 @@ class World:
             return np.cos(angle) * first + np.sin(angle) * second
 
         keenness = self._normals("keenness", users, 1)[..., 0]
-        appeal = drifting("appeal", items, 1)[..., 0]
+        appeal = (self._normals("quality", items, 1) + 0.8 * drifting("fashion", items, 1))[..., 0]
         match = (drifting("taste", users, _TRAITS) * self._normals("traits", items, _TRAITS)).sum(axis=-1)
-        logit = -0.6 + 0.7 * keenness + 1.1 * appeal + 0.5 * match - 0.4 * np.log1p(self.price(items))
+        logit = -0.6 + 0.9 * keenness + appeal + 0.4 * match - 0.4 * np.log1p(self.price(items))
         return 1 / (1 + np.exp(-logit))
 
     def _days(self, times: ArrayLike) -> np.ndarray:

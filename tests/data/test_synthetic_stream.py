@@ -39,7 +39,7 @@ def test_tastes_drift_so_that_even_a_perfect_frozen_model_falls_behind(log):
     world, late = data.World(seed=3), log[-10_000:]
     now = world.click_probability(late.user_id, late.item_id, late.timestamp)
     frozen = world.click_probability(late.user_id, late.item_id, log.timestamp[100_000])
-    assert roc_auc_score(late.click, now) > roc_auc_score(late.click, frozen) + 0.05
+    assert roc_auc_score(late.click, now) > roc_auc_score(late.click, frozen) + 0.015
 
 
 def test_one_user_is_scored_against_many_items():
