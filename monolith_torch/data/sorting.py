@@ -9,7 +9,7 @@ import pyarrow as pa
 from monolith_torch.data.blocks import Spool, SpooledBlock
 from monolith_torch.data.schemas import concatenate
 
-# The size of the tables that are sorted at once. Sorting takes about three times this.
+# The size of the tables that are sorted at once. A sort holds a few of them.
 MEMORY_BYTES = 128 << 20
 _PIECES_A_RUN = 128
 _KEY, _RUN = "\0key", "\0run"

@@ -8,6 +8,7 @@ import pytest
 from sklearn.datasets import load_svmlight_file
 
 from monolith_torch import data
+from monolith_torch.data.outputs import write_tables
 from monolith_torch.encoding import FeatureIndex, counting, encode, job
 from monolith_torch.errors import InputError
 from monolith_torch.features import Statistic
@@ -128,3 +129,14 @@ def test_a_failure_leaves_the_folder_ready_for_another_run(tmp_path, monkeypatch
 def test_wrong_requests_are_refused(tmp_path, more, options, message):
     with pytest.raises(InputError, match=message):
         encode(small(**more), tmp_path, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("address", ["url", "web_url"])
+def test_from_hdfs_to_hdfs(hdfs, address):
+    folder = f"{getattr(hdfs, address)}/encode-{address}"
+    for suffix in ("jsonl.gz", "parquet", "parquet"):
+        write_tables(f"{folder}/log/day.{suffix}", [pa.table(LOG)])
+    dataset = data.files(f"{folder}/log", features=small().features)
+    assert encode(dataset, f"{folder}/out", min_count=3).index_size == 3
+    assert [len(ids) for ids in examples(data.files(f"{folder}/out"))["tags"].to_pylist()] == [3, 1, 0, 0] * 2
