@@ -14,7 +14,8 @@ from numba.core import event
 _FOLDER = Path(__file__).resolve().parent
 _SIBLING = re.compile(r"^from monolith_torch\.kernels\.(\w+) import", re.MULTILINE)
 # With no reference counting a kernel cannot allocate, and a slice of an array costs nothing.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_INTERNAL = _OPTIONS | {"no_cpython_wrapper": True}
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,12 +24,22 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     # NUMBA_BOUNDSCHECK. Both go into the name.
     checked = "_checked" if numba.config.BOUNDSCHECK else ""  # type: ignore[attr-defined]
     function.__qualname__ += f"_{_source_digest(function.__module__.rpartition('.')[2]):08x}{checked}"
-    return numba.njit(cache=True, **_OPTIONS)(function)  # type: ignore[call-overload]
+    return numba.njit(cache=True, **_OPTIONS)(function)
+
+
+def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that only kernels call."""
+    return numba.njit(**_INTERNAL)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call, into its callers."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)  # type: ignore[call-overload]
+    return numba.njit(forceinline=True, **_INTERNAL)(function)
+
+
+def accessor(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Paste a function that returns an array into its callers: without reference counts none can be returned."""
+    return numba.njit(inline="always", **_INTERNAL)(function)
 
 
 @functools.cache

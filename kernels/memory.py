@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import carray, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -50,7 +50,23 @@ def prefetch_row(matrix: np.ndarray, row: int) -> None:
         _prefetch(_pointer(address))
 
 
-@inlined
-def array_at(address: int, shape: Any, dtype: Any) -> np.ndarray:
+@intrinsic
+def array_at(typing_context: Any, address: Any, shape: Any, dtype: Any) -> Any:
     """View memory that the caller keeps alive. This is how one call reaches the arrays of many tables."""
-    return carray(_pointer(address), shape, dtype)
+    is_vector = isinstance(shape, types.Integer)
+    kind = types.Array(dtype.dtype, 1 if is_vector else len(shape), "C")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(kind)(context, builder)
+        sizes = [arguments[1]] if is_vector else cgutils.unpack_tuple(builder, arguments[1])
+        item = context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+        strides = [item]
+        for size in reversed(sizes[1:]):
+            strides.insert(0, builder.mul(strides[0], size))
+        data = builder.inttoptr(arguments[0], array.data.type)
+        context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=item, meminfo=None)
+        return array._getvalue()
+
+    return kind(
+        types.int64, types.int64 if is_vector else types.UniTuple(types.int64, len(shape)), dtype
+    ), generate

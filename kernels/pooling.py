@@ -1,0 +1,90 @@
+"""From distinct rows to a vector for each bag, and the gradient back.
+
+Table `t` has features `table_features[t] : table_features[t + 1]`, and its distinct rows begin at
+`row_offsets[t]`. Feature `f` has bags `feature_bags[f] : feature_bags[f + 1]`. Bag `b` has ids
+`bag_offsets[b] : bag_offsets[b + 1]`, or id `b` alone where `bag_offsets` is empty. `inverse` gives each
+id's place among its table's rows. The i-th bag of feature `f` is vector `places[f] + i * stride`.
+"""
+
+import numpy as np
+
+from monolith_torch.kernels.compiler import inlined, kernel
+from monolith_torch.kernels.lanes import LANES, load, splat, store
+from monolith_torch.kernels.memory import AHEAD, prefetch_row
+
+
+@inlined
+def _members(bag_offsets: np.ndarray, bag: int, mean: bool) -> tuple[int, int, float]:
+    """Where a bag's ids begin and end, and what their sum is scaled by."""
+    if len(bag_offsets) == 0:
+        return bag, bag + 1, 1.0
+    begin, end = bag_offsets[bag], bag_offsets[bag + 1]
+    return begin, end, 1.0 / max(end - begin, 1) if mean else 1.0
+
+
+@kernel
+def pool(
+    first: int,
+    last: int,
+    table_features: np.ndarray,
+    means: np.ndarray,
+    row_offsets: np.ndarray,
+    feature_bags: np.ndarray,
+    bag_offsets: np.ndarray,
+    inverse: np.ndarray,
+    places: np.ndarray,
+    stride: int,
+    rows: np.ndarray,
+    column: int,
+    vectors: np.ndarray,
+) -> None:
+    """Pool the segment of `rows` that begins at `column` into `vectors`."""
+    dim = vectors.shape[1]
+    for table in range(first, last):
+        own_rows = rows[row_offsets[table] : row_offsets[table + 1]]
+        for feature in range(table_features[table], table_features[table + 1]):
+            place = places[feature]
+            for bag in range(feature_bags[feature], feature_bags[feature + 1]):
+                prefetch_row(vectors, place + AHEAD * stride)
+                begin, end, scale = _members(bag_offsets, bag, means[table])
+                for start in range(0, dim, LANES):
+                    summed = splat(0.0)
+                    for member in range(np.uint64(begin), np.uint64(end)):
+                        summed = summed + load(
+                            own_rows[np.uint32(inverse[member]), column : column + dim], start
+                        )
+                    store(vectors[np.uint64(place)], start, summed * scale)
+                place += stride
+
+
+@kernel
+def unpool(
+    first: int,
+    last: int,
+    table_features: np.ndarray,
+    means: np.ndarray,
+    row_offsets: np.ndarray,
+    feature_bags: np.ndarray,
+    bag_offsets: np.ndarray,
+    inverse: np.ndarray,
+    places: np.ndarray,
+    stride: int,
+    vector_gradients: np.ndarray,
+    row_gradients: np.ndarray,
+) -> None:
+    """Sum the gradients of the vectors into those of the rows."""
+    dim = row_gradients.shape[1]
+    for table in range(first, last):
+        own_rows = row_gradients[row_offsets[table] : row_offsets[table + 1]]
+        own_rows.reshape(-1)[:] = 0.0
+        for feature in range(table_features[table], table_features[table + 1]):
+            place = places[feature]
+            for bag in range(feature_bags[feature], feature_bags[feature + 1]):
+                prefetch_row(vector_gradients, place + AHEAD * stride)
+                begin, end, scale = _members(bag_offsets, bag, means[table])
+                for start in range(0, dim, LANES):
+                    gradient = load(vector_gradients[np.uint64(place)], start) * scale
+                    for member in range(np.uint64(begin), np.uint64(end)):
+                        row = own_rows[np.uint32(inverse[member])]
+                        store(row, start, load(row, start) + gradient)
+                place += stride

@@ -1,0 +1,182 @@
+"""The optimizers' arithmetic, fused into one pass over each row.
+
+A row's state starts as zeros under every rule, so that a new row needs no rule to be made.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from monolith_torch.kernels.compiler import inlined, kernel
+from monolith_torch.kernels.cuckoo import ABSENT
+from monolith_torch.kernels.lanes import LANES, load, maximum, splat, sqrt, store, total
+from monolith_torch.kernels.layout import state_of, table_at, weights_of
+from monolith_torch.kernels.memory import AHEAD, prefetch_row
+
+# Stored with every table, so the numbers never change.
+SGD, MOMENTUM, ADAGRAD, ROW_WISE_ADAGRAD, ADAM, AMSGRAD, FTRL = range(7)
+# The state of a segment under each rule: (floats for each weight, floats for the whole segment).
+STATE_SIZES = {
+    SGD: (0, 0),
+    MOMENTUM: (1, 1),
+    ADAGRAD: (1, 0),
+    ROW_WISE_ADAGRAD: (0, 1),
+    ADAM: (2, 1),
+    AMSGRAD: (3, 1),
+    FTRL: (2, 0),
+}
+NAMES = (
+    "lr", "maximize", "weight_decay", "decoupled_weight_decay", "eps", "initial_accumulator_value",
+    "momentum", "dampening", "nesterov", "beta1", "beta2", "beta", "l1", "l2",
+)  # fmt: skip
+SETTINGS = np.dtype([(name, np.float64) for name in NAMES])
+
+
+@inlined
+def _gradient(settings: Any, weights: np.ndarray, gradient: np.ndarray, start: int) -> Any:
+    return (
+        load(gradient, start) * (1.0 - 2.0 * settings.maximize) + load(weights, start) * settings.weight_decay
+    )
+
+
+@inlined
+def _sgd(settings: Any, weights: np.ndarray, gradient: np.ndarray) -> None:
+    for start in range(0, len(weights), LANES):
+        store(
+            weights, start, load(weights, start) - _gradient(settings, weights, gradient, start) * settings.lr
+        )
+
+
+@inlined
+def _momentum(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
+    dim = len(weights)
+    velocities = state[:dim]
+    undamped = 1.0 - settings.dampening * state[dim]  # as in torch, a first gradient is not damped
+    state[dim] = 1.0
+    for start in range(0, dim, LANES):
+        slope = _gradient(settings, weights, gradient, start)
+        velocity = load(velocities, start) * settings.momentum + slope * undamped
+        store(velocities, start, velocity)
+        direction = slope + velocity * settings.momentum if settings.nesterov else velocity
+        store(weights, start, load(weights, start) - direction * settings.lr)
+
+
+@inlined
+def _adagrad(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
+    sums = state[: len(weights)]
+    for start in range(0, len(weights), LANES):
+        slope = _gradient(settings, weights, gradient, start)
+        squares = load(sums, start) + slope * slope
+        store(sums, start, squares)
+        scale = sqrt(squares + settings.initial_accumulator_value) + settings.eps
+        store(weights, start, load(weights, start) - slope / scale * settings.lr)
+
+
+@inlined
+def _row_wise_adagrad(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
+    squares = splat(0.0)
+    for start in range(0, len(weights), LANES):
+        slope = _gradient(settings, weights, gradient, start)
+        squares = squares + slope * slope
+    state[0] += total(squares) / len(weights)
+    rate = settings.lr / (math.sqrt(state[0] + settings.initial_accumulator_value) + settings.eps)
+    for start in range(0, len(weights), LANES):
+        store(weights, start, load(weights, start) - _gradient(settings, weights, gradient, start) * rate)
+
+
+@inlined
+def _adam(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray, amsgrad: bool) -> None:
+    # Each row counts its own steps: a row made late needs the same bias correction as one made early.
+    dim = len(weights)
+    means, squares, peaks = state[1 : 1 + dim], state[1 + dim : 1 + 2 * dim], state[1 + 2 * dim : 1 + 3 * dim]
+    state[0] += 1.0
+    rate = settings.lr / (1.0 - settings.beta1 ** np.int64(state[0]))
+    correction = 1.0 / math.sqrt(1.0 - settings.beta2 ** np.int64(state[0]))
+    kept = 1.0 - settings.lr * settings.decoupled_weight_decay
+    for start in range(0, dim, LANES):
+        slope = _gradient(settings, weights, gradient, start)
+        mean = load(means, start) * settings.beta1 + slope * (1.0 - settings.beta1)
+        square = load(squares, start) * settings.beta2 + slope * slope * (1.0 - settings.beta2)
+        store(means, start, mean)
+        store(squares, start, square)
+        if amsgrad:
+            square = maximum(square, load(peaks, start))
+            store(peaks, start, square)
+        store(
+            weights,
+            start,
+            load(weights, start) * kept - mean / (sqrt(square) * correction + settings.eps) * rate,
+        )
+
+
+@inlined
+def _ftrl(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
+    """FTRL-Proximal, as in McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013)."""
+    dim = len(weights)
+    pulls, sums = state[:dim], state[dim : 2 * dim]
+    for start in range(0, dim, LANES):
+        slope, before = _gradient(settings, weights, gradient, start), load(sums, start)
+        after = before + slope * slope
+        pull = load(pulls, start) + slope - (sqrt(after) - sqrt(before)) / settings.lr * load(weights, start)
+        store(pulls, start, pull)
+        store(sums, start, after)
+        shrunk = maximum(0.0 - pull - settings.l1, 0.0) - maximum(pull - settings.l1, 0.0)
+        store(
+            weights, start, shrunk / maximum((sqrt(after) + settings.beta) / settings.lr + settings.l2, 1e-30)
+        )
+
+
+@kernel
+def apply(
+    first: int,
+    last: int,
+    tables: np.ndarray,
+    offsets: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    segment: int,
+    column: int,
+    all_settings: np.ndarray,
+) -> None:
+    """Update one segment, which begins at `column`, of the given rows by each table's rule for it."""
+    settings, dim = all_settings[0], gradients.shape[1]
+    for number in range(first, last):
+        table, start, stop = table_at(tables[number]), offsets[number], offsets[number + 1]
+        all_weights, all_state = weights_of(table), state_of(table)
+        rule, state_start = table.rules[segment], table.state_starts[segment]
+        for position in range(start - AHEAD, stop):
+            if position + AHEAD < stop:
+                prefetch_row(all_weights, max(rows[position + AHEAD], 0))
+                prefetch_row(all_state, max(rows[position + AHEAD], 0))
+            if position < start or rows[position] == ABSENT:
+                continue
+            row = np.uint64(rows[position])
+            weights, state = all_weights[row, column : column + dim], all_state[row, state_start:]
+            gradient = gradients[np.uint64(position)]
+            if rule == ADAGRAD:
+                _adagrad(settings, weights, state, gradient)
+            elif rule == SGD:
+                _sgd(settings, weights, gradient)
+            elif rule == MOMENTUM:
+                _momentum(settings, weights, state, gradient)
+            elif rule == ROW_WISE_ADAGRAD:
+                _row_wise_adagrad(settings, weights, state, gradient)
+            elif rule != FTRL:
+                _adam(settings, weights, state, gradient, rule == AMSGRAD)
+            elif settings.lr > 0:
+                _ftrl(settings, weights, state, gradient)
+
+
+@kernel
+def flag_non_finite(
+    first: int, last: int, offsets: np.ndarray, gradients: np.ndarray, bad: np.ndarray
+) -> None:
+    """Set `bad[t]` for each table with a NaN or an infinity among its gradients."""
+    dim = gradients.shape[1]
+    for number in range(first, last):
+        values = gradients.reshape(-1)[offsets[number] * dim : offsets[number + 1] * dim]
+        poison = splat(0.0)
+        for start in range(0, len(values), LANES):
+            poison = poison + load(values, start) * 0.0
+        bad[number] = math.isnan(total(poison))

@@ -1,0 +1,72 @@
+"""Records as JSON beside raw arrays: the one encoding of files and of the wire. It never runs code."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+SCHEMA = pa.schema([("part", pa.large_binary())])
+
+_Class = TypeVar("_Class", bound=type)
+_RECORDS: dict[str, type] = {}
+
+
+def record(cls: _Class) -> _Class:
+    """Let a dataclass be encoded. Its name and its fields' names become part of the stored format."""
+    _RECORDS[cls.__name__] = cls
+    return cls
+
+
+def encode(value: Any) -> list[np.ndarray]:
+    """Parts, as arrays of bytes: first the JSON, then each array that it refers to. Arrays are not copied."""
+    arrays: list[np.ndarray] = []
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            arrays.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+            return {"array": len(arrays), "dtype": value.dtype.str, "shape": value.shape}
+        if dataclasses.is_dataclass(value):
+            fields = {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+            return {"record": type(value).__name__, "fields": fields}
+        if isinstance(value, Mapping):
+            return {"mapping": {key: plain(item) for key, item in value.items()}}
+        if isinstance(value, list | tuple):
+            return [item if isinstance(item, str) else plain(item) for item in value]
+        return value.item() if isinstance(value, np.generic) else value
+
+    header = bytearray(json.dumps(plain(value)).encode())
+    return [np.frombuffer(header, np.uint8), *arrays]
+
+
+def decode(parts: Sequence[np.ndarray]) -> Any:
+    """The value that `encode` was given, with tuples for its lists."""
+
+    def rich(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(item if isinstance(item, str) else rich(item) for item in value)
+        if not isinstance(value, dict):
+            return value
+        if "array" in value:
+            # Numba compiles a kernel anew for an array that is read-only or not aligned.
+            array = parts[value["array"]].view(value["dtype"]).reshape(value["shape"])
+            return np.require(array, requirements="AW")
+        if "record" in value:
+            return _RECORDS[value["record"]](**{name: rich(item) for name, item in value["fields"].items()})
+        return {key: rich(item) for key, item in value["mapping"].items()}
+
+    return rich(json.loads(parts[0].tobytes()))
+
+
+def to_arrow(value: Any) -> pa.RecordBatch:
+    """A batch with one row for each part."""
+    parts = encode(value)
+    ends = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+    buffers = [None, pa.py_buffer(ends), pa.py_buffer(np.concatenate(parts))]
+    return pa.record_batch([pa.Array.from_buffers(pa.large_binary(), len(parts), buffers)], SCHEMA)
+
+
+def from_arrow(batch: pa.RecordBatch) -> Any:
+    return decode([np.frombuffer(part.as_buffer(), np.uint8) for part in batch.column(0)])

@@ -1,0 +1,131 @@
+"""What a table is: the shape of its rows, and the rules by which it gains and loses them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+
+from monolith_torch.durations import Duration, to_seconds
+from monolith_torch.errors import InputError
+from monolith_torch.kernels.layout import MAX_SEGMENTS
+from monolith_torch.table.codec import record
+from monolith_torch.table.ids import as_ids
+
+MAX_DIM = 2**16
+EXACT = "statistics"  # the group of tables that hold counts, which half precision would spoil
+_INITIALIZERS = ("normal", "uniform", "constant", "zeros")
+
+
+@record
+@dataclass(frozen=True)
+class Segment:
+    """A named part of a row, with an initializer and an optimizer of its own.
+
+    `init` is "normal" (deviation `init_scale`), "uniform" (within `init_scale` of zero), "constant"
+    (`init_scale` itself) or "zeros".
+    """
+
+    name: str
+    dim: int
+    _: KW_ONLY
+    init: str = "normal"
+    init_scale: float = 0.01
+
+    def __post_init__(self) -> None:
+        _check_whole("dim", self.dim, 1, MAX_DIM)
+        _check_choice("init", self.init, _INITIALIZERS)
+
+
+@record
+@dataclass(frozen=True)
+class TableConfig:
+    """One table. By default every id is admitted at once, nothing expires and there is no cap.
+
+    Args:
+        name: With `seed`, decides the rows' first values.
+        dim: The length of a row. Leave it out when giving `segments`.
+        features: The inputs that look ids up here. The default is one, named as the table is.
+        segments: The parts of a row, in order. The default is one, named "vector".
+        init, init_scale: The initializer of that default segment: see `Segment`.
+        mode: How a bag of ids is pooled: "sum" or "mean".
+        padding_idx: An id that reads as zeros, never gets a row, and does not count in a mean.
+        group: Tables of one group can be given optimizer settings of their own.
+        min_count: An id gets a row once it has occurred this often.
+        admit_probability: The chance that an occurrence, past `min_count`, earns the row.
+        sketch_bytes: The memory in which ids without a row are counted.
+        expire_after: A row unseen for longer than this, in event time, is removed by the next sweep.
+        max_rows: The cap, kept by evicting the least recently ("lru") or frequently ("lfu") used rows.
+        hashing, buckets: For comparison only, let ids collide: "hash" keeps `buckets` rows, and "qr" sums
+            a quotient's row and a remainder's.
+    """
+
+    name: str
+    dim: int = 0
+    features: Sequence[str] = ()
+    _: KW_ONLY
+    segments: Sequence[Segment] = ()
+    init: str = "normal"
+    init_scale: float = 0.01
+    seed: int = 0
+    mode: str = "sum"
+    padding_idx: int | None = None
+    group: str = "default"
+    min_count: int = 1
+    admit_probability: float = 1.0
+    sketch_bytes: int = 4 << 20
+    expire_after: Duration | None = None
+    max_rows: int | None = None
+    eviction: str = "lru"
+    hashing: str | None = None
+    buckets: int | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            self._normalise()
+            self._check()
+        except InputError as error:
+            raise InputError(f"table {self.name!r}: {error}") from None
+
+    def _normalise(self) -> None:
+        segments = self.segments or [Segment("vector", self.dim, init=self.init, init_scale=self.init_scale)]
+        features = [self.features] if isinstance(self.features, str) else self.features
+        settled = {
+            "segments": tuple(segments),
+            "features": tuple(features or [self.name]),
+            "dim": self.dim or sum(segment.dim for segment in segments),
+        }
+        if self.expire_after is not None:
+            settled["expire_after"] = to_seconds(self.expire_after, "expire_after")
+        if self.padding_idx is not None:
+            settled["padding_idx"] = as_ids(self.padding_idx).item()
+        for name, value in settled.items():
+            object.__setattr__(self, name, value)
+
+    def _check(self) -> None:
+        if self.dim != sum(segment.dim for segment in self.segments):
+            raise InputError(f"dim={self.dim} is not the sum of its segments' dimensions")
+        if not len(self.segments) == len({segment.name for segment in self.segments}) <= MAX_SEGMENTS:
+            raise InputError(f"a row has at most {MAX_SEGMENTS} segments, each with a name of its own")
+        if not 0 < self.admit_probability <= 1:
+            raise InputError(f"admit_probability={self.admit_probability} must be above 0 and at most 1")
+        _check_whole("seed", self.seed, -(2**63), 2**64 - 1)
+        _check_whole("min_count", self.min_count, 1, 2**32 - 1)
+        _check_whole("sketch_bytes", self.sketch_bytes, 64, 2**36)
+        _check_choice("mode", self.mode, ("sum", "mean"))
+        _check_choice("eviction", self.eviction, ("lru", "lfu"))
+        _check_choice("hashing", self.hashing, (None, "hash", "qr"))
+        if self.max_rows is not None:
+            _check_whole("max_rows", self.max_rows, 1, 2**62)
+        if self.hashing is not None:
+            _check_whole("buckets", self.buckets, 1, 2**61)
+        elif self.buckets is not None:
+            raise InputError("buckets has a meaning only with hashing='hash' or 'qr'")
+
+
+def _check_whole(name: str, value: object, least: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f"{name}={value!r} must be a whole number from {least:,} to {most:,}")
+
+
+def _check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise InputError(f"{name}={value!r} must be one of {', '.join(map(repr, choices))}")

@@ -1,0 +1,66 @@
+"""Which rows a table over its cap gives up: exactly those of lowest (rank, id), wherever they lie."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from monolith_torch.kernels import heap
+from monolith_torch.kernels.layout import COUNT_BITS, ID, MAX_COUNT, USAGE
+
+# Under LFU a row's count weighs half for every this many steps that it goes unseen. With no such decay,
+# the favourites of long ago would keep every newcomer out.
+LFU_HALF_LIFE = 10_000
+_SHARE_QUEUED = 16
+
+
+class EvictionQueue:
+    """A heap over the lowest-ranked rows, refilled by a scan when it runs out.
+
+    Invariant: every row of rank at most `_bound` has an entry whose rank is at most its own. Use only
+    raises a rank, so an entry that has gone stale is noticed when it comes up.
+    """
+
+    def __init__(self, policy: str) -> None:
+        self._by_frequency = policy == "lfu"
+        self.reset()
+
+    def reset(self) -> None:
+        self._heap, self._size, self._bound = np.empty((0, 2), np.int64), 0, -1
+
+    def note(self, meta: np.ndarray) -> None:
+        """Take in rows that are new, or whose entries were stale."""
+        ranks = self._ranks(meta)
+        low = ranks <= self._bound
+        entries = np.column_stack([ranks[low], meta[low, ID]])
+        if self._size + len(entries) > len(self._heap):
+            self.reset()
+        else:
+            heap.push(self._heap, self._size, entries)
+            self._size += len(entries)
+
+    def victims(self, most: int, meta: np.ndarray, find: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Ids that are certainly among the `most` lowest. Ask again until enough have gone."""
+        if self._size == 0:
+            self._refill(most, meta)
+        entries = np.empty((min(most, self._size), 2), np.int64)
+        heap.pop(self._heap, self._size, entries)
+        self._size -= len(entries)
+        rows = find(entries[:, 1])
+        current = meta.take(rows[rows >= 0], axis=0)
+        unchanged = self._ranks(current) == entries[rows >= 0, 0]
+        self.note(current[~unchanged])
+        return current[unchanged, ID]
+
+    def _refill(self, most: int, meta: np.ndarray) -> None:
+        ranks = self._ranks(meta)
+        last = min(most + len(meta) // _SHARE_QUEUED, len(meta)) - 1
+        self._bound = int(np.partition(ranks, last)[last])
+        low = np.flatnonzero(ranks <= self._bound)
+        self._heap = np.empty((2 * len(low), 2), np.int64)
+        self.note(meta.take(low, axis=0))
+
+    def _ranks(self, meta: np.ndarray) -> np.ndarray:
+        steps = meta[:, USAGE] >> COUNT_BITS
+        if self._by_frequency:
+            steps += (LFU_HALF_LIFE * np.log2(np.maximum(meta[:, USAGE] & MAX_COUNT, 1))).astype(np.int64)
+        return steps

@@ -1,0 +1,144 @@
+"""The store whose rows are in this process. A shard server is one of these behind a transport."""
+
+import dataclasses
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from monolith_torch.errors import InputError
+from monolith_torch.kernels.layout import ID
+from monolith_torch.table.archive import RowFile, StagedFile
+from monolith_torch.table.change import Change, Progress, Shard
+from monolith_torch.table.config import EXACT, TableConfig
+from monolith_torch.table.store import Pulled, Push, Store, TableIds
+from monolith_torch.table.table import Table
+from monolith_torch.table.table_group import TableGroup
+
+_WHOLE = Shard()
+
+
+class LocalStore:
+    """See `Store`. Calls from several threads take turns."""
+
+    def __init__(self, configs: Mapping[str, TableConfig] | None = None, shard: Shard = _WHOLE) -> None:
+        self.shard = shard
+        self.tables: dict[str, Table] = {}
+        self._groups: dict[tuple[str, ...], TableGroup] = {}
+        self._staged: dict[str, StagedFile] = {}
+        self._lock = threading.RLock()
+        self.create(configs or {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy_recipe(self)
+
+    def __setstate__(self, records: Iterable[Change | Progress]) -> None:
+        self.load(records)
+
+    @property
+    def configs(self) -> Mapping[str, TableConfig]:
+        return {name: table.config for name, table in self.tables.items()}
+
+    def create(self, configs: Mapping[str, TableConfig]) -> None:
+        with self._lock:
+            for name, config in configs.items():
+                if name not in self.tables:
+                    self.tables[name] = Table(config, self.shard)
+                elif self.tables[name].config != config:
+                    raise InputError(f"table {name!r} exists already, with other settings")
+
+    def pull(self, batches: Sequence[TableIds], training: bool) -> Sequence[Pulled]:
+        with self._lock:
+            return [self._group(batch).pull(batch, training) for batch in batches]
+
+    def push(self, pushes: Sequence[Push]) -> None:
+        with self._lock:
+            for push in pushes:
+                self._group(push.batch).push(push)
+
+    def assign(self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int) -> None:
+        with self._lock:
+            self._table(table).assign(ids, weights, clock)
+
+    def remove(self, table: str, ids: np.ndarray) -> int:
+        with self._lock:
+            return self._table(table).remove(ids)
+
+    def expire(self, tables: Sequence[str], clock: int) -> int:
+        with self._lock:
+            return sum(self._table(name).expire(clock) for name in tables)
+
+    def ids(self, table: str) -> np.ndarray:
+        with self._lock:
+            return self._table(table).meta[:, ID].copy()
+
+    def stats(self, tables: Sequence[str]) -> dict[str, dict[str, float]]:
+        with self._lock:
+            return {name: self._table(name).stats() for name in tables}
+
+    def export(self, table: str) -> Iterator[Change | Progress]:
+        with self._lock:
+            records = [*self._table(table).export(table, None, weights_only=False)]
+            progress = self._table(table).progress(table)
+            return iter([*records, dataclasses.replace(progress, sketch=progress.sketch.copy())])
+
+    def load(self, records: Iterable[Change | Progress]) -> None:
+        latest: dict[str, dict[Shard, Progress]] = {}
+        for item in records:
+            with self._lock:
+                if isinstance(item, Change):
+                    self._table(item.table).apply(item.within(self.shard))
+                else:
+                    latest.setdefault(item.table, {})[item.shard] = item
+        with self._lock:
+            for name, by_shard in latest.items():
+                self._table(name).resume(list(by_shard.values()))
+
+    def stage(self, consumer: str, name: str, full: bool, precision: str | None) -> None:
+        file_name = f"{name}.rows-{self.shard.index}-of-{self.shard.count}.arrow"
+        with self._lock:
+            self._staged[consumer] = StagedFile(
+                file_name, self.shard, self._changes(consumer, full, precision)
+            )
+
+    def upload(self, consumer: str, folder: str) -> Sequence[RowFile]:
+        return [self._staged.pop(consumer).upload(folder)]
+
+    def forget(self, consumer: str) -> None:
+        with self._lock:
+            for table in self.tables.values():
+                table.journal.forget(consumer)
+
+    def restore(self, folder: str, files: Sequence[RowFile]) -> None:
+        self.load(item for file in files if file.shard.overlaps(self.shard) for item in file.read(folder))
+
+    def _changes(self, consumer: str, full: bool, precision: str | None) -> Iterator[Change | Progress]:
+        for name, table in self.tables.items():
+            changed = table.journal.take(consumer, len(table))
+            for change in table.export(name, None if full else changed, weights_only=precision is not None):
+                yield _halved(change) if precision == "float16" and table.config.group != EXACT else change
+            if precision is None:
+                yield table.progress(name)
+
+    def _table(self, name: str) -> Table:
+        if name not in self.tables:
+            raise InputError(f"there is no table {name!r}; the tables are {', '.join(self.tables)}")
+        return self.tables[name]
+
+    def _group(self, batch: TableIds) -> TableGroup:
+        if batch.tables not in self._groups:
+            self._groups[batch.tables] = TableGroup([self._table(name) for name in batch.tables])
+        return self._groups[batch.tables]
+
+
+def copy_recipe(store: Store) -> tuple[Any, ...]:
+    """What pickle and `deepcopy` need to make an independent copy of any store, in their own process."""
+    configs = dict(store.configs)
+    return LocalStore, (configs,), [item for name in configs for item in store.export(name)]
+
+
+def _halved(change: Change) -> Change:
+    if np.abs(change.weights).max(initial=0) > np.finfo(np.float16).max:
+        return change
+    return dataclasses.replace(change, weights=change.weights.astype(np.float16))

@@ -1,0 +1,134 @@
+"""The memory of one table, as `kernels/layout.py` describes it."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from monolith_torch.kernels import admission, first_values, layout, updates
+from monolith_torch.table.config import TableConfig
+from monolith_torch.table.cuckoo_map import CuckooMap
+from monolith_torch.table.region import Region
+
+logger = logging.getLogger(__name__)
+
+
+class Storage:
+    """Owns the arrays that a table's header points to. Views of them must not outlive a `reserve`."""
+
+    def __init__(self, config: TableConfig) -> None:
+        self.config = config
+        self.index = CuckooMap()
+        self._meta, self._weights, self._state = Region(), Region(), Region()
+        self._initializers = _initializers(config)
+        sketch_lines = config.sketch_bytes // (8 * admission.LINE_WORDS) if config.min_count > 1 else 0
+        self._sketch = Region()
+        self._sketch.reserve(sketch_lines * 8 * admission.LINE_WORDS)
+        self._most_rows = 0
+
+        headers = np.zeros(1, layout.HEADER)
+        self.address = headers.ctypes.data
+        self.header = header = headers[0]
+        header["index_at"], header["dim"] = self.index.header.ctypes.data, config.dim
+        header["initializers_at"] = self._initializers.ctypes.data
+        identity = hashlib.sha256(f"{config.seed}:{config.name}".encode()).digest()
+        header["seed"] = int.from_bytes(identity[:8], "little", signed=True)
+        header["min_count"], header["admit_probability"] = config.min_count, config.admit_probability
+        header["sketch_at"], header["sketch_words"] = (
+            self._sketch.address,
+            sketch_lines * admission.LINE_WORDS,
+        )
+        header["sketch_bits"] = next(bits for bits in (4, 8, 16, 32) if config.min_count < 2**bits)
+        self.reserve(1)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def meta(self) -> np.ndarray:
+        return self._meta.view((len(self), layout.META_COLUMNS), np.int64)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self._weights.view((len(self), self.config.dim), np.float32)
+
+    @property
+    def state(self) -> np.ndarray:
+        return self._state.view((len(self), int(self.header["state_dim"])), np.float32)
+
+    @property
+    def sketch(self) -> np.ndarray:
+        return self._sketch.view((int(self.header["sketch_words"]),), np.int64)
+
+    @property
+    def rules(self) -> tuple[int, ...]:
+        """For each segment, the optimizer rule whose state it holds."""
+        return tuple(self.header["rules"][: len(self.config.segments)].tolist())
+
+    def held_bytes(self) -> int:
+        """The memory written so far. That of freed rows counts, since it is kept for the next ones."""
+        self._most_rows = max(self._most_rows, len(self))
+        row_bytes = 8 * layout.META_COLUMNS + 4 * (self.config.dim + int(self.header["state_dim"]))
+        return self._most_rows * row_bytes + self.index.nbytes + self.sketch.nbytes
+
+    def reserve(self, incoming: int) -> None:
+        """Make sure that kernels can add `incoming` rows."""
+        if len(self) + incoming > self.header["room"]:
+            self._set_room((len(self) + incoming) * 5 // 4)
+
+    def set_rules(self, rules: Sequence[int]) -> None:
+        """Lay the state out for these rules. A segment whose rule stays keeps its state."""
+        old_rules, old_starts = self.rules, self.header["state_starts"].tolist()
+        if tuple(rules) == old_rules:
+            return
+        sizes = [
+            updates.STATE_SIZES[rule][0] * segment.dim + updates.STATE_SIZES[rule][1]
+            for rule, segment in zip(rules, self.config.segments, strict=True)
+        ]
+        old_state, starts = self.state, np.cumsum([0, *sizes])
+        self._state = Region()
+        self.header["rules"][: len(sizes)], self.header["state_starts"][: len(sizes)] = rules, starts[:-1]
+        self.header["state_dim"] = starts[-1]
+        self._set_room(int(self.header["room"]))
+        for number, (segment, size) in enumerate(zip(self.config.segments, sizes, strict=True)):
+            if rules[number] == old_rules[number]:
+                kept = old_state[:, old_starts[number] : old_starts[number] + size]
+                self.state[:, starts[number] : starts[number + 1]] = kept
+            elif old_rules[number] != updates.SGD and len(self):
+                logger.warning(
+                    "Table %r has a new kind of optimizer for %r, whose state starts afresh.",
+                    self.config.name,
+                    segment.name,
+                )
+
+    def _set_room(self, rows: int) -> None:
+        header = self.header
+        self.index.reserve(rows)
+        self._meta.reserve(rows * 8 * layout.META_COLUMNS)
+        self._weights.reserve(rows * 4 * self.config.dim)
+        self._state.reserve(rows * 4 * int(header["state_dim"]))
+        header["meta_at"], header["weights_at"] = self._meta.address, self._weights.address
+        header["state_at"], header["room"] = self._state.address, rows
+
+
+def draw_first_values(config: TableConfig, ids: np.ndarray) -> np.ndarray:
+    """The rows that a table of this config would give these ids."""
+    storage, values = Storage(config), np.empty((len(ids), config.dim), np.float32)
+    first_values.draw_rows(storage.address, ids, values)
+    return values
+
+
+def _initializers(config: TableConfig) -> np.ndarray:
+    columns = []
+    for segment in config.segments:
+        scale = segment.init_scale
+        columns += segment.dim * [
+            {
+                "normal": (first_values.NORMAL, 0.0, scale),
+                "uniform": (first_values.UNIFORM, -scale, 2 * scale),
+                "constant": (first_values.UNIFORM, scale, 0.0),
+                "zeros": (first_values.UNIFORM, 0.0, 0.0),
+            }[segment.init]
+        ]
+    return np.array(columns, first_values.INITIALIZER)

@@ -1,0 +1,110 @@
+"""The one interface between modules and rows, whether those are in this process or on shard servers."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from monolith_torch.table.archive import RowFile
+from monolith_torch.table.change import Change, Progress
+from monolith_torch.table.codec import record
+from monolith_torch.table.config import TableConfig
+
+
+@record
+@dataclass(frozen=True)
+class TableIds:
+    """Ids of several tables with rows of one shape. Table `t` has `ids[offsets[t] : offsets[t + 1]]`."""
+
+    tables: tuple[str, ...]
+    offsets: np.ndarray
+    ids: np.ndarray
+
+    def table_numbers(self) -> np.ndarray:
+        """For each id, its table's place in `tables`."""
+        return np.repeat(np.arange(len(self.tables)), np.diff(self.offsets))
+
+
+@record
+@dataclass(frozen=True)
+class Pulled:
+    """A row for each id, and whether the table has it."""
+
+    rows: np.ndarray
+    found: np.ndarray
+
+
+@record
+@dataclass(frozen=True)
+class Update:
+    """The gradients of one segment, and the rule of `kernels/updates.py` by which to apply them."""
+
+    segment: int
+    gradients: np.ndarray
+    rule: int
+    settings: Mapping[str, float]
+
+
+@record
+@dataclass(frozen=True)
+class Push:
+    """A step's news of some distinct ids.
+
+    Only an id that the pull `missed`, and whose count is not zero, can be admitted. It then starts from
+    its row of `first_values` or, without those, from the table's initializer.
+    """
+
+    batch: TableIds
+    counts: np.ndarray
+    missed: np.ndarray
+    first_values: np.ndarray | None
+    clock: int
+    updates: Sequence[Update]
+
+
+class Store(Protocol):
+    """Named tables. Pull reads and push writes; the rest is housekeeping. Clocks are unix milliseconds."""
+
+    @property
+    def configs(self) -> Mapping[str, TableConfig]: ...
+
+    def create(self, configs: Mapping[str, TableConfig]) -> None:
+        """Make these tables. One that exists already, with the same config, stays as it is."""
+
+    def pull(self, batches: Sequence[TableIds], training: bool) -> Sequence[Pulled]:
+        """Read rows. A missing one is zeros or, in training and with no admission filter, its first value."""
+
+    def push(self, pushes: Sequence[Push]) -> None:
+        """Count, admit, insert, update and evict."""
+
+    def assign(self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int) -> None: ...
+
+    def remove(self, table: str, ids: np.ndarray) -> int: ...
+
+    def expire(self, tables: Sequence[str], clock: int) -> int: ...
+
+    def ids(self, table: str) -> np.ndarray: ...
+
+    def stats(self, tables: Sequence[str]) -> dict[str, dict[str, float]]: ...
+
+    def export(self, table: str) -> Iterator[Change | Progress]:
+        """The whole of a table, in chunks."""
+
+    def load(self, records: Iterable[Change | Progress]) -> None:
+        """Take in what `export` gave, from any number of shards."""
+
+    def stage(self, consumer: str, name: str, full: bool, precision: str | None) -> None:
+        """Have each shard write what changed since `consumer` last asked, to a temporary file of its own.
+
+        With a `precision`, "float32" or "float16", only weights are written.
+        """
+
+    def upload(self, consumer: str, folder: str) -> Sequence[RowFile]:
+        """Have each shard copy its staged file into `folder`. Training may go on meanwhile."""
+
+    def forget(self, consumer: str) -> None:
+        """Stop tracking changes for `consumer`."""
+
+    def restore(self, folder: str, files: Sequence[RowFile]) -> None:
+        """Have each shard take its own rows from these files, in order."""

@@ -1,0 +1,178 @@
+"""One table, or one shard of it: everything that happens to rows outside a pull and a push."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from monolith_torch.errors import InputError
+from monolith_torch.kernels import rows
+from monolith_torch.kernels.layout import COUNT_BITS, ID, MAX_COUNT, NO_CLOCK, SEEN, USAGE
+from monolith_torch.table.change import Change, Progress, Shard
+from monolith_torch.table.config import TableConfig
+from monolith_torch.table.eviction import EvictionQueue
+from monolith_torch.table.journal import Journal
+from monolith_torch.table.storage import Storage
+
+logger = logging.getLogger(__name__)
+
+_CHUNK_BYTES = 4 << 20
+
+
+class Table(Storage):
+    """Rows with their policies and their journal. The store that holds it does the locking."""
+
+    def __init__(self, config: TableConfig, shard: Shard) -> None:
+        super().__init__(config)
+        self.shard = shard
+        self.journal = Journal(self.header)
+        self.cap = None if config.max_rows is None else config.max_rows // shard.count
+        if self.cap == 0:
+            raise InputError(
+                f"table {config.name!r}: max_rows={config.max_rows} is less than one for each shard"
+            )
+        self._queue = EvictionQueue(config.eviction)
+        self._expired = self._evicted = 0
+
+    def prepare(self, incoming: int, rules: Sequence[int]) -> None:
+        """Get ready for a push of `incoming` ids."""
+        self.reserve(incoming)
+        self.journal.reserve(incoming, len(self))
+        self.set_rules(
+            [old if new == rows.ANY_RULE else new for old, new in zip(self.rules, rules, strict=True)]
+        )
+
+    def assign(self, ids: np.ndarray, weights: np.ndarray, clock: int) -> None:
+        """Set weights, past the admission filter. It counts as a use of the rows."""
+        before = len(self)
+        numbers = self._claim(ids, weights)
+        self.header["step"] += 1
+        meta = self.meta
+        meta[numbers, USAGE] = self.header["step"] << COUNT_BITS | meta[numbers, USAGE] & MAX_COUNT
+        meta[numbers, SEEN] = np.maximum(meta[numbers, SEEN], clock)
+        self.keep_cap(new_from=before)
+
+    def remove(self, ids: np.ndarray) -> int:
+        before = len(self)
+        self.held_bytes()
+        present = ids[self.index.find(ids) >= 0]
+        rows.remove(self.address, present)
+        self.journal.note(present, len(self))
+        return before - len(self)
+
+    def expire(self, clock: int) -> int:
+        if not isinstance(self.config.expire_after, float) or clock == NO_CLOCK:
+            return 0
+        oldest = clock - round(1000 * self.config.expire_after)
+        meta = self.meta
+        stale = np.flatnonzero(meta[:, SEEN] < oldest)
+        # Rows from before there was a clock have no age, and start to age now.
+        undated = meta[stale, SEEN] == NO_CLOCK
+        meta[stale[undated], SEEN] = clock
+        self.journal.note(meta[stale[undated], ID], len(self))
+        expired = self.remove(meta[stale[~undated], ID])
+        self._expired += expired
+        return expired
+
+    def keep_cap(self, new_from: int) -> None:
+        """Evict down to the cap. Rows from number `new_from` on were added since the last call."""
+        if self.cap is None:
+            return
+        self._queue.note(self.meta[new_from:])
+        while len(self) > self.cap:
+            self._evicted += self.remove(
+                self._queue.victims(len(self) - self.cap, self.meta, self.index.find)
+            )
+
+    def stats(self) -> dict[str, float]:
+        progress = self.progress(self.config.name)
+        counters = {name: getattr(progress, name) for name in ("admitted", "refused", "expired", "evicted")}
+        return {"rows": len(self), "bytes": self.held_bytes(), "load": self.index.load, **counters}
+
+    def export(self, name: str, changed: np.ndarray | None, *, weights_only: bool) -> Iterator[Change]:
+        """The `changed` ids, or all rows for None, in chunks of bounded size."""
+        chunk = max(_CHUNK_BYTES // (4 * (self.config.dim + int(self.header["state_dim"])) + 32), 1)
+        for start in range(0, max(len(self), 1) if changed is None else len(changed), chunk):
+            if changed is None:
+                numbers, removed = np.arange(start, min(start + chunk, len(self))), np.empty(0, np.int64)
+            else:
+                found = self.index.find(changed[start : start + chunk])
+                numbers, removed = found[found >= 0], changed[start : start + chunk][found < 0]
+            meta = self.meta.take(numbers, axis=0)
+            yield Change(
+                name,
+                meta[:, ID].copy(),
+                self.weights.take(numbers, axis=0),
+                removed,
+                state=None if weights_only else self.state.take(numbers, axis=0),
+                rules=None if weights_only else self.rules,
+                history=None if weights_only else meta[:, SEEN:],
+                replaces=self.shard if changed is None and start == 0 else None,
+            )
+
+    def apply(self, change: Change) -> None:
+        """Take in rows as they were exported. The cap is left to the next sweep or push."""
+        if change.weights.shape[1] != self.config.dim or len(change.rules or self.rules) != len(self.rules):
+            raise InputError(
+                f"table {change.table!r}: stored rows of dimension {change.weights.shape[1]} do not fit "
+                f"this table's segments, of dimensions {[segment.dim for segment in self.config.segments]}"
+            )
+        if change.replaces is not None:
+            ids = self.meta[:, ID].copy()
+            self.journal.note_everything()
+            self.remove(ids[change.replaces.owns(ids)])
+        self.remove(change.removed)
+        if change.rules is not None:
+            self.set_rules(change.rules)
+        numbers = self._claim(change.ids, change.weights)
+        if change.state is not None and change.history is not None:
+            self.state[numbers], self.meta[numbers, SEEN:] = change.state, change.history
+            # The journal relies on no row being ahead of its table.
+            self.header["step"] = max(self.header["step"], change.history[:, -1].max(initial=0) >> COUNT_BITS)
+        self._queue.reset()
+
+    def progress(self, name: str) -> Progress:
+        header = self.header
+        return Progress(
+            name,
+            self.shard,
+            step=int(header["step"]),
+            admitted=int(header["admitted"]),
+            refused=int(header["refused"]),
+            expired=self._expired,
+            evicted=self._evicted,
+            sketch_bits=int(header["sketch_bits"]),
+            sketch_additions=int(header["sketch_additions"]),
+            sketch=self.sketch,
+        )
+
+    def resume(self, stored: Sequence[Progress]) -> None:
+        """Carry on from what each shard knew when the rows just applied were exported."""
+        header = self.header
+        header["step"] = max(progress.step for progress in stored)
+        # After resharding the totals stay right: each old shard's counters go to one new shard.
+        own = [progress for progress in stored if progress.shard.index % self.shard.count == self.shard.index]
+        header["admitted"], header["refused"] = sum(p.admitted for p in own), sum(p.refused for p in own)
+        self._expired, self._evicted = sum(p.expired for p in own), sum(p.evicted for p in own)
+        shape = (self.shard, len(self.sketch), header["sketch_bits"])
+        if own and (own[0].shard, len(own[0].sketch), own[0].sketch_bits) == shape:
+            self.sketch[:], header["sketch_additions"] = own[0].sketch, own[0].sketch_additions
+        elif len(self.sketch):
+            self.sketch[:], header["sketch_additions"] = 0, 0
+            if len(stored[0].sketch):
+                logger.warning(
+                    "Table %r has other shards or another sketch: admission counts restart.", stored[0].table
+                )
+        if self.cap is not None and len(self) > self.cap:
+            logger.warning(
+                "Table %r: evicting %d stored rows over the cap.", stored[0].table, len(self) - self.cap
+            )
+            self.keep_cap(new_from=len(self))
+
+    def _claim(self, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        self.reserve(len(ids))
+        numbers = np.empty(len(ids), np.int64)
+        rows.claim(self.address, ids, numbers)
+        self.weights[numbers] = weights
+        self.journal.note(ids, len(self))
+        return numbers
