@@ -1,0 +1,152 @@
+"""Many tables behind one call."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from monolith_torch.errors import InputError
+from monolith_torch.nn.block import Block, InitRows
+from monolith_torch.nn.rows import Embedded, Rows
+from monolith_torch.nn.table_view import TableView, describe, expire
+from monolith_torch.table.config import TableConfig
+from monolith_torch.table.ids import as_ids
+from monolith_torch.table.storage import draw_first_values
+
+_TABLES_SHOWN = 40
+
+
+class Embeddings(Mapping[str, torch.Tensor]):
+    """The vectors of each feature, by table and then by feature. It is split up only if it is indexed."""
+
+    def __init__(self, embedded: Sequence[Embedded], places: Mapping[str, tuple[int, int]]) -> None:
+        self._embedded, self._places = embedded, places
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __getitem__(self, feature: str) -> torch.Tensor:
+        block, place = self._places[feature]
+        return self._by_feature[block][place]
+
+    def __repr__(self) -> str:
+        return f"Embeddings({', '.join(f'{name}: {list(vectors.shape)}' for name, vectors in self.items())})"
+
+    def stack(self, segment: str | None = None) -> torch.Tensor:
+        """All features as [batch, features, dim], or one segment of them. Where tables are alike it is free."""
+        only = self._embedded[0]
+        if len(self._embedded) == 1 and only.lookup.side_by_side:
+            return _select(only, segment)
+        parts = [_split(each, _select(each, segment)) for each in self._embedded]
+        return torch.stack([parts[block][place] for block, place in self._places.values()], dim=-2)
+
+    def concat(self) -> torch.Tensor:
+        """All features as [batch, sum of their dimensions]."""
+        return (
+            self.stack().flatten(-2) if len(self._embedded) == 1 else torch.cat(list(self.values()), dim=-1)
+        )
+
+    @cached_property
+    def _by_feature(self) -> list[Sequence[torch.Tensor]]:
+        return [_split(each, _select(each, None)) for each in self._embedded]
+
+
+def _select(embedded: Embedded, segment: str | None) -> torch.Tensor:
+    if segment is None:
+        return (
+            embedded.vectors[0] if len(embedded.vectors) == 1 else torch.cat(list(embedded.vectors), dim=-1)
+        )
+    for parameter, vectors in zip(embedded.block.parameters, embedded.vectors, strict=True):
+        if parameter.segment == segment:
+            return vectors
+    raise InputError(f"table {embedded.block.configs[0].name!r} has no segment {segment!r}")
+
+
+def _split(embedded: Embedded, vectors: torch.Tensor) -> Sequence[torch.Tensor]:
+    if embedded.lookup.side_by_side:
+        return vectors.unbind(-2)
+    packed = embedded.lookup.packed
+    parts = vectors.split(np.diff(packed.feature_bags).tolist())
+    return [part.view(*shape, vectors.shape[-1]) for part, shape in zip(parts, packed.shapes, strict=True)]
+
+
+class DynamicEmbeddingCollection(nn.Module):
+    """Tables looked up together, at a cost that follows the ids and not the number of tables.
+
+    A feature that is in two tables comes out as `feature@table`. `tables["user"]` is one table, with
+    `len`, `in`, `ids`, `stats`, `assign` and `remove`. A subclass may override `forward` and `init_rows`.
+
+    >>> tables = DynamicEmbeddingCollection([TableConfig("item", dim=8, features=["shown", "bought"])])
+    >>> tables({"shown": torch.tensor([1, 2]), "bought": torch.tensor([[1, 5, 6], [2, 2, 9]])})
+    Embeddings(shown: [2, 8], bought: [2, 3, 8])
+    """
+
+    def __init__(self, tables: Sequence[TableConfig]) -> None:
+        super().__init__()
+        self.rows = Rows(tables)
+        self._places = _output_places(tables, self.rows.blocks)
+
+    def forward(self, features: Any) -> Embeddings:
+        """Look up a mapping of feature to ids or `Bags`, or a `KeyedJaggedTensor`. Other features are ignored.
+
+        Ids of any shape give [..., dim]. Bags are pooled by their table's `mode`, and give [bags, dim].
+        """
+        return Embeddings(self.rows(features, self._own_init_rows()), self._places)
+
+    def init_rows(self, table: str, ids: torch.Tensor) -> torch.Tensor:
+        """The first values, [n, dim], of `n` distinct ids that have no row in `table`."""
+        return torch.from_numpy(draw_first_values(self.rows.configs[table], as_ids(ids).reshape(-1)))
+
+    def __getitem__(self, table: str) -> TableView:
+        return TableView(self.rows, table)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.rows.configs)
+
+    def stats(self) -> dict[str, dict[str, float]]:
+        """Each table's `stats()`."""
+        by_key = self.rows.store.stats(list(self.rows.keys.values()))
+        return {name: by_key[key] for name, key in self.rows.keys.items()}
+
+    def expire(self) -> int:
+        """Sweep every table that has `expire_after`, and return how many rows went."""
+        return expire(self.rows, list(self.rows.configs))
+
+    def extra_repr(self) -> str:
+        lines = [
+            f"{name}: {describe(self.rows.configs[name], stats)}" for name, stats in self.stats().items()
+        ]
+        more = [f"... and {len(lines) - _TABLES_SHOWN} more"] if len(lines) > _TABLES_SHOWN else []
+        return "\n".join(lines[:_TABLES_SHOWN] + more)
+
+    def _prefetch(self, features: Mapping[str, Any], submit: Callable[..., Future]) -> None:
+        if all(feature in features for block in self.rows.blocks for feature in block.features):
+            self.rows.prefetch(features, self._own_init_rows(), submit)
+
+    def _own_init_rows(self) -> InitRows | None:
+        is_default = getattr(self.init_rows, "__func__", None) is DynamicEmbeddingCollection.init_rows
+        return None if is_default else self.init_rows
+
+
+def _output_places(tables: Sequence[TableConfig], blocks: Sequence[Block]) -> dict[str, tuple[int, int]]:
+    """For each output's name, its block and its place there."""
+    places = {}
+    for number, block in enumerate(blocks):
+        pairs = [(config.name, feature) for config in block.configs for feature in config.features]
+        places.update({pair: (number, place) for place, pair in enumerate(pairs)})
+    uses = Counter(feature for config in tables for feature in config.features)
+    if len(places) != uses.total():
+        raise InputError("a table lists one of its features twice")
+    return {
+        feature if uses[feature] == 1 else f"{feature}@{config.name}": places[config.name, feature]
+        for config in tables
+        for feature in config.features
+    }

@@ -1,0 +1,121 @@
+"""The modules with one table."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from monolith_torch.errors import InputError
+from monolith_torch.features.bags import Bags
+from monolith_torch.nn.lookup import Lookup
+from monolith_torch.nn.rows import Rows
+from monolith_torch.nn.table_view import TableAccess, describe
+from monolith_torch.table.config import TableConfig
+from monolith_torch.table.ids import as_ids
+from monolith_torch.table.storage import draw_first_values
+
+
+class _OneTable(TableAccess, nn.Module):
+    def __init__(self, dim: int, *, name: str = "table", **options: Any) -> None:
+        super().__init__()
+        self.config = TableConfig(name, dim, **options)
+        self.dim = self.embedding_dim = self.config.dim
+        self.rows = Rows([self.config])
+
+    def lookup(self, ids: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """The vectors of `ids`, as [..., dim], and which of them have a row, as [...]."""
+        vectors, lookup = self._embed(ids)
+        return vectors, lookup.found().to(vectors.device)
+
+    def init_rows(self, ids: torch.Tensor) -> torch.Tensor:
+        """The first values, [n, dim], of `n` distinct ids that have no row. Override it to choose them.
+
+        It is asked at each training lookup until the id has a row, so it should depend on the id alone.
+        """
+        return torch.from_numpy(draw_first_values(self.config, as_ids(ids).reshape(-1)))
+
+    def __repr__(self) -> str:
+        lines = super().__repr__().splitlines()
+        return "\n".join(lines) if len(self._modules) > 1 else f"{type(self).__name__}({self.extra_repr()})"
+
+    def extra_repr(self) -> str:
+        return describe(self.config, self.stats())
+
+    def _overrides(self, hook: str) -> bool:
+        return getattr(getattr(self, hook), "__func__", None) is not getattr(_OneTable, hook)
+
+    def _embed(self, ids: Any) -> tuple[torch.Tensor, Lookup]:
+        init_rows = (lambda _, ids: self.init_rows(ids)) if self._overrides("init_rows") else None
+        (embedded,) = self.rows({self.config.features[0]: ids}, init_rows)
+        vectors = embedded.vectors[0] if len(embedded.vectors) == 1 else torch.cat(embedded.vectors, dim=-1)
+        return vectors.squeeze(-2), embedded.lookup
+
+
+class DynamicEmbedding(_OneTable):
+    """`nn.Embedding` with no size: any 64-bit id gets a row of its own at the first `step()` that trains it.
+
+    Options are those of `TableConfig`. A subclass may override `forward`, `lookup` and `init_rows`.
+
+    >>> users = DynamicEmbedding(16, min_count=2, expire_after="30d", max_rows=10_000_000)
+    >>> users(torch.tensor([[196, -1, 196]])).shape
+    torch.Size([1, 3, 16])
+    """
+
+    def forward(self, ids: Any) -> torch.Tensor:
+        """Ids of any shape give [..., dim]. `Bags` give [bags, dim], with zeros for a missing value."""
+        return self.lookup(ids)[0] if self._overrides("lookup") else self._embed(ids)[0]
+
+
+class DynamicEmbeddingBag(_OneTable):
+    """`nn.EmbeddingBag` with no size. `mode` is "mean", "sum" or "max"; other options are `TableConfig`'s.
+
+    >>> tags = DynamicEmbeddingBag(16, mode="sum")
+    >>> tags(torch.tensor([7, 3, 4]), offsets=torch.tensor([0, 1, 1])).shape  # [7], [], [3, 4]
+    torch.Size([3, 16])
+    """
+
+    def __init__(
+        self, dim: int, mode: str = "mean", *, include_last_offset: bool = False, **options: Any
+    ) -> None:
+        super().__init__(dim, mode="sum" if mode == "max" else mode, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self, input: Any, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """A [bags, length] tensor, a flat one with `offsets`, or `Bags`, gives [bags, dim]."""
+        bags = input if isinstance(input, Bags) else self._as_bags(input, offsets, per_sample_weights)
+        if bags.weights is not None and self.mode != "sum":
+            raise InputError(f"per-sample weights need mode='sum', not {self.mode!r}")
+        if self.mode != "max" and not self._overrides("lookup"):
+            return self._embed(bags)[0]
+        # Pooling is fused with the lookup above. Here each id's own vector is needed first.
+        vectors = self.lookup(bags.ids)[0]
+        positions = torch.arange(1, len(vectors) + 1)
+        if self.config.padding_idx is not None:
+            positions[torch.from_numpy(as_ids(bags.ids) == self.config.padding_idx)] = 0
+        return nn.functional.embedding_bag(
+            positions.to(vectors.device),
+            nn.functional.pad(vectors, (0, 0, 1, 0)),
+            bags.offsets.to(vectors.device, torch.int64),
+            mode=self.mode,
+            per_sample_weights=None if bags.weights is None else bags.weights.to(vectors),
+            include_last_offset=True,
+            padding_idx=0,
+        )
+
+    @torch._disable_dynamo
+    def _as_bags(self, input: Any, offsets: torch.Tensor | None, weights: torch.Tensor | None) -> Bags:
+        ids = torch.from_numpy(as_ids(input))
+        if weights is not None and weights.shape != ids.shape:
+            raise InputError(
+                f"per_sample_weights has shape {list(weights.shape)}, and the ids {list(ids.shape)}"
+            )
+        if ids.ndim == 2 and offsets is None:
+            ends = torch.arange(len(ids) + 1) * ids.shape[1]
+        elif ids.ndim == 1 and offsets is not None:
+            ends = torch.from_numpy(as_ids(offsets))
+            ends = ends if self.include_last_offset else torch.cat([ends, torch.tensor([len(ids)])])
+        else:
+            raise InputError("expected ids of shape [bags, length] with no offsets, or flat ids with offsets")
+        return Bags(ids.view(-1), ends, None if weights is None else weights.reshape(-1))

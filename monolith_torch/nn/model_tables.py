@@ -1,0 +1,104 @@
+"""The dynamic tables of a whole model, wherever in it they are."""
+
+import contextlib
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+from monolith_torch.errors import InputError
+from monolith_torch.nn.row_parameter import RowParameter
+from monolith_torch.nn.rows import Rows
+from monolith_torch.table.local_store import LocalStore
+from monolith_torch.table.store import Store
+
+
+def sparse_parameters(
+    model: nn.Module, *, segment: str | None = None, group: str | None = None
+) -> list[nn.Parameter]:
+    """The parameters that stand for rows, for an optimizer from `mt.optim`: all, or one segment's or group's."""
+    every = [parameter for parameter in model.parameters() if isinstance(parameter, RowParameter)]
+    chosen: list[nn.Parameter] = [
+        p for p in every if segment in (None, p.segment) and group in (None, p.group)
+    ]
+    if every and not chosen:
+        known = ", ".join(sorted({f"{p.segment} in {p.group}" for p in every}))
+        raise InputError(f"no rows have segment={segment!r} and group={group!r}; the model has {known}")
+    return chosen
+
+
+def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """All other parameters, for an optimizer from `torch.optim`."""
+    return [parameter for parameter in model.parameters() if not isinstance(parameter, RowParameter)]
+
+
+def set_clock(model: nn.Module, unix_seconds: float) -> None:
+    """Set the event time with which steps stamp rows, and against which `expire()` measures their age."""
+    seconds = float(unix_seconds)
+    if not abs(seconds) < 2**62 / 1000:
+        raise InputError(f"{unix_seconds} is not a time in unix seconds")
+    for rows in rows_in(model):
+        rows.binding.clock = math.floor(1000 * seconds)
+
+
+def rows_in(model: nn.Module) -> list[Rows]:
+    return [module for module in model.modules() if isinstance(module, Rows)]
+
+
+def store_of(model: nn.Module) -> Store:
+    """The one store of all the model's tables. Tables in separate stores of this process are joined first."""
+    modules = rows_in(model)
+    if modules and not isinstance(modules[0].store, LocalStore):
+        if any(rows.store is not modules[0].store for rows in modules):
+            raise InputError("only some of the model's tables are on parameter servers")
+        return modules[0].store
+    store = LocalStore()
+    attach(model, store)
+    return store
+
+
+def attach(model: nn.Module, store: Store, *, move_rows: bool = True) -> None:
+    """Make `store` the home of all the model's tables, each under a name that is unique in the model."""
+    named = _store_keys(model)
+    store.create(
+        {keys[name]: config for rows, keys in named.items() for name, config in rows.configs.items()}
+    )
+    for rows, keys in named.items():
+        for name, key in keys.items() if move_rows and rows.store is not store else ():
+            if isinstance(store, LocalStore) and isinstance(rows.store, LocalStore):
+                store.tables[key] = rows.store.tables[rows.keys[name]]
+            else:
+                store.load(
+                    dataclasses.replace(item, table=key) for item in rows.store.export(rows.keys[name])
+                )
+        rows.rebind(store, keys)
+    ignored = [name for name, parameter in model.named_parameters() if isinstance(parameter, RowParameter)]
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+
+
+@contextlib.contextmanager
+def without_rows(model: nn.Module) -> Iterator[None]:
+    """Within this, `state_dict` and `load_state_dict` pass over the rows, which snapshots keep apart."""
+    modules = rows_in(model)
+    for rows in modules:
+        rows.in_state_dict = False
+    try:
+        yield
+    finally:
+        for rows in modules:
+            rows.in_state_dict = True
+
+
+def _store_keys(model: nn.Module) -> dict[Rows, dict[str, str]]:
+    """A table goes by its own name, or by its module's where it has none or shares it with another."""
+    paths = {rows: path.rpartition(".")[0] for path, rows in model.named_modules() if isinstance(rows, Rows)}
+    uses = Counter(name for rows in paths for name in rows.configs)
+
+    def key(path: str, name: str) -> str:
+        if name == "table":
+            return path or name
+        return name if uses[name] == 1 and name not in paths.values() else f"{path}.{name}"
+
+    return {rows: {name: key(path, name) for name in rows.configs} for rows, path in paths.items()}

@@ -1,0 +1,168 @@
+"""The part that every embedding module has: its tables' place in a store, and the lookups in them."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from monolith_torch.errors import InputError
+from monolith_torch.nn import table_state
+from monolith_torch.nn.block import Block, InitRows
+from monolith_torch.nn.lookup import Lookup
+from monolith_torch.nn.row_parameter import Binding, Touched
+from monolith_torch.table.config import TableConfig
+from monolith_torch.table.distinct import find_distinct
+from monolith_torch.table.local_store import LocalStore
+from monolith_torch.table.store import Store, TableIds
+
+
+@dataclass
+class Embedded:
+    """What one block made of an input: a tensor for each segment."""
+
+    block: Block
+    lookup: Lookup
+    vectors: Sequence[torch.Tensor]
+
+
+class Rows(nn.Module):
+    """A child module, so that its owner's own parameters are saved and moved as usual and these are not."""
+
+    def __init__(self, configs: Sequence[TableConfig]) -> None:
+        super().__init__()
+        self.configs = {config.name: config for config in configs}
+        if not configs or len(self.configs) != len(configs):
+            raise InputError("a module needs at least one table, and each table a name of its own")
+        self.binding = Binding(LocalStore(self.configs))
+        self.keys = {name: name for name in self.configs}
+        self.blocks = Block.of(configs)
+        self.in_state_dict = True
+        self._output = torch.empty(0)  # has the device and the dtype that vectors are delivered in
+        self._prefetched: list[tuple[Any, Future[list[Embedded]]]] = []
+        for number, block in enumerate(self.blocks):
+            for parameter in block.parameters:
+                self.register_parameter(f"{parameter.segment.replace('.', '_')}_{number}", parameter)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_prefetched": []}
+
+    @property
+    def store(self) -> Store:
+        return self.binding.store
+
+    def rebind(self, store: Store, keys: dict[str, str]) -> None:
+        """From now on find the tables in `store`, under these names. Gradients not yet applied are dropped."""
+        self.binding.store, self.keys = store, keys
+        for block in self.blocks:
+            block.keys = tuple(keys[config.name] for config in block.configs)
+        self.zero_grad()
+
+    @torch._disable_dynamo
+    def forward(self, inputs: Any, init_rows: InitRows | None, weighted: bool = True) -> list[Embedded]:
+        self._refuse_replication()
+        embedded = self._take_prefetched(inputs) or self._fetch(inputs, init_rows, weighted)
+        for each in embedded:
+            each.vectors = each.lookup.attach(list(each.vectors), each.block.parameters, self.training)
+        return embedded
+
+    def prefetch(self, inputs: Any, init_rows: InitRows | None, submit: Callable[..., Future]) -> None:
+        """Begin the lookup that a later call with this very `inputs` object will finish."""
+        future = submit(self._fetch_ahead, inputs, init_rows)
+        self._prefetched = [*self._prefetched[-1:], (inputs, future)]
+
+    def _take_prefetched(self, inputs: Any) -> list[Embedded] | None:
+        for number, (prefetched, future) in enumerate(self._prefetched):
+            if prefetched is inputs and self.training:
+                del self._prefetched[number]
+                return future.result()
+        return None
+
+    def _fetch(
+        self, inputs: Any, init_rows: InitRows | None, weighted: bool, deliver: bool = True
+    ) -> list[Embedded]:
+        packs = [block.pack(inputs, weighted) for block in self.blocks]
+        batches = [
+            TableIds(block.keys, packed.feature_ids[block.table_features], packed.ids)
+            for block, packed in zip(self.blocks, packs, strict=True)
+        ]
+        distincts = [find_distinct(batch) for batch in batches]
+        pulls = self.store.pull([distinct for distinct, _, _ in distincts], self.training)
+        embedded = []
+        for block, packed, batch, (distinct, counts, inverse), pulled in zip(
+            self.blocks, packs, batches, distincts, pulls, strict=True
+        ):
+            first_values = (
+                block.first_values(distinct, pulled, init_rows) if init_rows and self.training else None
+            )
+            touched = Touched(self.binding, distinct, counts, ~pulled.found, first_values)
+            lookup = Lookup(packed, block.table_features, block.means, batch.offsets, inverse, touched)
+            vectors = lookup.pool(pulled.rows, block.dims)
+            embedded.append(
+                Embedded(block, lookup, [v.to(self._output) for v in vectors] if deliver else vectors)
+            )
+        return embedded
+
+    def _fetch_ahead(self, inputs: Any, init_rows: InitRows | None) -> list[Embedded]:
+        if not self._output.is_cuda:
+            return self._fetch(inputs, init_rows, weighted=True)
+        embedded = self._fetch(inputs, init_rows, weighted=True, deliver=False)
+        device = self._output.device
+        # A stream of its own lets the copy run beside the current step's work.
+        with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+            for each in embedded:
+                each.vectors = [v.pin_memory().to(self._output, non_blocking=True) for v in each.vectors]
+                for vectors in each.vectors:
+                    vectors.record_stream(torch.cuda.default_stream(device))
+        stream.synchronize()
+        return embedded
+
+    def _refuse_replication(self) -> None:
+        replicated = nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+        if (
+            replicated
+            and isinstance(self.store, LocalStore)
+            and any(p.requires_grad for p in self.parameters())
+        ):
+            raise InputError(
+                "under DistributedDataParallel each process would train its own copy of a dynamic table, and the "
+                "copies would drift apart. Put the rows on parameter servers: see mt.ps.local_cluster"
+            )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self._output = fn(self._output)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}clock"] = torch.tensor(self.binding.clock)
+        for name, key in self.keys.items() if self.in_state_dict else ():
+            tensors = table_state.to_tensors(self.store.export(key))
+            destination.update({f"{prefix}{name}.{part}": tensor for part, tensor in tensors.items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        tables = self.keys if self.in_state_dict else {}
+        expected = {
+            f"{prefix}clock",
+            *(f"{prefix}{name}.{part}" for name in tables for part in table_state.PARTS),
+        }
+        missing_keys += sorted(expected - state_dict.keys())
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in expected]
+        self.binding.clock = int(state_dict.get(f"{prefix}clock", self.binding.clock))
+        for name, key in tables.items():
+            tensors = {part: state_dict.get(f"{prefix}{name}.{part}") for part in table_state.PARTS}
+            if all(tensor is not None for tensor in tensors.values()):
+                try:
+                    self.store.load(table_state.from_tensors(key, tensors))
+                except InputError as error:
+                    error_msgs.append(f"{prefix}{name}: {error}")

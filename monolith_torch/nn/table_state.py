@@ -1,0 +1,50 @@
+"""A table's records of change as the tensors of a `state_dict`, in order of id."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from monolith_torch.errors import InputError
+from monolith_torch.table.change import Change, Progress, Shard
+
+_BY_ROW = ("ids", "weights", "state", "history")
+_TOTALS = ("admitted", "refused", "expired", "evicted")
+PARTS = (*_BY_ROW, "rules", "counters", "sketch")
+
+
+def to_tensors(records: Iterable[Change | Progress]) -> dict[str, torch.Tensor]:
+    records = list(records)
+    changes = [item for item in records if isinstance(item, Change)]
+    shards = [item for item in records if isinstance(item, Progress)]
+    order = np.argsort(np.concatenate([change.ids for change in changes]))
+    arrays = {
+        part: np.concatenate([getattr(c, part) for c in changes]).take(order, axis=0) for part in _BY_ROW
+    }
+    totals = [sum(getattr(shard, name) for shard in shards) for name in _TOTALS]
+    first = shards[0]
+    arrays["rules"] = np.array(changes[0].rules)
+    arrays["counters"] = np.array([first.step, *totals, first.sketch_bits, first.sketch_additions])
+    # The sketches of several shards do not add up to one.
+    arrays["sketch"] = first.sketch if len(shards) == 1 else np.zeros(min(len(first.sketch), 1), np.int64)
+    return {part: torch.from_numpy(array) for part, array in arrays.items()}
+
+
+def from_tensors(table: str, tensors: Mapping[str, Any]) -> list[Change | Progress]:
+    arrays = {
+        part: (tensor.float() if part in ("weights", "state") else tensor.long())
+        .contiguous()
+        .numpy(force=True)
+        for part, tensor in tensors.items()
+    }
+    if len({len(arrays[part]) for part in _BY_ROW}) != 1:
+        raise InputError(f"{', '.join(_BY_ROW)} must have as many rows each")
+    by_row = {part: arrays[part] for part in _BY_ROW}
+    step, admitted, refused, expired, evicted, bits, additions = arrays["counters"].tolist()
+    return [
+        Change(table, **by_row, rules=tuple(arrays["rules"].tolist()), replaces=Shard()),
+        Progress(
+            table, Shard(), step, admitted, refused, expired, evicted, bits, additions, arrays["sketch"]
+        ),
+    ]

@@ -1,0 +1,101 @@
+"""Reading and editing one table outside of training."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from monolith_torch.errors import InputError
+from monolith_torch.kernels.layout import NO_CLOCK
+from monolith_torch.nn.rows import Rows
+from monolith_torch.table.config import TableConfig
+from monolith_torch.table.ids import as_ids
+from monolith_torch.table.store import TableIds
+
+
+class TableAccess:
+    """The methods that a one-table module shares with a table of a collection."""
+
+    rows: Rows
+    config: TableConfig
+
+    def __len__(self) -> int:
+        return int(self.stats()["rows"])
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, id_: Any) -> bool:
+        batch = TableIds((self._key,), np.array([0, 1]), as_ids(id_).reshape(1))
+        return bool(self.rows.store.pull([batch], False)[0].found[0])
+
+    def ids(self) -> torch.Tensor:
+        """The ids that have a row, as sorted int64. `.view(torch.uint64)` reads them as unsigned."""
+        return torch.from_numpy(np.sort(self.rows.store.ids(self._key)))
+
+    def stats(self) -> dict[str, float]:
+        """`rows`, `bytes` and the index's `load`; and ids `admitted`, `refused`, `expired` and `evicted` so far."""
+        return self.rows.store.stats([self._key])[self._key]
+
+    def assign(self, ids: Any, vectors: Any) -> None:
+        """Set the rows of `ids`, of any shape, to `vectors` of shape [..., dim]. No filter applies; a cap does."""
+        ids, vectors = as_ids(ids), torch.as_tensor(vectors, dtype=torch.float32).numpy(force=True)
+        if vectors.shape != (*ids.shape, self.config.dim):
+            raise InputError(
+                f"expected vectors of shape {[*ids.shape, self.config.dim]}, not {list(vectors.shape)}"
+            )
+        if not np.isfinite(vectors).all():
+            raise InputError("the vectors to assign hold a NaN or an infinity")
+        flat = vectors.reshape(-1, self.config.dim)
+        self.rows.store.assign(self._key, ids.reshape(-1), flat, self.rows.binding.clock)
+
+    def remove(self, ids: Any) -> int:
+        """Remove rows, and return how many there were."""
+        return self.rows.store.remove(self._key, as_ids(ids).reshape(-1))
+
+    def expire(self) -> int:
+        """Remove the rows unseen for longer than `expire_after`, and return how many there were."""
+        return expire(self.rows, [self.config.name])
+
+    @property
+    def _key(self) -> str:
+        return self.rows.keys[self.config.name]
+
+
+class TableView(TableAccess):
+    """One table of a collection."""
+
+    def __init__(self, rows: Rows, name: str) -> None:
+        self.rows, self.config = rows, rows.configs[name]
+
+    def __repr__(self) -> str:
+        return f"Table({self.config.name!r}, {describe(self.config, self.stats())})"
+
+
+def expire(rows: Rows, names: list[str]) -> int:
+    keys = [rows.keys[name] for name in names if rows.configs[name].expire_after is not None]
+    if keys and rows.binding.clock == NO_CLOCK:
+        warnings.warn("nothing expires until mt.set_clock(model, unix_seconds) is called", stacklevel=3)
+    return rows.store.expire(keys, rows.binding.clock) if keys else 0
+
+
+def describe(config: TableConfig, stats: dict[str, float]) -> str:
+    """The size of a table, and those of its policies that are on."""
+    plain = TableConfig(config.name, config.dim)
+    shown = (
+        "mode",
+        "padding_idx",
+        "min_count",
+        "admit_probability",
+        "expire_after",
+        "max_rows",
+        "eviction",
+        "hashing",
+    )
+    policies = [
+        f"{name}={getattr(config, name)!r}" for name in shown if getattr(config, name) != getattr(plain, name)
+    ]
+    return ", ".join(
+        [f"dim={config.dim}", f"rows={stats['rows']:,}", f"{stats['bytes'] / 2**20:,.1f} MiB", *policies]
+    )

@@ -1,0 +1,131 @@
+"""TorchRec's two collections on dynamic tables: change the import, and feed raw 64-bit ids.
+
+A config's `num_embeddings` is not a limit here. `options` are those of `TableConfig`, for every table;
+`table_options` gives them for single tables by name.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from monolith_torch.errors import InputError
+from monolith_torch.extras import needs_extra
+from monolith_torch.nn.collection import DynamicEmbeddingCollection, Embeddings
+from monolith_torch.table.config import TableConfig
+
+with needs_extra("torchrec"):
+    from torchrec import EmbeddingBagConfig, EmbeddingConfig, JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+
+class _TorchRecTables(DynamicEmbeddingCollection):
+    def __init__(
+        self,
+        tables: Sequence[Any],
+        device: torch.device | str | None,
+        table_options: Mapping[str, Mapping[str, Any]] | None,
+        options: Mapping[str, Any],
+    ) -> None:
+        table_options = table_options or {}
+        if unknown := set(table_options) - {table.name for table in tables}:
+            raise InputError(f"table_options names no such table: {', '.join(sorted(unknown))}")
+        for table in tables:
+            table.feature_names = table.feature_names or [table.name]  # TorchRec's models read this back
+        super().__init__(
+            [_convert(table, {**options, **table_options.get(table.name, {})}) for table in tables]
+        )
+        self._torchrec_configs = list(tables)
+        # TorchRec users say "meta" to put off allocating, and nothing is allocated here anyway.
+        if device is not None and torch.device(device).type != "meta":
+            self.to(device)
+
+    @property
+    def device(self) -> torch.device:
+        return self.rows._output.device
+
+
+class EmbeddingBagCollection(_TorchRecTables):
+    """Pools each feature of a `KeyedJaggedTensor`, and returns a `KeyedTensor` of [batch, sum of dimensions]."""
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingBagConfig],
+        is_weighted: bool = False,
+        device: torch.device | str | None = None,
+        *,
+        table_options: Mapping[str, Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(tables, device, table_options, options)
+        self._is_weighted = is_weighted
+        self._dims = [table.embedding_dim for table in tables for _ in table.feature_names]
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        if self._is_weighted and features.weights_or_none() is None:
+            raise InputError("this collection is weighted, and the KeyedJaggedTensor has no weights")
+        vectors = Embeddings(self.rows(features, self._own_init_rows(), self._is_weighted), self._places)
+        return KeyedTensor(keys=list(vectors), length_per_key=self._dims, values=vectors.concat())
+
+    def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
+        return self._torchrec_configs
+
+    def is_weighted(self) -> bool:
+        return self._is_weighted
+
+
+class EmbeddingCollection(_TorchRecTables):
+    """Gives each feature of a `KeyedJaggedTensor` a `JaggedTensor` with one vector for each id."""
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingConfig],
+        device: torch.device | str | None = None,
+        need_indices: bool = False,
+        *,
+        table_options: Mapping[str, Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        if len({table.embedding_dim for table in tables}) > 1:
+            raise InputError("all tables of an EmbeddingCollection must have the same dimension")
+        super().__init__(tables, device, table_options, options)
+        self._need_indices = need_indices
+
+    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:  # type: ignore[override]
+        jagged = features.to_dict()
+        vectors = super().forward({name: part.values() for name, part in jagged.items()})
+        inputs = [jagged[feature] for table in self._torchrec_configs for feature in table.feature_names]
+        return {
+            name: JaggedTensor(
+                values, lengths=part.lengths(), weights=part.values() if self._need_indices else None
+            )
+            for (name, values), part in zip(vectors.items(), inputs, strict=True)
+        }
+
+    def embedding_configs(self) -> list[EmbeddingConfig]:
+        return self._torchrec_configs
+
+    def embedding_dim(self) -> int:
+        return self._torchrec_configs[0].embedding_dim
+
+    def embedding_names_by_table(self) -> list[list[str]]:
+        names = iter(self._places)
+        return [[next(names) for _ in table.feature_names] for table in self._torchrec_configs]
+
+    def need_indices(self) -> bool:
+        return self._need_indices
+
+
+def _convert(table: Any, options: Mapping[str, Any]) -> TableConfig:
+    # As in TorchRec, rows start uniform within 1 / sqrt(num_embeddings) unless the config says otherwise.
+    bound = 1 / math.sqrt(max(table.num_embeddings, 1))
+    low = -bound if table.weight_init_min is None else table.weight_init_min
+    high = bound if table.weight_init_max is None else table.weight_init_max
+    if low not in (high, -high):
+        raise InputError(
+            f"table {table.name!r}: weight_init_min and weight_init_max must be opposite or equal; "
+            "for other first values, override init_rows"
+        )
+    mode = table.pooling.name.lower() if hasattr(table, "pooling") else "sum"
+    settings = {"init": "constant" if low == high else "uniform", "init_scale": high, "mode": mode, **options}
+    return TableConfig(table.name, table.embedding_dim, table.feature_names, **settings)

@@ -1,0 +1,49 @@
+"""Several optimizers as one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from monolith_torch.errors import InputError
+from monolith_torch.optim.row_optimizer import RowOptimizer, evaluate, push
+
+
+class Combined(torch.optim.Optimizer):
+    """For loops that want a single optimizer, such as Lightning's, and for one scheduler over all.
+
+    Its parameter groups are those of the optimizers that it wraps. All row optimizers share one push.
+    """
+
+    updates_rows = True
+
+    def __init__(self, *optimizers: torch.optim.Optimizer) -> None:
+        self.optimizers = optimizers
+        super().__init__(self._groups(), {})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"optimizers": self.optimizers}
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = evaluate(closure)
+        push(pair for each in self.optimizers if isinstance(each, RowOptimizer) for pair in each.updates())
+        for optimizer in self.optimizers:
+            if not isinstance(optimizer, RowOptimizer):
+                optimizer.step()
+        return loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not any(param_group is group for group in self._groups()):
+            raise InputError("add a parameter group to one of the optimizers before combining them")
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, state_dict["optimizers"], strict=True):
+            optimizer.load_state_dict(state)
+        self.param_groups = self._groups()  # loading gives each optimizer new ones
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
