@@ -1,7 +1,6 @@
 """A topic of JSON examples as a source for training."""
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -59,12 +58,7 @@ class KafkaSource:
         unseen = set(self.features.columns)
         with closing(TopicReader(self._topic, self._options, position, share)) as reader:
             while True:
-                messages: list[Any] = []
-                deadline = time.monotonic() + self._wait
-                while True:
-                    messages += reader.poll(batch_size - len(messages), deadline - time.monotonic())
-                    if len(messages) == batch_size or time.monotonic() >= deadline:
-                        break
+                messages = reader.poll(batch_size, self._wait)
                 yield Chunk(self._encode(messages, unseen), reader.position, reader.lag)
 
     def acknowledge(self, position: Position) -> None:

@@ -112,6 +112,22 @@ def fetch_offsets(
     raise KafkaTimeoutError("a partition has no leader")
 
 
+def poll(consumer: KafkaConsumer, limit: int, seconds: float) -> dict[TopicPartition, list[Any]]:
+    """`limit` messages, or those that come within `seconds`."""
+    polled: dict[TopicPartition, list[Any]] = {}
+    deadline = time.monotonic() + seconds
+    while True:
+        # The client's own wait spins where a broker answers an empty fetch at once, as noida-db does.
+        found = consumer.poll(timeout_ms=0, max_records=limit)
+        for partition, messages in found.items():
+            polled.setdefault(partition, []).extend(messages)
+            limit -= len(messages)
+        if not limit or time.monotonic() >= deadline:
+            return polled
+        if not found:
+            time.sleep(0.01)
+
+
 def commit_position(topic: Topic, options: Options, group: str, position: Mapping[str, int]) -> None:
     """Show `position` to the tools that watch a group's lag. Nothing reads it back, so it may fail."""
     quickly = {"group_id": group, "group_instance_id": None, "bootstrap_timeout_ms": 2000}

@@ -12,6 +12,7 @@ from monolith_torch.data.kafka_client import (
     explained,
     fetch_offsets,
     list_partitions,
+    poll,
 )
 from monolith_torch.data.kafka_topic import Topic
 from monolith_torch.data.source import Position, Share
@@ -38,12 +39,12 @@ class TopicReader:
             raise
 
     def poll(self, limit: int, seconds: float) -> list[Any]:
-        """Up to `limit` records, as soon as there are any. An absent broker is waited for."""
+        """`limit` messages, or those that come within `seconds`. An absent broker is waited for."""
         if time.monotonic() - self._refreshed_at > _REFRESH_SECONDS:
             self._try_to_refresh()
         with explained(self._topic):
-            polled = self._consumer.poll(timeout_ms=max(1, 1000 * seconds), max_records=limit)
-        return [record for records in polled.values() for record in records]
+            polled = poll(self._consumer, limit, seconds)
+        return [message for messages in polled.values() for message in messages]
 
     @property
     def position(self) -> dict[str, int]:

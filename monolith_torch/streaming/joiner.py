@@ -29,7 +29,7 @@ def join(
     grace: Duration | None = None,
     idle_timeout: Duration | None = None,
     dead_letter: Location | None = None,
-    memory_mb: float = 256,
+    memory_mb: float = 128,
     state_dir: Location | None = None,
     kafka: Options = None,
     drain: bool = False,

@@ -31,5 +31,5 @@ def _lines(file: File) -> Iterator[bytes]:
 
 def _rows(file: File, fields: Sequence[str]) -> Iterator[bytes]:
     for page in read_pages(file, Wanted(fields, ids=fields), Dialect()):
-        names = {found: name for name, found in match_columns(page.written.column_names, fields).items()}
-        yield from map(to_json, page.written.rename_columns(names).to_pylist())
+        names = {found: name for name, found in match_columns(page.table.column_names, fields).items()}
+        yield from map(to_json, page.table.rename_columns(names).to_pylist())

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from functools import partial
 
 from monolith_torch.data.kafka_client import (
     UnreachableError,
@@ -15,6 +15,7 @@ from monolith_torch.data.kafka_client import (
     explained,
     fetch_offsets,
     list_partitions,
+    poll,
 )
 from monolith_torch.errors import InputError
 from monolith_torch.streaming.clocks import event_times
@@ -47,10 +48,9 @@ class TopicJoiner:
     def run(self, drain: bool, stop: threading.Event) -> JoinCounts:
         plan = self._plan
         with ExitStack() as stack, explained(plan.inputs[0]):
-            self._reader = connect_consumer(
-                plan.inputs[0], plan.options, group_id=plan.group, group_instance_id=None
-            )
-            stack.callback(self._reader.close)
+            connect = partial(connect_consumer, plan.inputs[0], plan.options, group_instance_id=None)
+            self._reader = stack.enter_context(connect(group_id=None))
+            self._offsets = stack.enter_context(connect(group_id=plan.group))
             self._check_partitions()
             self._membership = stack.enter_context(closing(Membership(plan)))
             stack.callback(self._close_lanes, self._lanes)
@@ -99,7 +99,7 @@ class TopicJoiner:
             self._close_lanes([number])
         if number not in self._lanes:
             self._check_partitions()
-            self._lanes[number] = Lane(self._plan, number, self._reader, Waiting(self._disk), self._counts)
+            self._lanes[number] = Lane(self._plan, number, self._offsets, Waiting(self._disk), self._counts)
 
     def _close_lanes(self, numbers: Iterable[int]) -> None:
         for number in list(numbers):
@@ -112,15 +112,7 @@ class TopicJoiner:
                 self._reader.seek(partition, offset)
 
     def _read(self, seconds: float) -> None:
-        polled: dict[Any, list[Any]] = {}
-        deadline, room = time.monotonic() + seconds, _MOST_A_TRANSACTION // 2
-        while room:
-            timeout_ms = max(1, 1000 * (deadline - time.monotonic()))
-            for partition, messages in self._reader.poll(timeout_ms, room).items():
-                polled.setdefault(partition, []).extend(messages)
-                room -= len(messages)
-            if time.monotonic() >= deadline:
-                break
+        polled = poll(self._reader, _MOST_A_TRANSACTION // 2, seconds)
         for lane in self._lanes.values():
             for side, partition in enumerate(lane.partitions):
                 if messages := polled.get(partition):

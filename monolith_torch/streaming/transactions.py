@@ -25,7 +25,7 @@ from monolith_torch.streaming.plan import Plan
 from monolith_torch.streaming.window import Output, Progress
 
 with needs_extra("kafka"):
-    from kafka.errors import ProducerFencedError
+    from kafka.errors import NodeNotReadyError, ProducerFencedError
     from kafka.net.compat import KafkaNetClient
     from kafka.net.manager import KafkaConnectionManager
     from kafka.net.selector import NetworkSelector
@@ -91,12 +91,15 @@ class Transactor:
         return any(connection.closed for connection in list(self._connections))
 
     def _make_client(self, **settings: Any) -> KafkaNetClient:
-        """The producer's usual client, which also shows us each connection that it uses."""
+        """The producer's usual client, but for showing us its connections and never replacing a lost one."""
         connections: set[Any] = set()
         self._connections = connections
 
         class Manager(KafkaConnectionManager):
             def get_connection(self, node_id: Any, *arguments: Any, **keywords: Any) -> Any:
+                if any(connection.closed for connection in connections):
+                    # Records sent again to a restarted noida-db open a transaction that nobody can end.
+                    raise NodeNotReadyError(node_id)
                 connection = super().get_connection(node_id, *arguments, **keywords)
                 if not self.cluster.is_bootstrap(node_id):
                     connections.add(connection)
@@ -111,7 +114,7 @@ class Transactor:
             plan.output, plan.options, transactional_id=name, kafka_client=self._make_client
         )
         try:
-            within(CONNECT_SECONDS, producer.init_transactions)
+            within(CONNECT_SECONDS, producer.init_transactions, unless=self._is_cut)
         except BaseException:
             close_producer(producer)
             raise

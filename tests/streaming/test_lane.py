@@ -73,5 +73,5 @@ def test_a_cut_connection_is_settled_without_reading_again(plan, open_lane, monk
         while not reader.is_drained():
             reader.poll(10, 0.05)
         join_next(lane)
-        assert [json.loads(message.value)["request_id"] for message in reader.poll(10, 10)] == [1]
+        assert [json.loads(message.value)["request_id"] for message in reader.poll(1, 10)] == [1]
     assert (ids(plan), totals.examples) == ([0, 1], 2)
