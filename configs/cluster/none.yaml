@@ -1,0 +1,2 @@
+# Rows and training in this one process.
+launcher: none
