@@ -29,7 +29,7 @@ def _sketch(table: Any) -> np.ndarray:
 
 
 @inlined
-def _counter(table: Any, id_: int, depth: int) -> tuple[int, int]:
+def _counter(table: Any, id_: int, depth: int) -> tuple[np.int64, np.int64]:
     """The word and the shift of one of an id's counters. Each depth has two of the line's words."""
     hashed = mix(id_)
     line = np.int64((hashed >> np.uint64(32)) * np.uint64(table.sketch_words // LINE_WORDS) >> np.uint64(32))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba import extending
 from numba.core import event
 
 _FOLDER = Path(__file__).resolve().parent
@@ -16,6 +17,9 @@ _SIBLING = re.compile(r"^from monolith_torch\.kernels\.(\w+) import", re.MULTILI
 # With no reference counting a kernel cannot allocate, and a slice of an array costs nothing.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _INTERNAL = _OPTIONS | {"no_cpython_wrapper": True}
+# Numba's annotations lack some of these options, and count an intrinsic's typing context as an argument.
+_njit: Any = numba.njit
+intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,22 +28,22 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     # NUMBA_BOUNDSCHECK. Both go into the name.
     checked = "_checked" if numba.config.BOUNDSCHECK else ""  # type: ignore[attr-defined]
     function.__qualname__ += f"_{_source_digest(function.__module__.rpartition('.')[2]):08x}{checked}"
-    return numba.njit(cache=True, **_OPTIONS)(function)
+    return _njit(cache=True, **_OPTIONS)(function)
 
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call."""
-    return numba.njit(**_INTERNAL)(function)
+    return _njit(**_INTERNAL)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call, into its callers."""
-    return numba.njit(forceinline=True, **_INTERNAL)(function)
+    return _njit(forceinline=True, **_INTERNAL)(function)
 
 
 def accessor(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Paste a function that returns an array into its callers: without reference counts none can be returned."""
-    return numba.njit(inline="always", **_INTERNAL)(function)
+    """Paste a function that returns an array into its callers: without reference counts a call cannot."""
+    return _njit(inline="always", **_INTERNAL)(function)
 
 
 @functools.cache

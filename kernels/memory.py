@@ -6,9 +6,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from monolith_torch.kernels.compiler import inlined
+from monolith_torch.kernels.compiler import inlined, intrinsic
 
 # How many items a loop asks for before it needs them: enough to cover a trip to main memory.
 AHEAD = 16

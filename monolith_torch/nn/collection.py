@@ -41,7 +41,7 @@ class Embeddings(Mapping[str, torch.Tensor]):
         return f"Embeddings({', '.join(f'{name}: {list(vectors.shape)}' for name, vectors in self.items())})"
 
     def stack(self, segment: str | None = None) -> torch.Tensor:
-        """All features as [batch, features, dim], or one segment of them. Where tables are alike it is free."""
+        """All features as [batch, features, dim], or one segment of them. Alike tables need no copy."""
         only = self._embedded[0]
         if len(self._embedded) == 1 and only.lookup.side_by_side:
             return _select(only, segment)
@@ -95,7 +95,7 @@ class DynamicEmbeddingCollection(nn.Module):
         self._places = _output_places(tables, self.rows.blocks)
 
     def forward(self, features: Any) -> Embeddings:
-        """Look up a mapping of feature to ids or `Bags`, or a `KeyedJaggedTensor`. Other features are ignored.
+        """Look up a mapping of feature to ids or `Bags`, or a `KeyedJaggedTensor`. Others are ignored.
 
         Ids of any shape give [..., dim]. Bags are pooled by their table's `mode`, and give [bags, dim].
         """

@@ -35,7 +35,7 @@ class Lookup:
         self.side_by_side = packed.shapes.count(packed.shapes[0]) == features
         self.shape = (*packed.shapes[0], features) if self.side_by_side else (int(packed.feature_bags[-1]),)
         if packed.weights is not None:
-            # Weighted bags are pooled by torch, which differentiates by the weights too, from one vector an id.
+            # Torch pools weighted bags, from one vector an id: it differentiates by the weights too.
             self._kernel_shape: tuple[int, ...] = (len(packed.ids),)
             bags: tuple[Any, ...] = (packed.feature_ids, ONE_ID_EACH, self.inverse, packed.feature_ids, 1)
         else:

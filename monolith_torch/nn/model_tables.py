@@ -18,7 +18,7 @@ from monolith_torch.table.store import Store
 def sparse_parameters(
     model: nn.Module, *, segment: str | None = None, group: str | None = None
 ) -> list[nn.Parameter]:
-    """The parameters that stand for rows, for an optimizer from `mt.optim`: all, or one segment's or group's."""
+    """The parameters that stand for rows, for `mt.optim`: all, or one segment's or group's."""
     every = [parameter for parameter in model.parameters() if isinstance(parameter, RowParameter)]
     chosen: list[nn.Parameter] = [
         p for p in every if segment in (None, p.segment) and group in (None, p.group)

@@ -137,6 +137,6 @@ def _weights(features: Sequence[_Feature]) -> torch.Tensor | None:
 def _checked(packed: Packed, names: Sequence[str]) -> Packed:
     falls = packed.bag_offsets[1:] < packed.bag_offsets[:-1]
     if falls.any():
-        feature = packed.feature_bags.searchsorted(falls.argmax(), side="right") - 1
+        feature = int(packed.feature_bags.searchsorted(falls.argmax(), side="right")) - 1
         raise InputError(f"feature {names[feature]!r}: the offsets of bags must not fall")
     return packed

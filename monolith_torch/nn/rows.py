@@ -54,7 +54,7 @@ class Rows(nn.Module):
         return self.binding.store
 
     def rebind(self, store: Store, keys: dict[str, str]) -> None:
-        """From now on find the tables in `store`, under these names. Gradients not yet applied are dropped."""
+        """From now on find the tables in `store`, under these names. Pending gradients are dropped."""
         self.binding.store, self.keys = store, keys
         for block in self.blocks:
             block.keys = tuple(keys[config.name] for config in block.configs)
@@ -127,8 +127,8 @@ class Rows(nn.Module):
             and any(p.requires_grad for p in self.parameters())
         ):
             raise InputError(
-                "under DistributedDataParallel each process would train its own copy of a dynamic table, and the "
-                "copies would drift apart. Put the rows on parameter servers: see mt.ps.local_cluster"
+                "under DistributedDataParallel each process would train its own copy of a dynamic table, "
+                "and the copies would drift apart. Put the rows on parameter servers: see mt.ps.local_cluster"
             )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:

@@ -35,11 +35,11 @@ class TableAccess:
         return torch.from_numpy(np.sort(self.rows.store.ids(self._key)))
 
     def stats(self) -> dict[str, float]:
-        """`rows`, `bytes` and the index's `load`; and ids `admitted`, `refused`, `expired` and `evicted` so far."""
+        """`rows`, `bytes`, the index's `load`, and ids `admitted`, `refused`, `expired` and `evicted`."""
         return self.rows.store.stats([self._key])[self._key]
 
     def assign(self, ids: Any, vectors: Any) -> None:
-        """Set the rows of `ids`, of any shape, to `vectors` of shape [..., dim]. No filter applies; a cap does."""
+        """Set the rows of `ids` to `vectors`, of shape [..., dim]. No filter applies; a cap does."""
         ids, vectors = as_ids(ids), torch.as_tensor(vectors, dtype=torch.float32).numpy(force=True)
         if vectors.shape != (*ids.shape, self.config.dim):
             raise InputError(

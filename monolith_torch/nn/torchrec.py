@@ -46,7 +46,7 @@ class _TorchRecTables(DynamicEmbeddingCollection):
 
 
 class EmbeddingBagCollection(_TorchRecTables):
-    """Pools each feature of a `KeyedJaggedTensor`, and returns a `KeyedTensor` of [batch, sum of dimensions]."""
+    """Pools each feature of a `KeyedJaggedTensor` into a `KeyedTensor` of [batch, sum of dimensions]."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What all row optimizers share: a step turns the gradients of row parameters into one push for each store."""
+"""What all row optimizers share: a step turns the gradients of rows into one push for each store."""
 
 import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -89,5 +89,6 @@ def _check_finite(touched: Touched, update: Update) -> None:
     if bad.any():
         id_ = batch.ids[np.isfinite(update.gradients).all(axis=1).argmin()]
         raise FloatingPointError(
-            f"the gradient of id {id_} in table {batch.tables[bad.argmax()]!r} is not finite; no row was changed"
+            f"the gradient of id {id_} in table {batch.tables[bad.argmax()]!r} is not finite; "
+            "no row was changed"
         )

@@ -52,7 +52,7 @@ def decode(parts: Sequence[np.ndarray]) -> Any:
         if "array" in value:
             # Numba compiles a kernel anew for an array that is read-only or not aligned.
             array = parts[value["array"]].view(value["dtype"]).reshape(value["shape"])
-            return np.require(array, requirements="AW")
+            return np.require(array, requirements=["A", "W"])
         if "record" in value:
             return _RECORDS[value["record"]](**{name: rich(item) for name, item in value["fields"].items()})
         return {key: rich(item) for key, item in value["mapping"].items()}

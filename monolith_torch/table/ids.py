@@ -17,7 +17,7 @@ def as_ids(ids: Any) -> np.ndarray:
         ids = _from_python(ids)
     if ids.dtype.kind not in "iu":
         raise _not_integers(ids.dtype)
-    return np.require(ids.view(np.int64) if ids.dtype == np.uint64 else ids, np.int64, "CW")
+    return np.require(ids.view(np.int64) if ids.dtype == np.uint64 else ids, np.int64, ["C", "W"])
 
 
 def _from_python(ids: Any) -> np.ndarray:

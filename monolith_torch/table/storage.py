@@ -77,15 +77,19 @@ class Storage:
         if len(self) + incoming > self.header["room"]:
             self._set_room((len(self) + incoming) * 5 // 4)
 
+    def state_sizes(self, rules: Sequence[int]) -> list[int]:
+        """The floats of optimizer state that each segment of a row has under these rules."""
+        return [
+            updates.STATE_SIZES[rule][0] * segment.dim + updates.STATE_SIZES[rule][1]
+            for rule, segment in zip(rules, self.config.segments, strict=True)
+        ]
+
     def set_rules(self, rules: Sequence[int]) -> None:
         """Lay the state out for these rules. A segment whose rule stays keeps its state."""
         old_rules, old_starts = self.rules, self.header["state_starts"].tolist()
         if tuple(rules) == old_rules:
             return
-        sizes = [
-            updates.STATE_SIZES[rule][0] * segment.dim + updates.STATE_SIZES[rule][1]
-            for rule, segment in zip(rules, self.config.segments, strict=True)
-        ]
+        sizes = self.state_sizes(rules)
         old_state, starts = self.state, np.cumsum([0, *sizes])
         self._state = Region()
         self.header["rules"][: len(sizes)], self.header["state_starts"][: len(sizes)] = rules, starts[:-1]

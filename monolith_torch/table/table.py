@@ -7,7 +7,8 @@ import numpy as np
 
 from monolith_torch.errors import InputError
 from monolith_torch.kernels import rows
-from monolith_torch.kernels.layout import COUNT_BITS, ID, MAX_COUNT, NO_CLOCK, SEEN, USAGE
+from monolith_torch.kernels.layout import COUNT_BITS, ID, MAX_COUNT, META_COLUMNS, NO_CLOCK, SEEN, USAGE
+from monolith_torch.kernels.updates import STATE_SIZES
 from monolith_torch.table.change import Change, Progress, Shard
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.eviction import EvictionQueue
@@ -112,11 +113,7 @@ class Table(Storage):
 
     def apply(self, change: Change) -> None:
         """Take in rows as they were exported. The cap is left to the next sweep or push."""
-        if change.weights.shape[1] != self.config.dim or len(change.rules or self.rules) != len(self.rules):
-            raise InputError(
-                f"table {change.table!r}: stored rows of dimension {change.weights.shape[1]} do not fit "
-                f"this table's segments, of dimensions {[segment.dim for segment in self.config.segments]}"
-            )
+        self._check_fit(change)
         if change.replaces is not None:
             ids = self.meta[:, ID].copy()
             self.journal.note_everything()
@@ -168,6 +165,24 @@ class Table(Storage):
                 "Table %r: evicting %d stored rows over the cap.", stored[0].table, len(self) - self.cap
             )
             self.keep_cap(new_from=len(self))
+
+    def _check_fit(self, change: Change) -> None:
+        rules, count = self.rules if change.rules is None else change.rules, change.ids.size
+        dims = [segment.dim for segment in self.config.segments]
+        misfit = f"table {change.table!r} has segments of dimensions {dims}, which do not fit the stored"
+        if len(rules) != len(dims) or not set(rules) <= STATE_SIZES.keys():
+            raise InputError(f"{misfit} optimizer rules {list(rules)}")
+        shapes = {
+            "ids": (count,),
+            "removed": (change.removed.size,),
+            "weights": (count, self.config.dim),
+            "state": (count, sum(self.state_sizes(rules))),
+            "history": (count, META_COLUMNS - SEEN),
+        }
+        for part, shape in shapes.items():
+            array = getattr(change, part)
+            if array is not None and array.shape != shape:
+                raise InputError(f"{misfit} {part} of shape {list(array.shape)}: expected {list(shape)}")
 
     def _claim(self, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
         self.reserve(len(ids))
