@@ -1,0 +1,10 @@
+"""Ranking models on any `Features`. Each turns a `Batch` into logits, one for each label."""
+
+from monolith_torch.models.base import Model
+from monolith_torch.models.dcn import DCNv2
+from monolith_torch.models.deepfm import DeepFM
+from monolith_torch.models.dlrm import DLRM
+from monolith_torch.models.linear import LogisticRegression, WideAndDeep
+from monolith_torch.models.multi_tower import MultiTower
+
+__all__ = ["DLRM", "DCNv2", "DeepFM", "LogisticRegression", "Model", "MultiTower", "WideAndDeep"]

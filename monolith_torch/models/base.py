@@ -1,0 +1,121 @@
+"""What the built-in models share: a table for each id feature, and the way from a batch to its vectors."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import nn
+
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features
+from monolith_torch.features.batch import Batch
+from monolith_torch.models.layers import Standardize
+from monolith_torch.nn.collection import DynamicEmbeddingCollection, Embeddings
+from monolith_torch.nn.statistics import RunningStatistics
+from monolith_torch.table.config import Segment, TableConfig
+
+TableOptions = Mapping[str, Any] | None
+
+_SET_BY_THE_MODEL = ("name", "dim", "features", "segments")
+_OPTIONS = [field.name for field in dataclasses.fields(TableConfig) if field.name not in _SET_BY_THE_MODEL]
+
+
+class Model(nn.Module):
+    """A base for ranking models. A subclass calls `embed` in its `forward(batch)`, and returns logits.
+
+    Args:
+        features: There is a table for each id feature and each statistic, named after it.
+        dim: The length of each id's vector, or 0 for none.
+        linear: Whether each id also has a first-order weight for each label.
+        table: Options of `TableConfig` for all tables, and under "per_feature" for single ones:
+            `{"min_count": 2, "per_feature": {"user_id": {"max_rows": 1_000_000}}}`.
+        without_vectors: Features that have first-order weights alone.
+
+    The arguments of a subclass's constructor are remembered, so that `mt.load` can build it again.
+    """
+
+    linear_optimizer: ClassVar[Mapping[str, Any] | None] = None  # where the vectors' does not suit
+    arguments: dict[str, Any] | None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        model = super().__new__(cls)
+        model.arguments = _named_arguments(cls, args, kwargs)
+        return model
+
+    def __init__(
+        self,
+        features: Features,
+        dim: int = 16,
+        *,
+        linear: bool = False,
+        table: TableOptions = None,
+        without_vectors: Sequence[str] = (),
+    ) -> None:
+        super().__init__()
+        if not isinstance(features, Features):
+            raise InputError(
+                f"a model takes features, such as `data.features`, not {type(features).__name__}"
+            )
+        if not features.ids or not features.labels:
+            raise InputError(f"{type(self).__name__} needs at least one id feature and one label")
+        names = [*features.id_names, *(statistic.name for statistic in features.statistics)]
+        options = _options_by_feature(table or {}, names)
+        first_order = [Segment("linear", len(features.labels), init="zeros")] if linear else []
+
+        def config(name: str) -> TableConfig:
+            own = options(name)
+            init = {key: own.pop(key) for key in ("init", "init_scale") if key in own}
+            has_vector = not linear or (dim and name not in without_vectors)
+            vector = [Segment("vector", dim, **init)] if has_vector else []
+            return TableConfig(name, segments=vector + first_order, **own)
+
+        self.features = features
+        self.vector_count = len(set(names) - set(without_vectors))
+        self.tables = DynamicEmbeddingCollection([config(name) for name in names])
+        self.statistics = RunningStatistics(features, options) if features.statistics else None
+        self.standardize = Standardize(len(features.numbers))
+
+    def embed(self, batch: Batch) -> tuple[Embeddings, torch.Tensor]:
+        """The rows of each feature, and the standardized numbers as [batch, numbers].
+
+        `.stack("vector")` of the rows is [batch, vector_count, dim], and `.stack("linear")` is
+        [batch, features, labels].
+        """
+        ids = batch.ids if self.statistics is None else batch.ids | self.statistics(batch)
+        return self.tables(ids), self.standardize(batch.numbers)
+
+
+def _options_by_feature(table: Mapping[str, Any], names: Sequence[str]) -> Callable[[str], dict[str, Any]]:
+    shared = dict(table)
+    per_feature = shared.pop("per_feature", None) or {}
+    for name in per_feature.keys() - set(names):
+        raise InputError(f"table.per_feature names {name!r}, and the features are {', '.join(names)}")
+    for options in (shared, *per_feature.values()):
+        if not isinstance(options, Mapping):
+            raise InputError(
+                f"table.per_feature holds a mapping of options for each feature, not {options!r}"
+            )
+        for key in options.keys() - set(_OPTIONS):
+            raise InputError(f"a table has no option {key!r}; there are {', '.join(_OPTIONS)}")
+    return lambda name: {**shared, **per_feature.get(name, {})}
+
+
+def _named_arguments(
+    cls: type[Model], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """All arguments but the features, by name. Defaults count too, since a later version may change them."""
+    signature = inspect.signature(cls.__init__)
+    try:
+        bound = signature.bind(None, *args, **kwargs)
+    except TypeError:
+        return None  # a copy is being made, or the constructor is about to name the mistake
+    bound.apply_defaults()
+    named = dict(list(bound.arguments.items())[2:])
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            named |= named.pop(name, {})
+        elif parameter.kind is parameter.VAR_POSITIONAL:
+            return None
+    return named

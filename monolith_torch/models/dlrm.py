@@ -1,0 +1,43 @@
+"""DLRM (Naumov et al., 2019)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from monolith_torch.features import Features
+from monolith_torch.features.batch import Batch
+from monolith_torch.models.base import Model, TableOptions
+from monolith_torch.models.layers import perceptron
+
+
+class DLRM(Model):
+    """A perceptron turns the numbers into one more vector; another reads the dot products of all pairs.
+
+    Where there are no numbers, that vector is a learned constant.
+    """
+
+    pairs: torch.Tensor
+
+    def __init__(
+        self,
+        features: Features,
+        dim: int = 16,
+        *,
+        bottom: Sequence[int] = (64,),
+        hidden: Sequence[int] = (64, 32),
+        table: TableOptions = None,
+    ) -> None:
+        super().__init__(features, dim, table=table)
+        count = self.vector_count + 1
+        self.bottom = perceptron(max(len(features.numbers), 1), [*bottom, dim])
+        first, second = torch.triu_indices(count, count, offset=1)
+        self.register_buffer("pairs", first * count + second, persistent=False)
+        self.top = perceptron(dim + len(self.pairs), hidden, len(features.labels))
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        rows, numbers = self.embed(batch)
+        dense = self.bottom(numbers if numbers.shape[1] else nn.functional.pad(numbers, (0, 1), value=1.0))
+        vectors = torch.cat([dense[:, None], rows.stack("vector")], dim=1)
+        products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
+        return self.top(torch.cat([dense, products], dim=1))

@@ -1,0 +1,34 @@
+"""One model for several labels, such as click and purchase."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from monolith_torch.features import Features
+from monolith_torch.features.batch import Batch
+from monolith_torch.models.base import Model, TableOptions
+from monolith_torch.models.layers import perceptron
+
+
+class MultiTower(Model):
+    """The labels share the vectors and the `hidden` layers. Above those, each has a `tower` of its own."""
+
+    def __init__(
+        self,
+        features: Features,
+        dim: int = 16,
+        *,
+        hidden: Sequence[int] = (64,),
+        tower: Sequence[int] = (32,),
+        table: TableOptions = None,
+    ) -> None:
+        super().__init__(features, dim, table=table)
+        width = self.vector_count * dim + len(features.numbers)
+        self.shared = perceptron(width, hidden)
+        self.towers = nn.ModuleList(perceptron([width, *hidden][-1], tower, 1) for _ in features.labels)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        rows, numbers = self.embed(batch)
+        shared = self.shared(torch.cat([rows.stack("vector").flatten(1), numbers], dim=1))
+        return torch.cat([tower(shared) for tower in self.towers], dim=1)

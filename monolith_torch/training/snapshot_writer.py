@@ -1,0 +1,109 @@
+"""Taking snapshots: a short pause while rows go to the local disk, and the upload behind training."""
+
+import logging
+import secrets
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from monolith_torch.errors import CorruptFileError
+from monolith_torch.files import locate
+from monolith_torch.table.archive import write_file
+from monolith_torch.table.store import Store
+from monolith_torch.training.manifests import list_folder, list_manifests, number_of, write_manifest
+from monolith_torch.training.snapshots import FORMAT, Snapshot, manifest_of, snapshot_folder
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_CHAIN = 8  # a full snapshot and seven increments
+
+
+class SnapshotWriter:
+    """Writes one snapshot at a time. The first is full, and so is the one after a failure."""
+
+    def __init__(self, store: Store, run_dir: str, keep: int) -> None:
+        self._store, self._folder, self._keep = store, snapshot_folder(run_dir), keep
+        self._number = max(map(number_of, list_manifests(self._folder)), default=0)
+        self._previous: Snapshot | None = None
+        self._chain = 0
+        self._uploader = ThreadPoolExecutor(1, thread_name_prefix="snapshots")
+        self._upload: Future[None] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._upload is not None and not self._upload.done()
+
+    def begin(self, parts: Mapping[str, bytes], summary: Mapping[str, Any]) -> None:
+        """Return once training may go on. A failure is logged, and `finish` raises it."""
+        with suppress(Exception):
+            self.finish()
+        base, self._previous = (self._previous if self._chain < _LONGEST_CHAIN else None), None
+        self._number += 1
+        # The random part keeps clear of whatever a killed run left under this number.
+        stem, started = f"{self._number:010}-{secrets.token_hex(3)}", time.perf_counter()
+        try:
+            self._store.stage(self._folder, stem, base is None, None)
+        except OSError as error:
+            self._upload = Future()
+            self._upload.set_exception(self._failed(stem, error))
+            return
+        summary = {**summary, "full": base is None, "pause_seconds": round(time.perf_counter() - started, 4)}
+        self._upload = self._uploader.submit(self._commit, stem, base, parts, summary)
+
+    def finish(self) -> None:
+        """Wait until the last snapshot is committed."""
+        upload, self._upload = self._upload, None
+        if upload is not None:
+            upload.result()
+
+    def close(self) -> None:
+        self._store.forget(self._folder)
+        self._uploader.shutdown()
+
+    def _commit(
+        self, stem: str, base: Snapshot | None, parts: Mapping[str, bytes], summary: Mapping[str, Any]
+    ) -> None:
+        folder = self._folder
+        try:
+            rows = [*(base.rows if base else ()), *self._store.upload(folder, folder)]
+            files = {part: write_file(folder, f"{stem}.{part}.safetensors", parts[part]) for part in parts}
+            name = write_manifest(folder, number_of(stem), FORMAT, manifest_of(rows, files, summary))
+        except Exception as error:
+            raise self._failed(stem, error) from None
+        self._previous = Snapshot(folder, name, rows, files, summary)
+        self._chain = self._chain + 1 if base else 1
+        kind = "Full" if summary["full"] else "Incremental"
+        message = "%s snapshot of step %d saved; training paused for %.3f s."
+        logger.info(message, kind, summary["step"], summary["pause_seconds"])
+        try:
+            self._prune(self._previous)
+        except OSError as error:
+            logger.warning("Old snapshots in %s could not be removed: %s", folder, error)
+
+    def _failed(self, stem: str, error: Exception) -> Exception:
+        logger.error("A snapshot to %s failed, and the earlier ones stand: %s", self._folder, error)
+        with suppress(OSError):
+            self._remove([name for name in list_folder(self._folder) if name.startswith(stem)])
+        return error
+
+    def _prune(self, newest: Snapshot) -> None:
+        """Keep the last few, and one that shares no file with the newest: any one file may then be lost."""
+        kept: list[Snapshot] = []
+        for name in reversed(list_manifests(self._folder)):
+            with suppress(CorruptFileError):
+                snapshot = Snapshot.named(self._folder, name)
+                has_spare = any(other.rows[0] != newest.rows[0] for other in kept)
+                is_spare = self._keep > 1 and not has_spare and snapshot.rows[0] != newest.rows[0]
+                if len(kept) < self._keep or is_spare:
+                    kept.append(snapshot)
+        needed = {name for snapshot in kept for name in (snapshot.name, *(f.name for f in snapshot.files))}
+        ours = [name for name in list_folder(self._folder) if name[:10].isdigit() and name not in needed]
+        # Manifests go first, so that none ever names a file that is gone.
+        self._remove(sorted(ours, key=lambda name: not name.endswith(".json")))
+
+    def _remove(self, names: list[str]) -> None:
+        filesystem, path = locate(self._folder)
+        for name in names:
+            filesystem.rm_file(f"{path}/{name}")
