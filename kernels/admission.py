@@ -56,7 +56,7 @@ def _age(table: Any) -> None:
 
 @subroutine
 def _count(table: Any, id_: int, occurrences: int) -> int:
-    """Add to an id's count and return it. It stops at the threshold."""
+    """Add to an id's count, up to the threshold. Return how many occurrences reach that."""
     sketch, full = _sketch(table), (1 << table.sketch_bits) - 1
     before = full
     for depth in range(_DEPTH):
@@ -70,7 +70,7 @@ def _count(table: Any, id_: int, occurrences: int) -> int:
     table.sketch_additions += before == 0 or (after == table.min_count and before < after)
     if table.sketch_additions * COUNTERS_PER_ADDITION * table.sketch_bits >= 64 * len(sketch):
         _age(table)
-    return after
+    return min(before + occurrences - table.min_count + 1, occurrences)
 
 
 @inlined
@@ -84,9 +84,8 @@ def forget_count(table: Any, id_: int) -> None:
 @inlined
 def admits(table: Any, id_: int, occurrences: int) -> bool:
     """Count the occurrences of an id that has no row, and say whether it gets one now."""
-    if table.min_count > 1 and _count(table, id_, occurrences) < table.min_count:
-        return False
-    if table.admit_probability == 1.0:
-        return True
-    chance = 1.0 - (1.0 - table.admit_probability) ** occurrences
+    lots = _count(table, id_, occurrences) if table.min_count > 1 else occurrences
+    if lots <= 0 or table.admit_probability == 1.0:
+        return lots > 0
+    chance = 1.0 - (1.0 - table.admit_probability) ** lots
     return to_unit(combine(combine(table.seed, table.step), id_)) < chance

@@ -41,12 +41,24 @@ class Embeddings(Mapping[str, torch.Tensor]):
         return f"Embeddings({', '.join(f'{name}: {list(vectors.shape)}' for name, vectors in self.items())})"
 
     def stack(self, segment: str | None = None) -> torch.Tensor:
-        """All features as [batch, features, dim], or one segment of them. Alike tables need no copy."""
-        only = self._embedded[0]
-        if len(self._embedded) == 1 and only.lookup.side_by_side:
-            return _select(only, segment)
-        parts = [_split(each, _select(each, segment)) for each in self._embedded]
-        return torch.stack([parts[block][place] for block, place in self._places.values()], dim=-2)
+        """All features as [batch, features, dim], or one segment of those that have it.
+
+        Where their tables are alike, nothing is copied.
+        """
+        chosen = {
+            block: vectors
+            for block, each in enumerate(self._embedded)
+            if (vectors := _select(each, segment)) is not None
+        }
+        if not chosen:
+            raise InputError(f"no table has a segment {segment!r}")
+        first = next(iter(chosen))
+        if len(chosen) == 1 and self._embedded[first].lookup.side_by_side:
+            return chosen[first]
+        parts = {block: _split(self._embedded[block], vectors) for block, vectors in chosen.items()}
+        return torch.stack(
+            [parts[block][place] for block, place in self._places.values() if block in parts], dim=-2
+        )
 
     def concat(self) -> torch.Tensor:
         """All features as [batch, sum of their dimensions]."""
@@ -56,18 +68,16 @@ class Embeddings(Mapping[str, torch.Tensor]):
 
     @cached_property
     def _by_feature(self) -> list[Sequence[torch.Tensor]]:
-        return [_split(each, _select(each, None)) for each in self._embedded]
+        return [_split(each, each.whole_rows()) for each in self._embedded]
 
 
-def _select(embedded: Embedded, segment: str | None) -> torch.Tensor:
+def _select(embedded: Embedded, segment: str | None) -> torch.Tensor | None:
     if segment is None:
-        return (
-            embedded.vectors[0] if len(embedded.vectors) == 1 else torch.cat(list(embedded.vectors), dim=-1)
-        )
+        return embedded.whole_rows()
     for parameter, vectors in zip(embedded.block.parameters, embedded.vectors, strict=True):
         if parameter.segment == segment:
             return vectors
-    raise InputError(f"table {embedded.block.configs[0].name!r} has no segment {segment!r}")
+    return None
 
 
 def _split(embedded: Embedded, vectors: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -8,6 +8,7 @@ from torch import nn
 from monolith_torch.errors import InputError
 from monolith_torch.features.bags import Bags
 from monolith_torch.nn.lookup import Lookup
+from monolith_torch.nn.packing import check_bags
 from monolith_torch.nn.rows import Rows
 from monolith_torch.nn.table_view import TableAccess, describe
 from monolith_torch.table.config import TableConfig
@@ -47,8 +48,7 @@ class _OneTable(TableAccess, nn.Module):
     def _embed(self, ids: Any) -> tuple[torch.Tensor, Lookup]:
         init_rows = (lambda _, ids: self.init_rows(ids)) if self._overrides("init_rows") else None
         (embedded,) = self.rows({self.config.features[0]: ids}, init_rows)
-        vectors = embedded.vectors[0] if len(embedded.vectors) == 1 else torch.cat(embedded.vectors, dim=-1)
-        return vectors.squeeze(-2), embedded.lookup
+        return embedded.whole_rows().squeeze(-2), embedded.lookup
 
 
 class DynamicEmbedding(_OneTable):
@@ -90,6 +90,7 @@ class DynamicEmbeddingBag(_OneTable):
         if self.mode != "max" and not self._overrides("lookup"):
             return self._embed(bags)[0]
         # Pooling is fused with the lookup above. Here each id's own vector is needed first.
+        check_bags(as_ids(bags.ids), as_ids(bags.offsets))
         vectors = self.lookup(bags.ids)[0]
         positions = torch.arange(1, len(vectors) + 1)
         if self.config.padding_idx is not None:
@@ -113,7 +114,7 @@ class DynamicEmbeddingBag(_OneTable):
             )
         if ids.ndim == 2 and offsets is None:
             ends = torch.arange(len(ids) + 1) * ids.shape[1]
-        elif ids.ndim == 1 and offsets is not None:
+        elif ids.ndim == 1 and offsets is not None and offsets.ndim == 1:
             ends = torch.from_numpy(as_ids(offsets))
             ends = ends if self.include_last_offset else torch.cat([ends, torch.tensor([len(ids)])])
         else:

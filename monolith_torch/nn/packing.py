@@ -60,20 +60,18 @@ def pack(inputs: Sequence[Any], names: Sequence[str], configs: Sequence[TableCon
         return Packed(ids, ONE_ID_EACH, starts, None, shapes)
     ends = [feature.bag_offsets()[1:] + start for feature, start in zip(features, starts, strict=False)]
     feature_bags = np.cumsum([0, *map(len, ends)])
-    return _checked(
-        Packed(ids, np.concatenate([[0], *ends]), feature_bags, _weights(features), shapes), names
-    )
+    return Packed(ids, np.concatenate([[0], *ends]), feature_bags, _weights(features), shapes)
 
 
 def pack_jagged(jagged: Any, names: Sequence[str], weighted: bool) -> Packed:
     """Pack a KeyedJaggedTensor whose keys are exactly `names`: it is laid out in this way already."""
     size, weights = jagged.stride(), jagged.weights_or_none() if weighted else None
     ids, offsets = as_ids(jagged.values()), as_ids(jagged.offsets())
-    if len(offsets) != len(names) * size + 1 or offsets[0] != 0 or offsets[-1] != len(ids):
-        raise InputError("the lengths of a KeyedJaggedTensor must add up to its number of values")
-    return _checked(
-        Packed(ids, offsets, np.arange(len(names) + 1) * size, weights, [(size,)] * len(names)), names
-    )
+    check_bags(ids, offsets)
+    if len(offsets) != len(names) * size + 1:
+        raise InputError("a KeyedJaggedTensor must have as many bags for each of its keys")
+    # Backward reads the offsets again, and the caller may have reused them by then.
+    return Packed(ids, offsets.copy(), np.arange(len(names) + 1) * size, weights, [(size,)] * len(names))
 
 
 def unpack_jagged(jagged: Any, weighted: bool) -> Mapping[str, Bags]:
@@ -81,6 +79,13 @@ def unpack_jagged(jagged: Any, weighted: bool) -> Mapping[str, Bags]:
         name: Bags(part.values(), part.offsets(), part.weights_or_none() if weighted else None)
         for name, part in jagged.to_dict().items()
     }
+
+
+def check_bags(ids: np.ndarray, offsets: np.ndarray) -> None:
+    if ids.ndim != 1 or offsets.ndim != 1 or not len(offsets) or offsets[0] != 0 or offsets[-1] != len(ids):
+        raise InputError("the offsets of bags must run from 0 to their number of ids")
+    if (offsets[1:] < offsets[:-1]).any():
+        raise InputError("the offsets of bags must not fall")
 
 
 def _alike_id_tensors(inputs: Sequence[Any]) -> bool:
@@ -95,14 +100,7 @@ def _read(value: Any, name: str) -> _Feature:
             ids = as_ids(value)
             return _Feature(ids.reshape(-1), None, None, ids.shape)
         ids, offsets = as_ids(value.ids), as_ids(value.offsets)
-        if (
-            ids.ndim != 1
-            or offsets.ndim != 1
-            or not len(offsets)
-            or offsets[0] != 0
-            or offsets[-1] != len(ids)
-        ):
-            raise InputError("the offsets of bags must run from 0 to their number of ids")
+        check_bags(ids, offsets)
         if value.weights is not None and value.weights.shape != ids.shape:
             raise InputError(f"{len(ids)} ids cannot have weights of shape {list(value.weights.shape)}")
         return _Feature(ids, offsets, value.weights, (len(offsets) - 1,))
@@ -132,11 +130,3 @@ def _weights(features: Sequence[_Feature]) -> torch.Tensor | None:
     if given is None:
         return None
     return torch.cat([given.new_ones(len(f.ids)) if f.weights is None else f.weights for f in features])
-
-
-def _checked(packed: Packed, names: Sequence[str]) -> Packed:
-    falls = packed.bag_offsets[1:] < packed.bag_offsets[:-1]
-    if falls.any():
-        feature = int(packed.feature_bags.searchsorted(falls.argmax(), side="right")) - 1
-        raise InputError(f"feature {names[feature]!r}: the offsets of bags must not fall")
-    return packed

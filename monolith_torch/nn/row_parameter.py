@@ -1,7 +1,7 @@
 """How PyTorch gets to see the gradients of rows that it does not hold."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,8 @@ class Touched:
     counts: np.ndarray
     missed: np.ndarray
     first_values: np.ndarray | None
+    # A token for each lookup in `counts`, so that a second backward pass through one does not count again.
+    lookups: set[object] = field(default_factory=lambda: {object()})
 
 
 class RowParameter(nn.Parameter):
@@ -50,9 +52,11 @@ class RowParameter(nn.Parameter):
     _grad_version: int
 
     def __new__(cls, segment: str, number: int, dim: int, group: str, trained: bool = True) -> "RowParameter":
-        parameter = torch.Tensor._make_subclass(cls, _ZERO.expand(0, dim), trained)
+        parameter = torch.Tensor._make_subclass(cls, _ZERO.expand(0, dim), True)
+        parameter.register_hook(_refuse_direct_gradient)
         parameter.segment, parameter.segment_number, parameter.group = segment, number, group
         parameter.touched = None
+        parameter.requires_grad_(trained)
         return parameter
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -66,6 +70,9 @@ class RowParameter(nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RowParameter":
         return RowParameter(*self.__reduce_ex__(None)[1])
+
+    def detach(self) -> torch.Tensor:
+        return torch.zeros(self.shape)  # DDP writes to what this returns, and a stride of zero forbids that
 
     def pending(self) -> Touched | None:
         """The ids of the gradient, unless that has been cleared, in either of `zero_grad`'s two ways."""
@@ -107,17 +114,26 @@ def _unite(earlier: Touched, later: Touched) -> tuple[Touched, torch.Tensor]:
     places = np.empty(len(ids), np.int64)
     places[by_table] = inverse + batch.offsets[numbers[by_table]]
 
-    union = Touched(
-        later.binding, batch, np.zeros(len(batch.ids), np.int32), np.zeros(len(batch.ids), bool), None
-    )
-    for part, own in ((later, places[len(earlier.counts) :]), (earlier, places[: len(earlier.counts)])):
-        union.counts[own] += part.counts
+    counts, missed = np.zeros(len(batch.ids), np.int32), np.zeros(len(batch.ids), bool)
+    union = Touched(later.binding, batch, counts, missed, None, earlier.lookups | later.lookups)
+    of_earlier, of_later = np.split(places, [len(earlier.counts)])
+    for part, own in ((later, of_later), (earlier, of_earlier)):
+        if own is not of_later or not later.lookups <= earlier.lookups:
+            union.counts[own] += part.counts
         union.missed[own] |= part.missed
         if part.first_values is not None:
             if union.first_values is None:
                 union.first_values = np.zeros((len(batch.ids), part.first_values.shape[1]), np.float32)
             union.first_values[own[part.missed]] = part.first_values[part.missed]
     return union, torch.from_numpy(places)
+
+
+def _refuse_direct_gradient(gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        raise InputError(
+            "a loss on model.parameters() cannot reach the rows of a dynamic table. Use "
+            "mt.dense_parameters(model) in the loss, and weight_decay in the optimizer from mt.optim"
+        )
 
 
 def _refuse_stock_optimizers(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -27,6 +27,9 @@ class Embedded:
     lookup: Lookup
     vectors: Sequence[torch.Tensor]
 
+    def whole_rows(self) -> torch.Tensor:
+        return self.vectors[0] if len(self.vectors) == 1 else torch.cat(list(self.vectors), dim=-1)
+
 
 class Rows(nn.Module):
     """A child module, so that its owner's own parameters are saved and moved as usual and these are not."""

@@ -8,6 +8,7 @@ import torch
 
 from monolith_torch.errors import InputError
 from monolith_torch.table.change import Change, Progress, Shard
+from monolith_torch.table.ids import as_ids
 
 _BY_ROW = ("ids", "weights", "state", "history")
 _TOTALS = ("admitted", "refused", "expired", "evicted")
@@ -33,13 +34,13 @@ def to_tensors(records: Iterable[Change | Progress]) -> dict[str, torch.Tensor]:
 
 def from_tensors(table: str, tensors: Mapping[str, Any]) -> list[Change | Progress]:
     arrays = {
-        part: (tensor.float() if part in ("weights", "state") else tensor.long())
-        .contiguous()
-        .numpy(force=True)
+        part: tensor.float().numpy(force=True) if part in ("weights", "state") else as_ids(tensor)
         for part, tensor in tensors.items()
     }
-    if len({len(arrays[part]) for part in _BY_ROW}) != 1:
-        raise InputError(f"{', '.join(_BY_ROW)} must have as many rows each")
+    if arrays["counters"].shape != (len(_TOTALS) + 3,):
+        raise InputError(f"counters cannot have shape {list(arrays['counters'].shape)}")
+    if not np.diff(np.sort(arrays["ids"].reshape(-1))).all():
+        raise InputError("an id is there twice")
     by_row = {part: arrays[part] for part in _BY_ROW}
     step, admitted, refused, expired, evicted, bits, additions = arrays["counters"].tolist()
     return [

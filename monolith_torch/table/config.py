@@ -1,8 +1,9 @@
 """What a table is: the shape of its rows, and the rules by which it gains and loses them."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
+from numbers import Integral, Real
 
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
@@ -33,6 +34,8 @@ class Segment:
     def __post_init__(self) -> None:
         _check_whole("dim", self.dim, 1, MAX_DIM)
         _check_choice("init", self.init, _INITIALIZERS)
+        if not isinstance(self.init_scale, Real) or not math.isfinite(self.init_scale):
+            raise InputError(f"init_scale={self.init_scale!r} must be a finite number")
 
 
 @record
@@ -105,8 +108,8 @@ class TableConfig:
             raise InputError(f"dim={self.dim} is not the sum of its segments' dimensions")
         if not len(self.segments) == len({segment.name for segment in self.segments}) <= MAX_SEGMENTS:
             raise InputError(f"a row has at most {MAX_SEGMENTS} segments, each with a name of its own")
-        if not 0 < self.admit_probability <= 1:
-            raise InputError(f"admit_probability={self.admit_probability} must be above 0 and at most 1")
+        if not isinstance(self.admit_probability, Real) or not 0 < float(self.admit_probability) <= 1:
+            raise InputError(f"admit_probability={self.admit_probability!r} must be above 0 and at most 1")
         _check_whole("seed", self.seed, -(2**63), 2**64 - 1)
         _check_whole("min_count", self.min_count, 1, 2**32 - 1)
         _check_whole("sketch_bytes", self.sketch_bytes, 64, 2**36)

@@ -45,6 +45,7 @@ class Table(Storage):
 
     def assign(self, ids: np.ndarray, weights: np.ndarray, clock: int) -> None:
         """Set weights, past the admission filter. It counts as a use of the rows."""
+        self._check_fit(Change(self.config.name, ids, weights))
         before = len(self)
         numbers = self._claim(ids, weights)
         self.header["step"] += 1
@@ -169,7 +170,7 @@ class Table(Storage):
     def _check_fit(self, change: Change) -> None:
         rules, count = self.rules if change.rules is None else change.rules, change.ids.size
         dims = [segment.dim for segment in self.config.segments]
-        misfit = f"table {change.table!r} has segments of dimensions {dims}, which do not fit the stored"
+        misfit = f"table {change.table!r} has segments of dimensions {dims}, which do not fit the given"
         if len(rules) != len(dims) or not set(rules) <= STATE_SIZES.keys():
             raise InputError(f"{misfit} optimizer rules {list(rules)}")
         shapes = {

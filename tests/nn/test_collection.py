@@ -1,0 +1,155 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import monolith_torch as mt
+from monolith_torch.nn.model_tables import attach, store_of, without_rows
+from monolith_torch.table.local_store import LocalStore
+from tests.nn.twins import RAW, assert_same_state, loss_of, numbers, step, trained
+
+SEGMENTS = [mt.Segment("weight", 1, init="zeros"), mt.Segment("vector", 18)]
+
+
+@pytest.mark.parametrize("other_dim", [4, 6])
+@pytest.mark.parametrize("shape", [(3,), (3, 2)])
+def test_features_that_share_tables_match_torch(other_dim, shape):
+    tables = mt.DynamicEmbeddingCollection(
+        [
+            mt.TableConfig("item", 4, ["shown", "bought"], mode="mean"),
+            mt.TableConfig("user", other_dim),
+            mt.TableConfig("context", 4, ["shown"]),
+        ]
+    )
+    twins = {name: tables.init_rows(name, RAW).requires_grad_() for name in tables}
+    optimizers = mt.optim.Combined(
+        mt.optim.SGD(tables.parameters(), lr=0.1), torch.optim.SGD(twins.values(), lr=0.1)
+    )
+    for seed in range(3):
+        shown, user, bought = numbers(*shape, seed=seed), numbers(3, seed=9), numbers(5, seed=5)
+        offsets = torch.tensor([0, 2, 2, 5])
+        vectors = tables(
+            {"user": RAW[user], "shown": RAW[shown], "bought": mt.Bags(RAW[bought], offsets), "x": 1}
+        )
+        expected = {
+            "shown@item": twins["item"][shown],
+            "bought": torch.nn.functional.embedding_bag(bought, twins["item"], offsets[:-1]),
+            "user": twins["user"][user],
+            "shown@context": twins["context"][shown],
+        }
+        assert list(vectors) == list(expected)
+        assert_close(dict(vectors), expected)
+        step(optimizers, sum(map(loss_of, [*vectors.values(), *expected.values()])))
+    if shape == (3,):
+        assert torch.equal(vectors.concat(), torch.cat(list(vectors.values()), dim=1))
+    assert tables.stats()["user"]["rows"] == len(tables["user"]) == len(user.unique())
+
+
+@pytest.mark.parametrize("group", ["default", "other"])
+def test_stack_gives_features_side_by_side(group):
+    configs = [
+        mt.TableConfig(name, segments=SEGMENTS, group=g)
+        for name, g in zip("abc", ["default", group, "default"], strict=True)
+    ]
+    tables, ids = mt.DynamicEmbeddingCollection(configs), RAW[numbers(3, 5)]
+    vectors = tables(dict(zip("abc", ids, strict=True)))
+    expected = torch.stack([tables.init_rows(name, own) for name, own in zip("abc", ids, strict=True)], dim=1)
+    assert torch.equal(vectors.stack(), expected)
+    assert torch.equal(vectors.stack("vector"), expected[..., 1:])
+    assert torch.equal(vectors.concat(), expected.flatten(1))
+    with pytest.raises(mt.InputError, match="segment 'bias'"):
+        vectors.stack("bias")
+
+
+def test_stack_passes_over_tables_without_the_segment():
+    configs = [mt.TableConfig("cross", segments=SEGMENTS[:1]), mt.TableConfig("a", segments=SEGMENTS)]
+    vectors = mt.DynamicEmbeddingCollection(configs)({"cross": RAW, "a": RAW})
+    assert torch.equal(vectors.stack("vector"), vectors["a"][:, None, 1:])
+    assert vectors.stack("weight").shape == (len(RAW), 2, 1)
+
+
+@pytest.mark.parametrize("combined", [False, True])
+def test_each_segment_can_have_its_own_optimizer(combined):
+    tables = mt.DynamicEmbeddingCollection([mt.TableConfig("a", segments=SEGMENTS)])
+    weight, vector = (
+        part.clone().requires_grad_() for part in tables.init_rows("a", RAW).split([1, 18], dim=1)
+    )
+    optimizers = [
+        mt.optim.Adam(mt.sparse_parameters(tables, segment="weight"), lr=0.1),
+        mt.optim.Adagrad(mt.sparse_parameters(tables, segment="vector"), lr=0.2),
+        torch.optim.Adam([weight], lr=0.1),
+        torch.optim.Adagrad([vector], lr=0.2),
+    ]
+    for _ in range(4):
+        (loss_of(tables({"a": RAW})["a"]) + loss_of(torch.cat([weight, vector], dim=1))).backward()
+        for optimizer in [mt.optim.Combined(*optimizers)] if combined else optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(tables({"a": RAW})["a"], torch.cat([weight, vector], dim=1))
+
+
+def test_the_result_is_the_same_on_any_number_of_threads():
+    def state_after_training(threads):
+        torch.set_num_threads(threads)
+        tables = mt.DynamicEmbeddingCollection([mt.TableConfig(name, 5, min_count=2) for name in "abcdefg"])
+        optimizer = mt.optim.Adagrad(tables.parameters())
+        for ids in torch.randint(9000, (3, 7, 8000), generator=torch.Generator().manual_seed(0)):
+            vectors = tables(dict(zip("abcdefg", ids, strict=True))).stack()
+            step(optimizer, (vectors - 1).square().sum())
+        return tables.state_dict()
+
+    before = torch.get_num_threads()
+    try:
+        assert_close(state_after_training(3), state_after_training(1), rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_vectors_that_are_still_held_are_never_overwritten():
+    table = mt.DynamicEmbedding(64)
+    kept = table(torch.arange(2000))[5:7].detach()
+    for start in range(1, 9):
+        trained(table, torch.arange(2000) + 2000 * start)
+    assert torch.equal(kept, table.init_rows([5, 6]))
+
+
+def test_a_prefetched_lookup_reads_early_and_trains_as_usual():
+    tables, features = mt.DynamicEmbeddingCollection([mt.TableConfig("a", 2, init="zeros")]), {"a": RAW[:1]}
+    with ThreadPoolExecutor(1) as pool:
+        tables._prefetch(features, pool.submit)
+    tables["a"].assign([0], [[5, 5]])
+    step(mt.optim.SGD(tables.parameters(), lr=1), (early := tables(features)["a"]).sum())
+    assert (early.tolist(), tables(features)["a"].tolist()) == ([[0, 0]], [[4, 4]])
+
+
+def test_joining_a_models_tables_keeps_their_rows_apart():
+    model = torch.nn.ModuleDict({name: mt.DynamicEmbedding(2) for name in ("user", "item")})
+    for name in ("left", "right"):
+        model[name] = mt.DynamicEmbeddingCollection(
+            [mt.TableConfig("user", 3), mt.TableConfig(name + "s", 3)]
+        )
+    trained(model["user"])
+    model["left"]["user"].assign([5], torch.ones(1, 3))
+    before = model.state_dict()
+    assert set(store_of(model).configs) == {"user", "item", "left.user", "lefts", "right.user", "rights"}
+    assert_same_state(model, before)
+    with without_rows(model):
+        assert all(key.endswith("clock") for key in model.state_dict())
+    attach(model, LocalStore(), move_rows=False)
+    assert len(trained(model["user"], [1])) == 1
+
+
+def test_mistakes_are_named():
+    tables = mt.DynamicEmbeddingCollection([mt.TableConfig("a", 2)])
+    with pytest.raises(mt.InputError, match="no feature 'a'; it has b"):
+        tables({"b": RAW})
+    with pytest.raises(mt.InputError, match="feature 'a': ids must be integers"):
+        tables({"a": RAW.float()})
+    with pytest.raises(mt.InputError, match="expected a mapping"):
+        tables(RAW)
+    with pytest.raises(mt.InputError, match="vector in default"):
+        mt.sparse_parameters(tables, segment="weight")
+    for configs in ([], [mt.TableConfig("a", 2)] * 2, [mt.TableConfig("a", 2, ["x", "x"])]):
+        with pytest.raises(mt.InputError):
+            mt.DynamicEmbeddingCollection(configs)

@@ -1,0 +1,131 @@
+import copy
+import inspect
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import monolith_torch as mt
+from tests.nn.twins import RAW, assert_same_state, loss_of, numbers, step, trained
+
+DIM = 19  # a full vector and a tail
+
+
+def gradients(seed):
+    """Some distinct row numbers, and a gradient for each."""
+    rows = numbers(12, seed=seed).unique()
+    return rows, torch.randn(len(rows), DIM, generator=torch.Generator().manual_seed(seed))
+
+
+def rows_after_training(kind, **options):
+    table = mt.DynamicEmbedding(DIM)
+    optimizer = kind(table.parameters(), **options)
+    for rows, gradient in map(gradients, range(8)):
+        step(optimizer, (table(RAW[rows]) * gradient).sum())
+    return table(RAW).detach()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {}),
+        ("SGD", {"lr": 0.1, "weight_decay": 0.3, "maximize": True}),
+        ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.2}),
+        ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
+        ("Adagrad", {}),
+        ("Adagrad", {"lr": 0.1, "weight_decay": 0.3, "initial_accumulator_value": 0.5, "eps": 0.1}),
+        ("Adam", {}),
+        ("Adam", {"lr": 0.1, "betas": (0.5, 0.6), "amsgrad": True, "maximize": True}),
+        ("Adam", {"lr": 0.1, "weight_decay": 0.3, "eps": 0.1}),
+        ("Adam", {"lr": 0.1, "weight_decay": 0.3, "decoupled_weight_decay": True}),
+    ],
+    ids=str,
+)
+def test_each_row_follows_torchs_optimizer_over_the_steps_that_use_it(name, options):
+    weights = [row.clone().requires_grad_() for row in mt.DynamicEmbedding(DIM).init_rows(RAW)]
+    optimizer = getattr(torch.optim, name)(weights, **options)
+    for rows, gradient in map(gradients, range(8)):
+        step(optimizer, (torch.stack([weights[row] for row in rows]) * gradient).sum())
+    assert_close(rows_after_training(getattr(mt.optim, name), **options), torch.stack(weights))
+
+
+def test_row_wise_adagrad():
+    weights, sums = mt.DynamicEmbedding(DIM).init_rows(RAW), torch.full((len(RAW), 1), 0.2)
+    for count, (rows, gradient) in enumerate(map(gradients, range(8))):
+        sums[rows] += gradient.square().mean(dim=1, keepdim=True)
+        weights[rows] -= 0.1 / (1 + 0.5 * count) * gradient / (sums[rows].sqrt() + 0.01)
+    options = {"lr": 0.1, "lr_decay": 0.5, "initial_accumulator_value": 0.2, "eps": 0.01}
+    assert_close(rows_after_training(mt.optim.RowWiseAdagrad, **options), weights)
+
+
+def test_ftrl_follows_algorithm_1_of_its_paper():
+    alpha, beta, l1, l2 = 0.3, 0.5, 0.8, 0.2
+    w = mt.DynamicEmbedding(DIM).init_rows(RAW).double()
+    z, n = torch.zeros_like(w), torch.zeros_like(w)
+    for i, g in map(gradients, range(8)):
+        z[i] += g - ((n[i] + g**2).sqrt() - n[i].sqrt()) / alpha * w[i]
+        n[i] += g**2
+        w[i] = torch.where(
+            z[i].abs() <= l1, 0, -(z[i] - z[i].sign() * l1) / ((beta + n[i].sqrt()) / alpha + l2)
+        )
+    rows = rows_after_training(mt.optim.FTRL, lr=alpha, beta=beta, l1=l1, l2=l2)
+    assert_close(rows, w.float())
+    assert 0.1 < (rows == 0).float().mean() < 0.9
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam"])
+def test_arguments_and_defaults_are_torchs(name):
+    ours, theirs = (
+        inspect.signature(getattr(package, name)).parameters for package in (mt.optim, torch.optim)
+    )
+    shared = [(key, value.default) for key, value in theirs.items() if key in ours]
+    assert [(key, value.default) for key, value in ours.items()] == shared
+    assert theirs.keys() - ours.keys() <= {"foreach", "fused", "differentiable", "capturable"}
+
+
+@pytest.mark.parametrize("options", [{"lr": -1}, {"lr": np.nan}, {"betas": (0.9, 1)}, {"eps": -1}])
+def test_settings_out_of_range_are_refused(options):
+    with pytest.raises(mt.InputError, match=next(iter(options))):
+        mt.optim.Adam(mt.DynamicEmbedding(2).parameters(), **options)
+
+
+def test_a_row_optimizer_refuses_dense_parameters():
+    with pytest.raises(mt.InputError, match="sparse_parameters"):
+        mt.optim.SGD(torch.nn.Linear(2, 2).parameters())
+
+
+def test_another_kind_of_optimizer_starts_afresh_and_says_so(caplog):
+    table, fresh = trained(mt.DynamicEmbedding(DIM)), mt.DynamicEmbedding(DIM)
+    fresh.assign(RAW, table(RAW))
+    for each in (table, fresh):
+        step(mt.optim.Adam(each.parameters(), lr=0.1), loss_of(each(RAW)))
+    assert torch.equal(table(RAW), fresh(RAW))
+    assert caplog.text.count("starts afresh") == 1
+
+
+def test_a_step_after_zeroing_in_place_does_not_use_the_old_ids():
+    table = mt.DynamicEmbedding(2)
+    step(optimizer := mt.optim.Adam(table.parameters()), table(RAW).sum())
+    before = table.state_dict()
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert_same_state(table, before)
+
+
+def test_a_combined_optimizer_resumes_from_its_state_dict():
+    def build():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(mt.DynamicEmbedding(3), torch.nn.Linear(3, 1))
+        sparse = mt.optim.Adagrad(mt.sparse_parameters(model), lr=0.1, lr_decay=0.5)
+        return model, mt.optim.Combined(sparse, torch.optim.Adam(mt.dense_parameters(model)))
+
+    (model, optimizer), (resumed, its_optimizer) = build(), build()
+    step(optimizer, loss_of(model(RAW)))
+    resumed.load_state_dict(model.state_dict())
+    its_optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    for group in its_optimizer.param_groups + [g for each in optimizer.optimizers for g in each.param_groups]:
+        group["lr"] *= 2
+    step(optimizer, loss_of(model(RAW)))
+    step(its_optimizer, loss_of(resumed(RAW)))
+    assert_same_state(resumed, model.state_dict())
