@@ -60,9 +60,15 @@ class Manifests:
     def latest(self) -> int:
         """0 where there is none."""
         self.fs.invalidate_cache()
-        if not self.fs.isdir(f"{self.root}/_manifests"):
+        try:
+            # Not `isdir`, to which a server that is down is no dump: the topic would be read from its start.
+            names = self.fs.ls(f"{self.root}/_manifests", detail=False)
+        except FileNotFoundError:
             return 0
-        names = self.fs.ls(f"{self.root}/_manifests", detail=False)
+        except (NotADirectoryError, PermissionError):
+            if self.fs.isfile(self.root):
+                return 0
+            raise
         return max(
             (int(found[1]) for name in names if (found := re.search(r"/(\d+)\.json$", name))), default=0
         )

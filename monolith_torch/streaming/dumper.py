@@ -105,7 +105,8 @@ def dump(
 def _explained(output: Location) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
+        # WebHDFS raises RuntimeError for a NameNode's refusal, such as safe mode or a full quota.
         raise InputError(f"{output} cannot be written: {first_line(error)}") from error
 
 

@@ -1,5 +1,6 @@
 """The joiner: features and actions in, labelled examples out."""
 
+import gc
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -57,6 +58,9 @@ def join(
     stop, memory = stop or threading.Event(), memory_mb * 2**20
 
     with ExitStack() as stack:
+        # By default the cycle collector spends a fifth of the job's time walking the requests that wait.
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(30_000)
         disk = stack.enter_context(closing(Disk(state_dir)))
         if not is_topic(feature_log):
             sink = stack.enter_context(open_sink(dead_letter, kafka, append=False)) if dead_letter else None

@@ -1,4 +1,5 @@
 import json
+import socket
 import uuid
 
 import pytest
@@ -34,6 +35,13 @@ def test_other_paths_are_not_dumps(tmp_path):
     (tmp_path / "log.csv").write_text("a\n")
     for path in tmp_path, tmp_path / "log.csv", tmp_path / "*.csv", tmp_path / "absent":
         assert pin_dump(path) is None
+
+
+def test_a_server_that_is_down_does_not_pass_for_a_folder_without_a_dump():
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        with pytest.raises(OSError, match="Connection refused"):
+            pin_dump(f"webhdfs://127.0.0.1:{refusing.getsockname()[1]}/examples")
 
 
 @pytest.mark.parametrize(
