@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 from monolith_torch.errors import InputError
@@ -68,7 +69,8 @@ class Publisher:
         lineage = self._lineage or _Lineage(secrets.token_hex(8), self._number)
         is_first, self._lineage = self._lineage is None, lineage
         needs_base = lineage.needs_base and self._base_upload.done()
-        summary = {"lineage": lineage.name, "step": step, "time": time.time(), "data": self._data_kind}
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        summary = {"lineage": lineage.name, "step": step, "time": now, "data": self._data_kind}
         stem = self._stem()
         try:
             self._store.stage(self._log.deltas, stem, is_first, self._precision)

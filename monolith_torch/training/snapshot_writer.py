@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -35,8 +35,8 @@ class SnapshotWriter:
     def is_busy(self) -> bool:
         return self._upload is not None and not self._upload.done()
 
-    def begin(self, parts: Mapping[str, bytes], summary: Mapping[str, Any]) -> None:
-        """Return once training may go on. A failure is logged, and `finish` raises it."""
+    def begin(self, parts: Mapping[str, bytes], summary: Mapping[str, Any], then: Callable[[], None]) -> None:
+        """Return once training may go on; `then` follows the commit. `finish` raises any failure."""
         with suppress(Exception):
             self.finish()
         base, self._previous = (self._previous if self._chain < _LONGEST_CHAIN else None), None
@@ -50,7 +50,12 @@ class SnapshotWriter:
             self._upload.set_exception(self._failed(stem, error))
             return
         summary = {**summary, "full": base is None, "pause_seconds": round(time.perf_counter() - started, 4)}
-        self._upload = self._uploader.submit(self._commit, stem, base, parts, summary)
+
+        def upload() -> None:
+            self._commit(stem, base, parts, summary)
+            then()
+
+        self._upload = self._uploader.submit(upload)
 
     def finish(self) -> None:
         """Wait until the last snapshot is committed."""

@@ -1,0 +1,2 @@
+# The path is Criteo's train.txt, plain or gzipped.
+kind: criteo

@@ -1,0 +1,4 @@
+defaults:
+  - encode_keys
+  - data: files
+  - _self_

@@ -1,0 +1,1 @@
+rows: {name: adam, lr: 0.005}

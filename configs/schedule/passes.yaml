@@ -1,0 +1,2 @@
+# Any list of batch and online passes: [{path: day1.csv, epochs: 2}, {stream: "kafka://host/topic", drain: true}]
+kind: passes

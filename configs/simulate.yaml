@@ -1,0 +1,4 @@
+defaults:
+  - simulate_keys
+  - data: files
+  - _self_

@@ -1,0 +1,2 @@
+# A row for every id.
+hashing: null

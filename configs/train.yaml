@@ -1,0 +1,11 @@
+# Later entries win. The keys and their defaults are those of `Config` in cli/train.py.
+defaults:
+  - train_keys
+  - data: files
+  - optional preset: ${data}
+  - model: deepfm
+  - table: collisionless
+  - optimizer: adagrad
+  - schedule: batch
+  - cluster: none
+  - _self_

@@ -1,0 +1,59 @@
+"""Making arguments mean what was typed. Hydra's grammar would read `log (1).csv` as a call, `2024_01` as 202401."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+_OVERRIDE = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[\w./@-]+)=(?P<value>.*)", re.DOTALL)
+_FLAT_LIST = re.compile(r"\[[^\[\]{}'\"]*\]")
+_QUOTED = re.compile(r"'.*'|\".*\"", re.DOTALL)
+_FLAGS_WITH_PATHS = ("--config-dir", "-cd", "--config-path", "-cp")
+
+# By the last part of their keys: values that are text, and values that are lists of text.
+_TEXTS = re.compile(
+    r"path|\w+_dir|\w+_log|\w+_file|input|output|stream|dead_letter|tls_\w+|timestamp|delimiter|decimal|master"
+    r"|host|token|shards|bootstrap_servers|\w+_(username|password|cafile|certfile|keyfile)|(group|client)\w*_id"
+)
+_LISTS = re.compile(r"ids|numbers|labels|actions")
+# Sections whose keys are checked by what receives them, and so need no "+".
+_OPEN = re.compile(r"(kafka|model|optimizer\.\w+|table\.per_feature)\.|optimizer\.linear$")
+
+
+def for_hydra(arguments: Sequence[str], settings: Mapping[str, str]) -> list[str]:
+    """`settings`, then the user's overrides, then the flags, which Hydra does not accept among overrides."""
+    is_sweep = bool({"-m", "--multirun"} & set(arguments))
+    overrides, flags = [f"{key}={text if '/' in key else _quote(text)}" for key, text in settings.items()], []
+    for earlier, argument in zip(["", *arguments], arguments, strict=False):
+        found = (
+            None
+            if argument.startswith("-") or earlier in _FLAGS_WITH_PATHS
+            else _OVERRIDE.fullmatch(argument)
+        )
+        if found:
+            prefix = "++" if _OPEN.match(found["key"]) else found["prefix"]
+            overrides.append(f"{prefix}{found['key']}={_value(found['key'], found['value'], is_sweep)}")
+        else:
+            (flags if argument.startswith("-") or earlier.startswith("-") else overrides).append(argument)
+    return overrides + flags
+
+
+def _value(key: str, value: str, is_sweep: bool) -> str:
+    name = key.rpartition(".")[2]
+    if value == "null" or _QUOTED.fullmatch(value) or not (_TEXTS.fullmatch(name) or _LISTS.fullmatch(name)):
+        return value
+    if _FLAT_LIST.fullmatch(value):
+        return f"[{_quote_each(value[1:-1])}]"
+    if value.startswith(("[", "{")) and value.endswith(("]", "}")):
+        return value
+    if is_sweep and len(value) > 1 and not value.startswith("kafka://"):
+        return _quote_each(value)
+    return f"[{_quote_each(value)}]" if _LISTS.fullmatch(name) else _quote(value)
+
+
+def _quote_each(items: str) -> str:
+    return ",".join(_quote(item.strip()) for item in items.split(",") if item.strip())
+
+
+def _quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()

@@ -1,0 +1,72 @@
+"""The `data` section, which train, simulate and encode share."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from monolith_torch.cli.settings import checked, given
+from monolith_torch.errors import InputError
+
+if TYPE_CHECKING:
+    from monolith_torch.data import Dataset
+    from monolith_torch.features import Features
+
+_KINDS = ("files", "movielens", "criteo", "synthetic")
+_FEATURE_KEYS = ("ids", "numbers", "statistics")
+
+
+@dataclass
+class DialectConfig:
+    delimiter: str | None = None
+    skip_rows: int | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+
+
+@dataclass
+class DataConfig(DialectConfig):
+    """The arguments of the reader in `mt.data` that `kind` names. A ready-made data set gains the features."""
+
+    kind: str = "files"
+    path: Any = None
+    labels: list[str] | None = None
+    ids: list[Any] | None = None
+    numbers: list[Any] | None = None
+    statistics: list[Any] | None = None
+    timestamp: str | None = None
+    side_features: bool | None = None
+    rows: int | None = None
+    days: float | None = None
+    seed: int | None = None
+    negative_rate: float = 1.0
+
+    @property
+    def has_rows(self) -> bool:
+        return self.path is not None or self.kind != "files"
+
+    def load(self, path: Any = None) -> "Dataset":
+        """All the rows, before any sampling. `path` stands in for the configured one."""
+        from monolith_torch import data
+
+        if self.kind not in _KINDS:
+            raise InputError(f"data.kind={self.kind} must be one of {', '.join(_KINDS)}")
+        settings = given(dataclasses.replace(self, path=path or self.path), but=("kind", "negative_rate"))
+        if self.kind != "synthetic" and "path" not in settings:
+            raise InputError(f"data={self.kind} needs data.path=...; data=synthetic needs no file")
+        more = (
+            {}
+            if self.kind == "files"
+            else {key: settings.pop(key) for key in _FEATURE_KEYS if key in settings}
+        )
+        reader = getattr(data, self.kind)
+        dataset = reader(**checked(reader, settings, "data", f"data={self.kind}"))
+        return dataset.with_features(dataset.features.plus(**more)) if more else dataset
+
+    def declared_features(self) -> "Features | None":
+        """The features that the keys name, if they name them all, with no file read."""
+        from monolith_torch.features import Features
+
+        if self.kind != "files" or not (self.ids or self.numbers):
+            return None
+        named = (self.ids or (), self.numbers or (), self.labels or (), self.timestamp, self.statistics or ())
+        return Features(*named)

@@ -1,0 +1,37 @@
+"""Pair features with actions by request_id, and write one labelled example for each request.
+
+monolith-torch join feature_log=URL action_log=URL output=URL window=1h 'labels=[click]'
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
+
+from monolith_torch.cli.settings import given
+from monolith_torch.cli.signals import stop_on_signals
+
+
+@dataclass
+class Config:
+    feature_log: str = MISSING
+    action_log: str = MISSING
+    output: str = MISSING
+    window: Any = "1h"
+    labels: list[str] = field(default_factory=lambda: ["click"])
+    negative_rate: float = 1.0
+    seed: int = 0
+    grace: Any = None
+    idle_timeout: Any = None
+    dead_letter: str | None = None
+    memory_mb: float = 128
+    state_dir: str | None = None
+    drain: bool = False
+    kafka: dict[str, Any] = field(default_factory=dict)
+
+
+def run(config: Config) -> None:
+    with stop_on_signals() as stop:
+        from monolith_torch.streaming import join
+
+        print(join(**given(config), stop=stop))

@@ -1,0 +1,112 @@
+"""`monolith-torch COMMAND [Hydra overrides]`."""
+
+import inspect
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib import import_module, metadata
+from importlib.resources import files
+from types import ModuleType
+from typing import Any, NoReturn
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
+
+from monolith_torch.cli.arguments import for_hydra
+from monolith_torch.cli.messages import one_line, show_logs
+from monolith_torch.errors import InputError, MissingExtraError
+
+COMMANDS = {
+    "train": "Train a model on files, on a Kafka topic, or on both",
+    "predict": "Score a file with a trained model",
+    "serve": "Answer predictions over HTTP, following a run as it learns",
+    "inspect": "Describe a run, and check its files",
+    "join": "Join features and actions into labelled examples",
+    "dump": "Copy a topic of examples into Parquet files",
+    "simulate": "Play a data set as traffic, into two topics or files",
+    "encode": "Count features, index them, and write the samples as numbers",
+}
+
+_USER_ERRORS = (
+    InputError,
+    MissingExtraError,
+    FloatingPointError,
+    OSError,
+    HydraException,
+    OmegaConfBaseException,
+    YAMLError,
+)
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("-h", "--help"):
+        print(_usage())
+    elif name == "--version":
+        print(metadata.version("monolith-torch"))
+    elif name not in COMMANDS:
+        _fail(f"there is no command {name!r}; there are {', '.join(COMMANDS)}")
+    else:
+        wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
+        try:
+            _run(name, rest)
+        except KeyboardInterrupt:
+            sys.exit(_INTERRUPTED)
+        except _USER_ERRORS as error:
+            if wants_traceback:
+                raise
+            _fail(one_line(error))
+
+
+def _run(name: str, arguments: Sequence[str]) -> None:
+    command = import_module(f"{__package__}.{name}")
+    has_groups = (files("monolith_torch.configs") / f"{name}.yaml").is_file()
+    ConfigStore.instance().store(f"{name}_keys" if has_groups else name, command.Config)
+
+    @hydra.main(config_path="pkg://monolith_torch.configs", config_name=name, version_base="1.3")
+    def job(config: DictConfig) -> None:
+        show_logs()
+        command.run(_to_object(name, config))
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises errors, and does not print them
+    sys.path.append(os.getcwd())  # for a model of the user's own, as `python -m` does
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.argv = [f"monolith-torch {name}", *for_hydra(arguments, _hydra_settings(name, command, scratch))]
+        job()
+
+
+def _to_object(name: str, config: DictConfig) -> Any:
+    try:
+        return OmegaConf.to_object(config)
+    except MissingMandatoryValue as error:
+        raise InputError(f"{name} needs {error.full_key}=...") from None
+
+
+def _hydra_settings(name: str, command: ModuleType, scratch: str) -> dict[str, str]:
+    """Hydra leaves no files, and logging to us."""
+    text = inspect.getdoc(command) or COMMANDS[name]
+    groups = "Choose from (group=option):\n\n$APP_CONFIG_GROUPS\n" if name == "train" else ""
+    return {
+        "hydra.run.dir": scratch,
+        "hydra.sweep.dir": scratch,
+        "hydra/job_logging": "none",
+        "hydra/hydra_logging": "none",
+        "hydra.help.template": f"{text}\n\n{groups}Keys (key=value), and their defaults:\n\n$CONFIG\n"
+        "For --multirun, --config-dir and Hydra's other flags, see --hydra-help.",
+    }
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return f"usage: monolith-torch COMMAND [key=value ...]\n\n{commands}\n\nCOMMAND --help lists its keys."
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(1)

@@ -1,0 +1,130 @@
+"""Train a model, and leave it in run_dir with its metrics.
+
+monolith-torch train data=movielens data.path=ml-1m.zip schedule=replay run_dir=runs/a
+monolith-torch train data.path=log.csv 'data.labels=[click]' 'data.ids=[user,item]' run_dir=runs/b
+"""
+
+import dataclasses
+import functools
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import MISSING, OmegaConf
+
+from monolith_torch.cli.cluster import ClusterConfig, Worker, run_workers
+from monolith_torch.cli.data import DataConfig
+from monolith_torch.cli.messages import show_logs
+from monolith_torch.cli.model import TableOptions, build_model
+from monolith_torch.cli.schedule import ScheduleConfig
+from monolith_torch.cli.summary import summarize
+from monolith_torch.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_TRAINER_KEYS = (
+    "batch_size", "clip_norm", "device", "overlap", "progress", "run_dir", "seed",
+    "snapshot_every", "snapshots_kept", "sync_every", "dense_sync_every", "sync_precision",
+)  # fmt: skip
+
+
+@dataclass
+class OptimizerConfig:
+    rows: dict[str, Any] = field(default_factory=dict)
+    linear: dict[str, Any] = field(default_factory=dict)
+    dense: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Config:
+    run_dir: str = MISSING
+    resume: Any = False
+    overwrite: bool = False
+    seed: int = 0
+    batch_size: int = 1024
+    clip_norm: float | None = None
+    device: str = "cpu"
+    threads: int | None = None
+    overlap: bool | None = None
+    progress: bool = True
+    snapshot_every: Any = "5m"
+    snapshots_kept: int = 2
+    sync_every: Any = None
+    dense_sync_every: Any = "1m"
+    sync_precision: str = "float32"
+    data: DataConfig = field(default_factory=DataConfig)
+    model: dict[str, Any] = field(default_factory=dict)
+    table: TableOptions = field(default_factory=TableOptions)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    kafka: dict[str, Any] = field(default_factory=dict)
+
+
+def run(config: Config) -> None:
+    if HydraConfig.initialized() and (hydra := HydraConfig.get()).mode == RunMode.MULTIRUN:
+        config.run_dir = f"{config.run_dir.rstrip('/')}/{hydra.job.num}"
+    _check(config)
+    if config.cluster.launcher != "torchrun" and not config.resume:
+        from monolith_torch.training.run_folder import RunFolder
+
+        # Before any data is read. On a cluster an old run goes now, or a restarted worker would resume it.
+        RunFolder(config.run_dir).claim(overwrite=config.overwrite, clear=config.cluster.launcher == "local")
+    if (outcome := run_workers(functools.partial(work, config), config.cluster)) is None:
+        return
+    metrics, is_unfinished = outcome
+    print(summarize(metrics), f"Saved in {config.run_dir}", sep="\n")
+    if is_unfinished:
+        logger.warning("Stopped before the end. The same command with resume=true goes on from here.")
+        raise KeyboardInterrupt
+
+
+def work(config: Config, worker: Worker) -> tuple[dict[str, Any], bool]:
+    """One worker's part. Returns the metrics, and whether a schedule with an end was stopped before it."""
+    import torch
+
+    from monolith_torch.nn.model_tables import attach
+    from monolith_torch.training.run_folder import RunFolder
+    from monolith_torch.training.trainer import Trainer
+
+    rank = 0 if worker.group is None else worker.group.rank()
+    show_logs(logging.ERROR if rank else logging.INFO)
+    if config.threads is not None:
+        torch.set_num_threads(config.threads)
+    folder, resume = RunFolder(config.run_dir), worker.is_restart or config.resume
+    is_resumed = resume is True and folder.has_snapshots
+    features, follow = config.schedule.plan(config.data, config.kafka, config.seed, is_resumed=is_resumed)
+    torch.manual_seed(config.seed)
+    model = build_model(config.model, config.table, features, config.seed)
+    torch.manual_seed(config.seed + rank)
+    if worker.store is not None:
+        attach(model, worker.store, move_rows=False)
+    trainer = Trainer(
+        model,
+        optimizer=dataclasses.asdict(config.optimizer),
+        features=features,
+        resume=resume,
+        overwrite=config.overwrite and not resume,
+        group=worker.group,
+        stop=worker.stop,
+        **{key: getattr(config, key) for key in _TRAINER_KEYS},
+    )
+    if rank == 0:
+        # Kafka's settings may hold a password.
+        folder.write("settings.yaml", OmegaConf.to_yaml(dataclasses.replace(config, kafka={})).encode())
+    follow(trainer)
+    metrics = trainer.metrics
+    return metrics, trainer.stopped and "lag" not in metrics.get("online", {})
+
+
+def _check(config: Config) -> None:
+    if not config.run_dir:
+        raise InputError("train needs run_dir=...")
+    if config.resume and config.overwrite:
+        raise InputError("say either resume or overwrite, not both")
+    if not 0 <= config.seed < 2**62:
+        raise InputError(f"seed={config.seed} must be from 0 to 2^62")
+    if config.threads is not None and config.threads < 1:
+        raise InputError(f"threads={config.threads} must be at least 1")

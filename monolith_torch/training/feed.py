@@ -1,0 +1,73 @@
+"""Reading and hashing the next batches on a thread of their own, while the model works on this one."""
+
+import queue
+import threading
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+
+from monolith_torch.data.source import Chunk, Position
+from monolith_torch.features import Features
+from monolith_torch.features.batch import Batch
+
+_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A chunk as tensors. It has no `batch` if there is nothing to train on, now or ever (`is_end`)."""
+
+    batch: Batch | None = None
+    position: Position = field(default_factory=dict)
+    lag: int | None = None
+    is_end: bool = False
+
+
+class Feed:
+    """With `drain`, a stream ends the first time that it has nothing unread."""
+
+    def __init__(self, chunks: Iterator[Chunk], features: Features, *, drain: bool = False) -> None:
+        self._queue: queue.Queue[Delivery | BaseException] = queue.Queue(_DEPTH)
+        self._closed = threading.Event()
+        self._next: Delivery | None = None
+        self._reader = threading.Thread(target=self._read, args=(chunks, features, drain), daemon=True)
+        self._reader.start()
+
+    def take(self, patience: float | None = None) -> Delivery:
+        """The next delivery, or an empty one after `patience` seconds. The end is delivered for ever."""
+        delivery = self.peek(patience)
+        if not delivery.is_end:
+            self._next = None
+        return delivery
+
+    def peek(self, patience: float | None = 0) -> Delivery:
+        if self._next is None:
+            try:
+                item = self._queue.get(timeout=patience)
+            except queue.Empty:
+                return Delivery()
+            if isinstance(item, BaseException):
+                raise item
+            self._next = item
+        return self._next
+
+    def close(self) -> None:
+        self._closed.set()
+        while not self._queue.empty():
+            self._queue.get()
+        # A source that hangs on the network must not hold up the last snapshot.
+        self._reader.join(timeout=5)
+
+    def _read(self, chunks: Iterator[Chunk], features: Features, drain: bool) -> None:
+        try:
+            for chunk in chunks:
+                if self._closed.is_set():
+                    break
+                batch = Batch.from_arrow(features, chunk.examples) if len(chunk.examples) else None
+                self._queue.put(Delivery(batch, dict(chunk.position), chunk.lag))
+                if drain and chunk.lag == 0:
+                    break
+            if isinstance(chunks, Generator):
+                chunks.close()
+            self._queue.put(Delivery(is_end=True, lag=0))
+        except BaseException as error:
+            self._queue.put(error)

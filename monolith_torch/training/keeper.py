@@ -1,0 +1,164 @@
+"""Keeping a run in its folder: snapshots to resume from, and deltas to serve from."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from monolith_torch.data.source import Position
+from monolith_torch.errors import InputError
+from monolith_torch.table.store import Store
+from monolith_torch.training.interval import Every, Interval
+from monolith_torch.training.publishing import Publisher
+from monolith_torch.training.run_folder import RunFolder
+from monolith_torch.training.run_state import RunState
+from monolith_torch.training.saved_model import dense_to_bytes
+from monolith_torch.training.snapshot_writer import SnapshotWriter
+from monolith_torch.training.snapshots import latest_snapshot
+
+logger = logging.getLogger(__name__)
+
+OnCommit = Callable[[Mapping[str, Position]], None]  # is given the streams' offsets that were saved
+
+
+class Keeper:
+    """The leader does the writing. Every worker calls `snapshot` and `sync`, and waits out the pause."""
+
+    def __init__(
+        self,
+        state: RunState,
+        folder: RunFolder,
+        *,
+        snapshot_every: Every = None,
+        snapshots_kept: int = 2,
+        sync_every: Every = None,
+        dense_sync_every: Every = None,
+        sync_precision: str = "float32",
+    ) -> None:
+        if not isinstance(snapshots_kept, int) or snapshots_kept < 1:
+            raise InputError(f"snapshots_kept={snapshots_kept} must be a whole number, at least 1")
+        if sync_precision not in ("float32", "float16"):
+            raise InputError(f"sync_precision={sync_precision} must be float32 or float16")
+        self.folder, self.syncs = folder, sync_every is not None
+        self._state, self._kept, self._precision = state, snapshots_kept, sync_precision
+        self._snapshots = Interval(snapshot_every, "snapshot_every")
+        self._deltas = Interval(sync_every, "sync_every")
+        self._dense_deltas = Interval(dense_sync_every, "dense_sync_every")
+        self._store: Store | None = None
+        self._writer: SnapshotWriter | None = None
+        self._publisher: Publisher | None = None
+        self._saved_ledger: dict[str, Any] | None = None
+
+    def open(self, *, resume: bool | str, overwrite: bool) -> None:
+        """Claim the folder for a new run, or load the one that it holds."""
+        state = self._state
+        if resume not in (False, True, "model") or (resume and overwrite):
+            raise InputError("resume is true, false or model, and cannot be combined with overwrite")
+        if not resume:
+            state.team.on_leader(lambda: self.folder.claim(overwrite=overwrite))
+            return
+        if (snapshot := state.team.on_leader(lambda: latest_snapshot(self.folder.url))) is None:
+            logger.warning("%s has no snapshot yet, so the run starts from the beginning.", self.folder.url)
+            return
+        state.restore(snapshot)
+        logger.info("Resumed at step %d, after %s examples.", snapshot.step, f"{state.ledger.examples:,}")
+        self._saved_ledger = state.ledger.state_dict()
+        for interval in (self._snapshots, self._deltas, self._dense_deltas):
+            interval.restart(snapshot.step)
+        if resume == "model":
+            state.ledger = state.ledger.without_places()
+            with self.writing():
+                self.snapshot(wait=True)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the folder. Uploads end before it is let go, whatever comes of them."""
+        with self.folder.locked() if self._state.team.is_leader else nullcontext():
+            try:
+                yield
+            finally:
+                for part in self._uploaders():
+                    _succeeds(part.finish)
+
+    def due(self) -> tuple[bool, bool]:
+        """Whether the leader wants a snapshot, and a delta. Neither waits for the last one's upload."""
+        step, is_leader = self._state.ledger.step, self._state.team.is_leader
+        return (
+            is_leader and self._snapshots.is_due(step) and not (self._writer and self._writer.is_busy),
+            is_leader and self._deltas.is_due(step) and not (self._publisher and self._publisher.is_busy),
+        )
+
+    def snapshot(self, *, wait: bool, always: bool = False, then: OnCommit = lambda _: None) -> None:
+        """Unless `always`, only if the run has moved on. Without `wait`, a failure does not stop training."""
+        gathered = self._state.gather()
+
+        def on_leader() -> None:
+            self._snapshots.restart(self._state.ledger.step)
+            writer = self._bound_writer()
+            _succeeds(writer.finish)
+            if always or gathered["ledger"] != self._saved_ledger:
+                self._begin(writer, gathered, then)
+            if wait and not _succeeds(writer.finish):
+                # The cause may have passed, as when a server was being replaced.
+                self._begin(writer, gathered, then)
+                writer.finish()
+
+        self._state.team.on_leader(on_leader)
+
+    def sync(self, *, dense: bool | None = None, wait: bool = False) -> None:
+        """Publish a delta. By default it has the dense weights if their own interval has passed."""
+
+        def on_leader() -> None:
+            state, step = self._state, self._state.ledger.step
+            self._rebind()
+            with_dense = self._publisher is None or (
+                self._dense_deltas.is_due(step) if dense is None else dense
+            )
+            if self._publisher is None:
+                recipe = state.recipe().to_bytes()
+                self._publisher = Publisher(
+                    state.store, self.folder.url, recipe, state.data_kind, self._precision
+                )
+            self._deltas.restart(step)
+            if with_dense:
+                self._dense_deltas.restart(step)
+            self._publisher.publish(dense_to_bytes(state.model) if with_dense else None, step)
+            if wait:
+                self._publisher.finish()
+
+        self._state.team.wait_for_all()
+        self._state.team.on_leader(on_leader)
+
+    def close(self) -> None:
+        for part in self._uploaders():
+            part.close()
+        self._writer = self._publisher = None
+
+    def _uploaders(self) -> list[SnapshotWriter | Publisher]:
+        return [part for part in (self._writer, self._publisher) if part is not None]
+
+    def _begin(self, writer: SnapshotWriter, gathered: dict[str, Any], then: OnCommit) -> None:
+        def committed() -> None:
+            self._saved_ledger = gathered["ledger"]
+            then(gathered["ledger"]["offsets"])
+
+        writer.begin(self._state.parts(gathered), self._state.summary(), committed)
+
+    def _bound_writer(self) -> SnapshotWriter:
+        self._rebind()
+        self._writer = self._writer or SnapshotWriter(self._state.store, self.folder.url, self._kept)
+        return self._writer
+
+    def _rebind(self) -> None:
+        """Changes are tracked by a store, so another store means starting from a full export."""
+        if self._store is not self._state.store:
+            self._store, self._writer, self._publisher = self._state.store, None, None
+
+
+def _succeeds(finish: Callable[[], None]) -> bool:
+    """The writers log their own failures."""
+    try:
+        finish()
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,112 @@
+"""What happens to a model on one batch."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import nn
+
+from monolith_torch.errors import InputError
+from monolith_torch.features.batch import Batch
+from monolith_torch.models.scoring import logits_of
+from monolith_torch.nn.collection import DynamicEmbeddingCollection
+from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
+from monolith_torch.nn.sampling import corrected_loss
+from monolith_torch.nn.statistics import RunningStatistics
+from monolith_torch.training.optimizers import Optimizers, combine
+from monolith_torch.training.team import Team
+
+logger = logging.getLogger(__name__)
+
+
+class Learner:
+    """A model with its optimizer, kept equal across the team."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizers,
+        team: Team,
+        *,
+        batch_size: int,
+        clip_norm: float | None,
+        device: str | torch.device | None,
+    ) -> None:
+        if clip_norm is not None and not clip_norm > 0:
+            raise InputError(f"clip_norm={clip_norm} must be above 0")
+        self.model = model if device is None else model.to(_usable(device))
+        self._dense, self._rows = dense_parameters(model), sparse_parameters(model)
+        self.device = self._dense[0].device if self._dense else torch.device(device or "cpu")
+        self.optimizer = combine(model, optimizer)
+        self.statistics = [module for module in model.modules() if isinstance(module, RunningStatistics)]
+        self._collections = [each for each in model.modules() if isinstance(each, DynamicEmbeddingCollection)]
+        self._team, self._clip_norm = team, clip_norm
+        # Not the mean of each batch: a slow topic's few examples would then count as much as a full batch.
+        self._scale = 1 / (batch_size * team.size)
+        team.copy_from_leader([*self._dense, *model.buffers()])
+
+    def step(self, batch: Batch | None) -> torch.Tensor | None:
+        """Train, and return the logits from before. A worker with no batch still takes the team's step."""
+        self.optimizer.zero_grad()
+        logits = None
+        if batch is not None:
+            batch = batch.to(self.device)
+            logits = self.logits(batch)
+            (corrected_loss(logits, batch) * self._scale).backward()
+        self._team.sum_gradients([parameter for parameter in self._dense if parameter.requires_grad])
+        if self._clip_norm is not None:
+            self._clip(self._clip_norm)
+        self.optimizer.step()
+        if batch is None or logits is None:
+            return None
+        for statistics in self.statistics:
+            statistics.update(batch)
+        return logits.detach()
+
+    def logits(self, batch: Batch) -> torch.Tensor:
+        assert batch.labels is not None
+        return logits_of(self.model, batch.to(self.device), batch.labels.shape[1])
+
+    def prefetch(self, batch: Batch, submit: Callable[..., Future]) -> None:
+        """Begin to pull a later step's rows, which will then be one step stale."""
+        for collection in self._collections:
+            collection._prefetch(batch.ids, submit)
+
+    def align(self) -> None:
+        """Buffers, such as running means, follow each worker's own data until this is called."""
+        self._team.copy_from_leader(self.model.buffers())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Not the optimizers' settings: a resumed run may have another learning rate."""
+        optimizers = self.optimizer.optimizers
+        return {"kinds": self._kinds(), "states": [each.state_dict()["state"] for each in optimizers]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["kinds"] != self._kinds():
+            logger.warning("The optimizers are not those of the snapshot, so their state starts afresh.")
+            return
+        for optimizer, stored in zip(self.optimizer.optimizers, state["states"], strict=True):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": stored})
+
+    def _kinds(self) -> list[list[Any]]:
+        return [
+            [type(optimizer).__name__, *(len(group["params"]) for group in optimizer.param_groups)]
+            for optimizer in self.optimizer.optimizers
+        ]
+
+    def _clip(self, limit: float) -> None:
+        def squared_norm(parameters: list[nn.Parameter]) -> torch.Tensor:
+            return nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None]).cpu() ** 2
+
+        # Dense gradients are the team's already, and row gradients each worker's own.
+        norm = (squared_norm(self._dense) + self._team.sum(squared_norm(self._rows))).sqrt()
+        nn.utils.clip_grads_with_norm_([*self._dense, *self._rows], limit, norm)
+
+
+def _usable(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"device={device} cannot be used: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,96 @@
+"""Showing a run as it goes: a progress bar or, with no terminal, log lines; and TensorBoard events."""
+
+import logging
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from monolith_torch.training.metrics import Metrics, Scores
+from monolith_torch.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 1.0
+_LOG_SECONDS = 10.0
+_RUNNING_EXAMPLES = 20_000
+
+
+class Monitor:
+    """Its running figures are of the leader's latest examples, each scored before it was trained on."""
+
+    def __init__(self, bar: tqdm, board: Any, labels: Sequence[str], title: str) -> None:
+        self._bar, self._board, self._labels, self._title = bar, board, labels, title
+        self._running, self._examples = Scores(labels), 0
+        self._figures: dict[str, float] = {}
+        self._reported = self._logged = time.monotonic()
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls, title: str, total: int | None, labels: Sequence[str], folder: RunFolder | None, progress: bool
+    ) -> Iterator["Monitor"]:
+        with ExitStack() as stack:
+            board = None if folder is None else stack.enter_context(_tensorboard(folder))
+            hidden = None if progress else True
+            bar = tqdm(desc=title, total=total, unit=" examples", unit_scale=True, disable=hidden)
+            yield cls(stack.enter_context(bar), board, labels, title)
+
+    def skip(self, examples: int) -> None:
+        self._bar.update(examples)
+
+    def add(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+        self._running.add(logits, labels, weights)
+
+    def advance(self, examples: int, step: int, lag: int | None) -> None:
+        self._bar.update(examples)
+        self._examples += examples
+        if time.monotonic() - self._reported >= _REPORT_SECONDS:
+            self.report(step, lag)
+
+    def report(self, step: int, lag: int | None = None) -> None:
+        self._reported = now = time.monotonic()
+        self._figures |= self.record("train", self._running.metrics(), step)
+        figures = self._figures
+        if lag is not None:
+            figures |= self.record("train", {"": {"lag": lag}}, step)
+        shown = ", ".join(
+            f"{name} {value:{'.4f' if name != 'lag' else ',.0f'}}" for name, value in figures.items()
+        )
+        self._bar.set_postfix_str(shown)
+        if self._bar.disable and now - self._logged >= _LOG_SECONDS:
+            self._logged = now
+            logger.info("%s: %s examples, %s", self._title, f"{self._examples:,}", shown)
+        if self._running.examples >= _RUNNING_EXAMPLES:
+            self._running = Scores(self._labels)
+
+    def record(self, group: str, metrics: Metrics, step: int) -> dict[str, float]:
+        """Write the figures that exist to TensorBoard, and return them by name."""
+        figures = {
+            f"{name}_{label}" if len(metrics) > 1 else name: value
+            for label, by_name in metrics.items()
+            for name, value in by_name.items()
+            if value is not None
+        }
+        for name, value in figures.items() if self._board else ():
+            self._board.add_scalar(f"{group}/{name}", value, step)
+        return figures
+
+
+@contextmanager
+def _tensorboard(folder: RunFolder) -> Iterator[Any]:
+    """Event files are appended to, so a remote run gets its own when they are complete."""
+    from tensorboardX import SummaryWriter
+
+    with tempfile.TemporaryDirectory() as scratch:
+        local = f"{folder.path}/tensorboard" if folder.is_local else scratch
+        # Without a suffix, two files opened within a second would have one name.
+        with SummaryWriter(local, flush_secs=10, filename_suffix=f".{time.time_ns()}") as board:
+            yield board
+        for file in Path(scratch).iterdir():
+            folder.write(f"tensorboard/{file.name}", file.read_bytes())

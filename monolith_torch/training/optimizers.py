@@ -1,0 +1,85 @@
+"""One optimizer for a whole model, from settings or from the user's own."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from monolith_torch import optim
+from monolith_torch.errors import InputError
+from monolith_torch.nn.model_tables import dense_parameters
+from monolith_torch.nn.row_parameter import RowParameter
+
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | Mapping[str, Any] | None
+
+_Kinds = Mapping[str, Callable[..., torch.optim.Optimizer]]
+_ROWS: _Kinds = {
+    "adagrad": optim.Adagrad,
+    "rowwise_adagrad": optim.RowWiseAdagrad,
+    "sgd": optim.SGD,
+    "adam": optim.Adam,
+    "ftrl": optim.FTRL,
+}
+_DENSE: _Kinds = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "adagrad": torch.optim.Adagrad,
+    "sgd": torch.optim.SGD,
+}
+_ROW_DEFAULTS = {"name": "adagrad", "lr": 0.05}
+_DENSE_DEFAULTS = {"name": "adam", "lr": 0.001, "fused": True}
+
+
+def combine(model: nn.Module, given: Optimizers) -> optim.Combined:
+    """Settings have the keys "rows", "linear" and "dense", each with a `name` and its arguments."""
+    if given is None or isinstance(given, Mapping):
+        return optim.Combined(*_from_settings(model, given or {}))
+    parts = [given] if isinstance(given, torch.optim.Optimizer) else given
+    combined = optim.Combined(*(each for part in parts for each in getattr(part, "optimizers", [part])))
+    covered = {parameter for group in combined.param_groups for parameter in group["params"]}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter not in covered:
+            raise InputError(
+                f"no optimizer has the parameter {name}: pass one for mt.sparse_parameters(model) and one "
+                "for mt.dense_parameters(model), or freeze it with requires_grad_(False)"
+            )
+    return combined
+
+
+def _from_settings(model: nn.Module, settings: Mapping[str, Any]) -> list[torch.optim.Optimizer]:
+    for key in settings.keys() - {"rows", "linear", "dense"}:
+        raise InputError(f"the optimizer's settings are rows, linear and dense, not {key!r}")
+    for_rows = _ROW_DEFAULTS | _given(settings, "rows")
+    for_linear, own = dict(getattr(model, "linear_optimizer", None) or for_rows), _given(settings, "linear")
+    for_linear = for_linear | own if own.get("name") in (None, for_linear["name"]) else own
+    rows = [p for p in model.parameters() if isinstance(p, RowParameter)]
+    plans = [
+        ("rows", _ROWS, for_rows, [p for p in rows if p.segment != "linear"]),
+        ("linear", _ROWS, for_linear, [p for p in rows if p.segment == "linear"]),
+        ("dense", _DENSE, _DENSE_DEFAULTS | _given(settings, "dense"), dense_parameters(model)),
+    ]
+    built = [_build(*plan) for plan in plans if plan[-1]]
+    if not built:
+        raise InputError(f"{type(model).__name__} has no parameters to train")
+    return built
+
+
+def _given(settings: Mapping[str, Any], part: str) -> dict[str, Any]:
+    if not isinstance(own := settings.get(part) or {}, Mapping):
+        raise InputError(f"optimizer.{part} holds settings such as {{name: adam, lr: 0.01}}, not {own!r}")
+    return {key: value for key, value in own.items() if value is not None}
+
+
+def _build(part: str, kinds: _Kinds, settings: Mapping[str, Any], parameters: Any) -> torch.optim.Optimizer:
+    arguments = dict(settings)
+    if (name := arguments.pop("name")) not in list(kinds):
+        raise InputError(f"optimizer.{part}.name={name} must be one of {', '.join(kinds)}")
+    known = list(inspect.signature(kinds[name]).parameters)[1:]
+    for key in arguments.keys() - set(known):
+        raise InputError(f"optimizer.{part}: {name} has no setting {key!r}; there are {', '.join(known)}")
+    try:
+        return kinds[name](parameters, **arguments)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"optimizer.{part}={settings}: {error}") from None

@@ -1,0 +1,147 @@
+"""Everything that a snapshot holds, and the way into and out of one."""
+
+import logging
+import math
+from datetime import UTC, datetime
+from typing import Any
+
+import torch
+
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.preparation import is_unfitted, with_side_tables
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features
+from monolith_torch.nn.model_tables import rows_in, store_of
+from monolith_torch.table.local_store import LocalStore
+from monolith_torch.table.store import Store
+from monolith_torch.training import tensor_file
+from monolith_torch.training.clock import NO_TIME, EventClock
+from monolith_torch.training.learner import Learner
+from monolith_torch.training.ledger import Ledger
+from monolith_torch.training.saved_model import Recipe, dense_to_bytes, load_dense
+from monolith_torch.training.snapshots import Snapshot
+from monolith_torch.training.team import Team
+
+logger = logging.getLogger(__name__)
+
+
+class RunState:
+    def __init__(self, learner: Learner, team: Team, features: Features | None) -> None:
+        self.learner, self.model, self.team = learner, learner.model, team
+        self._store = store_of(self.model)
+        self.clock, self.ledger = EventClock(self.model), Ledger()
+        self.data_kind = "files"
+        self._features = None if features is None else with_side_tables(features)
+
+    @property
+    def store(self) -> Store:
+        """Asked anew each time, since the model may have moved onto servers or back."""
+        if any(rows.store is not self._store for rows in rows_in(self.model)):
+            self._store = store_of(self.model)
+        return self._store
+
+    @property
+    def features(self) -> Features:
+        if self._features is None:
+            raise InputError("the model has no `features`, and has seen no data: give the Trainer features=")
+        return self._features
+
+    def adopt(self, data: Dataset) -> Dataset:
+        """The data under the model's features. The first data fills in what those leave open."""
+        if not isinstance(data, Dataset):
+            raise InputError(
+                f"expected a data set from mt.data, such as mt.data.frame, not {type(data).__name__}"
+            )
+        if self._features is not None and self._features.to_json() != data.features.to_json():
+            data = data.with_features(self._features)
+        if not data.features.labels:
+            raise InputError(f"{data.name}: training needs a label")
+        if any(map(is_unfitted, data.features.ids)):
+            data = data.fitted()
+        self._set_features(data.features)
+        self.data_kind = data.kind
+        return data
+
+    def check_trainable(self, *, is_shuffled: bool) -> None:
+        if self.features.statistics and not self.learner.statistics:
+            raise InputError("the features have statistics, which need a model built on mt.models.Model")
+        if self.team.size > 1 and isinstance(self.store, LocalStore) and self.store.configs:
+            raise InputError("several workers need their rows on parameter servers: see mt.ps.local_cluster")
+        for table in self.clock.lifetimes:
+            if self.features.timestamp is None:
+                raise InputError(f"table {table!r} has expire_after, which needs data with a timestamp")
+            if is_shuffled:
+                raise InputError(
+                    f"table {table!r} has expire_after, which needs time order, not a random one"
+                )
+
+    def sweep(self, tables: list[str]) -> None:
+        """Expire rows, once every worker has pushed."""
+        if tables and self.clock.now != NO_TIME:
+            self.team.wait_for_all()
+            self.team.on_leader(lambda: self.store.expire(tables, math.floor(1000 * self.clock.now)))
+
+    def recipe(self) -> Recipe:
+        return Recipe.of(self.model, self.features)
+
+    def gather(self) -> dict[str, Any]:
+        """The trainer's own part of a snapshot. Every worker calls this, at one step boundary."""
+        ledgers, generators = zip(*self.team.gather((self.ledger, torch.get_rng_state())), strict=True)
+        self.ledger.merge(ledgers)
+        return {
+            "ledger": self.ledger.state_dict(),
+            "clock": self.clock.state_dict(),
+            "optimizer": self.learner.state_dict(),
+            "generators": generators,
+        }
+
+    def parts(self, gathered: dict[str, Any]) -> dict[str, bytes]:
+        return {
+            "recipe": self.recipe().to_bytes(),
+            "dense": dense_to_bytes(self.model),
+            "trainer": tensor_file.to_bytes(gathered),
+        }
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "model": self.recipe().target,
+            "data": self.data_kind,
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "step": self.ledger.step,
+            "examples": self.ledger.examples,
+            "tables": self.store.stats(list(self.store.configs)),
+        }
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Every worker calls this. The leader has the rows loaded."""
+        stored = Recipe.from_bytes(snapshot.read("recipe")).features
+        self._check_features(stored)
+        snapshot.check_tables(list(self.store.configs))
+        load_dense(self.model, snapshot.read("dense"))
+        self.team.on_leader(lambda: self.store.restore(snapshot.folder, snapshot.rows))
+        state = tensor_file.from_bytes(snapshot.read("trainer"))
+        self._set_features(stored)
+        self.data_kind, self.ledger = snapshot.summary["data"], Ledger(**state["ledger"])
+        self.clock.load_state_dict(state["clock"])
+        self.learner.load_state_dict(state["optimizer"])
+        if self.team.share.index < len(state["generators"]):
+            torch.set_rng_state(state["generators"][self.team.share.index])
+
+    def _set_features(self, features: Features) -> None:
+        self._features = features
+        if isinstance(getattr(self.model, "features", None), Features):
+            self.model.features = features  # type: ignore[assignment]
+
+    def _check_features(self, stored: Features) -> None:
+        given = self._features
+        if given is None or given.to_json() == stored.to_json():
+            return
+        if _outline(given) != _outline(stored):
+            raise InputError(f"the run was trained on {_outline(stored)}, not on {_outline(given)}")
+        if not any(map(is_unfitted, given.ids)):
+            logger.warning("The features' settings differ from the saved ones, which stay in force.")
+
+
+def _outline(features: Features) -> str:
+    names = [*features.id_names, *features.number_names, *(spec.name for spec in features.statistics)]
+    return f"{', '.join(names)} -> {', '.join(features.labels)}"

@@ -1,0 +1,311 @@
+"""Batch passes, online passes and simulated online training, on one model."""
+
+import logging
+import math
+import posixpath
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+
+from monolith_torch.data.dataset import Dataset, refuse_statistics
+from monolith_torch.data.source import Position, Source
+from monolith_torch.durations import Duration, to_seconds
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features
+from monolith_torch.files import Location
+from monolith_torch.training.interrupts import interrupts_deferred
+from monolith_torch.training.interval import Every
+from monolith_torch.training.keeper import Keeper
+from monolith_torch.training.learner import Learner
+from monolith_torch.training.ledger import advance
+from monolith_torch.training.loop import Loop, Stopped
+from monolith_torch.training.metrics import Scores, nested_if_several
+from monolith_torch.training.monitor import Monitor
+from monolith_torch.training.optimizers import Optimizers
+from monolith_torch.training.replay import Replay, beside
+from monolith_torch.training.run_folder import RunFolder
+from monolith_torch.training.run_state import RunState
+from monolith_torch.training.team import Team
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Trains any module that turns a `Batch` into logits. docs/training.md describes every option.
+
+    Args:
+        optimizer: Your own, a list of them, or settings such as `{"rows": {"lr": 0.02}}`. The default is
+            Adagrad at 0.05 for the rows, and Adam at 0.001 for the rest.
+        features: Needed only by a model that has none and begins on a stream.
+        run_dir: A folder or URL for snapshots, deltas, metrics and TensorBoard events.
+        resume: Load the run's last whole snapshot. Calls then skip what the run has done, so a program that
+            is run again ends as if it had never stopped. "model" forgets the place in the data instead.
+        overwrite: Replace the run that `run_dir` holds.
+        snapshot_every, sync_every, dense_sync_every: A number of steps, a time such as "5m", or None.
+        overlap: Pull the next batch's rows during this step. By default only on a GPU.
+        seed: Decides the order of reshuffled epochs.
+        group: The process group of all workers, when the rows are on parameter servers.
+        stop: Once it is set, training ends at the next step boundary, with a snapshot.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        optimizer: Optimizers = None,
+        batch_size: int = 1024,
+        clip_norm: float | None = None,
+        features: Features | None = None,
+        run_dir: Location | None = None,
+        resume: bool | Literal["model"] = False,
+        overwrite: bool = False,
+        snapshot_every: Every = "5m",
+        snapshots_kept: int = 2,
+        sync_every: Every = None,
+        dense_sync_every: Every = "1m",
+        sync_precision: str = "float32",
+        device: str | torch.device | None = None,
+        overlap: bool | None = None,
+        seed: int = 0,
+        progress: bool = True,
+        group: torch.distributed.ProcessGroup | None = None,
+        stop: threading.Event | None = None,
+    ) -> None:
+        _check_count("batch_size", batch_size)
+        if run_dir is None and (resume or sync_every is not None):
+            raise InputError(f"{'resume' if resume else 'sync_every'} needs a run_dir")
+        team = self._team = Team(group)
+        learner = Learner(model, optimizer, team, batch_size=batch_size, clip_norm=clip_norm, device=device)
+        own = getattr(model, "features", None)
+        self._state = RunState(learner, team, features or (own if isinstance(own, Features) else None))
+        self._keeper = None
+        if run_dir is not None:
+            self._keeper = Keeper(
+                self._state,
+                RunFolder(run_dir),
+                snapshot_every=snapshot_every,
+                snapshots_kept=snapshots_kept,
+                sync_every=sync_every,
+                dense_sync_every=dense_sync_every,
+                sync_precision=sync_precision,
+            )
+            self._keeper.open(resume=resume, overwrite=overwrite)
+        self._loop = Loop(
+            state=self._state,
+            keeper=self._keeper,
+            batch_size=batch_size,
+            overlap=learner.device.type == "cuda" if overlap is None else overlap,
+            stop=stop or threading.Event(),
+        )
+        self.model, self.optimizer, self.stopped = model, learner.optimizer, False
+        self._seed, self._progress = seed, progress
+        self._results: dict[str, Any] = {}
+        self._saved_to: set[str] = set()
+
+    @property
+    def features(self) -> Features:
+        return self._state.features
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """What `metrics.json` holds."""
+        ledger, store = self._state.ledger, self._state.store
+        tables = store.stats(list(store.configs))
+        return {
+            "examples": ledger.examples,
+            "examples_per_second": ledger.examples / ledger.seconds if ledger.seconds else 0.0,
+            **self._results,
+            "tables": {
+                name: {"rows": stats["rows"], "bytes": stats["bytes"]} for name, stats in tables.items()
+            },
+        }
+
+    def fit(self, data: Dataset, epochs: int = 1, *, shuffle: bool | None = None) -> Self:
+        """Batch passes. By default, data in a random order gets a new one for each, and other data none."""
+        _check_count("epochs", epochs)
+        data = self._state.adopt(data)
+        if epochs > 1 or self._state.ledger.visits[data.fingerprint]:
+            refuse_statistics(data.features, "several epochs")
+        self._state.check_trainable(is_shuffled=data.is_shuffled or bool(shuffle))
+        with self._session("batch", epochs * len(data)) as monitor:
+            made = [self._pass(data, monitor, shuffle) for _ in range(epochs)]
+            if not any(made):
+                logger.warning("The run has made its passes over %s already.", data.name)
+        return self
+
+    def fit_online(
+        self,
+        stream: Source | str,
+        *,
+        start: Position | None = None,
+        drain: bool = False,
+        duration: Duration | None = None,
+    ) -> Self:
+        """An online pass over a source or a `kafka://` URL, from where the last one ended or from `start`.
+
+        It lasts until Ctrl-C or `stop`, or for `duration`, or with `drain` until nothing is unread.
+        """
+        if isinstance(stream, str):
+            from monolith_torch.data.kafka import KafkaSource
+
+            stream = KafkaSource(stream, self.features)
+        source = stream
+        if source.rows is not None:
+            raise InputError("fit_online takes a stream; a data set goes to fit or replay")
+        self._state.check_trainable(is_shuffled=False)
+        deadline = math.inf if duration is None else time.monotonic() + to_seconds(duration, "duration")
+        position, scores = self._state.ledger.position_in(source), Scores(self.features.labels)
+        advance(position, start or {})
+
+        def snapshot(*, wait: bool = False) -> None:
+            merged = Scores.merged(self._team.gather(scores))
+            self._results["online"] = nested_if_several(merged.metrics()) | {"lag": self._loop.lag}
+            self._snapshot(wait=wait, stream=source)
+
+        with self._session("online", None, snapshot) as monitor:
+            self._loop.train(
+                source, monitor, scores=scores, drain=drain, deadline=deadline, snapshot=snapshot
+            )
+        return self
+
+    def replay(self, stream: Dataset, slices: int = 100) -> Replay:
+        """The paper's simulated online training: score each slice of `stream`, and only then train on it.
+
+        The model as it is now scores all slices too, as the frozen baseline.
+        """
+        _check_count("slices", slices)
+        stream = self._state.adopt(stream).in_time_order()
+        self._state.check_trainable(is_shuffled=stream.is_shuffled)
+        ledger, parts, name = (
+            self._state.ledger,
+            stream.slices(slices),
+            f"replay {stream.fingerprint} {slices}",
+        )
+        if ledger.visits[name]:
+            refuse_statistics(stream.features, "several epochs")
+        notes = ledger.notes.setdefault(f"{name} {ledger.visits[name]}", {"frozen": [], "scores": []})
+        replay = Replay(posixpath.basename(stream.name.rstrip("/")), self.features.labels, notes["scores"])
+        with self._session("replay", len(stream)) as monitor:
+            notes["frozen"] = notes["frozen"] or [self._loop.score(part) for part in parts]
+            for number, part in enumerate(parts):
+                if number == len(notes["scores"]):
+                    notes["scores"].append(beside(self._loop.score(part), notes["frozen"][number]))
+                    monitor.record("online", notes["scores"][-1], ledger.step)
+                self._pass(part, monitor, shuffle=False)
+            ledger.end_pass(name)
+            self._results["online"] = replay.metrics
+            if self._keeper and self._team.is_leader:
+                replay.save(self._keeper.folder)
+        return replay
+
+    def evaluate(self, data: Dataset) -> dict[str, Any]:
+        """AUC and log loss, which also become `metrics["test"]`. The model does not change."""
+        data = self._state.adopt(data)
+        with suppress(Stopped), interrupts_deferred(self._loop.stop):
+            self.stopped = True
+            metrics = self._loop.score(data)
+            self.stopped, self._results["test"] = False, nested_if_several(metrics)
+            with self._monitor("test", None, progress=False) as monitor:
+                monitor.record("test", metrics, self._state.ledger.step)
+            self._write_metrics(self._keeper)
+        return {} if self.stopped else self._results["test"]
+
+    def save(self, run_dir: Location | None = None, *, overwrite: bool = False) -> None:
+        """A snapshot and `metrics.json`, in the trainer's own `run_dir` or in a new one."""
+        if run_dir is None and self._keeper is None:
+            raise InputError("the trainer has no run_dir: name a folder to save to")
+        folder = None if run_dir is None else RunFolder(run_dir)
+        with ExitStack() as stack:
+            keeper = self._keeper
+            if folder is not None and (keeper is None or keeper.folder.url != folder.url):
+                keeper = stack.enter_context(closing(Keeper(self._state, folder)))
+                if folder.url not in self._saved_to:
+                    keeper.open(resume=False, overwrite=overwrite)
+                    self._saved_to.add(folder.url)
+            assert keeper is not None
+            with keeper.writing():
+                keeper.snapshot(wait=True, always=True)
+                self._write_metrics(keeper)
+
+    def sync(self, *, dense: bool = True) -> None:
+        """Publish what has changed, for replicas that follow `run_dir`."""
+        if self._keeper is None:
+            raise InputError("sync needs a run_dir")
+        self._keeper.sync(dense=dense, wait=True)
+
+    def __repr__(self) -> str:
+        ledger, rows = self._state.ledger, sum(table["rows"] for table in self.metrics["tables"].values())
+        trained = f"{ledger.examples:,} examples in {ledger.step:,} steps, {rows:,} rows"
+        return f"<Trainer of {type(self.model).__name__}: {trained}>"
+
+    def _pass(self, data: Dataset, monitor: Monitor, shuffle: bool | None) -> bool:
+        """One pass, unless the run had made it before it was resumed."""
+        ledger, ordered = self._state.ledger, data
+        visit = ledger.visits[data.fingerprint]
+        if ledger.skip_pass(data.fingerprint):
+            monitor.skip(len(data))
+            return False
+        if (visit and data.is_shuffled and shuffle is not False) or (shuffle and not data.is_shuffled):
+            ordered = data.shuffled(self._seed + 1 + visit)
+        monitor.skip(sum(ledger.position_in(ordered).values()))
+        self._loop.train(ordered, monitor, snapshot=self._snapshot)
+        del ledger.places[ordered.fingerprint]
+        ledger.end_pass(data.fingerprint)
+        return True
+
+    @contextmanager
+    def _session(
+        self, title: str, total: int | None, snapshot: Callable[..., None] | None = None
+    ) -> Iterator[Monitor]:
+        """Around every call that trains. It ends, or is stopped, with the run saved as it stands."""
+        state, keeper, was_training = self._state, self._keeper, self.model.training
+        self._results.pop("test", None)
+        with ExitStack() as stack:
+            stack.enter_context(interrupts_deferred(self._loop.stop))
+            stack.enter_context(keeper.writing() if keeper else nullcontext())
+            stack.callback(self.model.train, was_training)
+            monitor = stack.enter_context(self._monitor(title, total, self._progress))
+            self.model.train()
+            with suppress(Stopped):
+                self.stopped = True
+                yield monitor
+                self.stopped = False
+                state.sweep(list(state.clock.lifetimes))
+            monitor.report(state.ledger.step)
+            state.learner.align()
+            if keeper and keeper.syncs:
+                keeper.sync(dense=True, wait=True)
+            (snapshot or self._snapshot)(wait=True)
+            self._write_metrics(keeper)
+
+    def _snapshot(self, *, wait: bool = False, stream: Source | None = None) -> None:
+        if self._keeper is None:
+            return
+
+        def committed(offsets: Mapping[str, Position]) -> None:
+            if stream is not None:
+                stream.acknowledge(offsets[stream.fingerprint])
+
+        self._keeper.snapshot(wait=wait, then=committed)
+        if stream is not None and not wait:
+            with suppress(InputError):  # a full disk fails the snapshot too, which says so
+                self._write_metrics(self._keeper)
+
+    def _monitor(self, title: str, total: int | None, progress: bool) -> AbstractContextManager[Monitor]:
+        is_leader = self._team.is_leader
+        folder = self._keeper.folder if self._keeper and is_leader else None
+        return Monitor.open(title, total, self.features.labels, folder, progress and is_leader)
+
+    def _write_metrics(self, keeper: Keeper | None) -> None:
+        if keeper and self._team.is_leader:
+            keeper.folder.write_metrics(self.metrics)
+
+
+def _check_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise InputError(f"{name}={value!r} must be a whole number, at least 1")
