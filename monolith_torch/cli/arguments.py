@@ -1,4 +1,4 @@
-"""Making arguments mean what was typed. Hydra's grammar would read `log (1).csv` as a call, `2024_01` as 202401."""
+"""Making arguments mean what was typed. Hydra would read `log (1).csv` as a call, and `2024_01` as 202401."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -25,7 +25,7 @@ class DialectConfig:
 
 @dataclass
 class DataConfig(DialectConfig):
-    """The arguments of the reader in `mt.data` that `kind` names. A ready-made data set gains the features."""
+    """The arguments of the reader in `mt.data` that `kind` names. Features add to a ready-made set's."""
 
     kind: str = "files"
     path: Any = None

@@ -1,0 +1,55 @@
+# Every target sets up what it needs in .venv. `make help` lists them.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# One thread for each test process: they already fill the cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+
+.PHONY: help demo test test-slow lint bench live services services-stop
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+demo: .venv/core ## Batch and then online training on the synthetic stream
+	$(BIN)/monolith-torch train data=synthetic schedule=replay run_dir=runs/demo overwrite=true
+
+test: .venv/dev ## The tests that need only Python
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/java ## HDFS, Spark, Flink, the long fault runs, and the kernels with bounds checks
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/checked-kernels $(PYTEST) -m "not slow" \
+		tests/kernels tests/table tests/optim tests/features
+	$(PYTEST) -m slow
+
+lint: .venv/dev ## ruff, mypy and the import layers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev ## Measure speed against the peers, and rewrite docs/performance.md
+	$(BIN)/python -m scripts.benchmarks.speed
+
+live: .venv/dev ## The whole loop on this machine, until Ctrl-C
+	$(BIN)/python -m scripts.live
+
+services: .venv/dev ## Start a local Kafka broker and HDFS
+	$(BIN)/python -m scripts.services start
+
+services-stop: .venv/dev ## Stop them
+	$(BIN)/python -m scripts.services stop
+
+.venv/core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/dev: .venv/core
+	$(PIP) --editable '.[dev]'
+	$(BIN)/python scripts/install_torchrec.py
+	touch $@
+
+.venv/java: .venv/dev
+	$(PIP) --editable '.[spark]'
+	$(BIN)/python -m scripts.services install
+	touch $@
