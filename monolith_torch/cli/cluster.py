@@ -2,11 +2,12 @@
 
 import logging
 import signal
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
-from monolith_torch.errors import InputError
 from monolith_torch.ps.config import ClusterConfig, Worker
 
 __all__ = ["ClusterConfig", "Worker", "run_workers"]
@@ -14,13 +15,28 @@ __all__ = ["ClusterConfig", "Worker", "run_workers"]
 logger = logging.getLogger(__name__)
 
 
+_PRELOADED = ("monolith_torch.models", "monolith_torch.optim", "torch._dynamo")
+
+
 def run_workers(work: Callable[[Worker], Any], config: ClusterConfig) -> Any:
-    """Call `work` in every worker. Returns what the first of them returned, and raises what any raised."""
-    if config.launcher != "none":
-        raise InputError(f"cluster={config.launcher} is not available")
-    worker = Worker()
-    with _stopping_on_signals(worker.stop.set):
-        return work(worker)
+    """Call `work` in every worker. Returns what the first of them returned, and raises what any raised.
+
+    Under torchrun, only the rank that has the first worker gets its value.
+    """
+    if config.launcher == "none":
+        worker = Worker()
+        with _stopping_on_signals(worker.stop.set):
+            return work(worker)
+
+    from monolith_torch.ps.launch import Launch
+    from monolith_torch.ps.plan import Plan
+
+    with (
+        tempfile.TemporaryDirectory(prefix="monolith-torch-") as folder,
+        closing(Launch(Plan.make(config, Path(folder), work, _PRELOADED))) as launch,
+        _stopping_on_signals(launch.stop),
+    ):
+        return launch.result()
 
 
 @contextmanager

@@ -1,0 +1,100 @@
+"""Parameter servers for a training loop of the user's own."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+from torch import nn
+
+from monolith_torch.errors import InputError
+from monolith_torch.nn.model_tables import attach, rows_in, store_of
+from monolith_torch.ps.calls import Caller
+from monolith_torch.ps.client import ShardedStore
+from monolith_torch.ps.config import ClusterConfig
+from monolith_torch.ps.launch import Launch
+from monolith_torch.ps.membership import Membership
+from monolith_torch.ps.plan import Plan
+from monolith_torch.ps.roster import Roster
+from monolith_torch.ps.transport import PeerLostError
+from monolith_torch.table.local_store import LocalStore
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def local_cluster(
+    model: nn.Module, servers: int = 1, *, transport: str = "rpc", recovery: str | None = None
+) -> Iterator[None]:
+    """Keep the model's rows on parameter servers of this host. Afterwards they are back in the model.
+
+    Once `torch.distributed` is initialized, every rank must call this, before it wraps the model in
+    `DistributedDataParallel`. All ranks then share one set of servers, which starts from rank 0's rows.
+
+    Args:
+        servers: The number of server processes. They listen on loopback only.
+        transport: "rpc" or "flight".
+        recovery: By default a server's death raises `ConnectionError`. With "shard" it is replaced, and its
+            rows return to the last snapshot that a `Trainer` took of them.
+    """
+    if recovery not in (None, "shard"):
+        raise InputError(
+            f"recovery={recovery!r} must be None or 'shard': only cluster=local can run a loop again"
+        )
+    if not rows_in(model) or not isinstance(store_of(model), LocalStore):
+        raise InputError("the model has no dynamic table, or has its tables on parameter servers already")
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    config = ClusterConfig(
+        launcher="local", servers=servers, workers=ranks, transport=transport, recovery=recovery or "replay"
+    )
+    with ExitStack() as stack:
+        store = _connect(config, rank, stack)
+        try:
+            attach(model, store, move_rows=rank == 0)
+            _wait_for_all(config)
+            yield
+            _wait_for_all(config)
+        except BaseException:
+            # Also after Ctrl-C in a notebook, what was learned should stay with the model.
+            try:
+                attach(model, LocalStore())
+            except PeerLostError:
+                logger.warning("The model's rows were lost with a server. Resume from a snapshot.")
+                attach(model, LocalStore(), move_rows=False)
+            raise
+        attach(model, LocalStore())
+        _wait_for_all(config)
+
+
+def _connect(config: ClusterConfig, rank: int, stack: ExitStack) -> ShardedStore:
+    shared: list[Any] = [None, None]
+    if rank == 0:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="monolith-torch-"))
+        plan = Plan.make(config, Path(folder), work=None)
+        shared = [plan, stack.enter_context(closing(Launch(plan))).process.pid]
+    if config.workers > 1:
+        dist.broadcast_object_list(shared)
+    plan, pid = shared
+    if not plan.folder.exists():
+        raise InputError("local_cluster needs all ranks on one host. For several, use cluster=torchrun")
+    supervisor = psutil.Process(pid)
+
+    def is_over() -> bool:
+        try:
+            return supervisor.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    roster = Roster(plan.meeting(), rank, plan.size, "worker")
+    group = roster.gather(config.timeout_seconds, is_over)
+    membership = stack.enter_context(closing(Membership(plan, roster, group, None, is_over)))
+    return ShardedStore(Caller(membership, config.servers))
+
+
+def _wait_for_all(config: ClusterConfig) -> None:
+    if config.workers > 1:
+        dist.barrier()

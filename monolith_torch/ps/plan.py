@@ -1,0 +1,97 @@
+"""What a launcher tells the processes that it starts."""
+
+import os
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from monolith_torch.errors import InputError
+from monolith_torch.ps.config import ClusterConfig, Worker
+from monolith_torch.ps.flight import Credentials
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One launcher's part of a cluster.
+
+    Args:
+        folder: Private to the launcher and its processes, and removed after them.
+        size: The number of processes in the whole cluster.
+        roles: The ranks that this launcher starts.
+        host: The address on which they listen.
+        agent: Where torchrun's store is, and this job's name there. Without one, processes meet in `folder`.
+        work: What each worker runs.
+        preload: Modules to import once, so that a restarted worker has them already.
+    """
+
+    config: ClusterConfig
+    folder: Path
+    size: int
+    roles: dict[int, str]
+    host: str
+    credentials: Credentials
+    agent: tuple[str, int, str] | None
+    work: Callable[[Worker], Any] | None
+    preload: Sequence[str]
+
+    @classmethod
+    def make(
+        cls,
+        config: ClusterConfig,
+        folder: Path,
+        work: Callable[[Worker], Any] | None,
+        preload: Sequence[str] = (),
+    ) -> "Plan":
+        """Without `work`, the workers are processes of the user's own, and only servers are started."""
+        credentials = Credentials.read(config.token_file, config.tls_certificate, config.tls_key)
+        if config.launcher == "local":
+            size = config.workers + config.servers
+            ranks = range(0 if work else config.workers, size)
+            roles = {rank: "worker" if rank < config.workers else "server" for rank in ranks}
+            # Loopback is open to the host's other users.
+            token = credentials.token or secrets.token_hex()
+            credentials = Credentials(token, credentials.certificate, credentials.key)
+            return cls(config, folder, size, roles, "127.0.0.1", credentials, None, work, preload)
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            raise InputError("cluster=torchrun must be started by torchrun, with its shared store left on")
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        role = config.role or ("server" if rank >= size - config.servers else "worker")
+        agent = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), os.environ["TORCHELASTIC_RUN_ID"]
+        host = config.address or _address_towards(*agent[:2])
+        return cls(config, folder, size, {rank: role}, host, credentials, agent, work, preload)
+
+    def meeting(self) -> "Store":
+        import torch.distributed as dist
+
+        from monolith_torch.ps.roster import JOIN_TIMEOUT
+
+        if self.agent is None:
+            store = dist.FileStore(str(self.folder / "meeting"))  # a TCPStore would listen on every interface
+            store.set_timeout(JOIN_TIMEOUT)
+            return store
+        host, port, job = self.agent
+        return dist.PrefixStore(f"monolith_torch/{job}", dist.TCPStore(host, port, timeout=JOIN_TIMEOUT))
+
+    def interface(self) -> str:
+        """The name by which gloo and TensorPipe know `host`."""
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(address.address == self.host for address in addresses):
+                return name
+        raise InputError(
+            f"no network interface of this host has the address {self.host}: set cluster.address"
+        )
+
+
+def _address_towards(host: str, port: int) -> str:
+    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # this picks a route, and sends nothing
+        return probe.getsockname()[0]

@@ -1,0 +1,167 @@
+"""The process that starts one launcher's servers and workers, and starts them again when they die.
+
+It imports and compiles everything once and then only forks, so a restart takes a fraction of a second. Under
+torchrun there is one for each rank. They tell each other how things stand, and leave full restarts to torchrun.
+"""
+
+import importlib
+import logging
+import pickle
+import shutil
+import sys
+import tempfile
+import time
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monolith_torch.errors import InputError
+from monolith_torch.kernels.layout import NO_CLOCK
+from monolith_torch.kernels.updates import SGD
+from monolith_torch.ps.child import Child
+from monolith_torch.ps.launch import Outcome, on_stop_signal
+from monolith_torch.ps.members import HAS_RUN
+from monolith_torch.ps.plan import Plan
+from monolith_torch.ps.roster import Bulletin
+from monolith_torch.ps.transport import PeerLostError
+from monolith_torch.table.config import TableConfig
+from monolith_torch.table.local_store import LocalStore
+from monolith_torch.table.store import Push, TableIds, Update
+
+logger = logging.getLogger("monolith_torch.ps")
+
+_TICK_SECONDS = 0.2
+_REFUSED = "refused"  # a key that keeps torchrun from trying bad input again, as if it were resuming
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, lifeline: int) -> None:
+        self._plan, self._lifeline = plan, lifeline
+        self._meeting = plan.meeting()
+        self._bulletin = Bulletin(self._meeting, "supervisors")
+        self._bulletin.news()  # those of earlier attempts
+        self._children: dict[int, Child] = {}
+        self._restarts: list[float] = []
+        self._is_asked_to_stop = self._is_stopping = False
+
+    def run(self) -> Any:
+        on_stop_signal(lambda: setattr(self, "_is_asked_to_stop", True))
+        try:
+            if self._meeting.check([_REFUSED]):
+                raise InputError(self._meeting.get(_REFUSED).decode())
+            self._start_all()
+            return self._watch()
+        except Exception as error:
+            if isinstance(error, InputError):
+                self._meeting.set(_REFUSED, str(error))
+            self._bulletin.post("failed")
+            raise
+        finally:
+            self._kill_all()
+
+    def _watch(self) -> Any:
+        while True:
+            living = [child.process.sentinel for child in self._children.values() if not child.has_ended]
+            wait([self._lifeline, *living], _TICK_SECONDS)
+            if wait([self._lifeline], 0):
+                raise PeerLostError("the launcher has gone")
+            workers = [child for child in self._children.values() if child.role == "worker"]
+            if workers and all(child.has_finished for child in workers):
+                self._meeting.delete_key(HAS_RUN)
+                self._bulletin.post("done")
+                return dict(child.outcome.value for child in workers if child.outcome).get(0)
+            news = self._bulletin.news().values()
+            if "done" in news and not workers:
+                return None
+            if "failed" in news:
+                raise PeerLostError("another rank of the cluster has failed")
+            self._pass_on_stop(is_news="stop" in news)
+            for child in self._children.values():
+                child.kill_if_stopped()
+            if self._dead():
+                self._recover()
+
+    def _pass_on_stop(self, is_news: bool) -> None:
+        if self._is_asked_to_stop and not self._is_stopping:
+            self._bulletin.post("stop")
+        if self._is_asked_to_stop or is_news:
+            self._is_stopping, self._is_asked_to_stop = True, False
+            self._stop_workers()
+
+    def _stop_workers(self) -> None:
+        for child in self._children.values():
+            if child.role == "worker":
+                child.process.terminate()
+
+    def _dead(self) -> list[Child]:
+        return [child for child in self._children.values() if child.has_ended and not child.has_finished]
+
+    def _recover(self) -> None:
+        if all(child.outcome for child in self._dead()):
+            time.sleep(_TICK_SECONDS)  # an error may be only the first sign of another's death
+        dead = sorted(self._dead(), key=lambda child: child.outcome.time if child.outcome else 0)
+        first, config = dead[0], self._plan.config
+        if first.outcome and first.outcome.error and not isinstance(first.outcome.error, PeerLostError):
+            raise first.outcome.error  # the program's own, which a restart would only repeat
+        cause = first.cause_of_death()
+        self._restarts = [*(t for t in self._restarts if t > time.monotonic() - 3600), time.monotonic()]
+        if len(self._restarts) > config.max_restarts:
+            raise PeerLostError(f"{cause}, after cluster.max_restarts={config.max_restarts} within an hour")
+        if config.recovery == "shard" and all(child.role == "server" and not child.outcome for child in dead):
+            for child in dead:
+                logger.warning("Replacing a server: %s.", child.cause_of_death())
+                self._start(child.rank, child.folder)
+        elif len(self._plan.roles) == self._plan.size:
+            logger.warning("Returning to the last snapshot: %s.", cause)
+            self._kill_all()
+            self._start_all()
+        else:
+            raise PeerLostError(cause)
+
+    def _start_all(self) -> None:
+        for rank in self._plan.roles:
+            self._start(rank, Path(tempfile.mkdtemp(dir=self._plan.folder)))
+        if self._is_stopping:
+            self._stop_workers()
+
+    def _start(self, rank: int, folder: Path) -> None:
+        self._children[rank] = child = Child(self._plan, rank, folder, self._lifeline)
+        logger.info("Started %s (pid %d).", child.name, child.process.pid)
+
+    def _kill_all(self) -> None:
+        for child in self._children.values():
+            child.process.kill()
+        for child in self._children.values():
+            child.process.join()
+
+
+def _warm_up(plan: Plan) -> None:
+    for module in plan.preload if "worker" in plan.roles.values() else ():
+        importlib.import_module(module)
+    store = LocalStore({"table": TableConfig("table", dim=1)})
+    batch = TableIds(("table",), np.array([0, 1]), np.zeros(1, np.int64))
+    (pulled,) = store.pull([batch], training=True)
+    update = Update(0, pulled.rows, SGD, {"lr": 0.0})
+    store.push([Push(batch, np.ones(1, np.int32), ~pulled.found, None, NO_CLOCK, [update])])
+
+
+def _supervise(folder: Path, lifeline: int) -> Any:
+    plan, level = pickle.loads((folder / "plan").read_bytes())
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("monolith_torch").setLevel(level)
+    _warm_up(plan)
+    return Supervisor(plan, lifeline).run()
+
+
+def main(folder: Path, lifeline: int) -> None:
+    outcome = Outcome.of(lambda: _supervise(folder, lifeline))
+    if wait([lifeline], 0):
+        shutil.rmtree(folder)
+    else:
+        outcome.write(folder / "outcome")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
