@@ -1,18 +1,51 @@
-"""Opening a saved run."""
+"""Opening a run, saved or still training."""
 
+import os
+from typing import Literal, overload
+
+from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.files import Location
 from monolith_torch.nn.model_tables import store_of
+from monolith_torch.serving.follower import Follower
+from monolith_torch.serving.live_predictor import LivePredictor
 from monolith_torch.serving.predictor import Predictor
+from monolith_torch.serving.replica import Replica
+from monolith_torch.table.change import Shard
 from monolith_torch.training.saved_model import ModelOrFactory, Recipe, load_dense
 from monolith_torch.training.snapshots import require_snapshot
 
 
-def load(run_dir: Location, *, model: ModelOrFactory | None = None, trust: bool = False) -> Predictor:
+@overload
+def load(run_dir: Location, *, model: ModelOrFactory | None = ..., trust: bool = ...) -> Predictor: ...
+@overload
+def load(
+    run_dir: Location,
+    *,
+    model: ModelOrFactory | None = ...,
+    trust: bool = ...,
+    follow: Literal[True],
+    poll_every: Duration = ...,
+) -> LivePredictor: ...
+def load(
+    run_dir: Location,
+    *,
+    model: ModelOrFactory | None = None,
+    trust: bool = False,
+    follow: bool = False,
+    poll_every: Duration = 0.2,
+) -> Predictor | LivePredictor:
     """The model of a run's last whole snapshot, ready to predict.
+
+    With `follow`, it is the run's current model, and keeps up with training: a thread looks for deltas and
+    snapshots at intervals of `poll_every`. The run need not have begun.
 
     A model of your own needs `model`, its class or an instance to fill, or `trust=True`, which imports and
     calls whatever the run names.
     """
+    if follow:
+        replica = Replica(os.fspath(run_dir), model, trust)
+        follower = Follower(run_dir, replica, Shard())
+        return LivePredictor(replica, follower.refresh, to_seconds(poll_every, "poll_every"))
     snapshot = require_snapshot(run_dir)
     recipe = Recipe.from_bytes(snapshot.read("recipe"))
     built = recipe.build(model, trust=trust)

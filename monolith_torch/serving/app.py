@@ -1,0 +1,109 @@
+"""The HTTP routes, as an ASGI application."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from typing import Any
+
+import orjson
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from monolith_torch.errors import InputError
+from monolith_torch.serving import openapi
+from monolith_torch.serving.feature_log import FeatureLog
+from monolith_torch.serving.metrics import Metrics
+from monolith_torch.serving.query import Limits, Query, TooLargeError
+from monolith_torch.serving.replica import NoModelError, Replica
+
+logger = logging.getLogger(__name__)
+
+PREDICT = "/v1/models/monolith:predict"
+
+
+def create_app(
+    replica: Replica, metrics: Metrics, log: FeatureLog | None, limits: Limits, token: str | None
+) -> FastAPI:
+    app = FastAPI(title="monolith_torch", version=metadata.version("monolith-torch"), redoc_url=None)
+    # Predictions take turns anyway. Off the event loop, a long one leaves the other routes answering.
+    scorer = ThreadPoolExecutor(1, thread_name_prefix="predict")
+
+    def answer(body: bytes) -> Response:
+        query = Query.parse(body, limits)
+        with replica.turn():
+            version, predictor, _ = replica.held
+            content = query.answer(predictor)
+        if log:
+            log.add(query, predictor.features.timestamp)
+        return _json(200, content | {"version": version.number})
+
+    def authorize(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if token and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), token.encode())
+        ):
+            raise HTTPException(401, "this needs the server's bearer token", {"WWW-Authenticate": "Bearer"})
+
+    @app.post(PREDICT, openapi_extra=openapi.PREDICT | openapi.security(token))
+    async def predict(request: Request) -> Response:
+        """The probability of each label, from raw feature values. All rows see one version of the model."""
+        started = time.perf_counter()
+        try:
+            authorize(request)
+            body = await _read_body(request, limits)
+            response = await asyncio.get_running_loop().run_in_executor(scorer, answer, body)
+        except Exception as error:
+            response = _refusal(error)
+        metrics.observe(response.status_code, time.perf_counter() - started)
+        return response
+
+    @app.get("/healthz")
+    async def health() -> Response:
+        """200 once there is a model to serve, however old, and 503 until then."""
+        version = replica.held[0]
+        return _json(200, {"status": "ok", "version": version.number, "step": version.step})
+
+    @app.get("/metrics", response_class=Response, openapi_extra=openapi.security(token))
+    async def prometheus(request: Request) -> Response:
+        """Latency, version, staleness and unknown ids, in Prometheus's text format."""
+        authorize(request)
+        return Response(metrics.to_text(), media_type=CONTENT_TYPE_LATEST)
+
+    for kind in (HTTPException, InputError):
+        app.add_exception_handler(kind, lambda _, error: _refusal(error))
+    app.openapi()["components"] = openapi.COMPONENTS
+    return app
+
+
+async def _read_body(request: Request, limits: Limits) -> bytes:
+    limits.check_body(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        limits.check_body(len(body))
+    return bytes(body)
+
+
+def _refusal(error: Exception) -> Response:
+    match error:
+        case HTTPException():
+            return _json(error.status_code, {"error": error.detail}, error.headers)
+        case TooLargeError():
+            return _json(413, {"error": str(error)})
+        case NoModelError() | ConnectionError():
+            return _json(503, {"error": str(error)})
+        case InputError() | ClientDisconnect():
+            return _json(400, {"error": str(error)})
+    logger.error("The model failed on a request.", exc_info=error)
+    return _json(500, {"error": "the model failed: see the server's log"})
+
+
+def _json(status: int, content: Mapping[str, Any], headers: Mapping[str, str] | None = None) -> Response:
+    text = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    return Response(text, status, headers, "application/json")

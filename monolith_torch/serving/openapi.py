@@ -1,0 +1,62 @@
+"""The OpenAPI description of the prediction route, which reads its body itself."""
+
+from typing import Any
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _list(items: Any) -> dict[str, Any]:
+    return {"type": "array", "items": items}
+
+
+def _by_label(value: Any) -> dict[str, Any]:
+    nested = {"type": "object", "additionalProperties": value}
+    return {"oneOf": [value, nested], "description": "With several labels, one for each prediction_<label>."}
+
+
+def _json(description: str, schema: Any, **examples: Any) -> dict[str, Any]:
+    shown = {name: {"value": example} for name, example in examples.items()}
+    content = {"application/json": {"schema": schema, "examples": shown}}
+    return {"description": description, "content": content}
+
+
+_FEATURES = {"type": "object", "additionalProperties": True}
+_SCORE = {"type": "number", "minimum": 0, "maximum": 1}
+_VERSION = {"type": "integer"}
+_ERRORS = {
+    "400": "The request is malformed. The error names the field.",
+    "401": "The bearer token is missing or wrong.",
+    "413": "The body or the batch is over its limit.",
+    "503": "There is no model yet, or a serving shard does not answer.",
+}
+
+PREDICT = {
+    "requestBody": {"required": True}
+    | _json(
+        "`instances` has a record for each row. `inputs` has a list for each field, or one value for all.",
+        {"oneOf": [_object(instances=_list(_FEATURES)), _object(inputs=_FEATURES)]},
+        instances={"instances": [{"user_id": 7, "movie_id": 50, "request_id": "r1"}]},
+        inputs={"inputs": {"user_id": 7, "movie_id": [50, 181]}},
+    ),
+    "responses": {
+        "200": _json(
+            "`predictions` answers `instances`, and `outputs` answers `inputs`.",
+            {
+                "oneOf": [
+                    _object(predictions=_list(_by_label(_SCORE)), version=_VERSION),
+                    _object(outputs=_by_label(_list(_SCORE)), version=_VERSION),
+                ]
+            },
+            instances={"predictions": [0.83], "version": 12},
+            inputs={"outputs": [0.83, 0.41], "version": 12},
+        ),
+        **{status: _json(meaning, _object(error={"type": "string"})) for status, meaning in _ERRORS.items()},
+    },
+}
+COMPONENTS = {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
+
+
+def security(token: str | None) -> dict[str, Any]:
+    return {"security": [{"token": []}]} if token else {}

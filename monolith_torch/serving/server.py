@@ -1,0 +1,92 @@
+"""The model server: a replica that keeps current, behind uvicorn."""
+
+import os
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from monolith_torch.data.kafka_sink import open_sink
+from monolith_torch.errors import InputError
+from monolith_torch.extras import needs_extra
+from monolith_torch.files import Location
+from monolith_torch.serving.follower import Follower
+from monolith_torch.serving.polling import Poller
+from monolith_torch.table.change import Shard
+
+with needs_extra("serve"):
+    import uvicorn
+
+    from monolith_torch.serving.app import create_app
+    from monolith_torch.serving.feature_log import FeatureLog
+    from monolith_torch.serving.metrics import CountingReplica, Metrics
+    from monolith_torch.serving.query import Limits
+
+_MOST_CONNECTIONS = 1024
+
+
+@contextmanager
+def model_server(
+    run_dir: Location,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    token: str | None = None,
+    feature_log: Location | None = None,
+    kafka: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    poll_seconds: float = 0.2,
+    max_body_mb: float = 8,
+    max_batch: int = 10_000,
+) -> Iterator[str]:
+    """Serve within the block, which is given the server's URL."""
+    limits = Limits(int(max_body_mb * 2**20), max_batch)
+    replica = CountingReplica(os.fspath(run_dir), None, trust)
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listen(host, port))
+        poller = stack.enter_context(
+            closing(Poller(Follower(run_dir, replica, Shard()).refresh, poll_seconds))
+        )
+        log = stack.enter_context(closing(FeatureLog(open_sink(feature_log, kafka)))) if feature_log else None
+        metrics = Metrics(replica, lambda: poller.failures, log)
+        # Before the model is loaded, so that health checks have an answer meanwhile.
+        stack.enter_context(_running(create_app(replica, metrics, log, limits, token), listener))
+        poller.start()
+        yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, OverflowError) as error:
+        raise InputError(f"host={host} port={port} cannot be listened on: {error}") from None
+    # Connections inherit this. Without it, an answer's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def _running(app: Any, listener: socket.socket) -> Iterator[None]:
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        limit_concurrency=_MOST_CONNECTIONS,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=5,
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

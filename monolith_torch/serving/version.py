@@ -1,0 +1,35 @@
+"""One state of a model, but for its rows."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from monolith_torch.training.snapshots import Snapshot
+
+
+@dataclass(frozen=True)
+class Version:
+    """`number` counts deltas or snapshots. `time` is when the trainer had these weights, in unix seconds."""
+
+    lineage: str
+    number: int
+    step: int
+    time: float
+    data_kind: str
+    recipe: bytes = field(repr=False)
+    dense: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, stored: Snapshot, before: "Version | None" = None) -> "Version":
+        """A delta takes the parts that it lacks from the version `before`. A snapshot is its own lineage."""
+        recipe, dense = (
+            getattr(before, part) if before and part not in stored.parts else stored.read(part)
+            for part in ("recipe", "dense")
+        )
+        summary = stored.summary
+        lineage = summary.get("lineage", stored.name)
+        time = datetime.fromisoformat(summary["time"]).timestamp()
+        return cls(lineage, stored.number, stored.step, time, summary["data"], recipe, dense)
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.lineage, self.number
