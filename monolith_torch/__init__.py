@@ -18,6 +18,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "dense_parameters": "nn",
     "load": "serving.load",
+    "local_cluster": "ps.local",
     "set_clock": "nn",
     "sparse_parameters": "nn",
 }
