@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from monolith_torch.data.source import Position
 from monolith_torch.errors import InputError
 from monolith_torch.table.store import Store
+from monolith_torch.training.deltas import DeltaLog
 from monolith_torch.training.interval import Every, Interval
 from monolith_torch.training.publishing import Publisher
 from monolith_torch.training.run_folder import RunFolder
@@ -96,6 +97,10 @@ class Keeper:
             self._snapshots.restart(self._state.ledger.step)
             writer = self._bound_writer()
             _succeeds(writer.finish)
+            if self._publisher is None or (wait and not _succeeds(self._publisher.finish)):
+                # Replicas prefer a delta log to snapshots, so one that has fallen behind must go.
+                with suppress(OSError):  # the snapshot then fails too, and says so
+                    DeltaLog(self.folder.url).remove()
             if always or gathered["ledger"] != self._saved_ledger:
                 self._begin(writer, gathered, then)
             if wait and not _succeeds(writer.finish):
@@ -106,7 +111,10 @@ class Keeper:
         self._state.team.on_leader(on_leader)
 
     def sync(self, *, dense: bool | None = None, wait: bool = False) -> None:
-        """Publish a delta. By default it has the dense weights if their own interval has passed."""
+        """Publish a delta. By default it has the dense weights if their own interval has passed.
+
+        Without `wait`, a failure does not stop training.
+        """
 
         def on_leader() -> None:
             state, step = self._state, self._state.ledger.step

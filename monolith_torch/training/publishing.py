@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from monolith_torch.errors import InputError
 from monolith_torch.table.store import Store
 from monolith_torch.training.deltas import DeltaLog
 from monolith_torch.training.manifests import number_of
@@ -43,8 +42,6 @@ class Publisher:
     """Publishes a base and then deltas. A failure is logged, and mended by starting a new lineage."""
 
     def __init__(self, store: Store, run_dir: str, recipe: bytes, data_kind: str, precision: str) -> None:
-        if precision not in ("float32", "float16"):
-            raise InputError(f"sync_precision={precision} must be float32 or float16")
         self._store, self._log = store, DeltaLog(run_dir)
         self._model, self._data_kind, self._precision = {"recipe": recipe}, data_kind, precision
         self._number = self._log.last_number()
@@ -54,6 +51,7 @@ class Publisher:
         self._upload: Future[None] = _done()
         self._base_upload: Future[None] = _done()
         self._rest_seconds = self._rest_until = 0.0
+        self._failure: Exception | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -86,8 +84,10 @@ class Publisher:
             self._begin_base(lineage, summary)
 
     def finish(self) -> None:
-        """Wait until all that was published is committed, or has failed."""
+        """Wait until all that was published is committed. Raises what kept the last delta from it."""
         wait([self._upload, self._base_upload])
+        if self._failure is not None:
+            raise self._failure
 
     def close(self) -> None:
         self._uploaders.shutdown()
@@ -113,7 +113,7 @@ class Publisher:
         except Exception as error:
             self._fail(stem, error)
             return
-        self._rest_seconds = self._rest_until = 0.0
+        self._failure, self._rest_seconds, self._rest_until = None, 0.0, 0.0
         if is_first:
             self._adopt_base(lineage, number_of(stem), size)
         else:
@@ -151,7 +151,7 @@ class Publisher:
 
     def _fail(self, stem: str, error: Exception) -> None:
         """The store has handed these changes over, so only a new base can make up for them."""
-        self._lineage = None
+        self._lineage, self._failure = None, error
         self._rest_seconds = min(2 * self._rest_seconds or 1.0, _LONGEST_REST_SECONDS)
         self._rest_until = time.monotonic() + self._rest_seconds
         self._discard(stem, error)

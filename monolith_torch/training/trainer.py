@@ -236,7 +236,8 @@ class Trainer:
         """Publish what has changed, for replicas that follow `run_dir`."""
         if self._keeper is None:
             raise InputError("sync needs a run_dir")
-        self._keeper.sync(dense=dense, wait=True)
+        with self._keeper.writing():
+            self._keeper.sync(dense=dense, wait=True)
 
     def __repr__(self) -> str:
         ledger, rows = self._state.ledger, sum(table["rows"] for table in self.metrics["tables"].values())
@@ -271,6 +272,8 @@ class Trainer:
             stack.callback(self.model.train, was_training)
             monitor = stack.enter_context(self._monitor(title, total, self._progress))
             self.model.train()
+            if keeper and keeper.syncs:
+                keeper.sync()
             with suppress(Stopped):
                 self.stopped = True
                 yield monitor
@@ -279,7 +282,7 @@ class Trainer:
             monitor.report(state.ledger.step)
             state.learner.align()
             if keeper and keeper.syncs:
-                keeper.sync(dense=True, wait=True)
+                keeper.sync(dense=True)
             (snapshot or self._snapshot)(wait=True)
             self._write_metrics(keeper)
 
