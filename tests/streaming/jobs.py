@@ -1,26 +1,26 @@
-"""The commands as processes that a test may kill."""
+"""The commands, as processes that a test may kill or within the test's own."""
 
 import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from unittest import mock
+
+from monolith_torch.cli.main import main
 
 
-def command_line(command, settings):
-    code = f"""
-import json,sys,signal,threading,logging
-logging.basicConfig(level="INFO",format="%(asctime)s %(process)d %(message)s");logging.getLogger("kafka").setLevel("CRITICAL")
-from monolith_torch.streaming import {command}
-s=json.loads(sys.argv[1]); s["kafka"]={{k[6:]:s.pop(k) for k in list(s) if k.startswith("kafka.")}}
-stop=threading.Event(); signal.signal(15,lambda *a:stop.set())
-print({command}(**s,stop=stop))"""
-    return [sys.executable, "-c", code, json.dumps(settings, default=str)]
+def arguments(command, settings):
+    def typed(value):
+        return json.dumps(value) if isinstance(value, bool | None) else value
+
+    return [command, *(f"{key}={typed(value)}" for key, value in settings.items())]
 
 
 @contextmanager
-def running(command, settings):
+def running(command, settings, **options):
     """The process, which gets `kill -9` when the block ends."""
-    with subprocess.Popen(command_line(command, settings)) as process:
+    line = [sys.executable, "-m", "monolith_torch", *arguments(command, settings)]
+    with subprocess.Popen(line, text=True, **options) as process:
         try:
             yield process
         finally:
@@ -28,6 +28,13 @@ def running(command, settings):
 
 
 def run(command, settings):
-    return subprocess.run(
-        command_line(command, settings), check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
+    with running(command, settings, stdout=subprocess.PIPE) as process:
+        output, _ = process.communicate()
+    assert process.returncode == 0
+    return output
+
+
+def call(command, settings):
+    """As `run`, without waiting for torch to be imported again."""
+    with mock.patch.dict("os.environ"), mock.patch("sys.argv"), mock.patch("logging.basicConfig"):
+        main(arguments(command, settings))

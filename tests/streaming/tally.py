@@ -1,0 +1,53 @@
+"""A run whose saved weights tell what it was trained on, how often, and with which label.
+
+Each example has an id of its own in a logistic regression without a bias. Plain SGD takes that id's weight
+from 0 to exactly 1 or -1 in one step, by its label, and a second step would take it past 1.5.
+"""
+
+import json
+
+import numpy as np
+
+import monolith_torch as mt
+from monolith_torch.files import locate
+from monolith_torch.training.manifests import list_manifests
+
+
+def tallying(run_dir, *, batch_size=50, workers=1):
+    """Settings for `train`."""
+    return {
+        "model": "lr",
+        "optimizer.linear": f"{{name: sgd, lr: {2 * batch_size * workers}}}",
+        "optimizer.dense.lr": 0,
+        "batch_size": batch_size,
+        "data.ids": "[request_id]",
+        "data.labels": "[click]",
+        "run_dir": run_dir,
+    }
+
+
+def examples(numbers):
+    return [{"request_id": f"r{n}", "timestamp": 1000.0 * n, "click": int(n % 3 == 0)} for n in numbers]
+
+
+def metrics_of(run_dir):
+    filesystem, path = locate(run_dir)
+    return json.loads(filesystem.cat_file(f"{path}/metrics.json"))
+
+
+def saved_examples(run_dir):
+    """How many the newest snapshot has been trained on, while the run may be going."""
+    filesystem, path = locate(f"{run_dir}/snapshots")
+    while names := list_manifests(f"{run_dir}/snapshots"):
+        try:
+            return json.loads(filesystem.cat_file(f"{path}/{names[-1]}"))["summary"]["examples"]
+        except FileNotFoundError:
+            continue
+    return 0
+
+
+def check_trained_once(run_dir, records, labels=None):
+    labels = np.array([record["click"] for record in records] if labels is None else labels)
+    chances = mt.load(run_dir).predict(records)
+    np.testing.assert_allclose(np.log(chances / (1 - chances)), 2.0 * labels - 1, atol=1e-3)
+    assert metrics_of(run_dir)["examples"] == len(labels)
