@@ -21,7 +21,7 @@ _idle: dict[int, deque[Region]] = {}
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Like `np.empty`. The memory returns to the pool when the last array or tensor on it is gone."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = int(math.prod(shape)) * np.dtype(dtype).itemsize
     if not _LEAST_POOLED <= size <= _MOST_POOLED:
         return np.empty(shape, dtype)
     idle = _idle.setdefault((size - 1).bit_length(), deque(maxlen=_KEPT_OF_EACH_SIZE))

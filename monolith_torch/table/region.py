@@ -24,7 +24,7 @@ class Region:
     def reserve(self, size: int) -> None:
         if size <= len(self._memory):
             return
-        size = 1 << (size - 1).bit_length()
+        size = 1 << int(size - 1).bit_length()
         if _CAN_REMAP and len(self._memory) >= _HUGE_PAGE:
             self._memory.resize(size)
             self._adopt(self._memory)

@@ -153,3 +153,10 @@ def test_mistakes_are_named():
     for configs in ([], [mt.TableConfig("a", 2)] * 2, [mt.TableConfig("a", 2, ["x", "x"])]):
         with pytest.raises(mt.InputError):
             mt.DynamicEmbeddingCollection(configs)
+
+
+def test_bags_large_enough_for_pooled_buffers():
+    tables, ids = mt.DynamicEmbeddingCollection([mt.TableConfig(n, 2) for n in "ab"]), torch.arange(40_000)
+    vectors = tables({"a": mt.Bags(ids, torch.arange(20_001) * 2), "b": ids})
+    assert_close(vectors["a"], tables.init_rows("a", ids).view(-1, 2, 2).sum(dim=1))
+    assert torch.equal(vectors["b"], tables.init_rows("b", ids))
