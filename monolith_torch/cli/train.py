@@ -70,8 +70,8 @@ def run(config: Config) -> None:
     if config.cluster.launcher != "torchrun" and not config.resume:
         from monolith_torch.training.run_folder import RunFolder
 
-        # Before any data is read. On a cluster an old run goes now, or a restarted worker would resume it.
-        RunFolder(config.run_dir).claim(overwrite=config.overwrite, clear=config.cluster.launcher == "local")
+        # Before any data is read.
+        RunFolder(config.run_dir).claim(overwrite=config.overwrite, clear=False)
     if (outcome := run_workers(functools.partial(work, config), config.cluster)) is None:
         return
     metrics, is_unfinished = outcome
@@ -112,6 +112,7 @@ def work(config: Config, worker: Worker) -> tuple[dict[str, Any], bool]:
         **{key: getattr(config, key) for key in _TRAINER_KEYS},
     )
     if rank == 0:
+        worker.mark_begun()
         # Kafka's settings may hold a password.
         folder.write("settings.yaml", OmegaConf.to_yaml(dataclasses.replace(config, kafka={})).encode())
     follow(trainer)
