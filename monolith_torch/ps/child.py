@@ -4,7 +4,6 @@ import functools
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from monolith_torch.ps.launch import Outcome, ending, on_stop_signal, signals_held
+from monolith_torch.ps.launch import Outcome, ending, exit_now, on_stop_signal, signals_held
 from monolith_torch.ps.members import run_server, run_worker
 from monolith_torch.ps.plan import Plan
 
@@ -78,6 +77,4 @@ class Child:
         threading.Thread(target=lambda: (wait([lifeline]), os._exit(1)), daemon=True).start()
         outcome = Outcome.of(life)
         outcome.write(self.folder / "outcome")
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0 if outcome.error is None else 1)  # threads may be waiting for peers that are gone
+        exit_now(0 if outcome.error is None else 1)

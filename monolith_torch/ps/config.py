@@ -1,6 +1,7 @@
 """The settings of a cluster, and what it hands to each worker. Nothing here imports torch."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -92,10 +93,12 @@ class Worker:
         store: The rows on the parameter servers, or None if there are none.
         group: The process group of all workers, or None if there is one worker.
         stop: Set when the run should take a snapshot and end.
-        is_restart: Whether this run has been started before, and so should resume.
+        is_restart: Whether an earlier worker has called `mark_begun`, so that this one should resume.
+        mark_begun: To be called once the run's folder holds nothing of another run.
     """
 
     store: "Store | None" = None
     group: "ProcessGroup | None" = None
     stop: threading.Event = field(default_factory=threading.Event)
     is_restart: bool = False
+    mark_begun: Callable[[], None] = lambda: None

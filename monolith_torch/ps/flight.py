@@ -46,7 +46,7 @@ class Credentials:
 
 
 class FlightListener(flight.FlightServerBase):
-    """Answers at `address`, "host:port", from now until `shutdown()`. For port 0, `port` says which it took."""
+    """Answers at `address`, "host:port", until `shutdown()`. For port 0, `port` says which it took."""
 
     def __init__(self, handler: Handler, address: str, credentials: Credentials) -> None:
         self._handler = handler

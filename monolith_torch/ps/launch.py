@@ -6,16 +6,19 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from monolith_torch.ps.plan import Plan
 from monolith_torch.ps.transport import PeerLostError
+
+logger = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -25,14 +28,14 @@ class Outcome:
     """What a process returned or raised, left in the plan's folder for the process that started it."""
 
     value: Any = None
-    error: Exception | None = None
+    error: BaseException | None = None
     time: float = field(default_factory=time.monotonic)
 
     @classmethod
     def of(cls, function: Callable[[], Any]) -> "Outcome":
         try:
             return cls(function())
-        except Exception as error:
+        except BaseException as error:
             trace = "".join(traceback.format_exception(error))
             try:
                 copy = pickle.loads(pickle.dumps(error))
@@ -70,12 +73,13 @@ class Launch:
             )
         os.close(theirs)
 
-    def stop(self) -> None:
-        """Ask the workers to take a snapshot and end."""
-        self.process.terminate()
-
-    def result(self) -> Any:
+    def result(self, stop: threading.Event) -> Any:
         """Wait for the end. Returns what the first worker returned, if it is one of this launcher's."""
+        while self.process.poll() is None and not stop.is_set():
+            time.sleep(0.1)
+        if self.process.poll() is None:
+            logger.warning("Stopping after a snapshot. Ctrl-C now stops at once, without one.")
+            self.process.terminate()
         self.process.wait()
         if (outcome := Outcome.read(self._folder / "outcome")) is None:
             raise PeerLostError(f"the cluster's supervisor {ending(self.process.returncode)}")
@@ -104,6 +108,13 @@ def on_stop_signal(action: Callable[[], Any]) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: action())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Threads may be waiting for peers that are gone, and unloading torch takes a second."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def ending(exit_code: int) -> str:

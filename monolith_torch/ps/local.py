@@ -26,10 +26,25 @@ from monolith_torch.table.local_store import LocalStore
 logger = logging.getLogger(__name__)
 
 
+class LocalCluster:
+    """What `local_cluster` yields."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._record = plan, plan.record()
+
+    @property
+    def pids(self) -> list[int]:
+        """The process that is each server now."""
+        return [int(self._record.get(f"pid/{rank}")) for rank in self._plan.roles]
+
+    def __repr__(self) -> str:
+        return f"<LocalCluster: servers={self._plan.config.servers}, transport={self._plan.config.transport}>"
+
+
 @contextmanager
 def local_cluster(
     model: nn.Module, servers: int = 1, *, transport: str = "rpc", recovery: str | None = None
-) -> Iterator[None]:
+) -> Iterator[LocalCluster]:
     """Keep the model's rows on parameter servers of this host. Afterwards they are back in the model.
 
     Once `torch.distributed` is initialized, every rank must call this, before it wraps the model in
@@ -52,11 +67,11 @@ def local_cluster(
         launcher="local", servers=servers, workers=ranks, transport=transport, recovery=recovery or "replay"
     )
     with ExitStack() as stack:
-        store = _connect(config, rank, stack)
+        plan, store = _connect(config, rank, stack)
         try:
             attach(model, store, move_rows=rank == 0)
             _wait_for_all(config)
-            yield
+            yield LocalCluster(plan)
             _wait_for_all(config)
         except BaseException:
             # Also after Ctrl-C in a notebook, what was learned should stay with the model.
@@ -70,7 +85,7 @@ def local_cluster(
         _wait_for_all(config)
 
 
-def _connect(config: ClusterConfig, rank: int, stack: ExitStack) -> ShardedStore:
+def _connect(config: ClusterConfig, rank: int, stack: ExitStack) -> tuple[Plan, ShardedStore]:
     shared: list[Any] = [None, None]
     if rank == 0:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="monolith-torch-"))
@@ -92,7 +107,7 @@ def _connect(config: ClusterConfig, rank: int, stack: ExitStack) -> ShardedStore
     roster = Roster(plan.meeting(), rank, plan.size, "worker")
     group = roster.gather(config.timeout_seconds, is_over)
     membership = stack.enter_context(closing(Membership(plan, roster, group, None, is_over)))
-    return ShardedStore(Caller(membership, config.servers))
+    return plan, ShardedStore(Caller(membership, config.servers))
 
 
 def _wait_for_all(config: ClusterConfig) -> None:

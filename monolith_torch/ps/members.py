@@ -2,11 +2,12 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -16,19 +17,20 @@ from monolith_torch.ps.config import Worker
 from monolith_torch.ps.membership import Membership, listening_on
 from monolith_torch.ps.plan import Plan
 from monolith_torch.ps.recovery import RecoverableStore
-from monolith_torch.ps.roster import Roster
+from monolith_torch.ps.roster import Group, Roster
 from monolith_torch.ps.server import shard_methods
+from monolith_torch.ps.transport import PeerLostError
 from monolith_torch.table.change import Shard
 from monolith_torch.table.local_store import LocalStore
 
-HAS_RUN = "has-run"  # a key that is set from the moment that work may have begun
+_BEGUN = "begun"
 
 
 def run_server(plan: Plan, rank: int, notes: Path) -> None:
     # Before joining, since the others wait for a newcomer only briefly once they have seen it.
     store: LocalStore | None = RecoverableStore.recover(notes)
     roster = Roster(plan.meeting(), rank, plan.size, "server")
-    group = roster.gather(plan.config.timeout_seconds, bool)
+    group = roster.gather(plan.config.timeout_seconds)
     if store is None:
         shard = Shard(group.index, group.servers)
         store = RecoverableStore(shard, notes) if plan.config.recovery == "shard" else LocalStore(shard=shard)
@@ -38,16 +40,28 @@ def run_server(plan: Plan, rank: int, notes: Path) -> None:
 def run_worker(plan: Plan, rank: int, stop: threading.Event) -> tuple[int, Any]:
     """This worker's number, and what its work returned."""
     assert plan.work is not None
-    meeting = plan.meeting()
-    is_restart = meeting.check([HAS_RUN])  # before the group can form, so all workers read the same
-    roster = Roster(meeting, rank, plan.size, "worker")
-    group = roster.gather(plan.config.timeout_seconds, bool)
+    record = plan.record()
+    is_restart = record.check([_BEGUN])  # before the group can form, so all workers read the same
+    roster = Roster(plan.meeting(), rank, plan.size, "worker")
+    try:
+        group = roster.gather(plan.config.timeout_seconds, stop.is_set)
+    except TimeoutError:
+        if stop.is_set():
+            raise KeyboardInterrupt from None  # there is nothing to save yet
+        raise
     store = ShardedStore(Caller(Membership(plan, roster, group, None), group.servers))
-    worker = Worker(store, None, stop, is_restart)
     if "OMP_NUM_THREADS" not in os.environ:
-        cores = len(psutil.Process().cpu_affinity()) if psutil.LINUX else torch.get_num_threads()
-        torch.set_num_threads(max(cores // group.workers, 1))
-    if group.workers > 1:
+        torch.set_num_threads(max(torch.get_num_threads() // group.workers, 1))
+    with _team(plan, group) as team:
+        return group.index, plan.work(Worker(store, team, stop, is_restart, lambda: record.set(_BEGUN, "")))
+
+
+@contextmanager
+def _team(plan: Plan, group: Group) -> Iterator[dist.ProcessGroup | None]:
+    if group.workers == 1:
+        yield None
+        return
+    try:
         with listening_on(plan.interface()):
             dist.init_process_group(
                 "gloo",
@@ -56,9 +70,10 @@ def run_worker(plan: Plan, rank: int, stop: threading.Event) -> tuple[int, Any]:
                 world_size=group.workers,
                 timeout=timedelta(seconds=plan.config.timeout_seconds),
             )
-        worker.group = dist.group.WORLD
-    meeting.set(HAS_RUN, "yes")
-    value = plan.work(worker)
-    if worker.group is not None:
+        yield dist.group.WORLD
         dist.barrier()  # the servers go when any worker has
-    return group.index, value
+    except RuntimeError as error:
+        # Gloo's errors have no class of their own.
+        if isinstance(error, dist.DistError) or "gloo/" in str(error):
+            raise PeerLostError(f"no answer from another worker: {error}") from None
+        raise

@@ -18,7 +18,7 @@ _PASSED_ON = (CorruptFileError, InputError, MissingExtraError, MemoryError, OSEr
 @codec.record
 @dataclass(frozen=True)
 class Request:
-    """A `line` carries one call at a time, numbered upwards, so a server can tell a repeat from a new call."""
+    """A `line` carries one call at a time, numbered upwards, so that a server knows a repeat."""
 
     line: str
     number: int

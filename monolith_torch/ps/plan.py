@@ -1,5 +1,6 @@
 """What a launcher tells the processes that it starts."""
 
+import itertools
 import os
 import secrets
 import socket
@@ -17,6 +18,8 @@ from monolith_torch.ps.flight import Credentials
 if TYPE_CHECKING:
     from torch.distributed import Store
 
+_jobs = itertools.count()  # a multirun makes several plans under one torchrun
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -30,6 +33,7 @@ class Plan:
         agent: Where torchrun's store is, and this job's name there. Without one, processes meet in `folder`.
         work: What each worker runs.
         preload: Modules to import once, so that a restarted worker has them already.
+        attempt: How often all processes have been started again. Those of two attempts never meet.
     """
 
     config: ClusterConfig
@@ -41,6 +45,7 @@ class Plan:
     agent: tuple[str, int, str] | None
     work: Callable[[Worker], Any] | None
     preload: Sequence[str]
+    attempt: int = 0
 
     @classmethod
     def make(
@@ -64,21 +69,18 @@ class Plan:
             raise InputError("cluster=torchrun must be started by torchrun, with its shared store left on")
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         role = config.role or ("server" if rank >= size - config.servers else "worker")
-        agent = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), os.environ["TORCHELASTIC_RUN_ID"]
+        job = f"{os.environ['TORCHELASTIC_RUN_ID']}/{next(_jobs)}"
+        agent = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), job
         host = config.address or _address_towards(*agent[:2])
         return cls(config, folder, size, {rank: role}, host, credentials, agent, work, preload)
 
     def meeting(self) -> "Store":
-        import torch.distributed as dist
+        """Where the servers and workers of this attempt meet."""
+        return self._store(f"attempt-{self.attempt}")
 
-        from monolith_torch.ps.roster import JOIN_TIMEOUT
-
-        if self.agent is None:
-            store = dist.FileStore(str(self.folder / "meeting"))  # a TCPStore would listen on every interface
-            store.set_timeout(JOIN_TIMEOUT)
-            return store
-        host, port, job = self.agent
-        return dist.PrefixStore(f"monolith_torch/{job}", dist.TCPStore(host, port, timeout=JOIN_TIMEOUT))
+    def record(self) -> "Store":
+        """What must outlast an attempt."""
+        return self._store("record")
 
     def interface(self) -> str:
         """The name by which gloo and TensorPipe know `host`."""
@@ -88,6 +90,19 @@ class Plan:
         raise InputError(
             f"no network interface of this host has the address {self.host}: set cluster.address"
         )
+
+    def _store(self, name: str) -> "Store":
+        import torch.distributed as dist
+
+        from monolith_torch.ps.roster import JOIN_TIMEOUT
+
+        if self.agent is None:
+            store = dist.FileStore(str(self.folder / name))  # a TCPStore would listen on every interface
+            store.set_timeout(JOIN_TIMEOUT)
+            return store
+        host, port, job = self.agent
+        shared = dist.TCPStore(host, port, timeout=JOIN_TIMEOUT)
+        return dist.PrefixStore(f"monolith_torch/{job}/{name}", shared)
 
 
 def _address_towards(host: str, port: int) -> str:

@@ -13,9 +13,8 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from monolith_torch.errors import InputError
-from monolith_torch.ps.transport import PeerLostError
 
-JOIN_TIMEOUT = timedelta(seconds=60)  # for connecting to processes that have just said that they are ready
+JOIN_TIMEOUT = timedelta(seconds=30)  # for connecting to processes that have just said that they are ready
 _POLL_SECONDS = 0.01
 
 
@@ -53,7 +52,7 @@ class Group:
 
 
 class Roster:
-    """Each process posts its rank and role. The last notice names a group, which forms once all have read it."""
+    """Each process posts its rank and role. The last notice names a group, formed once all have read it."""
 
     def __init__(self, meeting: dist.Store, rank: int, size: int, role: str) -> None:
         self._meeting, self._rank, self._size = meeting, rank, size
@@ -69,7 +68,7 @@ class Roster:
             self._roles[int(rank)] = role
         return bool(news)
 
-    def gather(self, timeout: float, is_over: Callable[[], bool]) -> Group:
+    def gather(self, timeout: float, is_over: Callable[[], bool] = bool) -> Group:
         deadline, answered = time.monotonic() + timeout, None
         while True:
             self.has_changed()
@@ -81,7 +80,7 @@ class Roster:
                 return self._group()
             if time.monotonic() > deadline or is_over():
                 absent = [str(rank) for rank, key in enumerate(ready) if not self._meeting.check([key])]
-                raise PeerLostError(f"the cluster did not form: nothing came from rank {', '.join(absent)}")
+                raise TimeoutError(f"the cluster did not form: nothing came from rank {', '.join(absent)}")
             time.sleep(_POLL_SECONDS)
 
     def _group(self) -> Group:

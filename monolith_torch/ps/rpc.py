@@ -8,7 +8,7 @@ import torch
 from torch.distributed import autograd, rpc
 
 from monolith_torch.errors import InputError
-from monolith_torch.ps.roster import JOIN_TIMEOUT, Group
+from monolith_torch.ps.roster import Group
 from monolith_torch.ps.transport import Handler, PeerLostError
 
 _handler: Handler | None = None
@@ -22,27 +22,18 @@ class RpcTransport:
         if rpc._is_current_rpc_agent_set():
             raise InputError("this process is in an RPC group already: use transport='flight' beside it")
         _handler, self._timeout = handler, timeout
-        # RPC counts its collectives by their members' names, and a newcomer's count is zero. So names are new.
-        names = [f"{group.name}-{rank}" for rank in range(group.workers + group.servers)]
-        self._servers = names[group.workers :]
-        rank = group.index + (group.workers if handler else 0)
-        options = rpc.TensorPipeRpcBackendOptions(
-            rpc_timeout=JOIN_TIMEOUT.total_seconds(),
-            # Every other choice keeps an idle server spinning.
-            _transports=["uv"],
-            _channels=["basic"],
-        )
-        rpc.constants.DEFAULT_PROCESS_GROUP_TIMEOUT = JOIN_TIMEOUT
-        # This is `init_rpc`, which cannot be given a store.
+        name = f"{'server' if handler else 'worker'}-{group.index}"
+        rank, size = group.index + (group.workers if handler else 0), group.workers + group.servers
+        # Every other choice of transports and channels keeps an idle server spinning.
+        options = rpc.TensorPipeRpcBackendOptions(_transports=["uv"], _channels=["basic"])
+        # This is `init_rpc` less its collectives, which a newcomer could not take part in. It takes no store.
         autograd._init(rank)
-        rpc._init_rpc_backend(
-            rpc.BackendType.TENSORPIPE, group.meeting, names[rank], rank, len(names), options
-        )
+        rpc.api._init_rpc_states(rpc.TensorPipeAgent(group.meeting, name, rank, size, options, {}, []))
 
     def call(self, server: int, request: np.ndarray) -> np.ndarray:
         arguments = (torch.from_numpy(request),)
         try:
-            return rpc.rpc_sync(self._servers[server], _answer, arguments, timeout=self._timeout).numpy()
+            return rpc.rpc_sync(f"server-{server}", _answer, arguments, timeout=self._timeout).numpy()
         except RuntimeError as error:
             raise PeerLostError(f"no answer from server {server}: {error}") from None
 

@@ -1,9 +1,10 @@
 """The process that starts one launcher's servers and workers, and starts them again when they die.
 
-It imports and compiles everything once and then only forks, so a restart takes a fraction of a second. Under
-torchrun there is one for each rank. They tell each other how things stand, and leave full restarts to torchrun.
+It imports and compiles everything once and then only forks, so a restart is quick. Under torchrun there is
+one for each rank, and they tell each other when to restart, stop and end.
 """
 
+import dataclasses
 import importlib
 import logging
 import pickle
@@ -11,18 +12,17 @@ import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from monolith_torch.errors import InputError
 from monolith_torch.kernels.layout import NO_CLOCK
 from monolith_torch.kernels.updates import SGD
 from monolith_torch.ps.child import Child
-from monolith_torch.ps.launch import Outcome, on_stop_signal
-from monolith_torch.ps.members import HAS_RUN
+from monolith_torch.ps.launch import Outcome, exit_now, on_stop_signal
 from monolith_torch.ps.plan import Plan
 from monolith_torch.ps.roster import Bulletin
 from monolith_torch.ps.transport import PeerLostError
@@ -33,15 +33,14 @@ from monolith_torch.table.store import Push, TableIds, Update
 logger = logging.getLogger("monolith_torch.ps")
 
 _TICK_SECONDS = 0.2
-_REFUSED = "refused"  # a key that keeps torchrun from trying bad input again, as if it were resuming
+_SECONDS_TO_END = 30  # for a worker, once the others have finished
 
 
 class Supervisor:
     def __init__(self, plan: Plan, lifeline: int) -> None:
         self._plan, self._lifeline = plan, lifeline
-        self._meeting = plan.meeting()
-        self._bulletin = Bulletin(self._meeting, "supervisors")
-        self._bulletin.news()  # those of earlier attempts
+        self._record = plan.record()
+        self._bulletin = Bulletin(self._record, "supervisors")
         self._children: dict[int, Child] = {}
         self._restarts: list[float] = []
         self._is_asked_to_stop = self._is_stopping = False
@@ -49,50 +48,54 @@ class Supervisor:
     def run(self) -> Any:
         on_stop_signal(lambda: setattr(self, "_is_asked_to_stop", True))
         try:
-            if self._meeting.check([_REFUSED]):
-                raise InputError(self._meeting.get(_REFUSED).decode())
-            self._start_all()
-            return self._watch()
-        except Exception as error:
-            if isinstance(error, InputError):
-                self._meeting.set(_REFUSED, str(error))
-            self._bulletin.post("failed")
+            # If torchrun has started everything again, there are old notices. Only their count matters.
+            self._start_all(self._latest_attempt(self._bulletin.news().values()))
+            self._watch()
+            self._bulletin.post("done")
+            outcomes = [child.outcome for child in self._workers if child.has_finished]
+            return dict(outcome.value for outcome in outcomes if outcome).get(0)
+        except BaseException as error:
+            self._bulletin.post(f"failed {str(error) or 'it was interrupted'}")
             raise
         finally:
             self._kill_all()
 
-    def _watch(self) -> Any:
+    @property
+    def _workers(self) -> list[Child]:
+        return [child for child in self._children.values() if child.role == "worker"]
+
+    def _watch(self) -> None:
         while True:
             living = [child.process.sentinel for child in self._children.values() if not child.has_ended]
             wait([self._lifeline, *living], _TICK_SECONDS)
             if wait([self._lifeline], 0):
-                raise PeerLostError("the launcher has gone")
-            workers = [child for child in self._children.values() if child.role == "worker"]
-            if workers and all(child.has_finished for child in workers):
-                self._meeting.delete_key(HAS_RUN)
-                self._bulletin.post("done")
-                return dict(child.outcome.value for child in workers if child.outcome).get(0)
+                raise PeerLostError("its launcher has gone")
+            if self._workers and all(child.has_finished for child in self._workers):
+                return
             news = self._bulletin.news().values()
-            if "done" in news and not workers:
-                return None
-            if "failed" in news:
-                raise PeerLostError("another rank of the cluster has failed")
+            if "done" in news:
+                for child in self._workers:
+                    child.process.join(_SECONDS_TO_END)
+                return
+            for notice in news:
+                if notice.startswith("failed "):
+                    raise PeerLostError(f"another rank has failed: {notice.removeprefix('failed ')}")
             self._pass_on_stop(is_news="stop" in news)
             for child in self._children.values():
                 child.kill_if_stopped()
-            if self._dead():
+            if (attempt := self._latest_attempt(news)) > self._plan.attempt:
+                self._start_all(attempt)
+            elif self._dead():
                 self._recover()
 
-    def _pass_on_stop(self, is_news: bool) -> None:
-        if self._is_asked_to_stop and not self._is_stopping:
-            self._bulletin.post("stop")
-        if self._is_asked_to_stop or is_news:
-            self._is_stopping, self._is_asked_to_stop = True, False
-            self._stop_workers()
+    def _latest_attempt(self, news: Iterable[str]) -> int:
+        return max((int(notice.split()[1]) for notice in news if notice.startswith("attempt ")), default=0)
 
-    def _stop_workers(self) -> None:
-        for child in self._children.values():
-            if child.role == "worker":
+    def _pass_on_stop(self, is_news: bool) -> None:
+        if (self._is_asked_to_stop or is_news) and not self._is_stopping:
+            self._is_stopping = True
+            self._bulletin.post("stop")
+            for child in self._workers:
                 child.process.terminate()
 
     def _dead(self) -> list[Child]:
@@ -113,21 +116,22 @@ class Supervisor:
             for child in dead:
                 logger.warning("Replacing a server: %s.", child.cause_of_death())
                 self._start(child.rank, child.folder)
-        elif len(self._plan.roles) == self._plan.size:
-            logger.warning("Returning to the last snapshot: %s.", cause)
-            self._kill_all()
-            self._start_all()
-        else:
+        elif self._plan.work is None or self._is_stopping:
             raise PeerLostError(cause)
+        else:
+            logger.warning("Returning to the last snapshot: %s.", cause)
+            self._bulletin.post(f"attempt {self._plan.attempt + 1}")
+            self._start_all(self._plan.attempt + 1)
 
-    def _start_all(self) -> None:
+    def _start_all(self, attempt: int) -> None:
+        self._kill_all()
+        self._plan = dataclasses.replace(self._plan, attempt=attempt)
         for rank in self._plan.roles:
             self._start(rank, Path(tempfile.mkdtemp(dir=self._plan.folder)))
-        if self._is_stopping:
-            self._stop_workers()
 
     def _start(self, rank: int, folder: Path) -> None:
         self._children[rank] = child = Child(self._plan, rank, folder, self._lifeline)
+        self._record.set(f"pid/{rank}", str(child.process.pid))
         logger.info("Started %s (pid %d).", child.name, child.process.pid)
 
     def _kill_all(self) -> None:
@@ -161,6 +165,7 @@ def main(folder: Path, lifeline: int) -> None:
         shutil.rmtree(folder)
     else:
         outcome.write(folder / "outcome")
+    exit_now(0)
 
 
 if __name__ == "__main__":
