@@ -1,0 +1,75 @@
+"""What it costs to let ids share rows: the held-out AUC after each epoch."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from monolith_torch.data import Dataset
+from monolith_torch.errors import InputError
+from monolith_torch.features import Id, Lookup
+from monolith_torch.features.batch import Batch
+from scripts.experiments.trial import Outcome, Trial, size_of
+
+
+def collisions(
+    trial: Trial,
+    *,
+    table: str = "collisionless",
+    rows_per_id: float | None = None,
+    merged: Sequence[float] | None = None,
+) -> Outcome:
+    """`table` is "collisionless", "md5" or "qr", and has room for `rows_per_id` rows for each distinct id.
+
+    For "md5", `merged` can instead give the share of each feature's ids that are lost to collisions.
+    The outcome's AUC is that of the best epoch.
+    """
+    data, schedule = trial.data, trial.config.schedule
+    plain = data.features.ids
+    if not all(type(spec) is Id for spec in plain) or (merged and len(merged) != len(plain)):
+        raise InputError("the collisions experiment takes plain ids, and one protocol.merged for each")
+    specs, options, told_apart = [], {}, {}
+    for place, (spec, ids) in enumerate(zip(plain, _distinct_ids(data), strict=True)):
+        room = None if rows_per_id is None else max(2, round(rows_per_id * len(ids)))
+        if table == "collisionless":
+            keys, own = ids, {"max_rows": room, "eviction": "lfu"}
+        elif table == "qr":
+            # Hashed first: ids that count up from 1 would each have a remainder of their own.
+            keys, own = md5(ids, trial.seed) % (room // 2) ** 2, {"hashing": "qr", "buckets": room // 2}
+        else:
+            hashes = md5(ids, trial.seed)
+            keys, own = hashes % (room or buckets_that_merge(hashes, merged[place])), {}
+        lookup = Lookup(f"{spec.name}_key", key=spec.column, table_key="id", value="key")
+        specs.append(lookup.filled({"id": ids, "key": keys}))
+        options[lookup.name], told_apart[f"{spec.name} keys"] = own, len(np.unique(keys))
+
+    train, test = data.split_randomly(1 - schedule.holdout, trial.seed)
+    trainer = trial.trainer(dataclasses.replace(data.features, ids=specs), per_feature=options)
+    train = trial.sampled(train)
+    curve = [trainer.fit(train).evaluate(test)["auc"] for _ in range(schedule.epochs)]
+    return Outcome(max(curve), {"first epoch": curve[0], **told_apart, **size_of(trainer)}, curve, "epoch")
+
+
+def md5(ids: np.ndarray, seed: int) -> np.ndarray:
+    """56 bits of each id's MD5. The seed decides which ids collide."""
+    digests = (hashlib.md5(f"{seed} {id_}".encode()).digest() for id_ in ids.tolist())
+    return np.array([int.from_bytes(digest[:7]) for digest in digests])
+
+
+def buckets_that_merge(hashes: np.ndarray, share: float) -> int:
+    """The size of table that comes closest to losing this share of the ids."""
+    if not 0 < share < 0.5:
+        raise InputError(f"protocol.merged={share} must be above 0 and below 0.5")
+    # n ids in m buckets lose about n / 2m of their number, and fewer as the table fills.
+    candidates = np.linspace(0.55, 1.1, 200) * len(hashes) / (2 * share)
+    wanted = len(hashes) * (1 - share)
+    return min(candidates.astype(int).tolist(), key=lambda size: abs(len(np.unique(hashes % size)) - wanted))
+
+
+def _distinct_ids(data: Dataset) -> list[np.ndarray]:
+    found = dict.fromkeys(data.features.id_names, np.empty(0, np.int64))
+    for chunk in data.read(1 << 20):
+        for name, ids in Batch.from_arrow(data.features, chunk.examples).ids.items():
+            found[name] = np.union1d(found[name], ids.ids)
+    return list(found.values())

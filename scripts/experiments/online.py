@@ -1,0 +1,71 @@
+"""The paper's simulated online training: learn the history, then score each slice before training on it."""
+
+import numpy as np
+import psutil
+
+import monolith_torch as mt
+from monolith_torch.data import Dataset
+from monolith_torch.serving.live_predictor import LivePredictor
+from monolith_torch.training.metrics import Scores, mean_of
+from scripts.experiments.trial import Outcome, Trial
+
+
+def sync(trial: Trial, *, rows_every: int | None, dense_every: int | None) -> Outcome:
+    """A replica that follows the delta log does the scoring. It is synced every so many slices, or never."""
+    history, slices = _history_and_slices(trial)
+    trainer = trial.trainer(run_dir=trial.folder, snapshot_every=None).fit(history)
+    trainer.sync()
+    curve = []
+    with mt.load(trial.folder, trust=True, follow=True) as replica:
+        for number, part in enumerate(slices, start=1):
+            replica.refresh()
+            curve.append(_served_auc(replica, part))
+            if rows_every:
+                trainer.fit(part)
+                if number % rows_every == 0:
+                    trainer.sync(dense=bool(dense_every and number % dense_every == 0))
+    return Outcome(mean_of(curve), {}, curve, "slice")
+
+
+def failure(trial: Trial, *, servers: int | None = None) -> Outcome:
+    """The one snapshot is of the history. Half way through the stream, one of the `servers` is killed.
+
+    The AUC is that of the slices from then on.
+    """
+    history, slices = _history_and_slices(trial)
+    trainer, half = trial.trainer().fit(history), len(slices) // 2
+
+    def replay(parts: list[Dataset]) -> list[float | None]:
+        curve = []
+        for part in parts:
+            curve.append(trainer.evaluate(part)["auc"])
+            trainer.fit(part)
+        return curve
+
+    if servers is None:
+        curve = replay(slices)
+    else:
+        others = psutil.Process().children()
+        with mt.ps.local_cluster(trainer.model, servers, recovery="shard"):
+            trainer.save(trial.folder)
+            curve = replay(slices[:half])
+            (supervisor,) = set(psutil.Process().children()) - set(others)
+            supervisor.children()[0].kill()
+            curve += replay(slices[half:])
+    after = curve[half:]
+    return Outcome(mean_of(after), {"next 5 slices": mean_of(after[:5])}, curve, "slice")
+
+
+def _history_and_slices(trial: Trial) -> tuple[Dataset, list[Dataset]]:
+    schedule = trial.config.schedule
+    history, stream = trial.sampled(trial.data).split_by_time(schedule.history or 5 / 7)
+    return history, stream.slices(schedule.slices)
+
+
+def _served_auc(replica: LivePredictor, data: Dataset) -> float | None:
+    (label,) = data.features.labels
+    scores = Scores([label])
+    for chunk in data.read(1 << 16):
+        labels = chunk.examples[label].to_numpy()[:, None]
+        scores.add(replica.predict_encoded(chunk.examples), labels, np.ones(len(labels)))
+    return scores.metrics()[label]["auc"]
