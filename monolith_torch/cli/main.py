@@ -44,6 +44,10 @@ _USER_ERRORS = (
 _INTERRUPTED = 130
 
 
+class _PastHydra(BaseException):
+    """Carries a job's error. Hydra would print all the overrides with it, passwords included."""
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name in ("-h", "--help"):
@@ -72,13 +76,19 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     @hydra.main(config_path="pkg://monolith_torch.configs", config_name=name, version_base="1.3")
     def job(config: DictConfig) -> None:
         show_logs()
-        command.run(_to_object(name, config))
+        try:
+            command.run(_to_object(name, config))
+        except Exception as error:
+            raise _PastHydra(error) from None
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises errors, and does not print them
     sys.path.append(os.getcwd())  # for a model of the user's own, as `python -m` does
     with tempfile.TemporaryDirectory() as scratch:
         sys.argv = [f"monolith-torch {name}", *for_hydra(arguments, _hydra_settings(name, command, scratch))]
-        job()
+        try:
+            job()
+        except _PastHydra as carrier:
+            raise carrier.args[0] from carrier.args[0].__cause__
 
 
 def _to_object(name: str, config: DictConfig) -> Any:

@@ -1,6 +1,7 @@
 """The features that read one column as it stands: ids, bags, sequences and numbers."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
@@ -44,11 +45,11 @@ def is_finite(value: object) -> bool:
 
 
 @dataclass(frozen=True)
-class IdSpec(Spec):
+class IdSpec(Spec, ABC):
     """A feature that comes out as ids."""
 
-    def encode(self, cells: Cells) -> Ragged:
-        raise NotImplementedError
+    @abstractmethod
+    def encode(self, cells: Cells) -> Ragged: ...
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Model(nn.Module):
 
     Args:
         features: There is a table for each id feature and each statistic, named after it.
-        dim: The length of each id's vector, or 0 for none.
+        dim: The length of each id's vector, or None for none.
         linear: Whether each id also has a first-order weight for each label.
         table: Options of `TableConfig` for all tables, and under "per_feature" for single ones:
             `{"min_count": 2, "per_feature": {"user_id": {"max_rows": 1_000_000}}}`.
@@ -47,7 +47,7 @@ class Model(nn.Module):
     def __init__(
         self,
         features: Features,
-        dim: int = 16,
+        dim: int | None = 16,
         *,
         linear: bool = False,
         table: TableOptions = None,
@@ -67,8 +67,7 @@ class Model(nn.Module):
         def config(name: str) -> TableConfig:
             own = options(name)
             init = {key: own.pop(key) for key in ("init", "init_scale") if key in own}
-            has_vector = not linear or (dim and name not in without_vectors)
-            vector = [Segment("vector", dim, **init)] if has_vector else []
+            vector = [] if dim is None or name in without_vectors else [Segment("vector", dim, **init)]
             return TableConfig(name, segments=vector + first_order, **own)
 
         self.features = features

@@ -19,7 +19,7 @@ class LogisticRegression(Model):
     linear_optimizer = _FTRL
 
     def __init__(self, features: Features, *, table: TableOptions = None) -> None:
-        super().__init__(features, 0, linear=True, table=table)
+        super().__init__(features, None, linear=True, table=table)
         self.first_order = FirstOrder(len(features.numbers), len(features.labels))
 
     def forward(self, batch: Batch) -> torch.Tensor:

@@ -22,9 +22,11 @@ def list_folder(folder: str) -> list[str]:
     """The names in a folder, sorted. One that does not exist is empty."""
     filesystem, path = locate(folder)
     filesystem.invalidate_cache()
-    if not filesystem.isdir(path):
+    try:
+        # Not `isdir` first, to which a server that is down has no such folder: a run would start afresh.
+        return sorted(posixpath.basename(name) for name in filesystem.ls(path, detail=False))
+    except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted(posixpath.basename(name) for name in filesystem.ls(path, detail=False))
 
 
 def list_manifests(folder: str) -> list[str]:
