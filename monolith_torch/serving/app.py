@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
@@ -14,6 +15,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from monolith_torch.errors import InputError
 from monolith_torch.serving import openapi
@@ -25,6 +27,7 @@ from monolith_torch.serving.replica import NoModelError, Replica
 logger = logging.getLogger(__name__)
 
 PREDICT = "/v1/models/monolith:predict"
+_LINGER_SECONDS = 2
 
 
 def create_app(
@@ -53,13 +56,14 @@ def create_app(
     @app.post(PREDICT, openapi_extra=openapi.PREDICT | openapi.security(token))
     async def predict(request: Request) -> Response:
         """The probability of each label, from raw feature values. All rows see one version of the model."""
-        started = time.perf_counter()
+        started, body = time.perf_counter(), None
         try:
             authorize(request)
             body = await _read_body(request, limits)
             response = await asyncio.get_running_loop().run_in_executor(scorer, answer, body)
         except Exception as error:
             response = _refusal(error)
+            response = response if body is not None else _BeforeTheBody(response)
         metrics.observe(response.status_code, time.perf_counter() - started)
         return response
 
@@ -88,6 +92,22 @@ async def _read_body(request: Request, limits: Limits) -> bytes:
         body += chunk
         limits.check_body(len(body))
     return bytes(body)
+
+
+class _BeforeTheBody(Response):
+    """Answers at once, and then lets the client finish sending: cut off, it would never read the answer."""
+
+    def __init__(self, answer: Response) -> None:
+        super().__init__(answer.body, answer.status_code, answer.headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while (await receive()).get("more_body"):
+                    pass
+        await send({"type": "http.response.body"})
 
 
 def _refusal(error: Exception) -> Response:

@@ -1,9 +1,10 @@
 """The model server: a replica that keeps current, behind uvicorn."""
 
+import logging
 import os
 import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -11,8 +12,11 @@ from monolith_torch.data.kafka_sink import open_sink
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
 from monolith_torch.files import Location
+from monolith_torch.ps.calls import Caller
+from monolith_torch.ps.flight import Credentials, FlightTransport
 from monolith_torch.serving.follower import Follower
 from monolith_torch.serving.polling import Poller
+from monolith_torch.serving.shard_follower import ShardFollower
 from monolith_torch.table.change import Shard
 
 with needs_extra("serve"):
@@ -23,13 +27,18 @@ with needs_extra("serve"):
     from monolith_torch.serving.metrics import CountingReplica, Metrics
     from monolith_torch.serving.query import Limits
 
+logger = logging.getLogger(__name__)
+
 _MOST_CONNECTIONS = 1024
+_SHARD_TIMEOUT_SECONDS = 5.0
 
 
 @contextmanager
 def model_server(
-    run_dir: Location,
+    run_dir: Location | None,
     *,
+    shards: Sequence[str] = (),
+    credentials: Credentials | None = None,
     host: str = "127.0.0.1",
     port: int = 0,
     token: str | None = None,
@@ -40,28 +49,35 @@ def model_server(
     max_body_mb: float = 8,
     max_batch: int = 10_000,
 ) -> Iterator[str]:
-    """Serve within the block, which is given the server's URL."""
+    """Serve a run, or else what `shards` hold, within the block. It is given the server's URL."""
     limits = Limits(int(max_body_mb * 2**20), max_batch)
-    replica = CountingReplica(os.fspath(run_dir), None, trust)
+    source = "the set of shards" if run_dir is None else os.fspath(run_dir)
+    replica = CountingReplica(source, None, trust)
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
-        poller = stack.enter_context(
-            closing(Poller(Follower(run_dir, replica, Shard()).refresh, poll_seconds))
-        )
+        if run_dir is None:
+            transport = FlightTransport(shards, credentials or Credentials(), _SHARD_TIMEOUT_SECONDS)
+            caller = Caller(stack.enter_context(closing(transport)), len(shards))
+            refresh = ShardFollower(caller, replica).refresh
+        else:
+            refresh = Follower(run_dir, replica, Shard()).refresh
+        poller = stack.enter_context(closing(Poller(refresh, poll_seconds)))
         log = stack.enter_context(closing(FeatureLog(open_sink(feature_log, kafka)))) if feature_log else None
         metrics = Metrics(replica, lambda: poller.failures, log)
         # Before the model is loaded, so that health checks have an answer meanwhile.
         stack.enter_context(_running(create_app(replica, metrics, log, limits, token), listener))
         poller.start()
-        yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        if replica.version is None:
+            logger.warning("There is no model in %s yet. Requests get 503 until there is.", source)
+        yield f"http://{host}:{listener.getsockname()[1]}"
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    """`host` is as in a URL, where an IPv6 address stands in brackets."""
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except (OSError, OverflowError) as error:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=_MOST_CONNECTIONS)
+    except OSError as error:
         raise InputError(f"host={host} port={port} cannot be listened on: {error}") from None
     # Connections inherit this. Without it, an answer's body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

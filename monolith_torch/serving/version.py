@@ -5,6 +5,9 @@ from datetime import datetime
 
 from monolith_torch.training.snapshots import Snapshot
 
+Key = tuple[str, int]  # lineage and number
+PARTS = ("recipe", "dense")
+
 
 @dataclass(frozen=True)
 class Version:
@@ -23,7 +26,7 @@ class Version:
         """A delta takes the parts that it lacks from the version `before`. A snapshot is its own lineage."""
         recipe, dense = (
             getattr(before, part) if before and part not in stored.parts else stored.read(part)
-            for part in ("recipe", "dense")
+            for part in PARTS
         )
         summary = stored.summary
         lineage = summary.get("lineage", stored.name)
@@ -31,5 +34,5 @@ class Version:
         return cls(lineage, stored.number, stored.step, time, summary["data"], recipe, dense)
 
     @property
-    def key(self) -> tuple[str, int]:
+    def key(self) -> Key:
         return self.lineage, self.number

@@ -1,0 +1,99 @@
+"""Starting, watching and ending every part of the loop but the users."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from scripts.live.client import Client
+from scripts.live.jobs import Job
+from scripts.services.broker import Broker, create_topics
+from scripts.services.service import HOST, free_port
+
+ROLES = ("joiner", "trainer", "worker", "parameter server", "model server")
+
+_TOPICS = ("features", "actions", "examples")
+_IN_THE_TRAINERS_LOG = {"worker": "worker 0", "parameter server": "server 0"}
+_SECONDS_TO_START = 300
+
+
+class Loop:
+    """The trainer is the `train` command, which has a worker and a parameter server under it."""
+
+    def __init__(self, folder: Path, stack: ExitStack, training: Sequence[str]) -> None:
+        self.run_dir, self.port = folder / "run", free_port()
+        self.broker = stack.enter_context(Broker(folder / "kafka"))
+        features, self.action_log, examples = create_topics(self.broker.address, *_TOPICS)
+        commands = {
+            "joiner": [
+                *("join", f"feature_log={features}", f"action_log={self.action_log}", f"output={examples}"),
+                *("window=1s", "kafka.group_instance_id=live"),
+            ],
+            "trainer": [
+                *("train", f"run_dir={self.run_dir}", "resume=true", "cluster=local", "progress=false"),
+                *("schedule=online", f"schedule.stream={examples}", "sync_every=1s", *training),
+            ],
+            "model server": [
+                "serve",
+                f"run_dir={self.run_dir}",
+                f"port={self.port}",
+                f"feature_log={features}",
+            ],
+        }
+        self.jobs: dict[str, Job] = {}
+        for name, arguments in commands.items():
+            self.jobs[name] = Job(name, folder, *arguments)
+            stack.callback(self.jobs[name].stop)
+
+    @classmethod
+    @contextmanager
+    def running(cls, folder: Path, training: Sequence[str]) -> Iterator["Loop"]:
+        """The block begins once history is learned and served. `training` names the data and the model."""
+        with ExitStack() as stack:
+            loop = cls(folder, stack, training)
+            loop.wait_until((loop.run_dir / "metrics.json").exists, "the pass over history")
+            with closing(loop.connect()) as client:
+                loop.wait_until(client.is_ready, "the model server")
+            yield loop
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    def connect(self) -> Client:
+        return Client(HOST, self.port)
+
+    def processes(self) -> dict[str, psutil.Process]:
+        """Those that are alive now, by role."""
+        found = {name: job.process for name, job in self.jobs.items() if job.process.poll() is None}
+        found["broker"] = psutil.Process(self.broker.processes[0].pid)
+        if "trainer" in found:
+            family = {child.pid: child for child in found["trainer"].children(recursive=True)}
+            for role, name in _IN_THE_TRAINERS_LOG.items():
+                pids = re.findall(rf"Started {name} \(pid (\d+)\)", self.jobs["trainer"].log.read_text())
+                if pids and int(pids[-1]) in family:
+                    found[role] = family[int(pids[-1])]
+        return found
+
+    def kill(self, role: str) -> bool:
+        """`kill -9`, unless that process is down already."""
+        if role not in (alive := self.processes()):
+            return False
+        with suppress(psutil.NoSuchProcess):
+            (self.jobs.get(role) or alive[role]).kill()
+        return True
+
+    def revive(self) -> None:
+        for job in self.jobs.values():
+            job.revive()
+
+    def wait_until(self, is_done: Callable[[], bool], what: str) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while not is_done():
+            self.revive()
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"gave up waiting for {what}")
+            time.sleep(0.1)
