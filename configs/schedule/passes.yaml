@@ -1,2 +1,6 @@
+# @package _global_
 # Any list of batch and online passes: [{path: day1.csv, epochs: 2}, {stream: "kafka://host/topic", drain: true}]
-kind: passes
+defaults:
+  - online
+schedule:
+  kind: passes

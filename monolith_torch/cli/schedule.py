@@ -1,6 +1,5 @@
 """The `schedule` section."""
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,12 +9,16 @@ from monolith_torch.cli.settings import checked, given
 from monolith_torch.errors import InputError
 
 if TYPE_CHECKING:
+    from monolith_torch.data import Dataset
     from monolith_torch.data.source import Source
     from monolith_torch.features import Features
     from monolith_torch.training.schedules import BatchPass, OnlinePass
     from monolith_torch.training.trainer import Trainer
 
-Plan = tuple["Features", Callable[["Trainer"], None]]
+# The features to build a model on, and what to do with its trainer, which returns whether all was done.
+Plan = tuple["Features", Callable[["Trainer"], bool]]
+
+_UNNAMED = "name the features of the stream's records: data=files data.ids=[...] data.labels=[...]"
 
 
 @dataclass
@@ -34,7 +37,6 @@ class ScheduleConfig:
     passes: list[Any] | None = None
 
     def plan(self, data: DataConfig, kafka: Mapping[str, Any], seed: int, *, is_resumed: bool) -> Plan:
-        """The features to build a model on, and what to do with its trainer."""
         from monolith_torch.training import schedules
 
         settings, choice = given(self, but=("kind",)), f"schedule={self.kind}"
@@ -42,9 +44,12 @@ class ScheduleConfig:
             schedule = getattr(schedules, self.kind)
             checked(schedule, settings, "schedule", choice)
             dataset = data.load()
-            return dataset.features, lambda trainer: schedule(
-                trainer, dataset, data.negative_rate, seed, **settings
-            )
+
+            def run(trainer: "Trainer") -> bool:
+                schedule(trainer, dataset, data.negative_rate, seed, **settings)
+                return not trainer.stopped
+
+            return dataset.features, run
         if self.kind not in ("online", "passes"):
             raise InputError(f"schedule.kind={self.kind} must be batch, replay, online or passes")
         list_passes: Any = _history_then_stream if self.kind == "online" else _listed
@@ -69,14 +74,23 @@ def _history_then_stream(
     return [*history, OnlinePass(stream=stream, drain=drain, duration=duration, wait=wait)]
 
 
-def _listed(_: DataConfig, passes: list[Any] | None = None) -> list["BatchPass | OnlinePass"]:
-    from monolith_torch.training.schedules import to_pass
+def _listed(data: DataConfig, passes: list[Any] | None = None) -> list["BatchPass | OnlinePass"]:
+    from monolith_torch.training.schedules import BatchPass, OnlinePass, to_pass
 
     if not passes or not all(isinstance(each, Mapping) for each in passes):
         raise InputError(
             "schedule.passes is a list such as [{path: day1.csv}, {stream: 'kafka://host/topic'}]"
         )
-    return list(map(to_pass, passes))
+    listed = [to_pass(each, data.path) for each in passes]
+    if data.path is not None and BatchPass(path=data.path).path not in [
+        getattr(each, "path", None) for each in listed
+    ]:
+        raise InputError(
+            f"no pass reads data.path={data.path}: add one with no path of its own, as in [{{}}, ...]"
+        )
+    if any(isinstance(each, OnlinePass) and each.is_endless for each in listed[:-1]):
+        raise InputError("an online pass that others follow needs an end: give it drain: true or a duration")
+    return listed
 
 
 def _plan_passes(
@@ -86,28 +100,43 @@ def _plan_passes(
     seed: int,
     is_resumed: bool,
 ) -> Plan:
-    from monolith_torch.data.kafka_dump import pin_dump
+    from monolith_torch.data.kafka_dump import PinnedDump, pin_dump
     from monolith_torch.training.schedules import BatchPass, Passes
 
-    @functools.lru_cache(maxsize=1)
-    def load(path: Any) -> Any:
-        return data.load(path).sample_negatives(data.negative_rate, seed)
+    first = next((each for each in passes if isinstance(each, BatchPass)), None)
+    if first is None and data.negative_rate != 1:
+        raise InputError("data.negative_rate samples files, and there are none: give negative_rate to join")
+    features, opened = data.declared_features(), []
 
-    features = data.declared_features()
+    def load(place: Any) -> "Dataset":
+        if opened and (earlier := opened.pop())[0] == place:
+            return earlier[1]
+        if not isinstance(place, PinnedDump):
+            return data.load(place)
+        if features is None:
+            raise InputError(_UNNAMED)
+        from monolith_torch.data.kafka_history import read_history
+
+        return read_history(place, features)
+
     # The first files show which ids come as lists. A resumed run knows already, and they may be gone.
-    for first in [each for each in passes if isinstance(each, BatchPass)][:1]:
-        dump = pin_dump(first.path) if isinstance(first.path, str) and not is_resumed else None
-        if features is None or not (is_resumed or (dump and not dump.files)):
-            features = load(dump.files if dump else first.path).features
+    if first and (features is None or not is_resumed):
+        dump = pin_dump(first.path) if isinstance(first.path, str) else None
+        if not dump or dump.files:
+            dataset = load(dump or first.path)
+            features, opened = dataset.features, [(dump or first.path, dataset)]
     if features is None:
-        raise InputError("with no history, name the stream's features: data.ids=[...] and data.labels=[...]")
+        raise InputError(_UNNAMED)
 
-    def run(trainer: "Trainer") -> None:
+    def run(trainer: "Trainer") -> bool:
         def connect(online: "OnlinePass") -> "Source":
             from monolith_torch.data.kafka import KafkaSource
 
             return KafkaSource(online.stream, trainer.features, options=kafka, wait=online.wait)
 
-        Passes(trainer, load, connect).run(passes)
+        def sampled(place: Any) -> "Dataset":
+            return load(place).sample_negatives(data.negative_rate, seed)
+
+        return Passes(trainer, sampled, connect).run(passes)
 
     return features, run

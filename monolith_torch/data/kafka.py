@@ -11,12 +11,15 @@ from monolith_torch.data.kafka_client import Options, commit_position, count_par
 from monolith_torch.data.kafka_reader import TopicReader
 from monolith_torch.data.kafka_records import parse_records, report_skipped
 from monolith_torch.data.kafka_topic import Topic
+from monolith_torch.data.preparation import is_unfitted
 from monolith_torch.data.source import Chunk, Position, Share
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 
 logger = logging.getLogger(__name__)
+
+_MISFITS_TO_REFUSE = 100
 
 
 class KafkaSource:
@@ -55,16 +58,25 @@ class KafkaSource:
 
     def read(self, batch_size: int, position: Position, share: Share) -> Iterator[Chunk]:
         """A partition that `position` lacks is read from its beginning."""
-        unseen = set(self.features.columns)
+        for spec in filter(is_unfitted, self.features.ids):
+            raise InputError(f"feature {spec.name!r} takes its quantiles from history: train on files first")
+        unseen, misfits, is_new = set(self.features.columns), 0, not any(position.values())
         with closing(TopicReader(self._topic, self._options, position, share)) as reader:
             while True:
-                messages = reader.poll(batch_size, self._wait)
-                yield Chunk(self._encode(messages, unseen), reader.position, reader.lag)
+                examples, reasons = self._encode(reader.poll(batch_size, self._wait), unseen)
+                # Such a run would learn nothing, and its snapshots would move it past the records for good.
+                is_new, misfits = is_new and not len(examples), misfits + len(reasons)
+                if is_new and misfits >= _MISFITS_TO_REFUSE:
+                    raise InputError(
+                        f"{self._topic}: none of its first records fits the features: {reasons[0]}"
+                    )
+                yield Chunk(examples, reader.position, reader.lag)
 
     def acknowledge(self, position: Position) -> None:
         commit_position(self._topic, self._options, self._group, position)
 
-    def _encode(self, messages: list[Any], unseen: set[str]) -> pa.Table:
+    def _encode(self, messages: list[Any], unseen: set[str]) -> tuple[pa.Table, list[str]]:
+        """The examples, and what is wrong with each JSON object that gave none."""
         records, reasons = parse_records([message.value for message in messages])
         raw = self.features.tabulate(records)
         examples, faults = self.features.encode_valid(raw)
@@ -78,7 +90,7 @@ class KafkaSource:
             self.malformed += 1
             where = f"{self._topic.key(messages[row].partition)} offset {messages[row].offset}"
             report_skipped("malformed", self.malformed, where, reason)
-        return examples
+        return examples, [reason for row, reason in faults.items() if row not in reasons]
 
     def __repr__(self) -> str:
         return f"KafkaSource({str(self._topic)!r})"
