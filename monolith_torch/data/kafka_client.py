@@ -35,6 +35,8 @@ _DEFAULTS = {
     "linger_ms": 10,
     "metadata_max_age_ms": 30_000,
     "metrics_enabled": False,
+    # noida-db answers a fetch with all that the partitions hold, whatever limit it is given.
+    "receive_message_max_bytes": 1_000_000_000,
     "reconnect_backoff_max_ms": 1000,
     "retry_backoff_ms": 25,
     "session_timeout_ms": 10_000,
