@@ -157,6 +157,8 @@ class Trainer:
         source = stream
         if source.rows is not None:
             raise InputError("fit_online takes a stream; a data set goes to fit or replay")
+        if source.features.to_json() != self.features.to_json():
+            raise InputError("the stream must be read with the trainer's own features: trainer.features")
         self._state.check_trainable(is_shuffled=False)
         deadline = math.inf if duration is None else time.monotonic() + to_seconds(duration, "duration")
         position, scores = self._state.ledger.position_in(source), Scores(self.features.labels)
