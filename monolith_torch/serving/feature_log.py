@@ -4,19 +4,23 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import orjson
 
 from monolith_torch.data.kafka_sink import Sink
 from monolith_torch.errors import InputError
-from monolith_torch.features.cells import show
+from monolith_torch.features.cells import Cells, show
+from monolith_torch.features.tabulation import tabulate
+from monolith_torch.features.values import read_times
 from monolith_torch.serving.query import Query, Record
 
 logger = logging.getLogger(__name__)
 
-_MOST_ID_CHARACTERS = 256  # the joiner's limit
+_MOST_ID_CHARACTERS, _MOST_SECONDS_AHEAD = 256, 86_400  # the joiner's limits
 _MOST_WAITING_BYTES = 32 << 20
 _LONGEST_CLOSE_SECONDS = 10
 
@@ -38,15 +42,10 @@ class FeatureLog:
 
     def add(self, query: Query, time_field: str | None) -> None:
         """Log the rows that have a `request_id`. `time_field` is where the model's examples have the time."""
-        named = {row: id for row, id in enumerate(query.request_ids()) if id is not None}
-        for row, id in named.items():
-            if type(id) not in (str, int) or not 0 < len(str(id)) <= _MOST_ID_CHARACTERS:
-                raise InputError(
-                    f"{query.path('request_id', row)} must be an integer or text of up to "
-                    f"{_MOST_ID_CHARACTERS} characters, not {show(id)}"
-                )
-        if not named:
+        if not (named := query.given("request_id")):
             return
+        _check_ids(query, named)
+        _check_times(query)
         if self._bytes_added - self._bytes_written > _MOST_WAITING_BYTES:
             self._refused += len(named)
             self._report(len(named), "the log takes them too slowly")
@@ -85,6 +84,32 @@ class FeatureLog:
         """Each time that the total doubles."""
         if (total := self.dropped).bit_length() > (total - count).bit_length():
             logger.warning("Features records are dropped, %d so far: %s", total, reason)
+
+
+def _check_ids(query: Query, ids: Mapping[int, Any]) -> None:
+    seen = set()
+    for row, id in ids.items():
+        if type(id) not in (str, int) or not 0 < len(str(id)) <= _MOST_ID_CHARACTERS:
+            raise InputError(
+                f"{query.path('request_id', row)} must be an integer or text of up to "
+                f"{_MOST_ID_CHARACTERS} characters, not {show(id)}"
+            )
+        if str(id) in seen:
+            raise InputError(f"{query.path('request_id', row)} names one impression: give each row its own")
+        seen.add(str(id))
+
+
+def _check_times(query: Query) -> None:
+    if given := query.given("timestamp"):
+        cells = Cells(tabulate({"timestamp": list(given.values())}, ["timestamp"], (), {}))
+        seconds, faults = read_times(cells, "timestamp"), cells.reasons()
+        unusable = ~((seconds >= 0) & (seconds < time.time() + _MOST_SECONDS_AHEAD))
+        for place in sorted({*faults, *np.flatnonzero(unusable).tolist()}):
+            row = list(given)[place]
+            raise InputError(
+                f"{query.path('timestamp', row)} must be a time from 1970 to a day ahead, "
+                f"not {show(given[row])}"
+            )
 
 
 def _stamped(query: Query, now: float, time_field: str | None) -> Iterator[Record]:

@@ -10,6 +10,7 @@ from monolith_torch.serving.follower import Follower
 from monolith_torch.serving.live_predictor import LivePredictor
 from monolith_torch.serving.predictor import Predictor
 from monolith_torch.serving.replica import Replica
+from monolith_torch.serving.rows import read_changes
 from monolith_torch.table.change import Shard
 from monolith_torch.training.saved_model import ModelOrFactory, Recipe, load_dense
 from monolith_torch.training.snapshots import require_snapshot
@@ -52,5 +53,5 @@ def load(
     store = store_of(built)
     snapshot.check_tables(list(store.configs))
     load_dense(built, snapshot.read("dense"))
-    store.restore(snapshot.folder, snapshot.rows)
+    store.load(read_changes(snapshot, Shard()))
     return Predictor(built.eval(), recipe.features, snapshot.summary["data"])

@@ -71,8 +71,8 @@ class Query(ABC):
         return self._shape(scores, [f"prediction_{label}" for label in features.labels])
 
     @abstractmethod
-    def request_ids(self) -> list[Any]:
-        """One for each row, with None where there is none. It may be empty if no row has one."""
+    def given(self, name: str) -> dict[int, Any]:
+        """The values of a field by row, less those that are absent or null."""
 
     @abstractmethod
     def records(self) -> Iterator[Record]: ...
@@ -100,8 +100,8 @@ class _Instances(Query):
             raise InputError(f"instances[{row}] must be an object of features, not {show(instances[row])}")
         self._instances, self.rows, self.size = instances, len(instances), size
 
-    def request_ids(self) -> list[Any]:
-        return [instance.get("request_id") for instance in self._instances]
+    def given(self, name: str) -> dict[int, Any]:
+        return {row: each[name] for row, each in enumerate(self._instances) if each.get(name) is not None}
 
     def records(self) -> Iterator[Record]:
         return iter(self._instances)
@@ -152,12 +152,10 @@ class _Inputs(Query):
                 f"the limit of {_SPREAD * limits.body_bytes:,} ({_SPREAD} times max_body_mb)"
             )
 
-    def request_ids(self) -> list[Any]:
-        if self._shared.get("request_id") is None:
-            return self._lists.get("request_id", [])
-        if self.rows > 1:
-            raise InputError("inputs.request_id names one impression: give a list, with one for each row")
-        return [self._shared["request_id"]] * self.rows
+    def given(self, name: str) -> dict[int, Any]:
+        if self._shared.get(name) is not None:
+            return dict.fromkeys(range(self.rows), self._shared[name])
+        return {row: value for row, value in enumerate(self._lists.get(name, ())) if value is not None}
 
     def records(self) -> Iterator[Record]:
         for row in range(self.rows):

@@ -7,15 +7,17 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from kafka import KafkaAdminClient
 
 from scripts.live.client import Client
 from scripts.live.jobs import Job
-from scripts.services.broker import Broker, create_topics
+from scripts.services.broker import Broker
 from scripts.services.service import HOST, free_port
 
 ROLES = ("joiner", "trainer", "worker", "parameter server", "model server")
 
 _TOPICS = ("features", "actions", "examples")
+_RETENTION = {"retention.ms": "180000"}  # it must outlast a restart, and it bounds the broker
 _IN_THE_TRAINERS_LOG = {"worker": "worker 0", "parameter server": "server 0"}
 _SECONDS_TO_START = 300
 
@@ -26,7 +28,7 @@ class Loop:
     def __init__(self, folder: Path, stack: ExitStack, training: Sequence[str]) -> None:
         self.run_dir, self.port = folder / "run", free_port()
         self.broker = stack.enter_context(Broker(folder / "kafka"))
-        features, self.action_log, examples = create_topics(self.broker.address, *_TOPICS)
+        features, self.action_log, examples = _create_topics(self.broker.address)
         commands = {
             "joiner": [
                 *("join", f"feature_log={features}", f"action_log={self.action_log}", f"output={examples}"),
@@ -97,3 +99,10 @@ class Loop:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"gave up waiting for {what}")
             time.sleep(0.1)
+
+
+def _create_topics(address: str) -> list[str]:
+    layout = {"num_partitions": 1, "replication_factor": 1, "configs": _RETENTION}
+    with closing(KafkaAdminClient(bootstrap_servers=address)) as admin:
+        admin.create_topics(dict.fromkeys(_TOPICS, layout), wait_for_metadata=True)
+    return [f"kafka://{address}/{name}" for name in _TOPICS]

@@ -12,6 +12,7 @@ from monolith_torch.serving.predictor import Predictor
 from monolith_torch.table.store import TableIds
 
 FEATURES = mt.Features(["user", "item", Bag("tags")], ["price"], ["click"], "time")
+FORGETFUL = {"min_count": 2, "expire_after": "3m", "per_feature": {"item": {"max_rows": 50}}}
 PROBE = {"user": list(range(0, 600, 3)), "item": list(range(200)), "tags": [[1, 2]], "price": 3.0}
 
 
@@ -34,7 +35,7 @@ def new_model(features=FEATURES, dim=4, **table):
 
 
 def new_trainer(run_dir, model=None, **options):
-    """By default it publishes once, at the end of each call to `fit`."""
+    """By default it publishes only at the start and the end of each call to `fit`."""
     options = {"sync_every": "1h", "batch_size": 64, "progress": False} | options
     return mt.Trainer(model or new_model(), run_dir=run_dir, **options)
 
@@ -42,6 +43,10 @@ def new_trainer(run_dir, model=None, **options):
 def following(run_dir, **options):
     """It moves only when it is refreshed."""
     return mt.load(run_dir, follow=True, poll_every="1h", **options)
+
+
+def store_in(predictor_or_trainer):
+    return rows_in(predictor_or_trainer.model)[0].store
 
 
 def rows_of(store):
@@ -61,7 +66,7 @@ def predictions_of(trainer, data=PROBE):
 
 
 def assert_mirrors(predictor, trainer):
-    assert rows_of(rows_in(predictor.model)[0].store) == rows_of(rows_in(trainer.model)[0].store)
+    assert rows_of(store_in(predictor)) == rows_of(store_in(trainer))
     np.testing.assert_array_equal(predictor.predict(PROBE), predictions_of(trainer))
 
 

@@ -10,9 +10,9 @@ import torch
 import monolith_torch as mt
 from monolith_torch.errors import CorruptFileError
 from monolith_torch.features import Statistic
-from monolith_torch.nn.model_tables import rows_in
 from tests.serving.runs import (
     FEATURES,
+    FORGETFUL,
     PROBE,
     assert_mirrors,
     clicks,
@@ -21,18 +21,13 @@ from tests.serving.runs import (
     new_model,
     new_trainer,
     predictions_of,
+    store_in,
     wait_until,
 )
-
-FORGETFUL = {"min_count": 2, "expire_after": "3m", "per_feature": {"item": {"max_rows": 50}}}
 
 
 def newest(run_dir, pattern):
     return max((run_dir / "sync").glob(pattern))
-
-
-def store_in(predictor):
-    return rows_in(predictor.model)[0].store
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -43,7 +38,7 @@ def test_a_replica_mirrors_any_mix_of_training_forgetting_and_recovery(tmp_path,
     for part in range(14):
         trainer.fit(clicks(part))
         if chance.random() < 0.3:
-            store = rows_in(trainer.model)[0].store
+            store = store_in(trainer)
             store.remove("user", store.ids("user")[:5])
             trainer.sync()
         if chance.random() < 0.2:
@@ -52,7 +47,7 @@ def test_a_replica_mirrors_any_mix_of_training_forgetting_and_recovery(tmp_path,
         for predictor in (eager, lazy) if chance.random() < 0.25 else (eager,):
             predictor.refresh()
             assert_mirrors(predictor, trainer)
-    stats = rows_in(trainer.model)[0].store.stats(["user", "item"])
+    stats = store_in(trainer).stats(["user", "item"])
     assert stats["user"]["expired"] and stats["item"]["evicted"] and stats["user"]["refused"]
     assert_mirrors(following(tmp_path), trainer)
 
@@ -82,7 +77,7 @@ def test_rows_and_dense_weights_have_separate_intervals(tmp_path):
     bias = predictor.model.first_order.bias.item()
     with torch.no_grad():
         trainer.model.first_order.bias += 1
-    rows_in(trainer.model)[0].store.assign("user", np.array([777]), np.ones((1, 5), np.float32), 0)
+    store_in(trainer).assign("user", np.array([777]), np.ones((1, 5), np.float32), 0)
     trainer.sync(dense=False)
     predictor.refresh()
     assert 777 in store_in(predictor).ids("user") and predictor.model.first_order.bias.item() == bias

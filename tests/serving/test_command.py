@@ -1,0 +1,90 @@
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+import monolith_torch as mt
+from monolith_torch.cli import serve
+from tests.serving.client import PREDICT, command, connect, step_of
+from tests.serving.runs import PROBE, clicks, new_trainer, predictions_of, wait_until
+
+
+def test_a_shard_and_its_server_follow_a_run_on_loopback_until_they_are_stopped(tmp_path):
+    trainer = new_trainer(tmp_path).fit(clicks(0))
+    with (
+        command(f"run_dir={tmp_path}", "shard=0/1", "port=0") as (shard, address),
+        command(f"shards=[{address}]", "port=0", "token=007") as (server, url),
+        connect(url) as client,
+    ):
+        trainer.fit(clicks(1))
+        wait_until(lambda: step_of(client) == 4)
+        answer = client.post(PREDICT, json={"inputs": PROBE}, headers={"Authorization": "Bearer 007"}).json()
+        np.testing.assert_array_equal(np.float32(answer["outputs"]), predictions_of(trainer))
+        assert not any("libtorch" in each.path for each in psutil.Process(shard.pid).memory_maps())
+        for process, number in ((server, signal.SIGINT), (shard, signal.SIGTERM)):
+            sockets = psutil.Process(process.pid).net_connections()
+            assert sockets and all(each.laddr.ip.endswith("127.0.0.1") for each in sockets)
+            process.send_signal(number)
+            assert process.wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"run_dir": None}, "serve needs run_dir"),
+        ({"shards": ["127.0.0.1:1"]}, "not both"),
+        ({"run_dir": None, "shards": ["9000"]}, "not host:port"),
+        ({"shard": "2/2"}, "INDEX/COUNT"),
+        ({"shard": "0/2", "token": "t"}, "answers no HTTP"),
+        ({"flight": serve.FlightConfig(token_file="t")}, "say token="),
+        ({"token": ""}, "not empty"),
+        ({"port": 65536}, "up to 65535"),
+        ({"poll_every": 0}, "poll_every"),
+        ({"max_batch": 0}, "max_batch"),
+    ],
+)
+def test_a_wrong_setting_is_named(tmp_path, keys, cause):
+    with pytest.raises(mt.InputError, match=cause):
+        serve.run(serve.Config(**{"run_dir": str(tmp_path), "port": 0, **keys}))
+
+
+@pytest.mark.slow
+def test_no_request_fails_while_the_trainer_is_killed_and_resumed(tmp_path):
+    training = [sys.executable, "-m", "monolith_torch", "train", "data=synthetic", "data.rows=100000000"]
+    training += [
+        "schedule.split=none",
+        f"run_dir={tmp_path}",
+        "resume=true",
+        "sync_every=1",
+        "snapshot_every=20",
+    ]
+    answers, done = [], threading.Event()
+
+    def ask():
+        while not done.wait(0.005):
+            answers.append(
+                client.post(PREDICT, json={"inputs": {"user_id": 1, "item_id": [1, 2], "price": 9}})
+            )
+
+    with command(f"run_dir={tmp_path}", "port=0") as (_, url), connect(url) as client:
+        asker = threading.Thread(target=ask, daemon=True)
+        for life in (1, 2):
+            with subprocess.Popen(training) as trainer:
+                try:
+                    if life == 1:
+                        wait_until(lambda: step_of(client) is not None, 120)
+                        asker.start()
+                    wait_until(
+                        lambda life=life: step_of(client) > 50 * life and len(answers) > 50 * life, 120
+                    )
+                finally:
+                    trainer.kill()
+        assert asker.is_alive()
+        done.set()
+        asker.join()
+    versions = [answer.raise_for_status().json()["version"] for answer in answers]
+    assert versions == sorted(versions) and len(set(versions)) > 5
