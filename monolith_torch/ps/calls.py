@@ -73,29 +73,39 @@ class Caller:
         self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE * servers, thread_name_prefix="calls")
 
     def call(self, server: int, method: str, *arguments: Any) -> Any:
+        return self._prepare(server, method, arguments)()
+
+    def call_each(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        """Call all servers at once, each with its own arguments. All have finished when this ends."""
+        first, *others = (self._prepare(server, method, own) for server, own in enumerate(arguments))
+        replies = [self._threads.submit(call) for call in others]
+        try:
+            reply = first()
+        finally:
+            wait(replies)
+        return [reply, *(other.result() for other in replies)]
+
+    def call_all(self, method: str, *arguments: Any) -> list[Any]:
+        return self.call_each(method, [arguments] * self.servers)
+
+    def begin_each(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Future[Any]]:
+        """As `call_each`, without waiting. The arguments have been copied when this returns."""
+        calls = [self._prepare(server, method, own) for server, own in enumerate(arguments)]
+        return [self._threads.submit(call) for call in calls]
+
+    def _prepare(self, server: int, method: str, arguments: Sequence[Any]) -> Callable[[], Any]:
         try:
             line = self._idle_lines.pop()
         except IndexError:
             line = uuid.uuid4().hex
         request = pack(Request(line, next(self._numbers), method, arguments))
-        while isinstance(reply := unpack(self._transport.call(server, request)), Pending):
-            pass
-        self._idle_lines.append(line)
-        if isinstance(reply, Failure):
-            raise reply.error(server)
-        return reply
 
-    def call_each(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        """Call all servers at once, each with its own arguments. All have finished when this ends."""
-        others = [
-            self._threads.submit(self.call, server, method, *arguments[server])
-            for server in range(1, self.servers)
-        ]
-        try:
-            first = self.call(0, method, *arguments[0])
-        finally:
-            wait(others)
-        return [first, *(other.result() for other in others)]
+        def call() -> Any:
+            while isinstance(reply := unpack(self._transport.call(server, request)), Pending):
+                pass
+            self._idle_lines.append(line)
+            if isinstance(reply, Failure):
+                raise reply.error(server)
+            return reply
 
-    def call_all(self, method: str, *arguments: Any) -> list[Any]:
-        return self.call_each(method, [arguments] * self.servers)
+        return call

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,18 @@ from monolith_torch.table.store import Pulled, Push, TableIds
 class ShardedStore:
     """See `Store`. A call goes to all shards at once, and has been applied when it returns.
 
+    If this is the shards' `only_client`, nobody can tell when a push is applied, as long as that is before
+    the next call. So it then goes on behind the caller's other work, and the next call raises its error.
+
     Even a shard that owns none of a push's ids gets it, so that all shards count the same steps.
     """
 
-    def __init__(self, caller: Caller, configs: Mapping[str, TableConfig] | None = None) -> None:
-        self._caller = caller
-        self._count = caller.servers
+    def __init__(
+        self, caller: Caller, configs: Mapping[str, TableConfig] | None = None, *, only_client: bool = False
+    ) -> None:
+        self._servers, self._count, self._is_only_client = caller, caller.servers, only_client
         self._configs = dict(configs or {})
+        self._pushing: list[Future[None]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return copy_recipe(self)
@@ -49,15 +55,17 @@ class ShardedStore:
         return [_merged(parts, own) for own, *parts in zip(places, *replies, strict=True)]
 
     def push(self, pushes: Sequence[Push]) -> None:
-        if self._count == 1:
-            self._caller.call(0, "push", pushes)
-            return
-        places = [self._places(push.batch.ids) for push in pushes]
-        requests = [
-            ([_push_part(push, own[shard]) for push, own in zip(pushes, places, strict=True)],)
-            for shard in range(self._count)
-        ]
-        self._caller.call_each("push", requests)
+        requests = [(pushes,)]
+        if self._count > 1:
+            places = [self._places(push.batch.ids) for push in pushes]
+            requests = [
+                ([_push_part(push, own[shard]) for push, own in zip(pushes, places, strict=True)],)
+                for shard in range(self._count)
+            ]
+        if self._is_only_client:
+            self._pushing = self._caller.begin_each("push", requests)
+        else:
+            self._caller.call_each("push", requests)
 
     def assign(self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int) -> None:
         self._caller.call_each(
@@ -100,13 +108,24 @@ class ShardedStore:
         self._caller.call_all("stage", consumer, name, full, precision)
 
     def upload(self, consumer: str, folder: str) -> Sequence[RowFile]:
-        return [file for files in self._caller.call_all("upload", consumer, folder) for file in files]
+        # This runs beside training, and must not take a push's error away from it.
+        return [file for files in self._servers.call_all("upload", consumer, folder) for file in files]
 
     def forget(self, consumer: str) -> None:
         self._caller.call_all("forget", consumer)
 
     def restore(self, folder: str, files: Sequence[RowFile]) -> None:
         self._caller.call_all("restore", folder, files)
+
+    @property
+    def _caller(self) -> Caller:
+        """The servers, once they have applied the last push."""
+        pushing = self._pushing
+        wait(pushing)
+        replies, pushing[:] = list(pushing), []
+        for reply in replies:
+            reply.result()
+        return self._servers
 
     def _places(self, ids: np.ndarray) -> list[np.ndarray]:
         """For each shard, where its ids are among these, in rising order."""

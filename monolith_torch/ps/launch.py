@@ -22,6 +22,14 @@ logger = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
+_DEFAULT_ENVIRONMENT = {
+    # Gloo and TensorPipe warn of every closed connection, also at a normal end.
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    # Otherwise glibc returns each message's memory to the system, and faults it in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
+
 
 @dataclass
 class Outcome:
@@ -62,9 +70,7 @@ class Launch:
         level = logging.getLogger("monolith_torch").getEffectiveLevel()
         (plan.folder / "plan").write_bytes(pickle.dumps((plan, level)))
         theirs, self._lifeline = os.pipe()
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        # Gloo and TensorPipe warn of every closed connection, also at a normal end.
-        environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        environment = {**_DEFAULT_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         with signals_held():
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "monolith_torch.ps.supervisor", plan.folder, str(theirs)],

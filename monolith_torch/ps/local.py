@@ -107,7 +107,7 @@ def _connect(config: ClusterConfig, rank: int, stack: ExitStack) -> tuple[Plan, 
     roster = Roster(plan.meeting(), rank, plan.size, "worker")
     group = roster.gather(config.timeout_seconds, is_over)
     membership = stack.enter_context(closing(Membership(plan, roster, group, None, is_over)))
-    return plan, ShardedStore(Caller(membership, config.servers))
+    return plan, ShardedStore(Caller(membership, config.servers), only_client=config.workers == 1)
 
 
 def _wait_for_all(config: ClusterConfig) -> None:

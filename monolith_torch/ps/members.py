@@ -49,7 +49,8 @@ def run_worker(plan: Plan, rank: int, stop: threading.Event) -> tuple[int, Any]:
         if stop.is_set():
             raise KeyboardInterrupt from None  # there is nothing to save yet
         raise
-    store = ShardedStore(Caller(Membership(plan, roster, group, None), group.servers))
+    caller = Caller(Membership(plan, roster, group, None), group.servers)
+    store = ShardedStore(caller, only_client=group.workers == 1)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // group.workers, 1))
     with _team(plan, group) as team:

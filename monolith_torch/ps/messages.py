@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.errors import CorruptFileError, InputError, MissingExtraError
-from monolith_torch.table import codec
+from monolith_torch.table import buffers, codec
 
 MOST_BYTES = 2**31 - 2**20  # what gRPC can carry
 
@@ -62,7 +62,7 @@ def pack(value: Any) -> np.ndarray:
     starts = _starts(lengths)
     if starts[-1] > MOST_BYTES:
         raise InputError(f"one call to a server carries under 2 GiB, not {starts[-1]:,} bytes: split it")
-    message = np.empty(starts[-1], np.uint8)
+    message = buffers.empty((starts[-1],), np.uint8)
     message[: starts[0]].view("<i8")[:] = [len(parts), *lengths]
     for part, start, end in zip(parts, starts, starts[1:], strict=False):
         message[start : start + len(part)], message[start + len(part) : end] = part, 0
