@@ -42,7 +42,7 @@ def seconds_of(work: Callable[[], Any]) -> float:
 
 
 def catch_up(run_dir: Path) -> tuple[float, float, float]:
-    """In the replica's process: the seconds, the peak of memory above its start in MB, and the memory after."""
+    """In the replica's process: the seconds, the peak rise of memory in MB, and the memory after."""
     ctypes.CDLL(None).malloc_trim(0)  # memory that was freed earlier would hide the rise
     pa.default_memory_pool().release_unused()
     Path("/proc/self/clear_refs").write_text("5")

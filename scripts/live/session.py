@@ -51,8 +51,8 @@ class Session:
 
     def check_served_model(self) -> None:
         """Stop the trainer, and wait until the server gives the predictions of its last snapshot."""
-        loop, before = self._loop, self._snapshots()
-        loop.wait_until(lambda: self._snapshots() != before, "the trainer's next snapshot")
+        loop, before = self._loop, self._deltas()
+        loop.wait_until(lambda: len(self._deltas() - before) > 1, "the trainer to be up")
         loop.jobs.pop("trainer").stop()
         probe = {"user_id": np.arange(1000), "item_id": np.arange(1000) % 200, "price": 10.0}
         expected = mt.load(loop.run_dir).predict(probe)
@@ -62,8 +62,8 @@ class Session:
 
         loop.wait_until(agrees, "the server to give the trainer's predictions")
 
-    def _snapshots(self) -> set[Path]:
-        return set(self._loop.run_dir.glob("snapshots/*.json"))
+    def _deltas(self) -> set[Path]:
+        return set(self._loop.run_dir.glob("sync/deltas/*.json"))
 
     def _visit(self, count: int) -> None:
         try:
