@@ -23,6 +23,7 @@ class TableOptions:
     init: str | None = None
     init_scale: float | None = None
     mode: str | None = None
+    group: str | None = None
     min_count: int | None = None
     admit_probability: float | None = None
     sketch_bytes: int | None = None

@@ -9,7 +9,7 @@ from torch import nn
 
 from monolith_torch import optim
 from monolith_torch.errors import InputError
-from monolith_torch.nn.model_tables import dense_parameters
+from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
 from monolith_torch.nn.row_parameter import RowParameter
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | Mapping[str, Any] | None
@@ -33,7 +33,10 @@ _DENSE_DEFAULTS = {"name": "adam", "lr": 0.001, "fused": True}
 
 
 def combine(model: nn.Module, given: Optimizers) -> optim.Combined:
-    """Settings have the keys "rows", "linear" and "dense", each with a `name` and its arguments."""
+    """Settings have the keys "rows", "linear" and "dense", each with a `name` and its arguments.
+
+    "groups" holds the same for each group of tables that is to differ.
+    """
     if given is None or isinstance(given, Mapping):
         return optim.Combined(*_from_settings(model, given or {}))
     parts = [given] if isinstance(given, torch.optim.Optimizer) else given
@@ -49,13 +52,22 @@ def combine(model: nn.Module, given: Optimizers) -> optim.Combined:
 
 
 def _from_settings(model: nn.Module, settings: Mapping[str, Any]) -> list[torch.optim.Optimizer]:
-    for key in settings.keys() - {"rows", "linear", "dense"}:
-        raise InputError(f"the optimizer's settings are rows, linear and dense, not {key!r}")
+    for key in settings.keys() - {"rows", "linear", "dense", "groups"}:
+        raise InputError(f"the optimizer's settings are rows, linear, dense and groups, not {key!r}")
     for_rows = _ROW_DEFAULTS | _given(settings, "rows")
-    for_linear, own = dict(getattr(model, "linear_optimizer", None) or for_rows), _given(settings, "linear")
-    for_linear = for_linear | own if own.get("name") in (None, for_linear["name"]) else own
-    rows = [p for p in model.parameters() if isinstance(p, RowParameter)]
+    for_linear = _over(getattr(model, "linear_optimizer", None) or for_rows, _given(settings, "linear"))
+    groups = _given(settings, "groups")
+    rows = [p for p in model.parameters() if isinstance(p, RowParameter) and p.group not in groups]
     plans = [
+        *(
+            (
+                f"groups.{name}",
+                _ROWS,
+                _over(for_rows, _given(groups, name)),
+                sparse_parameters(model, group=name),
+            )
+            for name in groups
+        ),
         ("rows", _ROWS, for_rows, [p for p in rows if p.segment != "linear"]),
         ("linear", _ROWS, for_linear, [p for p in rows if p.segment == "linear"]),
         ("dense", _DENSE, _DENSE_DEFAULTS | _given(settings, "dense"), dense_parameters(model)),
@@ -64,6 +76,11 @@ def _from_settings(model: nn.Module, settings: Mapping[str, Any]) -> list[torch.
     if not built:
         raise InputError(f"{type(model).__name__} has no parameters to train")
     return built
+
+
+def _over(base: Mapping[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Another kind of optimizer inherits nothing."""
+    return {**base, **own} if own.get("name") in (None, base["name"]) else own
 
 
 def _given(settings: Mapping[str, Any], part: str) -> dict[str, Any]:

@@ -60,6 +60,14 @@ def test_settings_reach_the_model_and_the_tables(tmp_path):
     assert (metrics["tables"]["user_id"]["rows"], model.tables["item_id"].config.min_count) == (7, 2)
 
 
+def test_a_table_has_an_optimizer_of_its_own(tmp_path):
+    frozen = ["optimizer.groups.still.name=sgd", "optimizer.groups.still.lr=0"]
+    train(tmp_path, *SYNTHETIC, "table.init=constant", "table.per_feature.user_id.group=still", *frozen)
+    tables = mt.load(tmp_path).model.tables
+    vectors = tables({name: tables[name].ids()[:5] for name in ("user_id", "item_id")})
+    assert [len(vectors[name].unique()) > 2 for name in vectors] == [False, True]
+
+
 def test_a_multirun_writes_a_folder_for_each_job_and_a_seed_fixes_it(tmp_path):
     run("train", "--multirun", *SYNTHETIC, "schedule.split=random", "seed=1,2,1", f"run_dir={tmp_path}")
     first, second, third = (mt.load(tmp_path / job).model for job in "012")

@@ -1,7 +1,9 @@
 """The quality that the defaults reach, for one seed. docs/training.md has the means of three."""
 
+import pyarrow as pa
 import pytest
 
+import monolith_torch as mt
 from tests.cli.commands import train
 
 
@@ -16,6 +18,10 @@ def test_movielens_with_a_random_split(real_data, tmp_path):
     )
     assert metrics["examples"] == 3 * 800_167
     assert metrics["test"]["auc"] >= 0.802
+    trained_on = pa.concat_tables(mt.data.movielens(real_data / "ml-1m.zip").split_randomly(0.8)[0].raw())
+    tables = mt.load(tmp_path).model.tables
+    for name in ("user_id", "movie_id"):
+        assert tables[name].ids().tolist() == sorted(map(int, trained_on[name].unique().to_pylist()))
 
 
 @pytest.mark.slow

@@ -1,0 +1,71 @@
+"""Runs the `python` and `sh` blocks of each page, in order, in a folder with the files that pages name."""
+
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from monolith_torch.cli.main import COMMANDS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def program_of(page):
+    blocks = re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    shell = "import subprocess\nsubprocess.run(['bash', '-euc', {!r}], check=True)\n"
+    return "".join(code if language == "python" else shell.format(code) for language, code in blocks)
+
+
+def write_log(folder):
+    random = np.random.default_rng(0)
+    columns = {name: random.integers(50, size=500) for name in ("user", "item", "movie", "price")}
+    log = pd.DataFrame({**columns, "ts": 1_700_000_000 + np.arange(500), "click": columns["user"] % 2})
+    log.to_csv(folder / "log.csv", index=False)
+    log.drop(columns="click").to_csv(folder / "new.csv", index=False)
+    pd.DataFrame({"movieId": range(50), "genres": "Comedy|Drama"}).to_csv(folder / "movies.csv", index=False)
+
+
+@pytest.mark.parametrize("page", filter(program_of, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, real_data, tmp_path):
+    (tmp_path / "ml-1m.zip").symlink_to(real_data / "ml-1m.zip")
+    (tmp_path / "train.txt").symlink_to(real_data / "criteo/train-10k.txt")
+    write_log(tmp_path)
+    (tmp_path / "page.py").write_text(program_of(page))
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "MPLBACKEND": "agg"}
+    subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def keys_of(config):
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        yield from keys_of(value) if dataclasses.is_dataclass(value) else [field.name]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_config_key_is_documented(command):
+    manual = "".join(page.read_text() for page in PAGES)
+    keys = keys_of(import_module(f"monolith_torch.cli.{command}").Config())
+    assert [key for key in keys if not re.search(rf"`(\w+\.)?{key}\b", manual)] == []
