@@ -1,0 +1,45 @@
+"""Run the project and its peers in turn, and write the table and the chart of docs/performance.md."""
+
+import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+from scripts.benchmarks.speed import report
+from scripts.benchmarks.speed.timing import call_by_name
+
+# Each comparison, and the module that has it.
+COMPARISONS = {
+    "find_and_insert": "maps",
+    "step": "steps",
+    "managed_collisions": "steps",
+    "wide_rows": "steps",
+    "bags": "steps",
+    "threads": "steps",
+    "small_batch": "steps",
+    "many_tables": "steps",
+    "many_rows": "steps",
+    "growth": "steps",
+    "deepfm": "deepfm",
+    "first_step": "start",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(COMPARISONS)} (default: all)")
+    parser.add_argument("--scale", type=float, default=1, help="shrink the tables, and leave the docs alone")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(COMPARISONS):
+        parser.error(f"there is no comparison named {', '.join(sorted(unknown))}")
+    for name in arguments.names or COMPARISONS:
+        # A process for each, so that none inherits the memory or the threads of another.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            comparison = f"{__package__}.{COMPARISONS[name]}:{name}"
+            results = pool.submit(call_by_name, comparison, arguments.scale).result()
+        print(report.table_rows(results), end="", flush=True)
+        if arguments.scale == 1:
+            report.write({name: results}, list(COMPARISONS))
+
+
+if __name__ == "__main__":
+    main()

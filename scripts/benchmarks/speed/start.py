@@ -1,0 +1,41 @@
+"""From starting Python to the end of the first step."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+
+from scripts.benchmarks.speed.timing import OURS, Result, in_turn, seconds_of
+
+PYTORCH = "`nn.Embedding` and Adam"
+_PROGRAMS = {
+    OURS: "import monolith_torch as mt; table = mt.DynamicEmbedding(16); kind = mt.optim.Adam",
+    PYTORCH: "table = torch.nn.Embedding(1000, 16); kind = torch.optim.Adam",
+}
+_STEP = "optimizer = kind(table.parameters()); table(torch.arange(1000)).sum().backward(); optimizer.step()"
+_MOST_SECONDS_MORE = 2
+
+
+def _seconds(name: str, cache: str, compiles: bool = False) -> float:
+    def run() -> None:
+        command = [sys.executable, "-c", f"import torch; {_PROGRAMS[name]}; {_STEP}"]
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+        told = subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stderr
+        assert ("Compiling kernels" in told) == compiles, told
+
+    return seconds_of(run)
+
+
+def first_step(scale: float) -> list[Result]:
+    with tempfile.TemporaryDirectory() as cache:
+        cold = _seconds(OURS, cache, compiles=True)
+        warm = in_turn({name: functools.partial(_seconds, name) for name in _PROGRAMS}, [cache] * 4)
+    plain = float(np.median(warm[PYTORCH]))
+    target, goal = plain / (plain + _MOST_SECONDS_MORE), f"within {_MOST_SECONDS_MORE} s"
+    return [
+        Result("First step, kernels cached", PYTORCH, target, warm[OURS], warm[PYTORCH], goal=goal),
+        Result("First step, kernels to compile", PYTORCH, None, [cold], [plain]),
+    ]

@@ -1,0 +1,157 @@
+"""The comparisons of a training step."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from scripts.benchmarks.speed.contestants import (
+    ADAGRAD,
+    Contestant,
+    Fbgemm,
+    GatherAndScatter,
+    ManagedCollisions,
+    Ours,
+    SparseEmbedding,
+    Workload,
+    raw_ids,
+)
+from scripts.benchmarks.speed.timing import OURS, Result, in_turn
+
+ROWS = 10_000_000
+ROUNDS = 9
+FBGEMM = "FBGEMM"
+SKEWS = {"skewed": True, "uniform": False}
+
+
+def race(
+    work: str, ours: Ours, peers: dict[str, tuple[Contestant, float | None]], steps: int, rounds: int = ROUNDS
+) -> list[Result]:
+    """Train all on the same batches, and check that they end with the same rows."""
+    workload = ours.workload
+    contestants = {OURS: ours} | {name: peer for name, (peer, _) in peers.items()}
+    batches = list(workload.rounds(rounds + 1, steps))
+    seconds = in_turn(contestants, batches)
+    trained = ours.vectors(batches[0][0])
+    for peer, _ in peers.values():
+        if not isinstance(peer, GatherAndScatter):
+            torch.testing.assert_close(peer.vectors(batches[0][0]), trained, rtol=0, atol=1e-3)
+    return [
+        Result(work, name, target, seconds[OURS], seconds[name], workload.ids)
+        for name, (_, target) in peers.items()
+    ]
+
+
+def _standard(scale: float, **shape: int) -> dict[str, Workload]:
+    return {name: Workload(int(ROWS * scale), skewed, **shape) for name, skewed in SKEWS.items()}
+
+
+def step(scale: float) -> list[Result]:
+    results = []
+    for skew, workload in _standard(scale).items():
+        peers = {
+            FBGEMM: (Fbgemm(workload), 2),
+            "sparse `nn.Embedding`": (SparseEmbedding(workload), 4),
+            "a bare gather and scatter": (GatherAndScatter(workload), None),
+        }
+        results += race(f"Step, {skew} ids", Ours(workload), peers, steps=10)
+    return results
+
+
+def managed_collisions(scale: float) -> list[Result]:
+    results = []
+    for skew, workload in _standard(scale).items():
+        ours = Ours(workload)
+        peers = {
+            "TorchRec MCH, admitting at every step": (ManagedCollisions(workload, 1), 20),
+            "TorchRec MCH, admitting at every fifth": (ManagedCollisions(workload, 5), None),
+        }
+        results += race(f"Step, {skew} ids", ours, peers, steps=5, rounds=3)
+    return results
+
+
+def _against_fbgemm(title: str, target: float, steps: int, workloads: dict[str, Workload]) -> list[Result]:
+    return [
+        result
+        for skew, workload in workloads.items()
+        for result in race(f"{title}, {skew}", Ours(workload), {FBGEMM: (Fbgemm(workload), target)}, steps)
+    ]
+
+
+def wide_rows(scale: float) -> list[Result]:
+    return _against_fbgemm("Dimension 64", 1.5, 10, _standard(scale, dim=64))
+
+
+def bags(scale: float) -> list[Result]:
+    return _against_fbgemm("Bags of 20", 1.5, 2, _standard(scale, bag=20))
+
+
+def small_batch(scale: float) -> list[Result]:
+    return _against_fbgemm("Batch 128", 1, 200, _standard(scale, batch=128))
+
+
+def threads(scale: float) -> list[Result]:
+    return [
+        result
+        for skew, workload in _standard(scale).items()
+        for result in race(
+            f"Two threads, {skew}", Ours(workload, 2), {"one thread": (Ours(workload), 1.5)}, 20
+        )
+    ]
+
+
+def _at_two_sizes(work: str, against: str, target: float, ours: Ours, peer: Ours) -> Result:
+    """The two cannot share batches, so each is checked against FBGEMM's rows for its own first table."""
+    contestants = {OURS: ours, against: peer}
+    batches = {name: list(each.workload.rounds(ROUNDS + 1, 10)) for name, each in contestants.items()}
+    turns = {name: lambda turn, name=name: contestants[name](batches[name][turn]) for name in contestants}
+    seconds = in_turn(turns, range(ROUNDS + 1))
+    for name, each in contestants.items():
+        _check_first_table(each, np.concatenate(batches[name])[:, :1])
+    per_id = [list(np.divide(seconds[name], each.workload.ids)) for name, each in contestants.items()]
+    return Result(work, against, target, *per_id, amount=1)
+
+
+def _check_first_table(ours: Ours, batches: np.ndarray) -> None:
+    workload = ours.workload
+    reference = Fbgemm(replace(workload, rows=workload.table_rows, tables=1))
+    for numbers in batches:
+        reference.look_up(reference.input(numbers)).backward(
+            workload.gradient[:, : workload.dim].contiguous()
+        )
+    trained = ours.vectors(batches[0].repeat(workload.tables, axis=0))[:, : workload.dim]
+    torch.testing.assert_close(trained, reference.vectors(batches[0]), rtol=0, atol=1e-3)
+
+
+def many_tables(scale: float) -> list[Result]:
+    return [
+        _at_two_sizes(
+            f"1,000 tables, {skew}", "26 tables", 0.5, Ours(replace(few, tables=1000, batch=106)), Ours(few)
+        )
+        for skew, few in _standard(scale).items()
+    ]
+
+
+def many_rows(scale: float) -> list[Result]:
+    return [
+        _at_two_sizes(f"50M rows, {skew}", "5M rows", 0.7, Ours(replace(few, rows=10 * few.rows)), Ours(few))
+        for skew, few in _standard(scale / 2).items()
+    ]
+
+
+def growth(scale: float) -> list[Result]:
+    """Every id of every step is new."""
+    workload, slowest, medians = Workload(int(5 * ROWS * scale), skewed=False), [], []
+    first = np.tile(np.arange(workload.batch), (1, workload.tables, 1))
+    Ours(workload, filled=False)(first)  # loads the kernels
+    for _ in range(3):
+        ours, starts = Ours(workload, filled=False), range(0, workload.table_rows, workload.batch)
+        seconds = [ours(first + start) for start in starts]
+        slowest.append(max(seconds))
+        medians.append(float(np.median(seconds)))
+        assert sum(each["rows"] for each in ours.tables.stats().values()) == len(starts) * workload.ids
+        gradient = workload.gradient[:, : workload.dim]
+        moved = ours.tables.init_rows("f0", raw_ids(first[0, 0])) - ours.vectors(first[0])[:, : workload.dim]
+        torch.testing.assert_close(moved, ADAGRAD["lr"] * gradient / (gradient.abs() + ADAGRAD["eps"]))
+    work = "Slowest step while growing to 50M rows"
+    return [Result(work, "the median step", 0.1, slowest, medians, goal="at most 10x as long")]
