@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import ir
 from numba import extending
-from numba.core import event
+from numba.core import cgutils, event
 
 _FOLDER = Path(__file__).resolve().parent
 _SIBLING = re.compile(r"^from monolith_torch\.kernels\.(\w+) import", re.MULTILINE)
@@ -44,6 +45,12 @@ def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
 def accessor(function: Callable[..., Any]) -> Callable[..., Any]:
     """Paste a function that returns an array into its callers: without reference counts a call cannot."""
     return _njit(inline="always", **_INTERNAL)(function)
+
+
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any, **flags: Any) -> Any:
+    """Within an intrinsic, emit a call to one of LLVM's own functions."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, **flags)
 
 
 @functools.cache

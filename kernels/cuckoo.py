@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from monolith_torch.kernels.bucket import SLOTS, first_empty, value_beside
 from monolith_torch.kernels.compiler import inlined, kernel, subroutine
 from monolith_torch.kernels.memory import AHEAD, array_at, prefetch
 from monolith_torch.kernels.mixing import mix
 
-SLOTS = 4
 MAX_LOAD = 0.7
 SEGMENT = 64  # buckets added at a time
 ABSENT = -1
@@ -70,14 +70,10 @@ def prefetch_ahead(view: View, keys: np.ndarray, position: int) -> None:
 
 @inlined
 def get(view: View, key: int) -> int:
-    """The value of `key`, or ABSENT. It has no branch to mispredict: other slots contribute zero."""
+    """The value of `key`, or ABSENT."""
     first, second = homes(view, key)
     one, other = view.buckets[np.uint64(first)], view.buckets[np.uint64(second)]
-    stored = 0
-    for slot in range(SLOTS):
-        stored |= one[SLOTS + slot] & -np.int64(one[slot] == key)
-        stored |= other[SLOTS + slot] & -np.int64(other[slot] == key)
-    return stored - 1
+    return (value_beside(one, key) | value_beside(other, key)) - 1
 
 
 @inlined
@@ -91,10 +87,8 @@ def replace(view: View, key: int, value: int) -> None:
 
 @inlined
 def _free_slot(view: View, bucket: int) -> int:
-    free = ABSENT
-    for slot in range(SLOTS):
-        free = slot if view.buckets[bucket, SLOTS + slot] == 0 else free
-    return free
+    """A free slot, or SLOTS."""
+    return first_empty(view.buckets[np.uint64(bucket)])
 
 
 @inlined
@@ -126,7 +120,7 @@ def _find_path(view: View, key: int) -> tuple[int, int, int]:
     for moves in range(1, _MAX_MOVES + 1):
         for path in range(1 << (2 * moves)):
             for start in homes(view, key):
-                if _free_slot(view, _follow(view, start, path, moves)) != ABSENT:
+                if _free_slot(view, _follow(view, start, path, moves)) < SLOTS:
                     return start, path, moves
     return ABSENT, 0, 0
 
@@ -173,8 +167,9 @@ def add(header: Any, key: int, value: int) -> None:
     while True:
         view = view_of(header)
         first, second = homes(view, key)
-        bucket = first if _free_slot(view, first) != ABSENT else second
-        if _free_slot(view, bucket) == ABSENT:
+        # The emptier of the two: even buckets make a displacement, and its cache misses, rarer.
+        bucket = first + (second - first) * (_free_slot(view, second) < _free_slot(view, first))
+        if _free_slot(view, bucket) == SLOTS:
             bucket, path, moves = _find_path(view, key)
             if bucket == ABSENT:
                 _add_segment(header)
@@ -206,9 +201,11 @@ def find(headers: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
 def insert(headers: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
     """Set each key's value. Of repeated keys the last wins."""
     header = headers[0]
+    size_before = header.size
     for position in range(-AHEAD, len(keys)):
         if position % _RUN == 0:
-            grow_for(header, min(_RUN, len(keys) - position))
+            # Keys go faster into a map with room. Bet on no more new ones than have come so far.
+            grow_for(header, min(max(_RUN, header.size - size_before), len(keys) - position))
         view = view_of(header)
         prefetch_ahead(view, keys, position)
         if position < 0:

@@ -18,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from monolith_torch.kernels.compiler import intrinsic
+from monolith_torch.kernels.compiler import call_llvm, intrinsic
 
 LANES = 16
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
@@ -46,11 +46,6 @@ def _splat(builder: Any, scalar: Any) -> Any:
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, LANES), None))
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any, **flags: Any) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, **flags)
-
-
 def _locate(context: Any, builder: Any, row_type: Any, row: Any, start: Any) -> tuple[Any, Any, Any]:
     """A pointer to `row[start]`, whether all lanes from there are in the row, and which are."""
     array = context.make_array(row_type)(context, builder, row)
@@ -76,7 +71,9 @@ def load(typing_context: Any, row: Any, start: Any) -> Any:
                 builder.store(builder.load(pointer, align=_ALIGNMENT), result)
             with tail:
                 masked = pointer, _INT32(_ALIGNMENT), inside, ir.Constant(_VECTOR, None)
-                builder.store(_call(builder, f"llvm.masked.load.v{LANES}f32.p0", _VECTOR, *masked), result)
+                builder.store(
+                    call_llvm(builder, f"llvm.masked.load.v{LANES}f32.p0", _VECTOR, *masked), result
+                )
         return builder.load(result)
 
     return (_lanes(row, types.int64), generate) if _is_row(row) else None
@@ -92,7 +89,7 @@ def store(typing_context: Any, row: Any, start: Any, lanes: Any) -> Any:
                 builder.store(value, pointer, align=_ALIGNMENT)
             with tail:
                 masked = value, pointer, _INT32(_ALIGNMENT), inside
-                _call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *masked)
+                call_llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *masked)
         return context.get_dummy_value()
 
     return (types.void(row, types.int64, lanes), generate) if _is_row(row) else None
@@ -142,7 +139,7 @@ def splat(typing_context: Any, number: Any) -> Any:
 @intrinsic
 def sqrt(typing_context: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _call(builder, f"llvm.sqrt.v{LANES}f32", _VECTOR, arguments[0])
+        return call_llvm(builder, f"llvm.sqrt.v{LANES}f32", _VECTOR, arguments[0])
 
     return _lanes(_lanes), generate
 
@@ -151,6 +148,6 @@ def sqrt(typing_context: Any, lanes: Any) -> Any:
 def total(typing_context: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         name, zero = f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType()(0)
-        return _call(builder, name, ir.FloatType(), zero, arguments[0], fastmath=("reassoc",))
+        return call_llvm(builder, name, ir.FloatType(), zero, arguments[0], fastmath=("reassoc",))
 
     return types.float32(_lanes), generate

@@ -10,7 +10,7 @@ import numpy as np
 
 from monolith_torch.kernels.compiler import accessor, inlined
 from monolith_torch.kernels.cuckoo import HEADER as INDEX_HEADER
-from monolith_torch.kernels.memory import array_at
+from monolith_torch.kernels.memory import array_at, prefetch_row
 
 ID, SEEN, USAGE = range(3)
 META_COLUMNS = 3
@@ -53,6 +53,15 @@ HEADER = np.dtype(
 @inlined
 def table_at(address: int) -> Any:
     return array_at(address, 1, HEADER)[0]
+
+
+@inlined
+def table_in_turn(tables: np.ndarray, number: int) -> Any:
+    """The table that a loop has reached. The headers of the next ones are asked for meanwhile."""
+    last = len(tables) - 1
+    prefetch_row(array_at(tables[min(number + 2, last)], 1, HEADER), 0)
+    prefetch_row(array_at(table_at(tables[min(number + 1, last)]).index_at, 1, INDEX_HEADER), 0)
+    return table_at(tables[number])
 
 
 @inlined

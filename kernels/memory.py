@@ -7,10 +7,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from monolith_torch.kernels.compiler import inlined, intrinsic
+from monolith_torch.kernels.compiler import accessor, call_llvm, inlined, intrinsic
 
 # How many items a loop asks for before it needs them: enough to cover a trip to main memory.
-AHEAD = 16
+AHEAD = 48
 LINE_BYTES = 64
 
 
@@ -25,11 +25,16 @@ def _pointer(typing_context: Any, address: Any) -> Any:
 @intrinsic
 def _prefetch(typing_context: Any, pointer: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        int32 = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for_reading, keep_in_all_levels, data_cache = int32(0), int32(3), int32(1)
-        builder.call(function, [arguments[0], for_reading, keep_in_all_levels, data_cache])
+        for_reading, keep_in_all_levels, data_cache = map(ir.IntType(32), (0, 3, 1))
+        call_llvm(
+            builder,
+            "llvm.prefetch.p0",
+            ir.VoidType(),
+            *arguments,
+            for_reading,
+            keep_in_all_levels,
+            data_cache,
+        )
         return context.get_dummy_value()
 
     return types.void(types.voidptr), generate
@@ -45,8 +50,12 @@ def prefetch(array: np.ndarray, index: int) -> None:
 def prefetch_row(matrix: np.ndarray, row: int) -> None:
     """Start loading every cache line of `matrix[row]`."""
     start = np.int64(matrix.ctypes.data) + row * matrix.strides[0]
-    for address in range(start & -LINE_BYTES, start + matrix.strides[0], LINE_BYTES):
-        _prefetch(_pointer(address))
+    # As many for every row, however it straddles the lines: a count that varied would be mispredicted.
+    _prefetch(_pointer(start))
+    _prefetch(_pointer(start + matrix.strides[0] - 1))
+    if matrix.strides[0] > LINE_BYTES:
+        for offset in range(LINE_BYTES, matrix.strides[0] - 1, LINE_BYTES):
+            _prefetch(_pointer(start + offset))
 
 
 @intrinsic
@@ -69,3 +78,9 @@ def array_at(typing_context: Any, address: Any, shape: Any, dtype: Any) -> Any:
     return kind(
         types.int64, types.int64 if is_vector else types.UniTuple(types.int64, len(shape)), dtype
     ), generate
+
+
+@accessor
+def part(row: np.ndarray, start: int, length: int) -> np.ndarray:
+    """`row[start : start + length]` of floats. A slice would clamp both ends, for every row of a loop."""
+    return array_at(np.int64(row.ctypes.data) + 4 * start, length, np.float32)

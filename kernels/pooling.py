@@ -10,16 +10,16 @@ import numpy as np
 
 from monolith_torch.kernels.compiler import inlined, kernel
 from monolith_torch.kernels.lanes import LANES, load, splat, store
-from monolith_torch.kernels.memory import AHEAD, prefetch_row
+from monolith_torch.kernels.memory import AHEAD, part, prefetch_row
 
 
 @inlined
-def _members(bag_offsets: np.ndarray, bag: int, mean: bool) -> tuple[int, int, float]:
+def _members(bag_offsets: np.ndarray, bag: np.uint64, mean: bool) -> tuple[np.uint64, np.uint64, float]:
     """Where a bag's ids begin and end, and what their sum is scaled by."""
     if len(bag_offsets) == 0:
-        return bag, bag + 1, 1.0
-    begin, end = bag_offsets[bag], bag_offsets[bag + 1]
-    return begin, end, 1.0 / max(end - begin, 1) if mean else 1.0
+        return bag, bag + np.uint64(1), 1.0
+    begin, end = bag_offsets[bag], bag_offsets[bag + np.uint64(1)]
+    return np.uint64(begin), np.uint64(end), 1.0 / max(end - begin, 1) if mean else 1.0
 
 
 @kernel
@@ -43,16 +43,14 @@ def pool(
     for table in range(first, last):
         own_rows = rows[row_offsets[table] : row_offsets[table + 1]]
         for feature in range(table_features[table], table_features[table + 1]):
-            place = places[feature]
+            place, mean = places[feature], means[table]
             for bag in range(feature_bags[feature], feature_bags[feature + 1]):
                 prefetch_row(vectors, place + AHEAD * stride)
-                begin, end, scale = _members(bag_offsets, bag, means[table])
+                begin, end, scale = _members(bag_offsets, np.uint64(bag), mean)
                 for start in range(0, dim, LANES):
                     summed = splat(0.0)
-                    for member in range(np.uint64(begin), np.uint64(end)):
-                        summed = summed + load(
-                            own_rows[np.uint32(inverse[member]), column : column + dim], start
-                        )
+                    for member in range(begin, end):
+                        summed = summed + load(part(own_rows[np.uint32(inverse[member])], column, dim), start)
                     store(vectors[np.uint64(place)], start, summed * scale)
                 place += stride
 
@@ -78,13 +76,13 @@ def unpool(
         own_rows = row_gradients[row_offsets[table] : row_offsets[table + 1]]
         own_rows.reshape(-1)[:] = 0.0
         for feature in range(table_features[table], table_features[table + 1]):
-            place = places[feature]
+            place, mean = places[feature], means[table]
             for bag in range(feature_bags[feature], feature_bags[feature + 1]):
                 prefetch_row(vector_gradients, place + AHEAD * stride)
-                begin, end, scale = _members(bag_offsets, bag, means[table])
+                begin, end, scale = _members(bag_offsets, np.uint64(bag), mean)
                 for start in range(0, dim, LANES):
-                    gradient = load(vector_gradients[np.uint64(place)], start) * scale
-                    for member in range(np.uint64(begin), np.uint64(end)):
+                    gradient = load(part(vector_gradients[np.uint64(place)], 0, dim), start) * scale
+                    for member in range(begin, end):
                         row = own_rows[np.uint32(inverse[member])]
                         store(row, start, load(row, start) + gradient)
                 place += stride

@@ -33,6 +33,7 @@ from monolith_torch.kernels.layout import (
     meta_of,
     state_of,
     table_at,
+    table_in_turn,
     weights_of,
 )
 from monolith_torch.kernels.memory import AHEAD, array_at, prefetch_row
@@ -81,7 +82,7 @@ def pull(
 ) -> None:
     """Write each id's row number to `rows` and its weights to `out`. No table changes."""
     for number in range(first, last):
-        table, start, stop = table_at(tables[number]), offsets[number], offsets[number + 1]
+        table, start, stop = table_in_turn(tables, number), offsets[number], offsets[number + 1]
         get_many(index_of(table), ids[start:stop], rows[start:stop])
         _gather(table, ids[start:stop], rows[start:stop], training and not has_filter(table), out[start:stop])
 
@@ -93,7 +94,7 @@ def find_unprepared(
     """List the tables that lack the room for a push, or the optimizer state. Return how many."""
     count = 0
     for number in range(len(tables)):
-        table, incoming = table_at(tables[number]), offsets[number + 1] - offsets[number]
+        table, incoming = table_in_turn(tables, number), offsets[number + 1] - offsets[number]
         ready = index_of(table).size + incoming <= table.room
         ready &= table.log_before == 0 or table.log_size + incoming <= table.log_room
         for segment in range(len(rules)):
@@ -116,6 +117,34 @@ def _append(table: Any, id_: int) -> int:
     return row
 
 
+@inlined
+def _touch(table: Any, row: int, count: int, clock: int) -> None:
+    meta = meta_of(table)
+    entry = meta[np.uint64(row)]
+    if entry[USAGE] >> COUNT_BITS < table.log_before:
+        array_at(table.log_at, table.log_room, np.int64)[table.log_size] = entry[ID]
+        table.log_size += 1
+    entry[USAGE] = table.step << COUNT_BITS | min((entry[USAGE] & MAX_COUNT) + count, MAX_COUNT)
+    entry[SEEN] = max(entry[SEEN], clock)
+
+
+@inlined
+def _touch_guessed(table: Any, ids: np.ndarray, counts: np.ndarray, clock: int, rows: np.ndarray) -> int:
+    """Mark the use of each row that is indeed its id's. Make the others ABSENT, and return how many."""
+    meta, size, wrong = meta_of(table), np.uint64(index_of(table).size), 0
+    for position in range(min(AHEAD, len(ids))):
+        prefetch_row(meta, max(rows[position], 0))
+    for position in range(len(ids)):
+        prefetch_row(meta, max(rows[min(position + AHEAD, len(ids) - 1)], 0))
+        row = np.uint64(rows[position])
+        if row < size and meta[row, ID] == ids[position]:
+            _touch(table, row, counts[position], clock)
+        else:
+            rows[position] = ABSENT
+            wrong += 1
+    return wrong
+
+
 @subroutine
 def _admit(
     table: Any,
@@ -123,22 +152,17 @@ def _admit(
     counts: np.ndarray,
     missed: np.ndarray,
     first_values: np.ndarray,
+    clock: int,
     rows: np.ndarray,
 ) -> None:
+    """Find, or make, the rows that are ABSENT so far."""
     index, weights = index_of(table), weights_of(table)
-    candidates = 0
-    for position in range(len(ids)):
-        candidates += missed[position]
-    if candidates == 0:
-        get_many(index, ids, rows)
-        return
-    grow_for(index, candidates)
     for position in range(-AHEAD, len(ids)):
         view = view_of(index)
-        prefetch_ahead(view, ids, position)
-        if position + AHEAD < len(ids):
+        if position + AHEAD < len(ids) and rows[position + AHEAD] == ABSENT:
+            prefetch_ahead(view, ids, position)
             prefetch_count(table, ids[position + AHEAD])
-        if position < 0:
+        if position < 0 or rows[position] != ABSENT:
             continue
         id_ = ids[position]
         row = get(view, id_)
@@ -152,25 +176,9 @@ def _admit(
             else:
                 row = _append(table, id_)
                 draw(table, id_, weights[row])
-        rows[position] = row
-
-
-@subroutine
-def _touch(table: Any, rows: np.ndarray, counts: np.ndarray, clock: int) -> None:
-    meta, log = meta_of(table), array_at(table.log_at, table.log_room, np.int64)
-    stamp, log_before, log_size = table.step << COUNT_BITS, table.log_before, table.log_size
-    for position in range(-2 * AHEAD, len(rows)):
-        if position + 2 * AHEAD < len(rows):
-            prefetch_row(meta, max(rows[position + 2 * AHEAD], 0))
-        if position < 0 or rows[position] == ABSENT:
-            continue
-        entry = meta[rows[position]]
-        if entry[USAGE] >> COUNT_BITS < log_before:
-            log[log_size] = entry[ID]
-            log_size += 1
-        entry[USAGE] = stamp | min((entry[USAGE] & MAX_COUNT) + counts[position], MAX_COUNT)
-        entry[SEEN] = max(entry[SEEN], clock)
-    table.log_size = log_size
+        if row != ABSENT:
+            rows[position] = row
+            _touch(table, row, counts[position], clock)
 
 
 @kernel
@@ -184,14 +192,22 @@ def begin_push(
     missed: np.ndarray,
     first_values: np.ndarray,
     clock: int,
+    guessed: bool,
     rows: np.ndarray,
 ) -> None:
-    """Count, admit and insert, and write each id's row number to `rows`. `first_values` may be empty."""
+    """Count, admit and insert, and write each id's row number to `rows`. `first_values` may be empty.
+
+    If `guessed`, `rows` holds what the pull found. A right guess saves a probe, and a wrong one does no harm.
+    """
     for number in range(first, last):
-        table, run = table_at(tables[number]), slice(offsets[number], offsets[number + 1])
+        table, run = table_in_turn(tables, number), slice(offsets[number], offsets[number + 1])
         table.step += 1
-        _admit(table, ids[run], counts[run], missed[run], first_values[run], rows[run])
-        _touch(table, rows[run], counts[run], clock)
+        if not guessed:
+            get_many(index_of(table), ids[run], rows[run])
+        unknown = _touch_guessed(table, ids[run], counts[run], clock, rows[run])
+        if unknown:
+            grow_for(index_of(table), unknown)
+            _admit(table, ids[run], counts[run], missed[run], first_values[run], clock, rows[run])
 
 
 @kernel

@@ -3,16 +3,19 @@
 A row's state starts as zeros under every rule, so that a new row needs no rule to be made.
 """
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from monolith_torch.kernels.compiler import inlined, kernel
 from monolith_torch.kernels.cuckoo import ABSENT
 from monolith_torch.kernels.lanes import LANES, load, maximum, splat, sqrt, store, total
-from monolith_torch.kernels.layout import state_of, table_at, weights_of
-from monolith_torch.kernels.memory import AHEAD, prefetch_row
+from monolith_torch.kernels.layout import state_of, table_in_turn, weights_of
+from monolith_torch.kernels.memory import AHEAD, part, prefetch_row
 
 # Stored with every table, so the numbers never change.
 SGD, MOMENTUM, ADAGRAD, ROW_WISE_ADAGRAD, ADAM, AMSGRAD, FTRL = range(7)
@@ -26,11 +29,29 @@ STATE_SIZES = {
     AMSGRAD: (3, 1),
     FTRL: (2, 0),
 }
-NAMES = (
-    "lr", "maximize", "weight_decay", "decoupled_weight_decay", "eps", "initial_accumulator_value",
-    "momentum", "dampening", "nesterov", "beta1", "beta2", "beta", "l1", "l2",
-)  # fmt: skip
-SETTINGS = np.dtype([(name, np.float64) for name in NAMES])
+
+
+class Settings(NamedTuple):
+    """Those of all rules. As a tuple they stay in registers, where an array is read again after a store."""
+
+    lr: float
+    maximize: float
+    weight_decay: float
+    decoupled_weight_decay: float
+    eps: float
+    initial_accumulator_value: float
+    momentum: float
+    dampening: float
+    nesterov: float
+    beta1: float
+    beta2: float
+    beta: float
+    l1: float
+    l2: float
+
+
+NAMES = Settings._fields
+_SETTINGS = len(NAMES)
 
 
 @inlined
@@ -51,7 +72,7 @@ def _sgd(settings: Any, weights: np.ndarray, gradient: np.ndarray) -> None:
 @inlined
 def _momentum(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
     dim = len(weights)
-    velocities = state[:dim]
+    velocities = part(state, 0, dim)
     undamped = 1.0 - settings.dampening * state[dim]  # as in torch, a first gradient is not damped
     state[dim] = 1.0
     for start in range(0, dim, LANES):
@@ -64,7 +85,7 @@ def _momentum(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: n
 
 @inlined
 def _adagrad(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
-    sums = state[: len(weights)]
+    sums = part(state, 0, len(weights))
     for start in range(0, len(weights), LANES):
         slope = _gradient(settings, weights, gradient, start)
         squares = load(sums, start) + slope * slope
@@ -89,7 +110,7 @@ def _row_wise_adagrad(settings: Any, weights: np.ndarray, state: np.ndarray, gra
 def _adam(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray, amsgrad: bool) -> None:
     # Each row counts its own steps: a row made late needs the same bias correction as one made early.
     dim = len(weights)
-    means, squares, peaks = state[1 : 1 + dim], state[1 + dim : 1 + 2 * dim], state[1 + 2 * dim : 1 + 3 * dim]
+    means, squares, peaks = part(state, 1, dim), part(state, 1 + dim, dim), part(state, 1 + 2 * dim, dim)
     state[0] += 1.0
     rate = settings.lr / (1.0 - settings.beta1 ** np.int64(state[0]))
     correction = 1.0 / math.sqrt(1.0 - settings.beta2 ** np.int64(state[0]))
@@ -114,7 +135,7 @@ def _adam(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.nd
 def _ftrl(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
     """FTRL-Proximal, as in McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013)."""
     dim = len(weights)
-    pulls, sums = state[:dim], state[dim : 2 * dim]
+    pulls, sums = part(state, 0, dim), part(state, dim, dim)
     for start in range(0, dim, LANES):
         slope, before = _gradient(settings, weights, gradient, start), load(sums, start)
         after = before + slope * slope
@@ -127,45 +148,52 @@ def _ftrl(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.nd
         )
 
 
-@kernel
-def apply(
-    first: int,
-    last: int,
-    tables: np.ndarray,
-    offsets: np.ndarray,
-    rows: np.ndarray,
-    gradients: np.ndarray,
-    segment: int,
-    column: int,
-    all_settings: np.ndarray,
-) -> None:
-    """Update one segment, which begins at `column`, of the given rows by each table's rule for it."""
-    settings, dim = all_settings[0], gradients.shape[1]
-    for number in range(first, last):
-        table, start, stop = table_at(tables[number]), offsets[number], offsets[number + 1]
-        all_weights, all_state = weights_of(table), state_of(table)
-        rule, state_start = table.rules[segment], table.state_starts[segment]
-        for position in range(start - AHEAD, stop):
-            if position + AHEAD < stop:
-                prefetch_row(all_weights, max(rows[position + AHEAD], 0))
-                prefetch_row(all_state, max(rows[position + AHEAD], 0))
-            if position < start or rows[position] == ABSENT:
-                continue
-            row = np.uint64(rows[position])
-            weights, state = all_weights[row, column : column + dim], all_state[row, state_start:]
-            gradient = gradients[np.uint64(position)]
-            if rule == ADAGRAD:
-                _adagrad(settings, weights, state, gradient)
-            elif rule == SGD:
-                _sgd(settings, weights, gradient)
-            elif rule == MOMENTUM:
-                _momentum(settings, weights, state, gradient)
-            elif rule == ROW_WISE_ADAGRAD:
-                _row_wise_adagrad(settings, weights, state, gradient)
-            elif rule != FTRL:
-                _adam(settings, weights, state, gradient, rule == AMSGRAD)
-            elif settings.lr > 0:
-                _ftrl(settings, weights, state, gradient)
+@functools.cache
+def kernel_for(rule: int) -> Callable[..., None]:
+    """Each rule has a kernel of its own: its loop is tighter, and unused rules are never compiled."""
+
+    def apply(
+        first: int,
+        last: int,
+        tables: np.ndarray,
+        offsets: np.ndarray,
+        rows: np.ndarray,
+        gradients: np.ndarray,
+        segment: int,
+        column: int,
+        all_settings: np.ndarray,
+    ) -> None:
+        """Update one segment, which begins at `column`, of the given rows."""
+        settings, dim = Settings(*to_fixed_tuple(all_settings, _SETTINGS)), gradients.shape[1]
+        for number in range(first, last):
+            table, start, stop = table_in_turn(tables, number), offsets[number], offsets[number + 1]
+            all_weights, all_state = weights_of(table), state_of(table)
+            state_start, state_dim = table.state_starts[segment], table.state_dim
+            for position in range(start - AHEAD, stop):
+                if position + AHEAD < stop:
+                    coming = max(rows[np.uint64(position + AHEAD)], 0)
+                    prefetch_row(all_weights, coming)
+                    prefetch_row(all_state, coming)
+                if position < start or rows[np.uint64(position)] == ABSENT:
+                    continue
+                row, gradient = np.uint64(rows[np.uint64(position)]), gradients[np.uint64(position)]
+                weights = part(all_weights[row], column, dim)
+                state = part(all_state[row], state_start, state_dim - state_start)
+                if rule == SGD:
+                    _sgd(settings, weights, gradient)
+                elif rule == MOMENTUM:
+                    _momentum(settings, weights, state, gradient)
+                elif rule == ADAGRAD:
+                    _adagrad(settings, weights, state, gradient)
+                elif rule == ROW_WISE_ADAGRAD:
+                    _row_wise_adagrad(settings, weights, state, gradient)
+                elif rule != FTRL:
+                    _adam(settings, weights, state, gradient, rule == AMSGRAD)
+                elif settings.lr > 0:
+                    _ftrl(settings, weights, state, gradient)
+
+    apply.__qualname__ = f"apply_rule_{rule}"
+    return kernel(apply)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """The hot path: a pull or a push on many tables, in a few kernel calls however many they are."""
 
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from monolith_torch.errors import InputError
 from monolith_torch.kernels import rows, updates
 from monolith_torch.table import buffers
-from monolith_torch.table.store import Pulled, Push, TableIds
+from monolith_torch.table.store import Pulled, Push, TableIds, Update
 from monolith_torch.table.table import Table
 from monolith_torch.table.threads import spread
 
@@ -25,11 +26,15 @@ class TableGroup:
         self._dims = shapes.pop()
         self._dim = sum(self._dims)
         self._no_first_values = np.empty((0, self._dim), np.float32)
+        # The row numbers of the latest pulls, of which one may be a step ahead, for their pushes to try.
+        self._pulled: deque[tuple[TableIds, np.ndarray]] = deque(maxlen=2)
 
     def pull(self, batch: TableIds, training: bool) -> Pulled:
         size = self._checked_size(batch)
         numbers, out = buffers.empty((size,), np.int64), buffers.empty((size, self._dim), np.float32)
         spread(rows.pull, batch.offsets, self._addresses, batch.offsets, batch.ids, training, numbers, out)
+        if training:
+            self._pulled.append((batch, numbers))
         return Pulled(out, numbers >= 0)
 
     def push(self, push: Push) -> None:
@@ -38,17 +43,23 @@ class TableGroup:
         self._prepare(push)
         sizes_before = [len(table) for table in self._capped]
         first_values = self._no_first_values if push.first_values is None else push.first_values
-        numbers = buffers.empty((size,), np.int64)
-        news = push.batch.ids, push.counts, push.missed, first_values, push.clock
-        spread(rows.begin_push, offsets, tables, offsets, *news, numbers)
-        for update in push.updates:
-            settings = np.array(
-                [tuple(update.settings.get(name, 0) for name in updates.NAMES)], updates.SETTINGS
-            )
-            place = update.segment, sum(self._dims[: update.segment])
-            spread(updates.apply, offsets, tables, offsets, numbers, update.gradients, *place, settings)
+        guesses = next((numbers for batch, numbers in self._pulled if batch is push.batch), None)
+        numbers = buffers.empty((size,), np.int64) if guesses is None else guesses
+        news = push.batch.ids, push.counts, push.missed, first_values, push.clock, guesses is not None
+        changes = [(updates.kernel_for(update.rule), self._arguments(update)) for update in push.updates]
+
+        def write(first: int, last: int) -> None:
+            rows.begin_push(first, last, tables, offsets, *news, numbers)
+            for apply, arguments in changes:
+                apply(first, last, tables, offsets, numbers, *arguments)
+
+        spread(write, offsets)
         for table, before in zip(self._capped, sizes_before, strict=True):
             table.keep_cap(new_from=before)
+
+    def _arguments(self, update: Update) -> tuple[np.ndarray, int, int, np.ndarray]:
+        settings = np.array([update.settings.get(name, 0) for name in updates.NAMES], np.float64)
+        return update.gradients, update.segment, sum(self._dims[: update.segment]), settings
 
     def _prepare(self, push: Push) -> None:
         rules = np.full(len(self._dims), rows.ANY_RULE)

@@ -24,6 +24,7 @@ BATCH = 4096
 DIM = 16
 HIDDEN = (256, 128)
 FIRST_VALUE = 0.01  # one constant, so that both libraries start from the same rows
+_SPARE = 4  # room for the first-order weight: FBGEMM's dimensions are multiples of 4
 DENSE, TORCHREC = "its dense network on ready tensors", "TorchRec's FBGEMM tables"
 
 
@@ -80,9 +81,9 @@ class VocabularyPipeline:
         self.rows = np.stack([column.indices.fill_null(-1).to_numpy() for column in encoded])
         self.numbers = torch.from_numpy(np.stack([column.fill_null(0) for column in columns[:COUNTS]]))
         self.labels = torch.tensor(labels.to_numpy())
-        self.tables = fused_tables([len(column.dictionary) for column in encoded], DIM + 1, **ADAGRAD)
+        self.tables = fused_tables([len(column.dictionary) for column in encoded], DIM + _SPARE, **ADAGRAD)
         for table in self.tables.split_embedding_weights():
-            table[:] = torch.tensor([FIRST_VALUE] * DIM + [0])
+            table[:] = torch.tensor([FIRST_VALUE] * DIM + [0] * _SPARE)
 
     def __iter__(self) -> Iterator[Inputs]:
         for start in range(0, len(self.labels), BATCH):
@@ -90,7 +91,7 @@ class VocabularyPipeline:
             present = self.rows[:, own] >= 0
             offsets = torch.from_numpy(np.concatenate([[0], present.cumsum()]))
             rows = self.tables(torch.from_numpy(self.rows[:, own][present]).long(), offsets)
-            vector, linear = rows.view(len(rows), len(CATEGORIES), DIM + 1).split([DIM, 1], dim=2)
+            vector, linear, _ = rows.view(len(rows), len(CATEGORIES), -1).split([DIM, 1, _SPARE - 1], dim=2)
             yield Inputs(vector.contiguous(), linear, self.numbers[:, own].T.log1p(), self.labels[own, None])
 
 
