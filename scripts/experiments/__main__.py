@@ -21,5 +21,5 @@ if __name__ == "__main__":
         sys.exit()
     try:
         print(run(sys.argv[1:]).table())
-    except (InputError, OSError, HydraException, OmegaConfBaseException) as error:
+    except (InputError, FloatingPointError, OSError, HydraException, OmegaConfBaseException) as error:
         sys.exit(f"error: {one_line(error)}")

@@ -29,6 +29,10 @@ def collisions(
     plain = data.features.ids
     if not all(type(spec) is Id for spec in plain) or (merged and len(merged) != len(plain)):
         raise InputError("the collisions experiment takes plain ids, and one protocol.merged for each")
+    if table not in ("collisionless", "md5", "qr"):
+        raise InputError(f"protocol.table={table} must be collisionless, md5 or qr")
+    if table != "collisionless" and rows_per_id is None and not (table == "md5" and merged):
+        raise InputError(f"protocol.table={table} needs a size: protocol.rows_per_id")
     specs, options, told_apart = [], {}, {}
     for place, (spec, ids) in enumerate(zip(plain, _distinct_ids(data), strict=True)):
         room = None if rows_per_id is None else max(2, round(rows_per_id * len(ids)))
@@ -47,7 +51,9 @@ def collisions(
     train, test = data.split_randomly(1 - schedule.holdout, trial.seed)
     trainer = trial.trainer(dataclasses.replace(data.features, ids=specs), per_feature=options)
     train = trial.sampled(train)
-    curve = [trainer.fit(train).evaluate(test)["auc"] for _ in range(schedule.epochs)]
+    curve = [
+        trainer.fit(train, shuffle=schedule.shuffle).evaluate(test)["auc"] for _ in range(schedule.epochs)
+    ]
     return Outcome(max(curve), {"first epoch": curve[0], **told_apart, **size_of(trainer)}, curve, "epoch")
 
 

@@ -1,7 +1,9 @@
 """The paper's simulated online training: learn the history, then score each slice before training on it."""
 
+import os
+import signal
+
 import numpy as np
-import psutil
 
 import monolith_torch as mt
 from monolith_torch.data import Dataset
@@ -45,12 +47,10 @@ def failure(trial: Trial, *, servers: int | None = None) -> Outcome:
     if servers is None:
         curve = replay(slices)
     else:
-        others = psutil.Process().children()
-        with mt.ps.local_cluster(trainer.model, servers, recovery="shard"):
+        with mt.local_cluster(trainer.model, servers, recovery="shard") as cluster:
             trainer.save(trial.folder)
             curve = replay(slices[:half])
-            (supervisor,) = set(psutil.Process().children()) - set(others)
-            supervisor.children()[0].kill()
+            os.kill(cluster.pids[0], signal.SIGKILL)
             curve += replay(slices[half:])
     after = curve[half:]
     return Outcome(mean_of(after), {"next 5 slices": mean_of(after[:5])}, curve, "slice")

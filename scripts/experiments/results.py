@@ -24,7 +24,7 @@ class Results:
         self.curves = pd.DataFrame(points, columns=[*_KEYS, self._unit, "auc"]).astype({"auc": float})
 
     def table(self) -> str:
-        """Means over the seeds, ± the standard deviation. A change is from the first variant, seed by seed."""
+        """Means over seeds, ± their deviation. A change is from the first variant, seed by seed."""
         auc = self.trials["auc"]
         cells = auc.groupby(["variant", "column"], sort=False).agg(_spread)
         variants, columns = (auc.index.unique(level) for level in ("variant", "column"))
