@@ -24,6 +24,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Self
 
+import psutil
+
 TRAIN = (sys.executable, "-m", "monolith_torch", "train")
 # Synthetic data, with admission, expiry and a cap all at work.
 SETTINGS = (
@@ -57,7 +59,7 @@ def seeded_faults(seed: int, count: int, victims: Sequence[str]) -> list[Fault]:
         Fault(
             chance.choice(victims),
             moment,
-            chance.randint(1, 2 if moment != "step" else 20 if number else 4),
+            chance.randint(1, 2 if moment != "step" else 12 if number else 4),
             chance.uniform(0, 0.002),
         )
         for number, moment in enumerate(moments)
@@ -80,14 +82,22 @@ class Drill:
 
     def __exit__(self, *_: object) -> None:
         for process in self.processes:
-            process.kill()
-            process.wait()
+            if process.poll() is None:
+                for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        each.kill()
+                process.wait()
         self._listener.close()
         self._scratch.cleanup()
 
     @property
     def run_dir(self) -> Path:
         return self.folder / "run"
+
+    @property
+    def temporary(self) -> Path:
+        """The run's TMPDIR."""
+        return Path(self._scratch.name)
 
     @property
     def log(self) -> str:
@@ -195,7 +205,7 @@ def _reporting(function: Callable[..., Any], moment: str) -> Callable[..., Any]:
     return reporting
 
 
-def saved_state(run_dir: Path) -> dict[str, Any]:
+def saved_state(run_dir: Path | str) -> dict[str, Any]:
     """The dense weights and, by table and id, each row's weights, optimizer state and history."""
     import monolith_torch as mt
     from monolith_torch.nn.model_tables import store_of

@@ -1,0 +1,35 @@
+"""One of two ranks of a user's own program: `python own_loop.py RANK FOLDER TRANSPORT`."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+
+import monolith_torch as mt
+
+rank, folder, transport = int(sys.argv[1]), *sys.argv[2:]
+dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+torch.manual_seed(rank)
+# 63 splits of 32 rows, so the first worker has one batch more.
+data = mt.data.synthetic(2048 - 32)
+ranker, table = mt.models.DeepFM(data.features, 4), mt.DynamicEmbedding(1, init="zeros")
+plain = torch.nn.Sequential(table, torch.nn.Linear(1, 1))
+torch.nn.init.ones_(plain[1].weight)
+
+with mt.local_cluster(plain, servers=2, transport=transport):
+    replicated = torch.nn.parallel.DistributedDataParallel(plain)
+    optimizer = mt.optim.SGD(mt.sparse_parameters(plain), lr=1.0)
+    for _ in range(50):
+        plain.zero_grad()
+        ((1 + 9 * rank) * replicated(torch.tensor([7, rank]))).sum().backward()
+        optimizer.step()
+
+with mt.local_cluster(ranker, transport=transport):
+    trainer = mt.Trainer(ranker, batch_size=32, group=dist.group.WORLD, progress=False).fit(data)
+
+result = {
+    "rows": table(torch.tensor([0, 1, 7])).flatten().tolist(),
+    "dense": [parameter.tolist() for parameter in mt.dense_parameters(ranker)],
+    "examples": trainer.metrics["examples"],
+}
+torch.save(result, f"{folder}/{rank}.pt")
