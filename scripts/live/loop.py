@@ -17,7 +17,8 @@ from scripts.services.service import HOST, free_port
 ROLES = ("joiner", "trainer", "worker", "parameter server", "model server")
 
 _TOPICS = ("features", "actions", "examples")
-_RETENTION = {"retention.ms": "180000"}  # it must outlast a restart, and it bounds the broker
+# It must outlast a restart, and it bounds the broker, which drops only whole segments.
+_RETENTION = {"retention.ms": "180000", "segment.ms": "10000"}
 _IN_THE_TRAINERS_LOG = {"worker": "worker 0", "parameter server": "server 0"}
 _SECONDS_TO_START = 300
 
