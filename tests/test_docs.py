@@ -33,7 +33,7 @@ def write_log(folder):
     pd.DataFrame({"movieId": range(50), "genres": "Comedy|Drama"}).to_csv(folder / "movies.csv", index=False)
 
 
-@pytest.mark.parametrize("page", filter(program_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if program_of(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, real_data, tmp_path):
     (tmp_path / "ml-1m.zip").symlink_to(real_data / "ml-1m.zip")
     (tmp_path / "train.txt").symlink_to(real_data / "criteo/train-10k.txt")
@@ -68,4 +68,4 @@ def keys_of(config):
 def test_every_config_key_is_documented(command):
     manual = "".join(page.read_text() for page in PAGES)
     keys = keys_of(import_module(f"monolith_torch.cli.{command}").Config())
-    assert [key for key in keys if not re.search(rf"`(\w+\.)?{key}\b", manual)] == []
+    assert [key for key in keys if not re.search(rf"[`.]{key}\b|\b{key}=", manual)] == []

@@ -1,1 +1,1 @@
-rows: {name: ftrl, lr: 0.1, beta: 0.001}
+rows: {name: ftrl, lr: 0.1, beta: 0.01}

@@ -1,2 +1,2 @@
 # Gradients are means over a batch, so a row's own is small.
-rows: {name: sgd, lr: 10.0}
+rows: {name: sgd, lr: 2.0}

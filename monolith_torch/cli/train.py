@@ -116,9 +116,8 @@ def work(config: Config, worker: Worker) -> tuple[dict[str, Any], bool]:
         worker.mark_begun()
         # Kafka's settings may hold a password.
         folder.write("settings.yaml", OmegaConf.to_yaml(dataclasses.replace(config, kafka={})).encode())
-    follow(trainer)
-    metrics = trainer.metrics
-    return metrics, trainer.stopped and "lag" not in metrics.get("online", {})
+    is_finished = follow(trainer)
+    return trainer.metrics, not is_finished
 
 
 def _check(config: Config) -> None:

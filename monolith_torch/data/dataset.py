@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,11 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.cells import Cells
 from monolith_torch.features.values import NEGATIVE_RATE, read_numbers, read_times
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from monolith_torch.features.batch import Batch
 
 _QUANTILE_SAMPLE = 1_000_000
 _EVERYTHING = Share()
@@ -67,6 +72,29 @@ class Dataset:
             raise InputError(f"batch_size must be at least 1, not {batch_size}")
         splits = unread_splits(self.windows(), len(self), dict(position or {}), share, self.encode)
         return full_chunks(splits, batch_size)
+
+    def batches(self, batch_size: int = 1024) -> Iterator["Batch"]:
+        """The examples as tensors, for a loop of your own."""
+        from monolith_torch.features.batch import Batch
+
+        return (Batch.from_arrow(self.features, chunk.examples) for chunk in self.read(batch_size))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """All rows in memory: the features' columns as they were read, and the labels as 0 and 1."""
+        parts, labels = [], list(self.features.labels)
+        for _, raw, encoded in self._checked():
+            raw = raw.drop_columns(labels)
+            for label in labels:
+                raw = raw.append_column(label, encoded[label].cast(pa.int8()))
+            parts.append(raw)
+        whole = pa.concat_tables(parts, promote_options="permissive")
+        # A column of ids with gaps must not become floats.
+        return whole.to_pandas(integer_object_nulls=True)
+
+    def head(self, rows: int = 5) -> "Dataset":
+        if rows < 1:
+            raise InputError(f"the head of a data set has at least 1 row, not {rows}")
+        return self._cut(rows)[0]
 
     def acknowledge(self, position: Position) -> None:
         """Files need not hear of checkpoints."""

@@ -34,7 +34,7 @@ def _listed(entries: Any) -> list[Any]:
     return [entries] if isinstance(entries, str | Mapping | Spec) else list(entries or ())
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Features:
     """What a model reads from each row, and what it predicts.
 
@@ -66,6 +66,19 @@ class Features:
         fields["timestamp"] = timestamp
         fields["statistics"] = tuple(self._statistic(entry) for entry in _listed(statistics))
         self._check()
+
+    def __repr__(self) -> str:
+        """A plain column goes by its name, as it would be given."""
+
+        def brief(entries: Any) -> Any:
+            if not isinstance(entries, tuple):
+                return entries
+            return [
+                e.name if isinstance(e, Spec) and e in (Id(e.name), Number(e.name)) else e for e in entries
+            ]
+
+        parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return f"Features({', '.join(f'{name}={brief(part)!r}' for name, part in parts.items() if part)})"
 
     def _statistic(self, entry: Any) -> Statistic:
         spec = to_spec(entry, STATISTIC_KINDS)

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from monolith_torch.errors import InputError
+from monolith_torch.features.batch import Batch
+from monolith_torch.nn.sampling import sampling_weights
 
 _MOST_DEVIATIONS = 10.0
 
@@ -31,6 +33,28 @@ class FirstOrder(nn.Module):
     def forward(self, id_weights: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
         """[batch, features, labels] and [batch, numbers] give [batch, labels]."""
         return id_weights.sum(dim=1) + torch.addmm(self.bias, numbers, self.weight)
+
+
+class BaseRate(nn.Module):
+    """The log-odds of each label in the batches trained on before this one.
+
+    A lone bias would need thousands of Adam's steps to reach a rare label's.
+    """
+
+    examples: torch.Tensor
+    positives: torch.Tensor
+
+    def __init__(self, labels: int) -> None:
+        super().__init__()
+        self.register_buffer("examples", torch.tensor(1.0, dtype=torch.float64))
+        self.register_buffer("positives", torch.full([labels], 0.5, dtype=torch.float64))
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        log_odds = (self.positives / self.examples).logit().float()
+        if self.training and torch.is_grad_enabled() and batch.labels is not None:
+            self.examples += sampling_weights(batch).sum()
+            self.positives += batch.labels.sum(dim=0)
+        return log_odds
 
 
 class Standardize(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from monolith_torch.features import Cross, Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.base import Model, TableOptions
-from monolith_torch.models.layers import FirstOrder, perceptron
+from monolith_torch.models.layers import BaseRate, FirstOrder, perceptron
 
 # Gradients are means over a batch, so beta is far below the 1 that suits single examples.
 _FTRL = {"name": "ftrl", "lr": 0.1, "beta": 1e-3}
@@ -21,10 +21,11 @@ class LogisticRegression(Model):
     def __init__(self, features: Features, *, table: TableOptions = None) -> None:
         super().__init__(features, None, linear=True, table=table)
         self.first_order = FirstOrder(len(features.numbers), len(features.labels))
+        self.base_rate = BaseRate(len(features.labels))
 
     def forward(self, batch: Batch) -> torch.Tensor:
         rows, numbers = self.embed(batch)
-        return self.first_order(rows.stack("linear"), numbers)
+        return self.first_order(rows.stack("linear"), numbers) + self.base_rate(batch)
 
 
 class WideAndDeep(Model):

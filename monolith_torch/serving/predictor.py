@@ -7,6 +7,7 @@ import pyarrow as pa
 import torch
 from torch import nn
 
+from monolith_torch.data.dataset import Dataset
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.scoring import logits_of
@@ -20,14 +21,21 @@ class Predictor:
     def __init__(self, model: nn.Module, features: Features, data_kind: str) -> None:
         self.model, self.features, self.data_kind = model, features, data_kind
 
+    def __repr__(self) -> str:
+        return f"<Predictor of {type(self.model).__name__}: {self.features}>"
+
     def predict(self, data: Any) -> np.ndarray:
         """The probabilities, as [rows] or, with several labels, as [rows, labels].
 
-        `data` is a DataFrame, an Arrow table, a list of records, or a mapping of columns in which a scalar
+        `data` is a data set, a DataFrame, an Arrow table, records, or a mapping of columns in which a scalar
         stands for every row: `{"user_id": 196, "movie_id": [50, 181]}`.
         """
-        probabilities = self.predict_encoded(
-            self.features.encode(self.features.tabulate(data), labelled=False)
+        features = self.features
+        tables = (
+            data.with_features(features).raw() if isinstance(data, Dataset) else [features.tabulate(data)]
+        )
+        probabilities = np.concatenate(
+            [self.predict_encoded(features.encode(raw, labelled=False)) for raw in tables]
         )
         return probabilities[:, 0] if len(self.features.labels) == 1 else probabilities
 

@@ -80,3 +80,15 @@ def mean_of(values: Iterable[float | None]) -> float | None:
 def nested_if_several(by_label: Mapping[str, Any]) -> dict[str, Any]:
     """The form that users see: with one label, its name is left out."""
     return dict(by_label if len(by_label) > 1 else next(iter(by_label.values())))
+
+
+def in_words(figures: Mapping[str, Any], prefix: str = "") -> str:
+    """Such as `click auc 0.7512, click logloss 0.4410`."""
+
+    def one(name: str, value: Any) -> str:
+        if isinstance(value, Mapping):
+            return in_words(value, f"{name} ")
+        shown = "undefined" if value is None else format(value, "," if isinstance(value, int) else ".4f")
+        return f"{prefix}{name} {shown}"
+
+    return ", ".join(one(*item) for item in figures.items())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from monolith_torch.training.metrics import Metrics, mean_of, nested_if_several
+from monolith_torch.training.metrics import Metrics, in_words, mean_of, nested_if_several
 from monolith_torch.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Replay:
         folder.write("replay.csv", self.to_frame().to_csv(index=False).encode())
 
     def __repr__(self) -> str:
-        return f"<Replay of {self.title} in {len(self.slices)} slices: {self.metrics}>"
+        return f"<Replay of {self.title} in {len(self.slices)} slices: {in_words(self.metrics)}>"
 
 
 def beside(online: Metrics, frozen: Metrics) -> Metrics:

@@ -38,7 +38,7 @@ def test_replay_leaves_only_the_run_behind(tmp_path, monkeypatch, capsys):
     ],
 )
 def test_every_choice_learns(tmp_path, choice):
-    assert train(tmp_path, "data=synthetic", "data.rows=20000", "batch_size=256", choice)["test"]["auc"] > 0.6
+    assert train(tmp_path, "data=synthetic", "data.rows=20000", "batch_size=64", choice)["test"]["auc"] > 0.6
 
 
 def test_settings_reach_the_model_and_the_tables(tmp_path):

@@ -160,3 +160,10 @@ def test_a_data_set_can_be_sent_to_another_process(log):
 def test_impossible_requests_are_refused(log, method, argument, message):
     with pytest.raises(InputError, match=message):
         getattr(log, method)(argument)
+
+
+def test_the_head_as_a_frame_keeps_ids_whole_and_has_labels_as_numbers():
+    rows = pa.table({"id": [2**62 + 1, None, 3], "y": ["true", "0", "1"], "unused": [1, 2, 3]})
+    dataset = data.frame(rows, ids=["id"], labels=["y"])
+    assert dataset.head(2).to_frame().to_dict("list") == {"id": [2**62 + 1, None], "y": [1, 0]}
+    assert repr(dataset.features) == "Features(ids=['id'], labels=['y'])"

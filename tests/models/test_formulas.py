@@ -32,6 +32,15 @@ def test_logistic_regression_learns_exclusive_or_only_from_a_cross(crosses, auc)
     assert trainer.evaluate(data)["auc"] == auc
 
 
+@pytest.mark.parametrize("negative_rate", [1, 0.2])
+def test_logistic_regression_predicts_a_rare_labels_rate_for_new_ids(negative_rate):
+    rows = pd.DataFrame({"id": range(20_000), "y": [1, *[0] * 49] * 400})
+    data = mt.data.frame(rows, ids=["id"], labels=["y"])
+    model = mt.models.LogisticRegression(data.features)
+    mt.Trainer(model, progress=False).fit(data.head(19_000).sample_negatives(negative_rate))
+    assert model.eval()(list(data.batches(1000))[-1]).sigmoid().mean().item() == pytest.approx(0.02, rel=0.05)
+
+
 def test_standardize_keeps_the_mean_and_variance_of_all_that_it_trained_on():
     numbers, layer = torch.rand(101, 3, generator=torch.Generator().manual_seed(0)) * 1e4, Standardize(3)
     for part in numbers.split([1, 60, 40]):

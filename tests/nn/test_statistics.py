@@ -36,8 +36,8 @@ def log(rows=600):
 def test_each_batch_reads_the_weighted_figures_of_the_batches_before_it():
     rows, statistics = log(), RunningStatistics(FEATURES)
     seen, clicks, sales = Counter(), Counter(), Counter()
-    for number, chunk in enumerate(mt.data.frame(rows, features=FEATURES).read(50)):
-        batch, part = mt.Batch.from_arrow(FEATURES, chunk.examples), rows[50 * number : 50 * (number + 1)]
+    for number, batch in enumerate(mt.data.frame(rows, features=FEATURES).batches(50)):
+        part = rows[50 * number : 50 * (number + 1)]
         prior = (clicks["all"] + 0.5) / (seen["all"] + 1)
         rates = {tag: (clicks[tag] + 5 * prior) / (seen[tag] + 5) for tag in range(9)}
         buckets = statistics(batch)

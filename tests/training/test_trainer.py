@@ -4,7 +4,6 @@ import signal
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
@@ -14,10 +13,6 @@ import monolith_torch as mt
 from tests.training.runs import assert_same_weights, deepfm, stream, trainer_of, weights_of
 
 DAY = 86_400
-
-
-def frame_of(data):
-    return pa.concat_tables(data.raw()).to_pandas()
 
 
 class Dot(nn.Module):
@@ -40,8 +35,7 @@ def test_fit_makes_the_steps_of_a_plain_loop():
     trainer_of(model).fit(data)
     sparse = mt.optim.Adagrad(mt.sparse_parameters(twin), lr=0.05)
     dense = torch.optim.Adam(mt.dense_parameters(twin))
-    for chunk in data.read(100):
-        batch = mt.Batch.from_arrow(data.features, chunk.examples)
+    for batch in data.batches(100):
         mt.set_clock(twin, np.sort(batch.timestamps)[49])
         twin.zero_grad()
         nn.functional.binary_cross_entropy_with_logits(twin(batch), batch.labels).backward()
@@ -55,14 +49,14 @@ def test_rows_are_those_of_the_training_ids_and_scores_match_scikit_learn(tmp_pa
     trainer = trainer_of(deepfm(train), run_dir=tmp_path).fit(train, epochs=2)
     metrics = trainer.evaluate(test)
     for name in ("user_id", "item_id"):
-        assert trainer.model.tables[name].ids().tolist() == sorted(set(frame_of(train)[name]))
-    rows = frame_of(test)
-    predictions = mt.load(tmp_path).predict(rows)
+        assert trainer.model.tables[name].ids().tolist() == sorted(set(train.to_frame()[name]))
+    rows = test.to_frame()
+    predictions = mt.load(tmp_path).predict(test)
     expected = {"auc": roc_auc_score(rows.click, predictions), "logloss": log_loss(rows.click, predictions)}
     assert metrics == pytest.approx(expected, abs=1e-5)
     written = json.loads((tmp_path / "metrics.json").read_text())
     assert (written["examples"], written["test"]) == (4000, metrics)
-    assert written["tables"]["item_id"]["rows"] == frame_of(train).item_id.nunique()
+    assert written["tables"]["item_id"]["rows"] == train.to_frame().item_id.nunique()
     assert any(b"test/auc" in file.read_bytes() for file in (tmp_path / "tensorboard").iterdir())
 
 
