@@ -48,12 +48,12 @@ class Job:
 
     def _start(self) -> None:
         with self.log.open("ab") as log:
-            # A session of its own, so that Ctrl-C reaches only us, and the jobs end in order.
+            # A group of its own, so that Ctrl-C reaches only us, and the jobs end in order.
             self.process = psutil.Popen(
                 [sys.executable, "-m", "monolith_torch", *self._arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env=os.environ | {"TMPDIR": str(self._scratch), "OMP_NUM_THREADS": "1"},
-                start_new_session=True,
+                process_group=0,
             )
