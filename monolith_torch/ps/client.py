@@ -9,7 +9,7 @@ import numpy as np
 
 from monolith_torch.ps.calls import Caller
 from monolith_torch.table import buffers
-from monolith_torch.table.archive import RowFile
+from monolith_torch.table.archive import RowFile, StoredFile
 from monolith_torch.table.change import Change, Progress, Shard, shard_of
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.local_store import copy_recipe
@@ -116,6 +116,10 @@ class ShardedStore:
 
     def restore(self, folder: str, files: Sequence[RowFile]) -> None:
         self._caller.call_all("restore", folder, files)
+
+    def verify(self, folder: str, files: Sequence[StoredFile]) -> None:
+        """Have the servers check these files between them, which may be too much for one host to read."""
+        self._caller.call_each("verify", [(folder, files[n :: self._count]) for n in range(self._count)])
 
     @property
     def _caller(self) -> Caller:

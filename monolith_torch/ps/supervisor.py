@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 
 from monolith_torch.kernels.layout import NO_CLOCK
 from monolith_torch.kernels.updates import SGD
@@ -156,7 +157,10 @@ def _supervise(folder: Path, lifeline: int) -> Any:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("monolith_torch").setLevel(level)
     _warm_up(plan)
-    return Supervisor(plan, lifeline).run()
+    try:
+        return Supervisor(plan, lifeline).run()
+    except dist.DistError as error:
+        raise PeerLostError(f"the store where the cluster meets does not answer: {error}") from None
 
 
 def main(folder: Path, lifeline: int) -> None:

@@ -58,7 +58,7 @@ class Keeper:
         if not resume:
             state.team.on_leader(lambda: self.folder.claim(overwrite=overwrite))
             return
-        if (snapshot := state.team.on_leader(lambda: latest_snapshot(self.folder.url))) is None:
+        if (snapshot := state.team.on_leader(lambda: latest_snapshot(self.folder.url, state.store))) is None:
             logger.warning("%s has no snapshot yet, so the run starts from the beginning.", self.folder.url)
             return
         state.restore(snapshot)

@@ -9,8 +9,11 @@ from typing import Any
 
 from monolith_torch.errors import CorruptFileError, InputError
 from monolith_torch.files import Location
+from monolith_torch.ps.client import ShardedStore
+from monolith_torch.ps.server import verify_files
 from monolith_torch.table.archive import RowFile, StoredFile
 from monolith_torch.table.change import Shard
+from monolith_torch.table.store import Store
 from monolith_torch.training.manifests import list_manifests, number_of, read_manifest
 
 logger = logging.getLogger(__name__)
@@ -75,15 +78,18 @@ def snapshot_folder(run_dir: Location) -> str:
     return f"{os.fspath(run_dir).rstrip('/')}/snapshots"
 
 
-def latest_snapshot(run_dir: Location) -> Snapshot | None:
-    """The newest snapshot whose files all pass their checksums, or None if the run has yet to take one."""
+def latest_snapshot(run_dir: Location, store: Store | None = None) -> Snapshot | None:
+    """The newest snapshot whose files all pass their checksums, or None if the run has yet to take one.
+
+    If `store` is on parameter servers, they share the reading.
+    """
+    verify = store.verify if isinstance(store, ShardedStore) else verify_files
     folder = snapshot_folder(run_dir)
     faults: dict[str, None] = {}
     for name in reversed(list_manifests(folder)):
         try:
             snapshot = Snapshot.named(folder, name)
-            for file in snapshot.files:
-                file.open(folder).close()
+            verify(folder, snapshot.files)
         except CorruptFileError as error:
             faults[str(error)] = None
             continue
