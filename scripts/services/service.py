@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
@@ -10,7 +11,7 @@ from typing import Self
 HOST = "127.0.0.1"
 
 
-class Service:
+class Service(ABC):
     """Runs inside a `with` block, or from `start` to `stop`. Starting again keeps the data."""
 
     def __init__(self, folder: Path) -> None:
@@ -38,14 +39,14 @@ class Service:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def _launch(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _launch(self) -> None: ...
 
     def _spawn(self, name: str, *command: str | Path) -> subprocess.Popen[bytes]:
         with open(self.folder / f"{name}.log", "ab") as log:
-            # A session of its own, so that Ctrl-C stops the clients before their server.
+            # A process group of its own, so that Ctrl-C stops the clients before their server.
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
             )
         self.processes.append(process)
         return process
