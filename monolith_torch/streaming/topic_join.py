@@ -28,7 +28,7 @@ from monolith_torch.streaming.waiting import Disk, Waiting
 logger = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 0.1
-_MOST_A_TRANSACTION = 10_000
+_MOST_A_TRANSACTION = 20_000
 _MOST_FAILURES = 8
 _UNKEYED_TO_REFUSE = 5
 _REPORT_SECONDS = 60
@@ -112,7 +112,7 @@ class TopicJoiner:
                 self._reader.seek(partition, offset)
 
     def _read(self, seconds: float) -> None:
-        polled = poll(self._reader, _MOST_A_TRANSACTION // 2, seconds)
+        polled = poll(self._reader, _MOST_A_TRANSACTION, seconds)
         for lane in self._lanes.values():
             for side, partition in enumerate(lane.partitions):
                 if messages := polled.get(partition):
@@ -139,7 +139,8 @@ class TopicJoiner:
         asked_at, ends = time.monotonic(), {}
         try:
             with explained(self._plan.inputs[0]):
-                ends = fetch_offsets(self._reader.end_offsets, partitions, 3)
+                # On the reader's connection, this would queue behind a fetch that waits for records.
+                ends = fetch_offsets(self._offsets.end_offsets, partitions, 3)
         except UnreachableError as error:
             logger.warning("%s (still trying)", error)
         # What was out of our reach for a while was out of the producers' too, and is not idle.

@@ -7,6 +7,7 @@ that a producer commits after an abort.
 """
 
 import json
+from functools import partial
 from typing import Any
 
 from monolith_torch.data.kafka_client import (
@@ -16,6 +17,7 @@ from monolith_torch.data.kafka_client import (
     connect_producer,
     explained,
     fetch_offsets,
+    list_partitions,
     within,
 )
 from monolith_torch.data.kafka_topic import Topic
@@ -42,6 +44,8 @@ class Transactor:
         self._plan = plan
         self._number = number
         self._partitions = plan.partitions(number)
+        inputs, outputs = (len(list_partitions(consumer, topic)) for topic in (plan.inputs[0], plan.output))
+        self._is_aligned = inputs == outputs
         with explained(plan.output):
             _, previous = self._fetch(consumer)
             if previous:
@@ -73,7 +77,9 @@ class Transactor:
     def _transact(self, output: Output, progress: Progress) -> None:
         producer, plan = self._producer, self._plan
         producer.begin_transaction()
-        sent = [producer.send(plan.output.name, example, id.encode()) for id, example in output.examples]
+        # Among as many partitions, a request's key leads to this one again, and hashing it is slow.
+        send = partial(producer.send, plan.output.name, partition=self._number if self._is_aligned else None)
+        sent = [send(example, id.encode()) for id, example in output.examples]
         if isinstance(plan.dead_letters, Topic):
             # With no key, the client also adds partitions to the transaction that it then leaves empty.
             key = str(self._number).encode()

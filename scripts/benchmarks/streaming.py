@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -24,13 +25,14 @@ from kafka import KafkaConsumer, KafkaProducer
 import monolith_torch as mt
 from monolith_torch.data.kafka_sink import open_sink
 from monolith_torch.data.kafka_topic import Topic
-from monolith_torch.streaming import join, simulate
+from monolith_torch.streaming import dump, join, simulate
 from scripts.services.broker import Broker, create_topics
 
 # The bare loops get the settings that make ours fast.
 PRODUCER = {"linger_ms": 10, "batch_size": 256 * 1024, "metrics_enabled": False}
 CONSUMER = {"max_poll_records": 5000, "fetch_max_wait_ms": 50, "metrics_enabled": False}
 CONSUMER |= {
+    "receive_message_max_bytes": 1_000_000_000,
     "auto_offset_reset": "earliest",
     "isolation_level": "read_committed",
     "enable_auto_commit": False,
@@ -71,7 +73,7 @@ def copy(urls: list[str], count: int, output: str) -> None:
     topic = Topic.parse(output)
     with KafkaProducer(bootstrap_servers=list(topic.servers), **PRODUCER) as producer:
         for message in consume(urls, count):
-            producer.send(topic.name, message.value, message.key)
+            producer.send(topic.name, message.value, message.key, partition=message.partition)
 
 
 def hold_in_a_dict(path: Path) -> None:
@@ -111,6 +113,39 @@ def joining(data: mt.data.Dataset, new_topic: NewTopic) -> Iterator[Row]:
         f"{count / ours:,.0f}/s",
         f"a bare copy: {count / peer:,.0f}/s",
         f"{peer / ours:.2f}",
+    )
+
+
+def training(data: mt.data.Dataset, url: str | None) -> float:
+    """Seconds for a pass over `data`, or over its copy at `url`, once the kernels are loaded."""
+    import torch  # here, so that the joiner's memory is measured without it
+
+    torch.set_num_threads(1)
+    trainer = mt.Trainer(mt.models.DeepFM(data.features), progress=False).fit(data.slices(100)[0])
+    before = trainer.metrics["examples"]
+    _, seconds = timed(lambda: trainer.fit(data) if url is None else trainer.fit_online(url, drain=True))
+    assert trainer.metrics["examples"] - before == len(data)
+    return seconds
+
+
+def consume_all(url: str, count: int) -> None:
+    deque(consume([url], count), maxlen=0)
+
+
+def online(data: mt.data.Dataset, new_topic: NewTopic, folder: Path) -> Iterator[Row]:
+    """DeepFM over the joiner's examples: from the topic, and from their dump."""
+    logs, url = {name: folder / f"{name}.jsonl" for name in ("feature_log", "action_log")}, new_topic()
+    simulate(data=data, **logs)
+    join(**logs, output=url)
+    dump(input=url, output=folder / "dump", drain=True)
+    dumped = mt.data.files(folder / "dump", features=data.features)
+    _, bare = apart(timed, partial(consume_all, url, len(data)))
+    batch, ours = (len(data) / apart(training, dumped, source) for source in (None, url))
+    yield (
+        f"Online training, {len(data):,} examples",
+        f"{ours:,.0f}/s",
+        f"a bare consumer: {len(data) / bare:,.0f}/s; a batch pass: {batch:,.0f}/s",
+        f"{ours / min(len(data) / bare, batch):.2f}",
     )
 
 
@@ -160,6 +195,7 @@ def main() -> None:
         data = mt.data.synthetic(arguments.requests)
         parts = {
             "join": joining(data, new_topic),
+            "online": online(data, new_topic, folder),
             "latency": latency(new_topic),
             "memory": memory(arguments.waiting, folder),
         }

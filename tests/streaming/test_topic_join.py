@@ -45,6 +45,17 @@ def test_the_shared_cases(topics):
     assert {message.key for message in read_messages(urls.output)} >= {b"a", b"17"}
 
 
+@pytest.mark.parametrize("partitions", [2, 3])
+def test_an_example_lies_where_any_producer_would_put_its_key(topics, new_topic, partitions):
+    urls, records = topics(2), [request(f"r{n}") for n in range(30)]
+    urls.output, reference = new_topic(partitions=partitions), new_topic(partitions=partitions)
+    send(urls.feature_log, records)
+    send(reference, records)
+    join(**vars(urls), drain=True)
+    ours, theirs = ({m.key: m.partition for m in read_messages(url)} for url in (urls.output, reference))
+    assert ours == theirs
+
+
 def labels(urls):
     return [(record["request_id"], record["click"]) for record in read(urls.output)]
 
