@@ -4,9 +4,9 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
-from unittest import mock
+from pathlib import Path
 
-from monolith_torch.cli.main import main
+from tests.cli import commands
 
 
 def arguments(command, settings):
@@ -20,7 +20,7 @@ def arguments(command, settings):
 def running(command, settings, **options):
     """The process, which gets `kill -9` when the block ends."""
     line = [sys.executable, "-m", "monolith_torch", *arguments(command, settings)]
-    with subprocess.Popen(line, text=True, **options) as process:
+    with subprocess.Popen(line, text=True, cwd=Path(__file__).parents[2], **options) as process:
         try:
             yield process
         finally:
@@ -36,5 +36,4 @@ def run(command, settings):
 
 def call(command, settings):
     """As `run`, without waiting for torch to be imported again."""
-    with mock.patch.dict("os.environ"), mock.patch("sys.argv"), mock.patch("logging.basicConfig"):
-        main(arguments(command, settings))
+    commands.run(*arguments(command, settings))

@@ -1,6 +1,6 @@
 """A run whose saved weights tell what it was trained on, how often, and with which label.
 
-Each example has an id of its own in a logistic regression without a bias. Plain SGD takes that id's weight
+Each example has an id of its own, whose weight is the logit. Plain SGD takes that weight
 from 0 to exactly 1 or -1 in one step, by its label, and a second step would take it past 1.5.
 """
 
@@ -13,12 +13,20 @@ from monolith_torch.files import locate
 from monolith_torch.training.manifests import list_manifests
 
 
+class Tally(mt.models.Model):
+    def __init__(self, features):
+        super().__init__(features, None, linear=True)
+
+    def forward(self, batch):
+        return self.embed(batch)[0].stack("linear").sum(dim=1)
+
+
 def tallying(run_dir, *, batch_size=50, workers=1):
     """Settings for `train`."""
     return {
         "model": "lr",
+        "model._target_": "tests.streaming.tally.Tally",
         "optimizer.linear": f"{{name: sgd, lr: {2 * batch_size * workers}}}",
-        "optimizer.dense.lr": 0,
         "batch_size": batch_size,
         "data.ids": "[request_id]",
         "data.labels": "[click]",
@@ -48,6 +56,6 @@ def saved_examples(run_dir):
 
 def check_trained_once(run_dir, records, labels=None):
     labels = np.array([record["click"] for record in records] if labels is None else labels)
-    chances = mt.load(run_dir).predict(records)
+    chances = mt.load(run_dir, model=Tally).predict(records)
     np.testing.assert_allclose(np.log(chances / (1 - chances)), 2.0 * labels - 1, atol=1e-3)
     assert metrics_of(run_dir)["examples"] == len(labels)

@@ -69,7 +69,7 @@ def test_the_topic_goes_on_where_the_dump_ends_and_a_resumed_run_needs_the_dump_
 
 
 @pytest.mark.parametrize("more", [{}, {"schedule.shuffle": True}])
-def test_a_record_fares_in_the_dump_as_on_the_topic(url, run_dir, train, tmp_path, caplog, more):
+def test_a_record_fares_in_the_dump_as_on_the_topic(url, run_dir, train, tmp_path, capsys, more):
     """Its first files lack a feature that came later, and hold records that the features cannot read."""
     early, late = (
         examples(range(60)),
@@ -81,8 +81,8 @@ def test_a_record_fares_in_the_dump_as_on_the_topic(url, run_dir, train, tmp_pat
         dump(input=url, output=tmp_path / "dump", drain=True)
     train({"data.path": tmp_path / "dump", "data.ids": "[request_id,tags]", "data.numbers": "[price]"} | more)
     check_trained_once(run_dir, [{"tags": [], "price": 0} | record for record in early + late])
-    assert "is malformed: column 'click'" in caplog.text
-    assert isinstance(mt.load(run_dir).features.ids[1], Bag)
+    assert "is malformed: column 'click'" in capsys.readouterr().err
+    assert isinstance(mt.load(run_dir, trust=True).features.ids[1], Bag)
 
 
 def test_a_dump_with_no_records_yet_is_no_history(url, run_dir, train, tmp_path):
@@ -124,14 +124,14 @@ def test_passes_come_in_any_order_and_are_made_once(new_topic, run_dir, tmp_path
 
 
 def test_a_dump_of_what_was_trained_on_online_is_trained_on_with_a_warning(
-    url, run_dir, train, tmp_path, caplog
+    url, run_dir, train, tmp_path, capsys
 ):
     send(url, examples(range(10)))
     train()
     dump(input=url, output=tmp_path / "dump", drain=True)
     train({"data.path": tmp_path / "dump", "resume": True})
     assert metrics_of(run_dir)["examples"] == 20
-    assert "has trained on already" in caplog.text
+    assert "has trained on already" in capsys.readouterr().err
 
 
 def test_wrong_history_and_lost_records_are_errors(url, new_topic, train, tmp_path, capsys):

@@ -1,0 +1,39 @@
+"""What `simulate`, `join`, `dump` and an online `train` say when they cannot work."""
+
+import time
+
+import pytest
+
+from scripts.services.service import free_port
+from tests.streaming.jobs import call
+from tests.streaming.tally import tallying
+
+COMMANDS = pytest.mark.parametrize("command", ["simulate", "join", "dump", "train"])
+
+
+def error_of(command, broker, folder, capsys):
+    logs = {"feature_log": f"kafka://{broker}/absent", "action_log": f"kafka://{broker}/absent-too"}
+    settings = {
+        "simulate": logs | {"data": "synthetic", "data.rows": 10},
+        "join": logs | {"output": f"kafka://{broker}/absent-as-well"},
+        "dump": {"input": logs["feature_log"], "output": folder},
+        "train": tallying(folder) | {"schedule": "online", "schedule.stream": logs["feature_log"]},
+    }
+    with pytest.raises(SystemExit, match="1"):
+        call(command, settings[command])
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"error: kafka://{broker}/absent")
+    return line
+
+
+@COMMANDS
+def test_a_missing_topic(command, kafka_broker, tmp_path, capsys):
+    assert "there is no such topic" in error_of(command, kafka_broker, tmp_path, capsys)
+
+
+@pytest.mark.slow
+@COMMANDS
+def test_an_unreachable_broker_is_given_up_within_30_seconds(command, tmp_path, capsys):
+    started = time.monotonic()
+    assert "no broker answered" in error_of(command, f"127.0.0.1:{free_port()}", tmp_path, capsys)
+    assert time.monotonic() - started < 30
