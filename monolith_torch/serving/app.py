@@ -22,7 +22,8 @@ from monolith_torch.serving import openapi
 from monolith_torch.serving.feature_log import FeatureLog
 from monolith_torch.serving.metrics import Metrics
 from monolith_torch.serving.query import Limits, Query, TooLargeError
-from monolith_torch.serving.replica import NoModelError, Replica
+from monolith_torch.serving.replica import NoModelError
+from monolith_torch.serving.served_replica import ServedReplica
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ _LINGER_SECONDS = 2
 
 
 def create_app(
-    replica: Replica, metrics: Metrics, log: FeatureLog | None, limits: Limits, token: str | None
+    replica: ServedReplica, metrics: Metrics, log: FeatureLog | None, limits: Limits, token: str | None
 ) -> FastAPI:
     app = FastAPI(title="monolith_torch", version=metadata.version("monolith-torch"), redoc_url=None)
     # Predictions take turns anyway. Off the event loop, a long one leaves the other routes answering.
@@ -71,6 +72,8 @@ def create_app(
     async def health() -> Response:
         """200 once there is a model to serve, however old, and 503 until then."""
         version = replica.held[0]
+        if not replica.is_ready:
+            raise NoModelError("the model is warming up")
         return _json(200, {"status": "ok", "version": version.number, "step": version.step})
 
     @app.get("/metrics", response_class=Response, openapi_extra=openapi.security(token))

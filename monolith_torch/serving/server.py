@@ -16,6 +16,7 @@ from monolith_torch.ps.calls import Caller
 from monolith_torch.ps.flight import Credentials, FlightTransport
 from monolith_torch.serving.follower import Follower
 from monolith_torch.serving.polling import Poller
+from monolith_torch.serving.served_replica import ServedReplica
 from monolith_torch.serving.shard_follower import ShardFollower
 from monolith_torch.table.change import Shard
 
@@ -24,7 +25,7 @@ with needs_extra("serve"):
 
     from monolith_torch.serving.app import create_app
     from monolith_torch.serving.feature_log import FeatureLog
-    from monolith_torch.serving.metrics import CountingReplica, Metrics
+    from monolith_torch.serving.metrics import Metrics
     from monolith_torch.serving.query import Limits
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def model_server(
     """Serve a run, or else what `shards` hold, within the block. It is given the server's URL."""
     limits = Limits(int(max_body_mb * 2**20), max_batch)
     source = "the set of shards" if run_dir is None else os.fspath(run_dir)
-    replica = CountingReplica(source, None, trust)
+    replica = ServedReplica(source, None, trust)
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
         if run_dir is None:

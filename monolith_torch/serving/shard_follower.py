@@ -60,6 +60,7 @@ class _PinnedCaller:
         return self.caller.servers
 
     def call(self, server: int, method: str, *arguments: Any) -> Any:
+        """A store asks a single server only when there is no other."""
         return self.call_each(method, [arguments])[server]
 
     def call_each(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:

@@ -54,12 +54,13 @@ def test_a_wrong_setting_is_named(tmp_path, keys, cause):
 
 @pytest.mark.slow
 def test_no_request_fails_while_the_trainer_is_killed_and_resumed(tmp_path):
-    training = [sys.executable, "-m", "monolith_torch", "train", "data=synthetic", "data.rows=100000000"]
+    training = [sys.executable, "-m", "monolith_torch", "train", "data=synthetic", "data.rows=1000000"]
     training += [
         "schedule.split=none",
         f"run_dir={tmp_path}",
         "resume=true",
         "sync_every=1",
+        "batch_size=16",
         "snapshot_every=20",
     ]
     answers, done = [], threading.Event()

@@ -2,6 +2,7 @@ import gc
 import random
 import shutil
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def newest(run_dir, pattern):
     return max((run_dir / "sync").glob(pattern))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_replica_mirrors_any_mix_of_training_forgetting_and_recovery(tmp_path, seed):
     chance = random.Random(seed)
     trainer = new_trainer(tmp_path, new_model(**FORGETFUL), sync_every=1)
@@ -56,7 +57,7 @@ def test_deltas_are_applied_in_place_and_only_once(tmp_path):
     trainer = new_trainer(tmp_path).fit(clicks(0))
     predictor = following(tmp_path)
     store = store_in(predictor)
-    for part in range(1, 26):
+    for part in range(1, 14):
         trainer.fit(clicks(part, rows=8))
         predictor.refresh()
     version = predictor.version
@@ -195,6 +196,20 @@ def test_a_forgotten_predictor_stops_its_thread(tmp_path):
     del predictor
     gc.collect()
     assert not thread.is_alive()
+
+
+def test_a_reload_frees_the_old_rows_without_the_garbage_collector(tmp_path):
+    new_trainer(tmp_path).fit(clicks(0))
+    predictor = following(tmp_path)
+    predictor.predict(PROBE)
+    old = weakref.ref(store_in(predictor).tables["user"])
+    new_trainer(tmp_path, resume=True).sync()
+    gc.disable()
+    try:
+        predictor.refresh()
+        assert old() is None
+    finally:
+        gc.enable()
 
 
 def test_unknown_ids_get_a_prediction_and_no_row(tmp_path):

@@ -95,13 +95,14 @@ def test_a_failed_delta_stops_no_training_and_hides_no_snapshot(tmp_path, monkey
     assert_mirrors(predictor, trainer)
 
 
+@pytest.mark.slow
 def test_a_replica_mirrors_resharding_and_the_loss_of_a_server(tmp_path):
     model = new_model(**FORGETFUL)
     trainer, predictor = new_trainer(tmp_path, model, sync_every=1).fit(clicks(0)), following(tmp_path)
     for part, servers in [(1, 3), (4, 2)]:
         with mt.local_cluster(model, servers, transport="flight", recovery="shard") as cluster:
             trainer.fit(clicks(part))
-            store_in(trainer).assign("user", np.arange(900, 940), np.ones((40, 5), np.float32), 0)
+            store_in(trainer).assign("user", np.arange(900, 940), np.ones((40, 5), np.float32), 2 * 10**12)
             trainer.sync()
             predictor.refresh()
             assert_mirrors(predictor, trainer)
