@@ -49,7 +49,8 @@ class Poller:
                 self.refresh()
                 rest, self._last_fault = self._seconds, None
             except Exception as error:
-                rest = max(self._seconds, _REST_AFTER_FAILURE * (time.monotonic() - started))
+                wasted = 0 if isinstance(error, ConnectionError) else time.monotonic() - started
+                rest = max(self._seconds, _REST_AFTER_FAILURE * wasted)
                 self._report(error)
 
     def _report(self, error: Exception) -> None:

@@ -87,6 +87,7 @@ class RecentVersions:
     def pull(self, key: Key, batches: Sequence[TableIds]) -> Sequence[Pulled]:
         with self._lock:
             states = self._since(key)
+            states[0].needed_at = time.monotonic()
             pulls = states[0].store.pull(batches, False)
         for state in reversed(states[:-1]):
             if state.undo is not None and state.store is states[0].store:
