@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from scripts.fault_drill import TRAIN
+from scripts.fault_drill import TRAIN, Drill, Fault, saved_state
+from tests.streaming.topics import send
 
 pytestmark = pytest.mark.slow
 
@@ -39,3 +40,20 @@ def test_two_workers_learn_movielens_as_well_as_one_process(tmp_path, real_data)
 
     team = "cluster=local", "cluster.servers=2", "cluster.workers=2"
     assert auc("team", *team) == pytest.approx(auc("alone"), abs=0.005)
+
+
+def test_a_topic_is_learned_exactly_once_through_a_death(tmp_path, new_topic):
+    send(
+        topic := new_topic(partitions=3), [{"request_id": n, "user": n, "click": n % 2} for n in range(6000)]
+    )
+    stream = "schedule=online", f"schedule.stream={topic}", "schedule.drain=true"
+    features = "data.ids=[user]", "data.labels=[click]"
+    with Drill(tmp_path) as drill:
+        drill.start(
+            *stream, *features, "batch_size=50", "snapshot_every=5", "cluster=local", "cluster.workers=2"
+        )
+        drill.inflict(Fault("worker 1", count=15))
+        assert drill.finish() == [0], drill.log
+        assert "Resumed at step" in drill.log
+    state = saved_state(drill.run_dir)
+    assert state["examples"] == len(state["rows"]) == 6000
