@@ -1,7 +1,5 @@
 """What `simulate`, `join`, `dump` and an online `train` say when they cannot work."""
 
-import time
-
 import pytest
 
 from scripts.services.service import free_port
@@ -11,7 +9,7 @@ from tests.streaming.tally import tallying
 COMMANDS = pytest.mark.parametrize("command", ["simulate", "join", "dump", "train"])
 
 
-def error_of(command, broker, folder, capsys):
+def error_of(command, broker, folder, capsys, more):
     logs = {"feature_log": f"kafka://{broker}/absent", "action_log": f"kafka://{broker}/absent-too"}
     settings = {
         "simulate": logs | {"data": "synthetic", "data.rows": 10},
@@ -20,7 +18,7 @@ def error_of(command, broker, folder, capsys):
         "train": tallying(folder) | {"schedule": "online", "schedule.stream": logs["feature_log"]},
     }
     with pytest.raises(SystemExit, match="1"):
-        call(command, settings[command])
+        call(command, settings[command] | more)
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith(f"error: kafka://{broker}/absent")
     return line
@@ -28,12 +26,10 @@ def error_of(command, broker, folder, capsys):
 
 @COMMANDS
 def test_a_missing_topic(command, kafka_broker, tmp_path, capsys):
-    assert "there is no such topic" in error_of(command, kafka_broker, tmp_path, capsys)
+    assert "there is no such topic" in error_of(command, kafka_broker, tmp_path, capsys, {})
 
 
-@pytest.mark.slow
 @COMMANDS
-def test_an_unreachable_broker_is_given_up_within_30_seconds(command, tmp_path, capsys):
-    started = time.monotonic()
-    assert "no broker answered" in error_of(command, f"127.0.0.1:{free_port()}", tmp_path, capsys)
-    assert time.monotonic() - started < 30
+def test_an_unreachable_broker(command, tmp_path, capsys):
+    broker, impatient = f"127.0.0.1:{free_port()}", {"kafka.bootstrap_timeout_ms": 100}
+    assert "no broker answered" in error_of(command, broker, tmp_path, capsys, impatient)

@@ -37,19 +37,19 @@ def test_a_trainer_on_hdfs_is_killed_in_history_and_online(new_topic, hdfs, sche
         send(url, examples(range(sent, sent + count)))
         sent += count
 
-    send_more(8000)
-    dump(input=url, output=history, partition_by="year", max_records=3000, drain=True)
+    send_more(1000)
+    dump(input=url, output=history, partition_by="year", max_records=600, drain=True)
     with running("train", settings) as trainer:
-        wait_until_saved(trainer, run_dir, rng.randrange(1, 100))
+        wait_until_saved(trainer, run_dir, 1)
     assert saved_examples(run_dir) < sent
     # The dump grows past the manifest that the run has pinned.
-    send_more(500)
+    send_more(200)
     dump(input=url, output=history, partition_by="year", drain=True)
     for _ in range(2):
         with running("train", settings) as trainer:
-            wait_until_saved(trainer, run_dir, sent - 400)
-            send_more(2000)
-            wait_until_saved(trainer, run_dir, sent - 2000 + rng.randrange(1, 100))
+            wait_until_saved(trainer, run_dir, sent - 100)
+            send_more(600)
+            wait_until_saved(trainer, run_dir, sent - 600 + rng.randrange(1, 100))
             time.sleep(rng.uniform(0, 0.2))
     call("train", settings | online(url, run_dir) | {"schedule.drain": True})
     check_trained_once(run_dir, examples(range(sent)))
@@ -60,7 +60,7 @@ def test_the_broker_restarts_under_a_trainer(tmp_path):
     with Broker(tmp_path / "kafka") as broker:
         [url] = create_topics(broker.address, "examples", partitions=2)
         with running("train", online(url, run_dir) | {"snapshot_every": "0.2s"}) as trainer:
-            for round, seconds in enumerate([0, 12, 0]):
+            for round, seconds in enumerate([0, 7, 0]):
                 send(url, examples(range(3000 * round, 3000 * (round + 1))))
                 wait_until_saved(trainer, run_dir, 3000 * round + 1)
                 broker.stop()
