@@ -85,10 +85,15 @@ class Membership(ConsumerRebalanceListener):
         A member that is alive only has to join again.
         """
         group, own_id = self._plan.group, self._consumer.group_metadata().member_id
+        own_name = self._consumer.config["group_instance_id"]
+
+        def is_own(member: dict[str, Any]) -> bool:
+            # A member with a name learns its id only once the rebalance has ended.
+            return member["group_instance_id"] == own_name if own_name else member["member_id"] == own_id
 
         def remove(admin: Any) -> None:
             members = admin.describe_groups([group])[group]["members"]
-            if others := [member["member_id"] for member in members if member["member_id"] != own_id]:
+            if others := [member["member_id"] for member in members if not is_own(member)]:
                 admin.remove_group_members(group, [MemberToRemove(member_id=id) for id in others])
 
         try:
