@@ -28,6 +28,9 @@ _DEFAULT_ENVIRONMENT = {
     # Otherwise glibc returns each message's memory to the system, and faults it in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    "MALLOC_ARENA_MAX": "4",  # each arena may keep that much
+    # Otherwise a worker's threads spin while they wait for rows, on the cores that a server needs.
+    "GOMP_SPINCOUNT": "3000",
 }
 
 

@@ -1,8 +1,8 @@
 """What parameter servers cost: training speed, idle time, memory, and the pause for a snapshot.
 
-python -m scripts.benchmarks.cluster [speed] [idle] [sizing] [--scale 1.0]
+GOMP_SPINCOUNT=3000 python -m scripts.benchmarks.cluster [speed] [idle] [sizing] [--scale 1.0]
 
-scripts/fault_drill.py measures recovery.
+The variable is what `cluster=local` gives its workers. scripts/fault_drill.py measures recovery.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import psutil
 import torch
 
 import monolith_torch as mt
+from monolith_torch.table.archive import RowFile
 from scripts.benchmarks.speed.criteo_file import write_criteo_file
 from scripts.benchmarks.speed.timing import seconds_of
 
@@ -72,20 +73,20 @@ def sizing(folder: Path, scale: float) -> None:
 
     with mt.local_cluster(table) as cluster:
         server, store = psutil.Process(cluster.pids[0]), table.rows.store
-        train(np.arange(step))
-        before = server.memory_info().rss
-        train(np.arange(step, rows))
-        held = server.memory_info().rss
-        print(f"{rows:,} rows of {SIZING_DIM} floats: {(held - before) / (rows - step):.0f} bytes each")
-
+        train(np.arange(rows))
         ids, busy = random.permutation(rows)[: rows // 2], sum(server.cpu_times()[:2])
         train(ids)
         busy = sum(server.cpu_times()[:2]) - busy
+        size = table.stats()["bytes"]
+        print(f"{rows:,} rows of {SIZING_DIM} floats: {size / rows:.0f} bytes each")
+        print(f"the server holds {(server.memory_info().rss - size) / 1e6:,.0f} MB besides")
         print(f"pull and push: {len(ids) / busy:,.0f} ids for each second of the server's CPU time")
 
-        files = []
+        files: list[RowFile] = []
         for name, changed in (("full", rows), ("incremental", rows // 20)):
             train(ids[: changed if files else 0])
+            len(table)  # this waits for the last push
+            held = server.memory_info().rss
             _forget_peak(server)
             pause = seconds_of(store.stage, "benchmark", name, not files, None)
             upload = seconds_of(lambda: files.extend(store.upload("benchmark", str(folder))))
@@ -94,7 +95,8 @@ def sizing(folder: Path, scale: float) -> None:
                 f"upload {upload:.2f} s, {(_peak(server) - held) / 1e6:,.0f} MB more memory at the peak"
             )
         table.remove(np.arange(rows))
-        print(f"restore: {seconds_of(store.restore, str(folder), files):.2f} s")
+        seconds = seconds_of(store.verify, str(folder), files) + seconds_of(store.restore, str(folder), files)
+        print(f"checking and restoring both: {seconds:.2f} s")
         table.remove(np.arange(rows))  # or they would be copied back
 
 
