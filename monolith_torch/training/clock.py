@@ -1,5 +1,6 @@
 """Event time as the trainer tells it, and the sweeps that it sets off."""
 
+import logging
 import math
 
 import numpy as np
@@ -7,10 +8,13 @@ from torch import nn
 
 from monolith_torch.nn.model_tables import rows_in, set_clock
 
+logger = logging.getLogger(__name__)
+
 NO_TIME = -math.inf
 
 _LEAST_WITNESSES = 15
 _SWEEPS_PER_LIFETIME = 16
+_YEAR_1980 = 315_532_800
 
 
 class EventClock:
@@ -40,6 +44,12 @@ class EventClock:
         if now in (NO_TIME, self.now):
             return []
         before, self.now = self.now, now
+        if before == NO_TIME and self.lifetimes and now < _YEAR_1980:
+            logger.warning(
+                "expire_after takes the timestamp %s as unix seconds, before 1980. If it is a spreadsheet's day "
+                "number or a date such as 20240131, write it as 2024-01-31.",
+                now,
+            )
         set_clock(self._modules, now)
         ticks = {
             name: max(lifetime / _SWEEPS_PER_LIFETIME, 1e-3) for name, lifetime in self.lifetimes.items()

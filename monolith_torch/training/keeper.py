@@ -81,9 +81,9 @@ class Keeper:
                 for part in self._uploaders():
                     _succeeds(part.finish)
 
-    def due(self) -> tuple[bool, bool]:
-        """Whether the leader wants a snapshot, and a delta. Neither waits for the last one's upload."""
-        step, is_leader = self._state.ledger.step, self._state.team.is_leader
+    def due(self, step: int) -> tuple[bool, bool]:
+        """Whether the leader wants a snapshot, and a delta, after `step`. Neither waits for an upload."""
+        is_leader = self._state.team.is_leader
         return (
             is_leader and self._snapshots.is_due(step) and not (self._writer and self._writer.is_busy),
             is_leader and self._deltas.is_due(step) and not (self._publisher and self._publisher.is_busy),

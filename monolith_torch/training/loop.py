@@ -134,7 +134,7 @@ class Loop:
             not delivery.is_end,
             self.stop.is_set(),
             is_over,
-            *(self.keeper.due() if self.keeper else (False, False)),
+            *(self.keeper.due(self.state.ledger.step + (batch is not None)) if self.keeper else (False, False)),
         )
         examples, lags, *others = zip(*self.state.team.gather_numbers(own), strict=True)
         return Round(sum(examples), sum(lags), *map(max, others))
