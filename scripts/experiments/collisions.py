@@ -9,7 +9,6 @@ import numpy as np
 from monolith_torch.data import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Id, Lookup
-from monolith_torch.features.batch import Batch
 from scripts.experiments.trial import Outcome, Trial, size_of
 
 
@@ -75,7 +74,7 @@ def buckets_that_merge(hashes: np.ndarray, share: float) -> int:
 
 def _distinct_ids(data: Dataset) -> list[np.ndarray]:
     found = dict.fromkeys(data.features.id_names, np.empty(0, np.int64))
-    for chunk in data.read(1 << 20):
-        for name, ids in Batch.from_arrow(data.features, chunk.examples).ids.items():
-            found[name] = np.union1d(found[name], ids.ids)
+    for batch in data.batches(1 << 20):
+        for name, bags in batch.ids.items():
+            found[name] = np.union1d(found[name], bags.ids)
     return list(found.values())
