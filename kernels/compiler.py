@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -28,7 +29,8 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     # Numba's cache is keyed by name, and misses both an edited callee in another file and a change to
     # NUMBA_BOUNDSCHECK. Both go into the name.
     checked = "_checked" if numba.config.BOUNDSCHECK else ""  # type: ignore[attr-defined]
-    function.__qualname__ += f"_{_source_digest(function.__module__.rpartition('.')[2]):08x}{checked}"
+    digest = _source_digest(Path(sys.modules[function.__module__].__file__ or ""))
+    function.__qualname__ += f"_{digest:08x}{checked}"
     return _njit(cache=True, **_OPTIONS)(function)
 
 
@@ -54,9 +56,9 @@ def call_llvm(builder: Any, name: str, result: Any, *arguments: Any, **flags: An
 
 
 @functools.cache
-def _source_digest(module: str) -> int:
-    source = (_FOLDER / f"{module}.py").read_text(encoding="utf-8")
-    imported = [_source_digest(name) for name in _SIBLING.findall(source)]
+def _source_digest(path: Path) -> int:
+    source = path.read_text(encoding="utf-8")
+    imported = [_source_digest(_FOLDER / f"{name}.py") for name in _SIBLING.findall(source)]
     return zlib.crc32(f"{source}{imported}".encode())
 
 

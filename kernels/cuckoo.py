@@ -79,10 +79,11 @@ def get(view: View, key: int) -> int:
 @inlined
 def replace(view: View, key: int, value: int) -> None:
     """Give a key that is present another value. ABSENT empties its slot."""
-    for bucket in homes(view, key):
-        for slot in range(SLOTS):
-            if view.buckets[bucket, slot] == key and view.buckets[bucket, SLOTS + slot] != 0:
-                view.buckets[bucket, SLOTS + slot] = value + 1
+    first, second = homes(view, key)
+    bucket = view.buckets[np.uint64(first + (second - first) * (value_beside(view.buckets[first], key) == 0))]
+    for slot in range(SLOTS):
+        stored = bucket[SLOTS + slot]
+        bucket[SLOTS + slot] += (value + 1 - stored) * ((bucket[slot] == key) & (stored != 0))
 
 
 @inlined
@@ -117,6 +118,9 @@ def _follow(view: View, bucket: int, path: int, moves: int) -> int:
 @subroutine
 def _find_path(view: View, key: int) -> tuple[int, int, int]:
     """The (bucket, path, moves) of a shortest way to a free slot. Being shortest, it repeats no bucket."""
+    for start in homes(view, key):
+        for slot in range(SLOTS):
+            prefetch(view.buckets, _follow(view, start, slot, 1))
     for moves in range(1, _MAX_MOVES + 1):
         for path in range(1 << (2 * moves)):
             for start in homes(view, key):

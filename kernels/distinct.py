@@ -4,9 +4,10 @@ import numpy as np
 
 from monolith_torch.kernels.compiler import kernel
 from monolith_torch.kernels.mixing import mix
+from monolith_torch.kernels.team import team_kernel
 
 
-@kernel
+@team_kernel
 def find_distinct(
     first: int,
     last: int,

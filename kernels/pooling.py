@@ -8,9 +8,10 @@ id's place among its table's rows. The i-th bag of feature `f` is vector `places
 
 import numpy as np
 
-from monolith_torch.kernels.compiler import inlined, kernel
+from monolith_torch.kernels.compiler import inlined
 from monolith_torch.kernels.lanes import LANES, load, splat, store
 from monolith_torch.kernels.memory import AHEAD, part, prefetch_row
+from monolith_torch.kernels.team import team_kernel
 
 
 @inlined
@@ -22,7 +23,7 @@ def _members(bag_offsets: np.ndarray, bag: np.uint64, mean: bool) -> tuple[np.ui
     return np.uint64(begin), np.uint64(end), 1.0 / max(end - begin, 1) if mean else 1.0
 
 
-@kernel
+@team_kernel
 def pool(
     first: int,
     last: int,
@@ -55,7 +56,7 @@ def pool(
                 place += stride
 
 
-@kernel
+@team_kernel
 def unpool(
     first: int,
     last: int,

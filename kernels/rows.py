@@ -37,6 +37,7 @@ from monolith_torch.kernels.layout import (
     weights_of,
 )
 from monolith_torch.kernels.memory import AHEAD, array_at, prefetch_row
+from monolith_torch.kernels.team import team_kernel
 
 ANY_RULE = -1
 
@@ -69,7 +70,7 @@ def _gather(table: Any, ids: np.ndarray, rows: np.ndarray, fill: bool, out: np.n
             _clear(out[position])
 
 
-@kernel
+@team_kernel
 def pull(
     first: int,
     last: int,
@@ -181,7 +182,7 @@ def _admit(
             _touch(table, row, counts[position], clock)
 
 
-@kernel
+@team_kernel
 def begin_push(
     first: int,
     last: int,
@@ -229,8 +230,16 @@ def remove(address: int, ids: np.ndarray) -> None:
     table = table_at(address)
     index, meta, weights, state = index_of(table), meta_of(table), weights_of(table), state_of(table)
     view = view_of(index)
+    last_ids = meta[: index.size, ID][::-1]
     for position in range(-AHEAD, len(ids)):
         prefetch_ahead(view, ids, position)
+        if position < len(ids) - AHEAD:
+            prefetch_ahead(view, last_ids, position)
+        if 0 <= position + AHEAD // 2 < len(ids):
+            coming = max(get(view, ids[position + AHEAD // 2]), 0)
+            prefetch_row(meta, coming)
+            prefetch_row(weights, coming)
+            prefetch_row(state, coming)
         row = get(view, ids[position]) if position >= 0 else ABSENT
         if row == ABSENT:
             continue

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from monolith_torch.kernels.compiler import inlined, kernel
+from monolith_torch.kernels.compiler import inlined
 from monolith_torch.kernels.cuckoo import ABSENT
 from monolith_torch.kernels.lanes import LANES, load, maximum, splat, sqrt, store, total
 from monolith_torch.kernels.layout import state_of, table_in_turn, weights_of
 from monolith_torch.kernels.memory import AHEAD, part, prefetch_row
+from monolith_torch.kernels.team import team_kernel
 
 # Stored with every table, so the numbers never change.
 SGD, MOMENTUM, ADAGRAD, ROW_WISE_ADAGRAD, ADAM, AMSGRAD, FTRL = range(7)
@@ -193,10 +194,10 @@ def kernel_for(rule: int) -> Callable[..., None]:
                     _ftrl(settings, weights, state, gradient)
 
     apply.__qualname__ = f"apply_rule_{rule}"
-    return kernel(apply)
+    return team_kernel(apply)
 
 
-@kernel
+@team_kernel
 def flag_non_finite(
     first: int, last: int, offsets: np.ndarray, gradients: np.ndarray, bad: np.ndarray
 ) -> None:

@@ -13,7 +13,7 @@ from torch import nn
 from monolith_torch.errors import InputError
 from monolith_torch.nn.block import Block, InitRows
 from monolith_torch.nn.rows import Embedded, Rows
-from monolith_torch.nn.table_view import TableView, describe, expire
+from monolith_torch.nn.table_view import TableView, describe, expire, without_rows_line
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.ids import as_ids
 from monolith_torch.table.storage import draw_first_values
@@ -129,6 +129,9 @@ class DynamicEmbeddingCollection(nn.Module):
     def expire(self) -> int:
         """Sweep every table that has `expire_after`, and return how many rows went."""
         return expire(self.rows, list(self.rows.configs))
+
+    def __repr__(self) -> str:
+        return without_rows_line(super().__repr__())
 
     def extra_repr(self) -> str:
         lines = [

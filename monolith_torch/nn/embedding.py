@@ -10,7 +10,7 @@ from monolith_torch.features.bags import Bags
 from monolith_torch.nn.lookup import Lookup
 from monolith_torch.nn.packing import check_bags
 from monolith_torch.nn.rows import Rows
-from monolith_torch.nn.table_view import TableAccess, describe
+from monolith_torch.nn.table_view import TableAccess, describe, without_rows_line
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.ids import as_ids
 from monolith_torch.table.storage import draw_first_values
@@ -36,8 +36,7 @@ class _OneTable(TableAccess, nn.Module):
         return torch.from_numpy(draw_first_values(self.config, as_ids(ids).reshape(-1)))
 
     def __repr__(self) -> str:
-        lines = super().__repr__().splitlines()
-        return "\n".join(lines) if len(self._modules) > 1 else f"{type(self).__name__}({self.extra_repr()})"
+        return without_rows_line(super().__repr__())
 
     def extra_repr(self) -> str:
         return describe(self.config, self.stats())

@@ -27,8 +27,9 @@ def to_tensors(records: Iterable[Change | Progress]) -> dict[str, torch.Tensor]:
     first = shards[0]
     arrays["rules"] = np.array(changes[0].rules)
     arrays["counters"] = np.array([first.step, *totals, first.sketch_bits, first.sketch_additions])
-    # The sketches of several shards do not add up to one.
-    arrays["sketch"] = first.sketch if len(shards) == 1 else np.zeros(min(len(first.sketch), 1), np.int64)
+    # The sketches of several shards do not add up to one. All that is kept is whether they held counts.
+    counted = [int(any(shard.sketch.any() for shard in shards))]
+    arrays["sketch"] = first.sketch if len(shards) == 1 else np.array(counted[: len(first.sketch)], np.int64)
     return {part: torch.from_numpy(array) for part, array in arrays.items()}
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from monolith_torch.errors import InputError
 from monolith_torch.kernels.layout import NO_CLOCK
@@ -12,6 +13,8 @@ from monolith_torch.nn.rows import Rows
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.ids import as_ids
 from monolith_torch.table.store import TableIds
+
+_TIME_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
 class TableAccess:
@@ -93,9 +96,18 @@ def describe(config: TableConfig, stats: dict[str, float]) -> str:
         "eviction",
         "hashing",
     )
-    policies = [
-        f"{name}={getattr(config, name)!r}" for name in shown if getattr(config, name) != getattr(plain, name)
-    ]
-    return ", ".join(
-        [f"dim={config.dim}", f"rows={stats['rows']:,}", f"{stats['bytes'] / 2**20:,.1f} MiB", *policies]
-    )
+    values = {
+        name: repr(getattr(config, name)) for name in shown if getattr(config, name) != getattr(plain, name)
+    }
+    if isinstance(seconds := config.expire_after, float):
+        unit = next((unit for unit, length in _TIME_UNITS.items() if seconds % length == 0), "s")
+        values["expire_after"] = f"'{seconds / _TIME_UNITS[unit]:.15g}{unit}'"
+    dims = "+".join(str(segment.dim) for segment in config.segments)
+    size = tqdm.format_sizeof(stats["bytes"], "B")
+    return ", ".join([f"dim={dims}", f"rows={stats['rows']:,}", size, *map("=".join, values.items())])
+
+
+def without_rows_line(printed: str) -> str:
+    """A module as PyTorch prints it, less the child that only holds its tables."""
+    head, *lines, tail = printed.replace("\n  (rows): Rows()", "", 1).splitlines()
+    return f"{head}{lines[0].strip()}{tail}" if len(lines) == 1 else "\n".join([head, *lines, tail])

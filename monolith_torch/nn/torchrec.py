@@ -18,6 +18,8 @@ from monolith_torch.table.config import TableConfig
 with needs_extra("torchrec"):
     from torchrec import EmbeddingBagConfig, EmbeddingConfig, JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
+__all__ = ["EmbeddingBagCollection", "EmbeddingCollection"]
+
 
 class _TorchRecTables(DynamicEmbeddingCollection):
     def __init__(

@@ -29,7 +29,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         region = idle.pop()
     except IndexError:
         region = Region()
-        region.reserve(size)
+    region.reserve(size)
     # Every view has the flat array as its base, so that outlives them all.
     flat = region.flat(math.prod(shape), dtype)
     weakref.finalize(flat, idle.append, region).atexit = False

@@ -15,6 +15,8 @@ def as_ids(ids: Any) -> np.ndarray:
         ids = ids.numpy(force=True)
     elif not isinstance(ids, np.ndarray):
         ids = _from_python(ids)
+    if ids.dtype == np.int64 and ids.flags.carray:
+        return ids
     if ids.dtype.kind not in "iu":
         raise _not_integers(ids.dtype)
     return np.require(ids.view(np.int64) if ids.dtype == np.uint64 else ids, np.int64, ["C", "W"])

@@ -1,6 +1,7 @@
 """Memory that grows without being copied."""
 
 import contextlib
+import itertools
 import math
 import mmap
 import sys
@@ -9,7 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 _HUGE_PAGE = 2 << 20
-_CAN_REMAP = sys.platform == "linux"
+_IS_LINUX = sys.platform == "linux"
+# Tables often grow at one pace. If all began on a boundary, one step would wait for a huge page for each.
+_LEADS = itertools.cycle([(turn * 7 % 17) << 16 for turn in range(17)])
 
 
 class Region:
@@ -19,36 +22,38 @@ class Region:
     """
 
     def __init__(self) -> None:
-        self._adopt(_map(mmap.PAGESIZE))
+        self._lead, self._is_large = next(_LEADS), False
+        self._adopt(_map(_HUGE_PAGE // 2 + 2 * self._lead, huge=False))
 
     def reserve(self, size: int) -> None:
-        if size <= len(self._memory):
+        if self._lead + size <= len(self._memory):
             return
-        size = 1 << int(size - 1).bit_length()
-        if _CAN_REMAP and len(self._memory) >= _HUGE_PAGE:
-            self._memory.resize(size)
+        length = (1 << int(size - 1).bit_length()) + _HUGE_PAGE
+        if _IS_LINUX and self._is_large:
+            self._memory.resize(length)
             self._adopt(self._memory)
         else:
-            # A small region is copied once more, so that all of a large one lies on huge pages.
-            larger = _map(size)
-            larger.write(self._memory)
+            # A small region is copied once, so that all of a large one lies on huge pages.
+            larger = _map(length, huge=True)
+            larger[self._lead : len(self._memory)] = memoryview(self._memory)[self._lead :]
+            self._is_large = True
             self._adopt(larger)
 
     def flat(self, count: int, dtype: DTypeLike) -> np.ndarray:
-        return np.frombuffer(self._memory, dtype, count)
+        return np.frombuffer(self._memory, dtype, count, self._lead)
 
     def view(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return self.flat(math.prod(shape), dtype).reshape(shape)
 
     def _adopt(self, memory: mmap.mmap) -> None:
         self._memory = memory
-        self.address = np.frombuffer(memory, np.uint8).ctypes.data
+        self.address = self.flat(1, np.uint8).ctypes.data
 
 
-def _map(size: int) -> mmap.mmap:
+def _map(size: int, huge: bool) -> mmap.mmap:
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if _CAN_REMAP and size >= _HUGE_PAGE:
+    if _IS_LINUX:
         # Random reads of a large table are bound by address translation. Some kernels have no huge pages.
         with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
     return memory

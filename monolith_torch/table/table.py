@@ -157,7 +157,7 @@ class Table(Storage):
             self.sketch[:], header["sketch_additions"] = own[0].sketch, own[0].sketch_additions
         elif len(self.sketch):
             self.sketch[:], header["sketch_additions"] = 0, 0
-            if len(stored[0].sketch):
+            if self.shard.index == 0 and any(progress.sketch.any() for progress in stored):
                 logger.warning(
                     "Table %r has other shards or another sketch: admission counts restart.", stored[0].table
                 )

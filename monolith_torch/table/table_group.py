@@ -8,7 +8,7 @@ import numpy as np
 from monolith_torch.errors import InputError
 from monolith_torch.kernels import rows, updates
 from monolith_torch.table import buffers
-from monolith_torch.table.store import Pulled, Push, TableIds, Update
+from monolith_torch.table.store import Pulled, Push, TableIds
 from monolith_torch.table.table import Table
 from monolith_torch.table.threads import spread
 
@@ -46,20 +46,13 @@ class TableGroup:
         guesses = next((numbers for batch, numbers in self._pulled if batch is push.batch), None)
         numbers = buffers.empty((size,), np.int64) if guesses is None else guesses
         news = push.batch.ids, push.counts, push.missed, first_values, push.clock, guesses is not None
-        changes = [(updates.kernel_for(update.rule), self._arguments(update)) for update in push.updates]
-
-        def write(first: int, last: int) -> None:
-            rows.begin_push(first, last, tables, offsets, *news, numbers)
-            for apply, arguments in changes:
-                apply(first, last, tables, offsets, numbers, *arguments)
-
-        spread(write, offsets)
+        spread(rows.begin_push, offsets, tables, offsets, *news, numbers)
+        for update in push.updates:
+            settings = np.array([update.settings.get(name, 0) for name in updates.NAMES], np.float64)
+            change = update.gradients, update.segment, sum(self._dims[: update.segment]), settings
+            spread(updates.kernel_for(update.rule), offsets, tables, offsets, numbers, *change)
         for table, before in zip(self._capped, sizes_before, strict=True):
             table.keep_cap(new_from=before)
-
-    def _arguments(self, update: Update) -> tuple[np.ndarray, int, int, np.ndarray]:
-        settings = np.array([update.settings.get(name, 0) for name in updates.NAMES], np.float64)
-        return update.gradients, update.segment, sum(self._dims[: update.segment]), settings
 
     def _prepare(self, push: Push) -> None:
         rules = np.full(len(self._dims), rows.ANY_RULE)

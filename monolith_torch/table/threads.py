@@ -1,46 +1,36 @@
-"""Running a kernel over many tables on several threads. Tables are independent, so results never vary."""
+"""Running a kernel over many tables on several threads. Tables are independent, so results never vary.
 
+The threads are PyTorch's own OpenMP team. Between two operations they spin on their cores, so they start at
+once, where a pool of ours would first have to push them aside. A process without torch uses one thread.
+"""
+
+import ctypes
 import functools
-import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-# Waking a thread takes about as long as the work on this many ids.
-_IDS_FOR_A_THREAD = 12_000
+from monolith_torch.kernels import team
+
+# Waking a thread that has gone to sleep takes about as long as the work on this many ids.
+_IDS_FOR_A_THREAD = 4000
 
 
 def spread(kernel: Callable[..., None], offsets: np.ndarray, *arguments: Any) -> None:
-    """Call `kernel(first, last, *arguments)` on ranges of tables that have about as many ids each."""
-    tables = len(offsets) - 1
-    threads = min(tables, int(offsets[-1]) // _IDS_FOR_A_THREAD)
-    if threads < 2 or (threads := min(threads, _allowed())) < 2:
-        kernel(0, tables, *arguments)
-        return
-    middles = (offsets[:-1] + offsets[1:]) / 2
-    cuts = [0, *middles.searchsorted(np.arange(1, threads) * (offsets[-1] / threads)).tolist(), tables]
-    others = [_pool().submit(kernel, first, last, *arguments) for first, last in pairwise(cuts[1:])]
-    try:
-        kernel(0, cuts[1], *arguments)
-    finally:
-        wait(others)
-    for other in others:
-        other.result()
-
-
-def _allowed() -> int:
-    """`torch.set_num_threads` governs the tables too. A process without torch uses all cores."""
-    torch = sys.modules.get("torch")
-    return torch.get_num_threads() if torch else os.cpu_count() or 1
+    """Call a `team_kernel` on all tables. Table `t` has `offsets[t + 1] - offsets[t]` ids."""
+    workers, torch = min(len(offsets) - 1, int(offsets[-1]) // _IDS_FOR_A_THREAD), sys.modules.get("torch")
+    if workers > 1 and torch and (size := torch.get_num_threads()) > 1 and (functions := _openmp()):
+        kernel((size, min(workers, size), *functions), offsets, *arguments)
+    else:
+        kernel(team.ALONE, offsets, *arguments)
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="tables")
-
-
-os.register_at_fork(after_in_child=_pool.cache_clear)
+def _openmp() -> list[int | None]:
+    """The addresses of `team.FUNCTIONS` in what torch links to, or none if it was built without them."""
+    library = ctypes.CDLL(sys.modules["torch._C"].__file__)
+    if not all(hasattr(library, name) for name in team.FUNCTIONS):
+        return []
+    return [ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in team.FUNCTIONS]

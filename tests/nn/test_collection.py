@@ -160,3 +160,17 @@ def test_bags_large_enough_for_pooled_buffers():
     vectors = tables({"a": mt.Bags(ids, torch.arange(20_001) * 2), "b": ids})
     assert_close(vectors["a"], tables.init_rows("a", ids).view(-1, 2, 2).sum(dim=1))
     assert torch.equal(vectors["b"], tables.init_rows("b", ids))
+
+
+def test_printing_shows_each_table_as_it_was_asked_for():
+    configs = [
+        mt.TableConfig("a", segments=SEGMENTS, expire_after="30d"),
+        mt.TableConfig("b", 2, expire_after=90),
+    ]
+    assert repr(mt.DynamicEmbeddingCollection(configs)).splitlines() == [
+        "DynamicEmbeddingCollection(",
+        "  a: dim=1+18, rows=0, 4.10kB, expire_after='30d'",
+        "  b: dim=2, rows=0, 4.10kB, expire_after='90s'",
+        ")",
+    ]
+    assert repr(mt.DynamicEmbedding(2, max_rows=5)) == "DynamicEmbedding(dim=2, rows=0, 4.10kB, max_rows=5)"

@@ -1,6 +1,7 @@
 """Dynamic modules beside PyTorch's own, with the same weights."""
 
 import torch
+from torch import nn
 
 import monolith_torch as mt
 
@@ -41,3 +42,17 @@ def assert_same_rows(dynamic, twin):
 
 def assert_same_state(module, expected):
     torch.testing.assert_close(module.state_dict(), expected, rtol=0, atol=0)
+
+
+class Model(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = table, nn.Linear(4, 2)
+
+    def forward(self, numbers):
+        return self.head(self.table(numbers if isinstance(self.table, nn.Embedding) else RAW[numbers]))
+
+
+def dynamic_model(**options):
+    return Model(mt.DynamicEmbedding(4, init_scale=0.3, **options))

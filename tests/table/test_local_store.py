@@ -136,7 +136,13 @@ def test_resharding_routes_every_row_anew(tmp_path, caplog, before, after):
         assert shard.shard.owns(shard.ids("t")).all()
     assert contents(*new) == contents(*old)
     assert sum(shard.stats(["t"])["t"]["admitted"] for shard in new) == 320
-    assert ("admission counts restart" in caplog.text) == (before != after)
+    assert caplog.text.count("admission counts restart") == (before != after)
+
+
+def test_resharding_an_untrained_table_says_nothing(caplog):
+    for shard in shards_of(make_store(min_count=2), 2):
+        shard.load(make_store(min_count=2).export("t"))
+    assert not caplog.text
 
 
 def test_each_shard_gets_its_part_of_the_cap():

@@ -96,12 +96,22 @@ class Ours(Contestant):
     def __init__(self, workload: Workload, threads: int = 1, filled: bool = True) -> None:
         super().__init__(workload)
         self.threads = threads
+        torch.set_num_threads(threads)
         self.tables = mt.DynamicEmbeddingCollection([mt.TableConfig(n, workload.dim) for n in workload.names])
         self.optimizer = mt.optim.Adagrad(mt.sparse_parameters(self.tables), **ADAGRAD)
         if filled:
-            ids, weights = raw_ids(np.arange(workload.table_rows)), workload.first_weights()
-            for name in workload.names:
-                self.tables[name].assign(ids, weights)
+            self._fill()
+
+    def _fill(self) -> None:
+        ids, weights = raw_ids(np.arange(self.workload.table_rows)), self.workload.first_weights()
+        for name in self.workload.names:
+            self.tables[name].assign(ids, weights)
+        # A step of zeros changes nothing, and leaves the optimizer's state in memory, as the peers' is.
+        for some in ids.split(self.workload.batch):
+            vectors = self.tables(dict.fromkeys(self.workload.names, some)).stack()
+            vectors.backward(torch.zeros_like(vectors))
+            self.optimizer.step()
+            self.optimizer.zero_grad()
 
     def input(self, numbers: np.ndarray) -> Any:
         offsets = torch.arange(self.workload.batch + 1) * self.workload.bag
