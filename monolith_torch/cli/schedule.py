@@ -106,7 +106,8 @@ def _plan_passes(
     first = next((each for each in passes if isinstance(each, BatchPass)), None)
     if first is None and data.negative_rate != 1:
         raise InputError("data.negative_rate samples files, and there are none: give negative_rate to join")
-    features, opened = data.declared_features(), []
+    features = data.declared_features()
+    opened: list[tuple[Any, Dataset]] = []  # the first pass's data, until that pass takes it
 
     def load(place: Any) -> "Dataset":
         if opened and (earlier := opened.pop())[0] == place:

@@ -29,7 +29,8 @@ from monolith_torch.files import locate
 
 def read_history(dump: PinnedDump, features: Features) -> Dataset:
     """The files of `dump`, which must have some. A column has to be in one of them, not in all."""
-    loader, names = Loader(features), {}
+    loader = Loader(features)
+    names: dict[str, None] = {}
     files = [File(*locate(url), url) for url in dump.files]
     # Opening a remote file is mostly waiting.
     with ThreadPoolExecutor(16) as pool:

@@ -132,8 +132,8 @@ class Passes:
         streams = [each for each in passes if isinstance(each, OnlinePass)]
         topics = {each.topic for each in streams}
         # A mistyped broker or topic is found now, and not after hours of history.
-        for each in streams:
-            self.connect(each)
+        for online in streams:
+            self.connect(online)
         for number, each in enumerate(passes):
             name, is_last = (
                 each.topic if isinstance(each, OnlinePass) else each.path,
