@@ -58,6 +58,10 @@ def peak_megabytes(work: Callable[[], Any]) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
+def create_topic(address: str) -> str:
+    return create_topics(address, f"benchmark-{uuid.uuid4().hex}", partitions=4)[0]
+
+
 def consume(urls: list[str], count: int) -> Iterator[Any]:
     topics = [Topic.parse(url) for url in urls]
     with KafkaConsumer(
@@ -139,14 +143,15 @@ def online(data: mt.data.Dataset, new_topic: NewTopic, folder: Path) -> Iterator
     join(**logs, output=url)
     dump(input=url, output=folder / "dump", drain=True)
     dumped = mt.data.files(folder / "dump", features=data.features)
-    _, bare = apart(timed, partial(consume_all, url, len(data)))
-    batch, ours = (len(data) / apart(training, dumped, source) for source in (None, url))
-    yield (
-        f"Online training, {len(data):,} examples",
-        f"{ours:,.0f}/s",
-        f"a bare consumer: {len(data) / bare:,.0f}/s; a batch pass: {batch:,.0f}/s",
-        f"{ours / min(len(data) / bare, batch):.2f}",
-    )
+    for _ in range(3):
+        _, bare = apart(timed, partial(consume_all, url, len(data)))
+        batch, ours = (len(data) / apart(training, dumped, source) for source in (None, url))
+        yield (
+            f"Online training, {len(data):,} examples",
+            f"{ours:,.0f}/s",
+            f"a bare consumer: {len(data) / bare:,.0f}/s; a batch pass: {batch:,.0f}/s",
+            f"{ours / min(len(data) / bare, batch):.2f}",
+        )
 
 
 def latency(new_topic: NewTopic, clicks: int = 60) -> Iterator[Row]:
@@ -185,22 +190,20 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=300_000)
     parser.add_argument("--broker", help="host:port (default: start one)")
     arguments = parser.parse_args()
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        address = arguments.broker or stack.enter_context(Broker(folder / "kafka")).address
-
-        def new_topic() -> str:
-            return create_topics(address, f"benchmark-{uuid.uuid4().hex}", partitions=4)[0]
-
-        data = mt.data.synthetic(arguments.requests)
-        parts = {
-            "join": joining(data, new_topic),
-            "online": online(data, new_topic, folder),
-            "latency": latency(new_topic),
-            "memory": memory(arguments.waiting, folder),
-        }
-        print("| Work | Ours | Peer | Ratio |\n|---|---|---|---|")
-        for name in arguments.parts:
+    data = mt.data.synthetic(arguments.requests)
+    print("| Work | Ours | Peer | Ratio |\n|---|---|---|---|")
+    for name in arguments.parts:
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            # A broker for each part: noida-db stalls while it saves, the longer the more it holds.
+            address = arguments.broker or stack.enter_context(Broker(folder / "kafka")).address
+            new_topic = partial(create_topic, address)
+            parts = {
+                "join": joining(data, new_topic),
+                "online": online(data, new_topic, folder),
+                "latency": latency(new_topic),
+                "memory": memory(arguments.waiting, folder),
+            }
             for row in parts[name]:
                 print("|", " | ".join(row), "|", flush=True)
 
