@@ -87,7 +87,7 @@ class Session:
         }
         self.usage.sample(now, loop.processes(), folders)
         line = f"{clock(now):>5}  {sum(len(each.clicks) for each in recent):>11,}"
-        if recent:
+        if len({clicked for each in recent for clicked in each.clicks.tolist()}) == 2:  # or there is no AUC
             clicks, served, frozen = (np.concatenate(part) for part in zip(*recent, strict=True))
             self._aucs.append((_auc(clicks, served), _auc(clicks, frozen)))
             line += "  {:>7.1%}  {:>10.4f}  {:>10.4f}".format(clicks.mean(), *self._aucs[-1])
