@@ -46,8 +46,8 @@ class EventClock:
         before, self.now = self.now, now
         if before == NO_TIME and self.lifetimes and now < _YEAR_1980:
             logger.warning(
-                "expire_after takes the timestamp %s as unix seconds, before 1980. If it is a spreadsheet's day "
-                "number or a date such as 20240131, write it as 2024-01-31.",
+                "expire_after takes the timestamp %s as unix seconds, before 1980. If it is a spreadsheet's "
+                "day number or a date such as 20240131, write it as 2024-01-31.",
                 now,
             )
         set_clock(self._modules, now)

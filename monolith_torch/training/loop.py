@@ -127,6 +127,7 @@ class Loop:
 
     def _agree(self, delivery: Delivery, lag: int, is_over: bool) -> Round:
         batch = delivery.batch
+        step = self.state.ledger.step + (batch is not None)
         own = Round(
             0 if batch is None else len(batch),
             lag,
@@ -134,7 +135,7 @@ class Loop:
             not delivery.is_end,
             self.stop.is_set(),
             is_over,
-            *(self.keeper.due(self.state.ledger.step + (batch is not None)) if self.keeper else (False, False)),
+            *(self.keeper.due(step) if self.keeper else (False, False)),
         )
         examples, lags, *others = zip(*self.state.team.gather_numbers(own), strict=True)
         return Round(sum(examples), sum(lags), *map(max, others))
