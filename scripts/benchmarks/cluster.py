@@ -28,7 +28,7 @@ SIZING_DIM = 32
 
 def speed(folder: Path, scale: float) -> None:
     """One model in this process and one on a server train on the same slices, in turn."""
-    write_criteo_file(path := folder / "train.txt", int(900_000 * scale))
+    write_criteo_file(path := folder / "train.txt", int(480_000 * scale))
     slices = mt.data.criteo(path).slices(1 + ROUNDS)
     print("| Batch, hidden layers | Transport | In process | On a server | Ratio (least to most) |")
     for batch_size, hidden in NETWORKS.items():
