@@ -9,6 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from monolith_torch.errors import CorruptFileError, InputError
+from monolith_torch.features.cells import Cells
+from monolith_torch.features.ids import read_ids
+from monolith_torch.features.tabulation import tabulate
 from monolith_torch.kernels import sorted_index
 
 INDEX_FILE = "_index.npy"
@@ -57,7 +60,7 @@ class FeatureIndex:
     """Finds the one-hot numbers of ids.
 
     >>> index = FeatureIndex(np.sort(feature_keys("user", [7, 8])))
-    >>> sorted(index.positions("user", [7, 8, 9]).tolist())
+    >>> sorted(index.positions("user", [7, "8", "08"]).tolist())
     [-1, 0, 1]
     """
 
@@ -94,8 +97,13 @@ class FeatureIndex:
         return positions
 
     def positions(self, feature: str, ids: ArrayLike) -> np.ndarray:
-        """The one-hot number of each id of a feature, or -1 for one that was dropped or never seen."""
-        return self.find(feature_keys(feature, ids))
+        """The one-hot number of each id, integer or text, or -1 for one that is dropped, unseen or missing."""
+        cells = Cells(tabulate({feature: ids}, [feature], {feature}, {}))
+        present = read_ids(cells, feature)
+        cells.raise_first()
+        positions = np.full(len(cells.raw), -1, np.int64)
+        positions[present.lengths > 0] = self.find(feature_keys(feature, present.ids))
+        return positions
 
 
 class HotCache:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from monolith_torch.data import Dataset
 from monolith_torch.data.outputs import whole_file
 from monolith_torch.data.user_data import ENCODED_FEATURES
-from monolith_torch.encoding.index import FeatureIndex, HotCache
+from monolith_torch.encoding.index import FeatureIndex, HotCache, feature_keys
 from monolith_torch.features import Bag, Features
 from monolith_torch.features.ragged import Ragged, offsets_of
 
@@ -49,7 +49,8 @@ def _one_hot(part: Dataset, index: FeatureIndex, caches: Mapping[str, HotCache])
     for examples in map(part.encode, part.windows()):
         for place, name in enumerate(part.features.id_names):
             ids = Ragged.from_arrow(examples[name])
-            positions = caches[name].positions(ids.ids) if name in caches else index.positions(name, ids.ids)
+            cache = caches.get(name)
+            positions = cache.positions(ids.ids) if cache else index.find(feature_keys(name, ids.ids))
             kept = positions >= 0
             numbers = (
                 Ragged(positions, ids.offsets)

@@ -59,8 +59,9 @@ def join(
 
     with ExitStack() as stack:
         # By default the cycle collector spends a fifth of the job's time walking the requests that wait.
+        # A far higher threshold would let the Kafka client's cyclic garbage pile up for hours.
         stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(500_000)
+        gc.set_threshold(10_000)
         disk = stack.enter_context(closing(Disk(state_dir)))
         if not is_topic(feature_log):
             sink = stack.enter_context(open_sink(dead_letter, kafka, append=False)) if dead_letter else None

@@ -26,7 +26,7 @@ import pyarrow.parquet as pq
 from monolith_torch import data
 from monolith_torch.data.sampling import scramble
 from monolith_torch.encoding import FeatureIndex, encode
-from monolith_torch.encoding.index import INDEX_FILE, MOST_CACHED_VALUES, HotCache
+from monolith_torch.encoding.index import INDEX_FILE, MOST_CACHED_VALUES, HotCache, feature_keys
 from monolith_torch.encoding.job import output_parts
 from monolith_torch.encoding.samples import SampleWriter
 from monolith_torch.encoding.spark import ON_LOOPBACK, spark_engine
@@ -127,7 +127,7 @@ def short_cut(index: FeatureIndex, values: int, asked: np.ndarray) -> Row:
         len(asked),
         lambda: HotCache(index, "a", values).positions(asked),
         "without",
-        lambda: index.positions("a", asked),
+        lambda: index.find(feature_keys("a", asked)),
     )
 
 

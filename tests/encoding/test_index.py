@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from monolith_torch.encoding import FeatureIndex
 from monolith_torch.encoding.index import HotCache, feature_keys, write_index
-from monolith_torch.errors import CorruptFileError
+from monolith_torch.errors import CorruptFileError, InputError
 
 keys = st.sets(st.integers(0, 2**64 - 1) | st.integers(2**63, 2**63 + 300), max_size=300)
 
@@ -35,6 +35,13 @@ def test_a_written_index_is_mapped_and_small(tmp_path):
     (tmp_path / "cut.npy").write_bytes((tmp_path / "index.npy").read_bytes()[:-8])
     with pytest.raises(CorruptFileError, match=r"cut\.npy"):
         FeatureIndex.open(tmp_path / "cut.npy")
+
+
+def test_ids_are_read_as_everywhere_else():
+    index = FeatureIndex(feature_keys("user", [196]))
+    assert index.positions("user", [196, "196", "196.0", "0196", None, "é"]).tolist() == [0, 0, 0, -1, -1, -1]
+    with pytest.raises(InputError, match="float"):
+        index.positions("user", [196.5])
 
 
 def test_the_stored_keys_never_change():

@@ -1,0 +1,63 @@
+"""`python -m tests.saved.make NAME` stores a small run on synthetic data, for every later version to open.
+
+Add one whenever a format changes, and never remake an old one.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+
+import monolith_torch as mt
+from monolith_torch.encoding import encode
+from monolith_torch.features import Bag, Cross, QuantileBuckets, Statistic
+
+FEATURES = mt.Features(
+    ids=[
+        "user_id",
+        "name",
+        Bag("tags"),
+        QuantileBuckets("band", "price", count=4),
+        Cross("x", ["band", "tags"]),
+    ],
+    numbers=["price"],
+    labels=["click"],
+    timestamp="timestamp",
+)
+
+
+def make(folder: Path) -> None:
+    rows = mt.data.synthetic(300, world=mt.data.World(users=30, items=20, new_items_a_day=1)).to_frame()
+    rows["name"] = "ítem " + rows.item_id.astype(str)
+    rows["tags"] = (rows.item_id % 3).astype(str) + "|all"
+    folder.mkdir()
+    rows.to_csv(folder / "rows.csv", index=False)
+    encode(mt.data.frame(rows, features=FEATURES), folder / "encoded")
+
+    data = mt.data.frame(rows, features=FEATURES.plus(statistics=[Statistic("rate", key="name")]))
+    torch.manual_seed(0)
+    table = {"min_count": 2, "sketch_bytes": 256, "expire_after": "5d", "max_rows": 20}
+    model = mt.models.DeepFM(data.features, dim=2, hidden=[4], table=table)
+    trainer = mt.Trainer(model, batch_size=20, run_dir=folder / "run", sync_every=1000, progress=False)
+    for part in data.slices(2):
+        trainer.fit(part)
+    shutil.rmtree(folder / "run/tensorboard")
+    predictions = mt.load(folder / "run").predict(rows).tolist()
+    further = trained_further(shutil.copytree(folder / "run", folder / "copy"), rows)
+    expected = {"predictions": predictions, "after_more": mt.load(further).predict(rows).tolist()}
+    shutil.rmtree(further)
+    (folder / "expected.json").write_text(json.dumps(expected))
+
+
+def trained_further(run: Path, rows) -> Path:
+    """Resuming needs the optimizers' state, the sketches and the clock, which predicting does not."""
+    saved = mt.load(run).model
+    more = mt.data.frame(rows.tail(100), features=saved.features)
+    mt.Trainer(saved, batch_size=20, run_dir=run, resume=True, progress=False).fit(more)
+    return run
+
+
+if __name__ == "__main__":
+    make(Path(__file__).with_name(sys.argv[1]))

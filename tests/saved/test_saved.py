@@ -1,0 +1,41 @@
+"""What each release stored still opens, whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import monolith_torch as mt
+from monolith_torch.encoding import FeatureIndex
+from tests.saved.make import trained_further
+
+pytestmark = pytest.mark.parametrize("folder", [Path(__file__).with_name("format_1")], ids=lambda f: f.name)
+
+
+def expected(folder, name):
+    return pytest.approx(json.loads((folder / "expected.json").read_text())[name], abs=1e-4)
+
+
+def test_the_snapshots_predict(folder):
+    predictions = mt.load(folder / "run").predict(pd.read_csv(folder / "rows.csv"))
+    assert predictions == expected(folder, "predictions")
+
+
+def test_the_deltas_predict(folder, tmp_path):
+    shutil.copytree(folder / "run/sync", tmp_path / "sync")
+    with mt.load(tmp_path, follow=True) as follower:
+        assert follower.predict(pd.read_csv(folder / "rows.csv")) == expected(folder, "predictions")
+
+
+def test_the_run_resumes(folder, tmp_path):
+    rows = pd.read_csv(folder / "rows.csv")
+    run = trained_further(shutil.copytree(folder / "run", tmp_path / "run"), rows)
+    assert mt.load(run).predict(rows) == expected(folder, "after_more")
+
+
+def test_the_encoded_rows_and_their_index_agree(folder):
+    names = pd.read_csv(folder / "rows.csv").name.tolist()
+    positions = FeatureIndex.open(folder / "encoded").positions("name", names)
+    assert mt.data.files(folder / "encoded").to_frame().name.explode().tolist() == positions.tolist()
