@@ -11,9 +11,13 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def real_data():
-    """The folder with MovieLens and Criteo files, which may not be redistributed."""
-    folder = Path(os.environ.get("MONOLITH_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
-    if not folder.is_dir():
-        pytest.skip(f"no real data at {folder}: set MONOLITH_TEST_DATA")
-    return folder
+def data_folder():
+    """Where the MovieLens and Criteo files are, if anywhere: they may not be redistributed."""
+    return Path(os.environ.get("MONOLITH_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+@pytest.fixture(scope="session")
+def real_data(data_folder):
+    if not data_folder.is_dir():
+        pytest.skip(f"no real data at {data_folder}: set MONOLITH_TEST_DATA")
+    return data_folder

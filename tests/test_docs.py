@@ -8,11 +8,10 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
 
 from monolith_torch.cli.main import COMMANDS
+from tests.stand_ins import write_stand_ins
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,20 +23,9 @@ def program_of(page):
     return "".join(code if language == "python" else shell.format(code) for language, code in blocks)
 
 
-def write_log(folder):
-    random = np.random.default_rng(0)
-    columns = {name: random.integers(50, size=500) for name in ("user", "item", "movie", "price")}
-    log = pd.DataFrame({**columns, "ts": 1_700_000_000 + np.arange(500), "click": columns["user"] % 2})
-    log.to_csv(folder / "log.csv", index=False)
-    log.drop(columns="click").to_csv(folder / "new.csv", index=False)
-    pd.DataFrame({"movieId": range(50), "genres": "Comedy|Drama"}).to_csv(folder / "movies.csv", index=False)
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if program_of(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, real_data, tmp_path):
-    (tmp_path / "ml-1m.zip").symlink_to(real_data / "ml-1m.zip")
-    (tmp_path / "train.txt").symlink_to(real_data / "criteo/train-10k.txt")
-    write_log(tmp_path)
+def test_the_examples_run(page, tmp_path):
+    write_stand_ins(tmp_path)
     (tmp_path / "page.py").write_text(program_of(page))
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "MPLBACKEND": "agg"}

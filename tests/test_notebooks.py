@@ -7,6 +7,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.stand_ins import write_stand_ins
+
 FOLDER = Path(__file__).parents[1] / "notebooks"
 
 # Run as a last cell: what each notebook's text tells its reader to expect.
@@ -45,11 +47,15 @@ def test_it_is_stored_without_outputs(notebook):
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
 
 
-def test_it_runs_and_shows_what_it_says(name, notebook, real_data, tmp_path, monkeypatch):
+def test_it_runs_and_shows_what_it_says(name, notebook, data_folder, tmp_path, monkeypatch):
+    """Without the real data it runs on stand-ins, of which the text claims nothing."""
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
-    shutil.copy(real_data / "ml-1m.zip", tmp_path)
-    shutil.copy(real_data / "criteo" / "train-10k.txt", tmp_path / "train.txt")
-    notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[name]))
+    write_stand_ins(tmp_path)
+    if data_folder.is_dir():
+        shutil.copyfile(data_folder / "ml-1m.zip", tmp_path / "ml-1m.zip")
+        shutil.copyfile(data_folder / "criteo" / "train-10k.txt", tmp_path / "train.txt")
+    if data_folder.is_dir() or name == "custom_model":
+        notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[name]))
     client = NotebookClient(notebook, startup_timeout=300, resources={"metadata": {"path": tmp_path}})
     client.execute()
     assert any(

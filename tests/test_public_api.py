@@ -16,8 +16,10 @@ from monolith_torch.cli.main import COMMANDS
 PINNED = Path(__file__).with_name("public_api.txt")
 MANUAL = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
 MODULES = ["data", "encoding", "features", "models", "nn", "nn.torchrec", "optim", "ps", "streaming"]
-# Users get these from calls, and do not import them.
-RESULTS = {
+# Users get these from calls, or import them as the manual shows.
+OTHERS = {
+    "data.kafka": "KafkaSource",
+    "data.kafka_dump": "pin_dump",
     "nn.collection": "Embeddings",
     "nn.table_view": "TableView",
     "serving.live_predictor": "LivePredictor",
@@ -60,7 +62,7 @@ def surface():
                 path = f"{module.__name__}.{name}".replace("monolith_torch", "mt")
                 first = first_names.setdefault(value, path)
                 yield from describe(path, value) if first == path else [f"{path} is {first}"]
-    for module, name in RESULTS.items():
+    for module, name in OTHERS.items():
         yield from describe(name, getattr(import_module(f"monolith_torch.{module}"), name))
     for command in COMMANDS:
         yield from keys(f"{command} ", import_module(f"monolith_torch.cli.{command}").Config())

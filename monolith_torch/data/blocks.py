@@ -4,6 +4,7 @@ import hashlib
 import os
 import tempfile
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ def select(table: pa.Table, columns: Sequence[str]) -> pa.Table:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Block(ABC):
     """Consecutive rows of `origin`, which numbers them `row_numbers` from 0."""
 
     origin: str
@@ -57,9 +58,9 @@ class Block:
     def __len__(self) -> int:
         return len(self.row_numbers)
 
+    @abstractmethod
     def read(self, columns: Sequence[str]) -> pa.Table:
         """Those of `columns` that the block has."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)

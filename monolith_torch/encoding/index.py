@@ -97,7 +97,7 @@ class FeatureIndex:
         return positions
 
     def positions(self, feature: str, ids: ArrayLike) -> np.ndarray:
-        """The one-hot number of each id, integer or text, or -1 for one that is dropped, unseen or missing."""
+        """The one-hot number of each id, integer or text. It is -1 where dropped, unseen or missing."""
         cells = Cells(tabulate({feature: ids}, [feature], {feature}, {}))
         present = read_ids(cells, feature)
         cells.raise_first()

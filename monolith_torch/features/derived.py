@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -25,8 +26,8 @@ class DerivedSpec(IdSpec):
     """Each name in `inputs` is an earlier id feature or, failing that, a column of single ids."""
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        raise NotImplementedError
+    @abstractmethod
+    def inputs(self) -> tuple[str, ...]: ...
 
     def _read_inputs(self, cells: Cells) -> list[Ragged]:
         return [cells.ids.get(name) or read_ids(cells, name) for name in self.inputs]

@@ -1,17 +1,16 @@
-import json
 from importlib.resources import files
 
 import numpy as np
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.cli.main import main
 from scripts.experiments.collisions import collisions
 from scripts.experiments.config import configure
 from scripts.experiments.online import failure, sync
 from scripts.experiments.results import Results
 from scripts.experiments.runner import run
 from scripts.experiments.trial import Outcome, Trial
+from tests.cli.commands import train
 
 SMALL = ["data=synthetic", "data.rows=6000"]
 EXPERIMENTS = sorted(file.name[:-5] for file in (files("monolith_torch.configs") / "experiment").iterdir())
@@ -36,8 +35,7 @@ def test_every_override_of_an_experiment_is_a_key(name):
 
 def test_a_trial_is_what_train_does(tmp_path):
     results = run(["experiment=models", *SMALL, "seeds=[1]", f"run_dir={tmp_path}/models (1)"])
-    main(["train", *SMALL, "model=dcn", "seed=1", f"run_dir={tmp_path}/train"])
-    metrics = json.loads((tmp_path / "train" / "metrics.json").read_text())
+    metrics = train(tmp_path / "train", *SMALL, "model=dcn", "seed=1")
     assert results.trials.loc[("DCNv2", "", 1), "auc"] == pytest.approx(metrics["test"]["auc"], abs=1e-6)
     assert results.trials["auc"].nunique() == 6
     assert {file.name for file in (tmp_path / "models (1)").iterdir()} == {
