@@ -165,7 +165,8 @@ def kernel_for(rule: int) -> Callable[..., None]:
         all_settings: np.ndarray,
     ) -> None:
         """Update one segment, which begins at `column`, of the given rows."""
-        settings, dim = Settings(*to_fixed_tuple(all_settings, _SETTINGS)), gradients.shape[1]
+        settings = Settings(*to_fixed_tuple(all_settings, _SETTINGS))  # type: ignore[call-arg]
+        dim = gradients.shape[1]
         for number in range(first, last):
             table, start, stop = table_in_turn(tables, number), offsets[number], offsets[number + 1]
             all_weights, all_state = weights_of(table), state_of(table)

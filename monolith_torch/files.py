@@ -10,6 +10,8 @@ from monolith_torch.extras import needs_extra
 Location = str | os.PathLike[str]
 
 _EXTRAS = {"hdfs": "hdfs", "webhdfs": "hdfs", "s3": "s3"}
+# A forked child empties fsspec's cache, and freeing a native HDFS client there waits for ever on its threads.
+_never_freed: set[fsspec.AbstractFileSystem] = set()
 
 
 def locate(url: Location) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -28,6 +30,8 @@ def locate(url: Location) -> tuple[fsspec.AbstractFileSystem, str]:
                 from hdfs_native.fsspec import HdfsFileSystem
 
                 fsspec.register_implementation("hdfs", HdfsFileSystem, clobber=True)
-            return fsspec.core.url_to_fs(url)
+            filesystem, path = fsspec.core.url_to_fs(url)
+            _never_freed.add(filesystem)
+            return filesystem, path
     except ValueError as error:
         raise InputError(f"{url}: {error}") from error

@@ -23,7 +23,8 @@ _OPEN = re.compile(r"(kafka|model|optimizer\.\w+|table\.per_feature)\.|optimizer
 def for_hydra(arguments: Sequence[str], settings: Mapping[str, str]) -> list[str]:
     """`settings`, then the user's overrides, then the flags, which Hydra does not accept among overrides."""
     is_sweep = bool({"-m", "--multirun"} & set(arguments))
-    overrides, flags = [f"{key}={text if '/' in key else _quote(text)}" for key, text in settings.items()], []
+    overrides = [f"{key}={text if '/' in key else _quote(text)}" for key, text in settings.items()]
+    flags: list[str] = []
     for earlier, argument in zip(["", *arguments], arguments, strict=False):
         found = (
             None

@@ -67,4 +67,4 @@ def _imported(target: str) -> Any:
     if not callable(found):
         raise InputError(f"model._target_={target} must be a class or a function")
     # A class's own signature may be that of its `__new__`.
-    return functools.partial(found.__init__, None) if isinstance(found, type) else found
+    return functools.partial(found.__init__, None) if inspect.isclass(found) else found

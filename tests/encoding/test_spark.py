@@ -44,6 +44,11 @@ def test_libsvm(tmp_path):
     assert check_both_engines(data.synthetic(70_000), tmp_path, format="libsvm").rows == 70_000
 
 
+def test_an_output_on_hdfs(hdfs):
+    report = encode(data.synthetic(70_000), f"{hdfs.url}/encoded", engine="spark")
+    assert len(data.files(f"{hdfs.url}/encoded")) == report.rows == 70_000
+
+
 def test_a_bad_row_in_a_task_is_still_one_line(tmp_path):
     pq.write_table(pa.table({"user": [1, 2], "y": [0, 7]}), tmp_path / "log.parquet")
     with pytest.raises(InputError, match=r"log\.parquet, row 2, column 'y': .* not 7$"):
