@@ -3,7 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # One thread for each test process: they already fill the cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist worksteal --numprocesses auto --maxprocesses 4
+# The tests start hundreds of processes, and none should compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-slow lint bench live services services-stop
 
@@ -19,7 +21,8 @@ test: .venv/dev ## The tests that need only Python
 test-slow: .venv/java ## HDFS, Spark, Flink, the long fault runs, and the kernels with bounds checks
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/checked-kernels $(PYTEST) -m "not slow" \
 		tests/kernels tests/table tests/optim tests/features
-	$(PYTEST) -m slow
+	@# These often wait on a service, so a third process has room even on two cores.
+	$(PYTEST) -m slow --numprocesses 3
 
 lint: .venv/dev ## ruff, mypy and the import layers
 	$(BIN)/ruff check

@@ -23,41 +23,43 @@ def record(cls: _Class) -> _Class:
 def encode(value: Any) -> list[np.ndarray]:
     """Parts, as arrays of bytes: first the JSON, then each array that it refers to. Arrays are not copied."""
     arrays: list[np.ndarray] = []
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            arrays.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
-            return {"array": len(arrays), "dtype": value.dtype.str, "shape": value.shape}
-        if dataclasses.is_dataclass(value):
-            fields = {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-            return {"record": type(value).__name__, "fields": fields}
-        if isinstance(value, Mapping):
-            return {"mapping": {key: plain(item) for key, item in value.items()}}
-        if isinstance(value, list | tuple):
-            return [item if isinstance(item, str) else plain(item) for item in value]
-        return value.item() if isinstance(value, np.generic) else value
-
-    header = bytearray(json.dumps(plain(value)).encode())
+    header = bytearray(json.dumps(_plain(value, arrays)).encode())
     return [np.frombuffer(header, np.uint8), *arrays]
 
 
 def decode(parts: Sequence[np.ndarray]) -> Any:
     """The value that `encode` was given, with tuples for its lists."""
+    return _rich(json.loads(parts[0].tobytes()), parts)
 
-    def rich(value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(item if isinstance(item, str) else rich(item) for item in value)
-        if not isinstance(value, dict):
-            return value
-        if "array" in value:
-            # Numba compiles a kernel anew for an array that is read-only or not aligned.
-            array = parts[value["array"]].view(value["dtype"]).reshape(value["shape"])
-            return np.require(array, requirements=["A", "W"])
-        if "record" in value:
-            return _RECORDS[value["record"]](**{name: rich(item) for name, item in value["fields"].items()})
-        return {key: rich(item) for key, item in value["mapping"].items()}
 
-    return rich(json.loads(parts[0].tobytes()))
+# Not closures: one that calls itself is a cycle, which would hold the arrays until the collector runs.
+def _plain(value: Any, arrays: list[np.ndarray]) -> Any:
+    if isinstance(value, np.ndarray):
+        arrays.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+        return {"array": len(arrays), "dtype": value.dtype.str, "shape": value.shape}
+    if dataclasses.is_dataclass(value):
+        fields = {f.name: _plain(getattr(value, f.name), arrays) for f in dataclasses.fields(value)}
+        return {"record": type(value).__name__, "fields": fields}
+    if isinstance(value, Mapping):
+        return {"mapping": {key: _plain(item, arrays) for key, item in value.items()}}
+    if isinstance(value, list | tuple):
+        return [item if isinstance(item, str) else _plain(item, arrays) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _rich(value: Any, parts: Sequence[np.ndarray]) -> Any:
+    if isinstance(value, list):
+        return tuple(item if isinstance(item, str) else _rich(item, parts) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if "array" in value:
+        # Numba compiles a kernel anew for an array that is read-only or not aligned.
+        array = parts[value["array"]].view(value["dtype"]).reshape(value["shape"])
+        return np.require(array, requirements=["A", "W"])
+    if "record" in value:
+        fields = {name: _rich(item, parts) for name, item in value["fields"].items()}
+        return _RECORDS[value["record"]](**fields)
+    return {key: _rich(item, parts) for key, item in value["mapping"].items()}
 
 
 def to_arrow(value: Any) -> pa.RecordBatch:

@@ -63,7 +63,7 @@ def install_flink() -> None:
     if not is_installed(FLINK):
         with _installing(FLINK):
             # An environment of its own, because PyFlink pins an old pyarrow.
-            _run(*_new_environment(FLINK), "install", "apache-flink==2.3.0")
+            _run(*_new_environment(FLINK), "install", "--no-compile", "apache-flink==2.3.0")
     if not is_installed(FLINK_KAFKA):
         with _installing(FLINK_KAFKA), tempfile.TemporaryDirectory() as scratch:
             requirements = Path(scratch, "requirements.txt")

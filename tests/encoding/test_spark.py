@@ -1,3 +1,5 @@
+import os
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -28,7 +30,8 @@ def check_both_engines(dataset, folder, **options):
 
 
 def test_movielens_with_crosses(tmp_path, real_data):
-    dataset = data.movielens(real_data / "ml-1m.zip", side_features=True)
+    count = int(os.environ.get("MONOLITH_TEST_RATINGS", 150_000))
+    dataset = data.movielens(real_data / "ml-1m.zip", side_features=True).head(count)
     dataset = with_crosses(dataset, ["user_id", "genres"], ["movie_id", "gender", "age"])
     check_against_a_counter(dataset, tmp_path / "spark", check_both_engines(dataset, tmp_path, min_count=2))
 

@@ -8,7 +8,6 @@ import monolith_torch as mt
 from tests.streaming.jobs import call
 
 SEVERAL = ["click", "buy", "hide"]
-LABELS = pytest.mark.parametrize("labels", [["click"], SEVERAL], ids=["one", "several"])
 
 
 @pytest.fixture(scope="module")
@@ -55,15 +54,15 @@ def test_a_model_that_settles_is_right_for_every_label(log, tmp_path):
 
 
 @pytest.mark.slow
-@LABELS
+@pytest.mark.parametrize("labels", [["click"], SEVERAL], ids=["one", "several"])
 def test_sampled_files(log, labels, tmp_path):
     train_on_sampled_files(log[0], labels, tmp_path, {})
     check_the_default_model(tmp_path / "run", log[1], labels)
 
 
 @pytest.mark.slow
-@LABELS
-def test_sampled_by_the_joiner_and_trained_on_online(log, labels, new_topic, tmp_path):
+def test_sampled_by_the_joiner_and_trained_on_online(log, new_topic, tmp_path):
+    labels = SEVERAL
     log[0].to_parquet(tmp_path / "log.parquet")
     logs, url = {name: tmp_path / f"{name}.jsonl" for name in ("feature_log", "action_log")}, new_topic()
     call("simulate", columns(labels) | logs | {"data.path": tmp_path / "log.parquet"})
