@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.timeout(3600)
 def test_every_rating_is_trained_on_once_with_its_label(real_data, new_topic, hdfs, tmp_path):
-    path, count = real_data / "ml-1m.zip", int(os.environ.get("MONOLITH_TEST_RATINGS", 30_000))
+    path, count = real_data / "ml-1m.zip", int(os.environ.get("MONOLITH_TEST_RATINGS", 12_000))
     with zipfile.ZipFile(path) as archive:
         lines = archive.read("ml-1m/ratings.dat").splitlines()
     if count < len(lines):

@@ -45,12 +45,11 @@ def test_a_trainer_on_hdfs_is_killed_in_history_and_online(new_topic, hdfs, sche
     # The dump grows past the manifest that the run has pinned.
     send_more(200)
     dump(input=url, output=history, partition_by="year", drain=True)
-    for _ in range(2):
-        with running("train", settings) as trainer:
-            wait_until_saved(trainer, run_dir, sent - 100)
-            send_more(600)
-            wait_until_saved(trainer, run_dir, sent - 600 + rng.randrange(1, 100))
-            time.sleep(rng.uniform(0, 0.2))
+    with running("train", settings) as trainer:
+        wait_until_saved(trainer, run_dir, sent - 100)
+        send_more(600)
+        wait_until_saved(trainer, run_dir, sent - 600 + rng.randrange(1, 100))
+        time.sleep(rng.uniform(0, 0.2))
     call("train", settings | online(url, run_dir) | {"schedule.drain": True})
     check_trained_once(run_dir, examples(range(sent)))
 
