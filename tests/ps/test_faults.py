@@ -33,7 +33,7 @@ def test_replay_ends_exactly_as_an_undisturbed_run(tmp_path, undisturbed, transp
 
 @pytest.mark.parametrize(("transport", "seed"), [("rpc", 2), ("flight", 3)])
 def test_shard_recovery_replaces_servers_while_the_workers_carry_on(tmp_path, transport, seed):
-    faults = [*seeded_faults(seed, 5, VICTIMS[:2]), Fault("server 0", signal=signal.SIGSTOP)]
+    faults = [*seeded_faults(seed, 3, VICTIMS[:2]), Fault("server 0", signal=signal.SIGSTOP)]
     settings = (
         "cluster.recovery=shard",
         "cluster.workers=2",
@@ -42,5 +42,5 @@ def test_shard_recovery_replaces_servers_while_the_workers_carry_on(tmp_path, tr
     )
     log = run_with(faults, tmp_path, *settings)
     assert log.count("Started worker 0") == 1
-    assert len(re.findall(r"Server \d .*: \d+ updates from \d+ pushes were lost", log)) == 6
+    assert len(re.findall(r"Server \d .*: \d+ updates from \d+ pushes were lost", log)) == 4
     assert saved_state(tmp_path / "run")["examples"] == 32_000

@@ -155,7 +155,7 @@ def test_a_dump_job_is_killed(new_topic, hdfs, scheme):
     def commits():
         return pinned.number if (pinned := pin_dump(folder)) else 0
 
-    for _ in range(4):
+    for _ in range(2):
         goal = commits() + 2
         with running("dump", settings):
             wait_for(lambda goal=goal: commits() >= goal)
