@@ -6,6 +6,9 @@ from hypothesis import settings
 
 pytest_plugins = ["tests.services"]
 
+# The tests' JVMs live for a minute, which is too short to repay the optimising compiler.
+os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

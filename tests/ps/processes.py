@@ -1,16 +1,8 @@
 """Watching the processes that a test has started."""
 
-import time
 from contextlib import suppress
 
 import psutil
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
 
 
 def has_ended(process):

@@ -13,8 +13,9 @@ from monolith_torch.ps.recovery import RecoverableStore
 from monolith_torch.ps.transport import PeerLostError
 from monolith_torch.table.change import Shard
 from monolith_torch.table.config import TableConfig
-from tests.ps.processes import has_ended, wait_until
+from tests.ps.processes import has_ended
 from tests.table.stores import contents, held, make_store, train
+from tests.waiting import wait_until
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import pytest
 
 from monolith_torch.training.snapshots import require_snapshot
 from scripts.fault_drill import SETTINGS, Drill, Fault
-from tests.ps.processes import has_ended, listening_addresses, wait_until
+from tests.ps.processes import has_ended, listening_addresses
+from tests.waiting import wait_until
 
 EXAMPLES = 32_000
 CLUSTER = ("cluster=local", *SETTINGS)

@@ -1,7 +1,5 @@
 """Small training runs, and what a replica must have in common with them."""
 
-import time
-
 import numpy as np
 import torch
 
@@ -74,10 +72,3 @@ def damage(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
-
-
-def wait_until(holds, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not holds():
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.01)

@@ -9,7 +9,8 @@ import pytest
 import monolith_torch as mt
 from monolith_torch.serving.server import model_server
 from tests.serving.client import PREDICT, metrics_of, serving, step_of
-from tests.serving.runs import FEATURES, PROBE, clicks, new_model, new_trainer, predictions_of, wait_until
+from tests.serving.runs import FEATURES, PROBE, clicks, new_model, new_trainer, predictions_of
+from tests.waiting import wait_until
 
 ROW = {"user": 7, "item": 50, "tags": [1, 2], "price": 3.0}
 

@@ -10,7 +10,8 @@ import pytest
 import monolith_torch as mt
 from monolith_torch.cli import serve
 from tests.serving.client import PREDICT, command, connect, step_of
-from tests.serving.runs import PROBE, clicks, new_trainer, predictions_of, wait_until
+from tests.serving.runs import PROBE, clicks, new_trainer, predictions_of
+from tests.waiting import wait_until
 
 
 def test_a_shard_and_its_server_follow_a_run_on_loopback_until_they_are_stopped(tmp_path):
@@ -77,7 +78,7 @@ def test_no_request_fails_while_the_trainer_is_killed_and_resumed(tmp_path):
             with subprocess.Popen(training) as trainer:
                 try:
                     if life == 1:
-                        wait_until(lambda: step_of(client) is not None, 120)
+                        wait_until(lambda: step_of(client) is not None)
                         asker.start()
                     wait_until(
                         lambda life=life: step_of(client) > 50 * life and len(answers) > 50 * life, 120

@@ -10,7 +10,8 @@ from monolith_torch.serving import feature_log
 from monolith_torch.serving.query import Limits, Query
 from monolith_torch.streaming import join
 from tests.serving.client import PREDICT, metrics_of, serving
-from tests.serving.runs import FEATURES, clicks, new_trainer, wait_until
+from tests.serving.runs import FEATURES, clicks, new_trainer
+from tests.waiting import wait_until
 
 ROW = {"user": 2**64 - 1, "item": "0196", "tags": [1, 2], "price": 3.5}
 

@@ -3,8 +3,8 @@ import threading
 import numpy as np
 
 import monolith_torch as mt
-from tests.serving.runs import wait_until
 from tests.serving.telltale import IDS, Telltale, TelltaleRun
+from tests.waiting import wait_until
 
 
 def test_no_prediction_sees_part_of_a_delta(tmp_path):

@@ -8,7 +8,8 @@ from monolith_torch.data.kafka_dump import Manifests, pin_dump
 from monolith_torch.errors import InputError
 from monolith_torch.streaming import DumpCounts, dump
 from tests.streaming.cases import example, read_lines
-from tests.streaming.topics import committed, send, split, wait_for
+from tests.streaming.topics import committed, send, split
+from tests.waiting import wait_until
 
 DAY = 86_400
 
@@ -62,7 +63,7 @@ def test_a_second_job_on_the_folder_ends_the_first(new_topic, tmp_path):
     with ThreadPoolExecutor() as pool:
         first = pool.submit(dump, input=url, output=tmp_path, interval="1h", stop=stop)
         try:
-            wait_for(lambda: pin_dump(tmp_path))
+            wait_until(lambda: pin_dump(tmp_path))
             send(url, [example("a")])
             dump(input=url, output=tmp_path, drain=True)
         finally:

@@ -15,7 +15,8 @@ from monolith_torch.data.kafka_dump import pin_dump
 from scripts.services.broker import Broker, create_topics
 from tests.streaming.cases import action, example, request
 from tests.streaming.jobs import run, running
-from tests.streaming.topics import end_offset, read, send, wait_for
+from tests.streaming.topics import end_offset, read, send
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +54,7 @@ class Traffic:
         for isolation in "read_committed", "read_uncommitted":
             goal = end_offset(self.urls["output"]) + self.rng.randrange(10, 700)
             self.send()
-            wait_for(lambda goal=goal, level=isolation: end_offset(self.urls["output"], level) >= goal)
+            wait_until(lambda goal=goal, level=isolation: end_offset(self.urls["output"], level) >= goal)
 
     def drain_and_check(self):
         run("join", self.settings | {"drain": True})
@@ -68,7 +69,7 @@ def dumping(url, folder):
     """A dump job follows the topic through the block, and must then hold each of its records once."""
     with running("dump", {"input": url, "output": folder, "interval": 0.5}) as job:
         yield
-        wait_for(lambda: sum(pin_dump(folder).position.values()) == end_offset(url))
+        wait_until(lambda: sum(pin_dump(folder).position.values()) == end_offset(url))
         job.terminate()
         assert job.wait() == 0
     assert dumped_ids(folder) == sorted(record["request_id"] for record in read(url))
@@ -96,20 +97,20 @@ def test_joiners_come_and_go_and_one_comes_back_from_the_dead(new_topic, tmp_pat
         traffic.send_and_wait_for_some()
         with running("join", traffic.settings) as second:
             traffic.send_and_wait_for_some()
-            wait_for(lambda: has_logged("partitions [0, 1]", 1) and has_logged("partitions [2, 3]", 1))
+            wait_until(lambda: has_logged("partitions [0, 1]", 1) and has_logged("partitions [2, 3]", 1))
             traffic.send_and_wait_for_some()
             second.terminate()
             assert second.wait() == 0
-        wait_for(lambda: has_logged("partitions [0, 1, 2, 3]", 2))
+        wait_until(lambda: has_logged("partitions [0, 1, 2, 3]", 2))
         traffic.send_and_wait_for_some()
         first.send_signal(signal.SIGSTOP)
         with running("join", traffic.settings) as third:
             traffic.send()
-            wait_for(lambda: has_logged("partitions [0, 1, 2, 3]", 3))
+            wait_until(lambda: has_logged("partitions [0, 1, 2, 3]", 3))
             traffic.send_and_wait_for_some()
             first.send_signal(signal.SIGCONT)
             traffic.send_and_wait_for_some()
-            wait_for(lambda: has_logged("partitions [0, 1]", 2) and has_logged("partitions [2, 3]", 2))
+            wait_until(lambda: has_logged("partitions [0, 1]", 2) and has_logged("partitions [2, 3]", 2))
             traffic.send_and_wait_for_some()
             for joiner in first, third:
                 joiner.terminate()
@@ -158,7 +159,7 @@ def test_a_dump_job_is_killed(new_topic, hdfs, scheme):
     for _ in range(2):
         goal = commits() + 2
         with running("dump", settings):
-            wait_for(lambda goal=goal: commits() >= goal)
+            wait_until(lambda goal=goal: commits() >= goal)
             time.sleep(rng.uniform(0, 0.5))
     assert sum(pin_dump(folder).position.values()) < len(records)
     run("dump", settings | {"drain": True, "max_records": len(records)})

@@ -11,7 +11,8 @@ from monolith_torch.streaming import join
 from scripts.services.install import FLINK, FLINK_KAFKA
 from tests.streaming import cases
 from tests.streaming.cases import action, read_lines, request, write_lines
-from tests.streaming.topics import read, read_messages, send, wait_for
+from tests.streaming.topics import committed, end_offset, read, read_messages, send
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -67,27 +68,34 @@ def test_the_shared_cases_over_topics_and_then_a_late_request(new_topic, tmp_pat
     urls = {name: new_topic(name, 2) for name in ("feature_log", "action_log", "output", "dead_letter")}
     send(urls["feature_log"], cases.records("features"))
     send(urls["action_log"], cases.records("actions"))
-    # Time passes in one partition of each topic. The others must go idle.
-    for name in "feature_log", "action_log":
-        send(urls[name], [action(name, 10_000, "scroll")], partition=0)
-    options = ["--grace", "100", "--idle-timeout", "5", "--flink", "execution.checkpointing.interval=1s"]
-    options += ["--group", urls["output"].rpartition("/")[2]]
+    group = urls["output"].rpartition("/")[2]
+    options = ["--grace", "100", "--idle-timeout", "2", "--flink", "execution.checkpointing.interval=1s"]
+    options += ["--group", group]
     options += [word for jar in FLINK_KAFKA.glob("*.jar") for word in ("--jar", jar)]
 
     with flink_job(tmp_path, urls, *options) as job:
+
+        def has_read(name):
+            assert job.poll() is None
+            return sum(committed(urls[name], group, number) or 0 for number in (0, 1)) == end_offset(
+                urls[name]
+            )
 
         def has_written(name, count):
             assert job.poll() is None
             return len(read_messages(urls[name])) >= count
 
-        dead = len(cases.records("dead"))
-        wait_for(
-            lambda: has_written("output", len(cases.records("examples"))) and has_written("dead_letter", dead)
-        )
+        # Flink takes a slow first fetch for idleness, so time may pass only once all has been read.
+        wait_until(lambda: has_read("feature_log") and has_read("action_log"), every=1)
+        # It passes in one partition of each topic. The others must not hold it back.
+        for name in "feature_log", "action_log":
+            send(urls[name], [action(name, 10_000, "scroll")], partition=0)
+        examples, dead = len(cases.records("examples")), len(cases.records("dead"))
+        wait_until(lambda: has_written("output", examples) and has_written("dead_letter", dead), every=0.5)
         cases.check(read(urls["output"]), read(urls["dead_letter"]))
         assert {message.key for message in read_messages(urls["output"])} >= {b"a", b"17"}
         send(urls["feature_log"], [request("tardy")])
-        wait_for(lambda: has_written("dead_letter", dead + 1))
+        wait_until(lambda: has_written("dead_letter", dead + 1))
     assert [letter["reason"] for letter in read(urls["dead_letter"]) if "tardy" in letter["record"]] == [
         "late"
     ]

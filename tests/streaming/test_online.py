@@ -15,7 +15,8 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.serving.predictor import Predictor
 from tests.streaming.tally import examples, saved_examples
-from tests.streaming.topics import committed, send, wait_for
+from tests.streaming.topics import committed, send
+from tests.waiting import wait_until
 
 FEATURES = Features(ids=["request_id"], labels=["click"], timestamp="timestamp")
 
@@ -47,7 +48,7 @@ def test_a_slow_topic_is_trained_on_and_saved_as_it_comes(new_topic, tmp_path):
         try:
             for count in 1, 2:
                 send(url, examples([count]))
-                wait_for(lambda count=count: training.done() or committed(url, "monolith-train") == count)
+                wait_until(lambda count=count: training.done() or committed(url, "monolith-train") == count)
                 assert saved_examples(tmp_path) == count
         finally:
             stop.set()

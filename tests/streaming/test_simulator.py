@@ -8,7 +8,8 @@ import monolith_torch as mt
 from monolith_torch.errors import InputError
 from monolith_torch.streaming import join, simulate
 from tests.streaming.cases import read_lines
-from tests.streaming.topics import read_messages, wait_for
+from tests.streaming.topics import read_messages
+from tests.waiting import wait_until
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def test_a_paced_run_keeps_its_keys_and_ends_whole_when_stopped(new_topic):
     logs, stop = {"feature_log": new_topic(partitions=2), "action_log": new_topic()}, threading.Event()
 
     def stop_after_two():
-        wait_for(lambda: len(read_messages(logs["feature_log"])) == 2)
+        wait_until(lambda: len(read_messages(logs["feature_log"])) == 2)
         stop.set()
 
     threading.Thread(target=stop_after_two).start()

@@ -11,7 +11,8 @@ from monolith_torch.errors import InputError
 from monolith_torch.streaming import join
 from tests.streaming import cases
 from tests.streaming.cases import action, request
-from tests.streaming.topics import committed, read, read_messages, send, split, wait_for
+from tests.streaming.topics import committed, read, read_messages, send, split
+from tests.waiting import wait_until
 
 
 @pytest.fixture
@@ -65,12 +66,12 @@ def test_a_request_leaves_once_both_topics_have_passed_its_window(topics):
     send(urls.action_log, [action("a", 1), action("b", 3599)])
     send(urls.feature_log, [request("first", -2), request("a"), request("b", 3599), request("c", 9000)])
     with joining(urls, window="1h", grace=0, idle_timeout="1h") as counts:
-        assert wait_for(lambda: labels(urls)) == [("first", 0)]
+        assert wait_until(lambda: labels(urls)) == [("first", 0)]
         send(urls.action_log, [action("b", 3601, "scroll")])
-        wait_for(lambda: len(labels(urls)) > 1)
+        wait_until(lambda: len(labels(urls)) > 1)
         send(urls.action_log, [action("first", 5)])
         send(urls.feature_log, [request("tardy", -1)])
-        wait_for(lambda: len(read(urls.dead_letter)) == 2)
+        wait_until(lambda: len(read(urls.dead_letter)) == 2)
     assert labels(urls) == [("first", 0), ("a", 1)]
     assert [letter["reason"] for letter in read(urls.dead_letter)] == ["late", "late"]
     assert counts.result().late == 2
@@ -88,7 +89,7 @@ def test_one_live_click_comes_out_with_no_traffic_after_it(topics):
         now = time.time()
         send(urls.action_log, [{"request_id": "a", "timestamp": now, "action": "click"}])
         send(urls.feature_log, [{"request_id": "a", "timestamp": now}])
-        [message] = wait_for(lambda: read_messages(urls.output))
+        [message] = wait_until(lambda: read_messages(urls.output))
     assert labels(urls) == [("a", 1)]
     assert message.timestamp / 1000 > now + 1
 
@@ -97,7 +98,7 @@ def test_an_idle_partition_holds_nothing_back(topics):
     urls = topics(2)
     send(urls.feature_log, [request(f"r{n}", 100_000 * (n == 20)) for n in range(21)])
     with joining(urls, window="1h", idle_timeout=0.2):
-        wait_for(lambda: len(labels(urls)) >= 20)
+        wait_until(lambda: len(labels(urls)) >= 20)
     assert sorted(labels(urls)) == sorted((f"r{n}", 0) for n in range(20))
 
 
@@ -112,10 +113,10 @@ def test_a_lagging_partition_turns_no_click_into_a_negative(topics):
         producer.send(name, cases.to_line(action("a", 1))).get()
         with joining(urls, window=10, idle_timeout=0.05):
             send(urls.feature_log, [b"shows that the joiner is reading"])
-            wait_for(lambda: read(urls.dead_letter))
+            wait_until(lambda: read(urls.dead_letter))
             time.sleep(0.6)
             producer.commit_transaction()
-            assert wait_for(lambda: labels(urls)) == [("a", 1)]
+            assert wait_until(lambda: labels(urls)) == [("a", 1)]
 
 
 def test_the_rate_may_change_between_runs_and_dead_letters_may_go_to_a_file(topics, tmp_path):

@@ -11,7 +11,8 @@ from monolith_torch.streaming import dump
 from scripts.services.broker import Broker, create_topics
 from tests.streaming.jobs import call, running
 from tests.streaming.tally import check_trained_once, examples, saved_examples, tallying
-from tests.streaming.topics import send, wait_for
+from tests.streaming.topics import send
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +23,7 @@ def online(url, run_dir, **tally):
 
 
 def wait_until_saved(trainer, run_dir, count):
-    wait_for(lambda: trainer.poll() is not None or saved_examples(run_dir) >= count, 240)
+    wait_until(lambda: trainer.poll() is not None or saved_examples(run_dir) >= count)
     assert trainer.poll() is None
 
 

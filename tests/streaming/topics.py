@@ -1,7 +1,6 @@
 """Writing and reading topics with the bare client, as a reference that shares no code with the product."""
 
 import json
-import time
 
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 
@@ -54,11 +53,3 @@ def committed(url, group, partition=0):
     servers, topic = split(url)
     with KafkaConsumer(bootstrap_servers=servers, group_id=group, enable_auto_commit=False) as consumer:
         return consumer.committed(TopicPartition(topic, partition))
-
-
-def wait_for(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
-    return result
