@@ -1,5 +1,7 @@
 """`monolith-torch COMMAND [Hydra overrides]`."""
 
+import atexit
+import gc
 import inspect
 import os
 import sys
@@ -57,6 +59,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     elif name not in COMMANDS:
         _fail(f"there is no command {name!r}; there are {', '.join(COMMANDS)}")
     else:
+        # PyTorch brings 300,000 lasting objects. Walking them as they load, and again at exit, takes seconds.
+        gc.set_threshold(10_000)
+        atexit.register(gc.freeze)
         wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
         try:
             _run(name, rest)
