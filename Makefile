@@ -54,5 +54,5 @@ services-stop: .venv/dev ## Stop them
 
 .venv/java: .venv/dev
 	$(PIP) --editable '.[spark]'
-	$(BIN)/python -m scripts.services install
+	$(BIN)/python -m scripts.services.install
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,7 @@ from hypothesis import settings
 
 pytest_plugins = ["tests.services"]
 
+gc.set_threshold(10_000)  # as the commands do
 # The tests' JVMs live for a minute, which is too short to repay the optimising compiler.
 os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 

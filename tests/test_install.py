@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-pytestmark = pytest.mark.slow  # each install compiles its own kernels
+pytestmark = pytest.mark.slow  # an install compiles its own kernels
 
 
 def pip(*arguments):
@@ -27,10 +27,16 @@ def wheel(folder):
     return built
 
 
-@pytest.mark.parametrize("source", [wheel, lambda _: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
-def test_an_installed_package_trains(tmp_path, source):
-    site = tmp_path / "site"
-    pip("install", "--target", site, source(tmp_path))
+def package_files(site):
+    files = filter(Path.is_file, (site / "monolith_torch").rglob("*"))
+    return {file.relative_to(site): file.read_bytes() for file in files}
+
+
+def test_a_wheel_and_git_install_the_same_package_and_it_trains(tmp_path):
+    site, from_git = tmp_path / "site", tmp_path / "from_git"
+    pip("install", "--no-compile", "--target", site, wheel(tmp_path))
+    pip("install", "--no-compile", "--target", from_git, f"git+{ROOT.as_uri()}")
+    assert package_files(site) == package_files(from_git)
     # With -S no editable install is found, and the dependencies come from the path.
     path = [site, *(entry for entry in sys.path if entry.endswith("site-packages"))]
     command = [sys.executable, "-S", site / "bin/monolith-torch", "train", "data=synthetic", "data.rows=5000"]

@@ -1,7 +1,7 @@
 """A program written against a release keeps working, so nothing may leave `public_api.txt`.
 
 `python -m tests.test_public_api` rewrites the file once something has been added. Of a class's members, those
-that the manual names are public.
+in the file are public: to add one, put its dotted name on a line there first.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import monolith_torch as mt
 from monolith_torch.cli.main import COMMANDS
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MANUAL = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
+PINNED_NAMES = {line.partition("(")[0] for line in PINNED.read_text().splitlines()}
 MODULES = ["data", "encoding", "features", "models", "nn", "nn.torchrec", "optim", "ps", "streaming"]
 # Users get these from calls, or import them as the manual shows.
 OTHERS = {
@@ -39,11 +39,9 @@ def describe(name, value):
         yield name + signature(value)
         return
     yield name + signature(value.__init__).replace("self, ", "", 1)
-    ours = [base for base in value.__mro__ if base.__module__.startswith("monolith_torch")]
-    for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
-        found = getattr(value, member)
-        is_documented = re.search(rf"[.`]{member}\b", MANUAL)
-        if is_documented and (inspect.isroutine(found) or isinstance(found, property)):
+    for member in dir(value):
+        if f"{name}.{member}" in PINNED_NAMES:
+            found = getattr(value, member)
             yield f"{name}.{member}{signature(found) if callable(found) else ''}"
 
 

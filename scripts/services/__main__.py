@@ -10,9 +10,10 @@ import psutil
 
 from scripts.services.broker import Broker, create_topics
 from scripts.services.hdfs import Hdfs
-from scripts.services.install import install_flink, install_hdfs
+from scripts.services.install import install_hdfs
 
 STATE = Path(__file__).parents[2] / ".services"
+NAMES = ("kafka", "hdfs")
 TOPICS = ("features", "actions", "examples", "dead-letters")
 
 
@@ -52,19 +53,12 @@ def _running(name: str) -> list[psutil.Process]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.services", description=__doc__)
-    parser.add_argument("command", choices=["install", "start", "stop"])
-    parser.add_argument("names", nargs="*", help="kafka or hdfs; for install, hdfs or flink (default: both)")
+    parser.add_argument("command", choices=["start", "stop"])
+    parser.add_argument("name", nargs="?", choices=NAMES, help="default: both")
     arguments = parser.parse_args()
-    installers = {"hdfs": install_hdfs, "flink": install_flink}
-    known = list(installers) if arguments.command == "install" else ["kafka", "hdfs"]
-    if not set(arguments.names) <= set(known):
-        parser.error(f"{arguments.command} takes {' or '.join(known)}")
     try:
-        for name in arguments.names or known:
-            if arguments.command == "install":
-                installers[name]()
-            else:
-                start(name) if arguments.command == "start" else stop(name)
+        for name in [arguments.name] if arguments.name else NAMES:
+            start(name) if arguments.command == "start" else stop(name)
     except RuntimeError as error:
         sys.exit(str(error))
 

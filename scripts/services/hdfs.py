@@ -27,7 +27,7 @@ class Hdfs(Service):
 
     def _launch(self) -> None:
         if not is_installed(HADOOP):
-            raise RuntimeError("Hadoop is not installed: run python -m scripts.services install hdfs")
+            raise RuntimeError("Hadoop is not installed: run python -m scripts.services.install")
         class_path = os.pathsep.join(map(str, [self._configure(), HADOOP / "*", *DEBIAN_JARS.values()]))
         java = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-cp", class_path]
         java += ["--add-opens", "java.base/java.lang=ALL-UNNAMED"]

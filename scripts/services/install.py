@@ -1,6 +1,7 @@
-"""Install what a local HDFS and Flink need: `python -m scripts.services install [hdfs] [flink]`.
+"""Install what a local HDFS and Flink need: `python -m scripts.services.install`.
 
-Java and Jersey come from Debian, the rest from PyPI. What is already there is left alone.
+Java and Jersey come from Debian, the rest from PyPI. What is already there is left alone. This module
+needs only the standard library, so it can run while the project installs.
 """
 
 import os
@@ -115,3 +116,8 @@ def _apt_install(packages: list[str]) -> None:
 
 def _run(*command: str | Path) -> None:
     subprocess.run(command, check=True)
+
+
+if __name__ == "__main__":
+    install_hdfs()
+    install_flink()

@@ -6,13 +6,18 @@ Add one whenever a format changes, and never remake an old one.
 import json
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
+import pandas as pd
 import torch
 
 import monolith_torch as mt
 from monolith_torch.encoding import encode
 from monolith_torch.features import Bag, Cross, QuantileBuckets, Statistic
+from monolith_torch.streaming import dump
+from scripts.services.broker import Broker, create_topics
+from tests.streaming.topics import send
 
 FEATURES = mt.Features(
     ids=[
@@ -35,6 +40,7 @@ def make(folder: Path) -> None:
     folder.mkdir()
     rows.to_csv(folder / "rows.csv", index=False)
     encode(mt.data.frame(rows, features=FEATURES), folder / "encoded")
+    make_dump(folder)
 
     data = mt.data.frame(rows, features=FEATURES.plus(statistics=[Statistic("rate", key="name")]))
     torch.manual_seed(0)
@@ -49,6 +55,13 @@ def make(folder: Path) -> None:
     expected = {"predictions": predictions, "after_more": mt.load(further).predict(rows).tolist()}
     shutil.rmtree(further)
     (folder / "expected.json").write_text(json.dumps(expected))
+
+
+def make_dump(folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch, Broker(Path(scratch)) as broker:
+        [url] = create_topics(broker.address, "saved")
+        send(url, pd.read_csv(folder / "rows.csv").to_dict("records"))
+        dump(input=url, output=folder / "dump", partition_by="year", max_records=100, drain=True)
 
 
 def trained_further(run: Path, rows) -> Path:

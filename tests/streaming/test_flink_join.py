@@ -21,7 +21,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "flink_join.py"
 
 @contextmanager
 def flink_job(folder, urls, *options):
-    assert FLINK.exists(), "run python -m scripts.services install flink"
+    assert FLINK.exists(), "run python -m scripts.services.install"
     command = [FLINK / "bin" / "python", SCRIPT, "--window", str(cases.WINDOW), "--labels", *cases.LABELS]
     command += [word for name, url in urls.items() for word in (f"--{name.replace('_', '-')}", url)]
     command += ["--flink", "parallelism.default=2", "--flink", f"io.tmp.dirs={folder}", *options]
