@@ -66,7 +66,11 @@ def read_numbers(cells: Cells, name: str) -> np.ndarray:
     """Float64 values, NaN where missing."""
     values = plain(cells.column(name))
     numbers, unreadable = _parse(values)
-    cells.reject(name, unreadable, "{} is not a number such as 1234.5", values)
+    reason = "{} is not a number such as 1234.5"
+    if is_text(values.type) and unreadable.any():
+        has_comma = to_mask(pc.match_substring_regex(values, r"^\s*[+-]?\d+,\d+\s*$"))
+        cells.reject(name, has_comma, f"{reason}; for decimal commas in a CSV, set data.decimal=,", values)
+    cells.reject(name, unreadable, reason, values)
     too_large = np.abs(numbers) > _LARGEST
     if too_large.any():
         cells.reject(name, too_large, "{} is not a finite 32-bit number", values)

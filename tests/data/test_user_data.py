@@ -90,7 +90,11 @@ def test_a_file_as_people_save_it_gives_the_clean_examples(tmp_path, name):
         ("Clicks,,,,\n" + CLEAN, {"skip_rows": 1}, r"found 'Clicks'.*data\.skip_rows"),
         (CLEAN.replace(",", "::"), {"delimiter": "::"}, r"data\.delimiter"),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}, r"data\.encoding"),
-        (CLEAN.replace(",", ";").replace("260", "260,0"), {"decimal": ","}, "row 1, column 'price': '260,0'"),
+        (
+            CLEAN.replace(",", ";").replace("260", "260,0"),
+            {"decimal": ","},
+            r"row 1, column 'price': '260,0'.*data\.decimal",
+        ),
     ],
     ids=["padded title", "delimiter", "encoding", "decimal comma"],
 )
