@@ -23,8 +23,8 @@ from tests.serving.runs import (
     new_trainer,
     predictions_of,
     store_in,
-    wait_until,
 )
+from tests.waiting import wait_until
 
 
 def newest(run_dir, pattern):

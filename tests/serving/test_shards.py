@@ -23,9 +23,9 @@ from tests.serving.runs import (
     predictions_of,
     rows_of,
     store_in,
-    wait_until,
 )
 from tests.serving.telltale import IDS, Telltale, TelltaleRun
+from tests.waiting import wait_until
 
 OPEN = Credentials()
 
