@@ -1,7 +1,7 @@
 import time
 
 
-def wait_until(condition, every=0.03):
+def wait_until(condition, *, every=0.05):
     """Return what `condition` gives once that is true. The limit only ends a hang: nothing is timed."""
     deadline = time.monotonic() + 400
     while not (result := condition()):

@@ -80,9 +80,7 @@ def test_no_request_fails_while_the_trainer_is_killed_and_resumed(tmp_path):
                     if life == 1:
                         wait_until(lambda: step_of(client) is not None)
                         asker.start()
-                    wait_until(
-                        lambda life=life: step_of(client) > 50 * life and len(answers) > 50 * life, 120
-                    )
+                    wait_until(lambda life=life: step_of(client) > 50 * life and len(answers) > 50 * life)
                 finally:
                     trainer.kill()
         assert asker.is_alive()
