@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from monolith_torch.table.region import Region
 
 _LEAST_POOLED = 128 << 10
-_MOST_POOLED = 64 << 20
+_MOST_POOLED = 256 << 20
 _KEPT_OF_EACH_SIZE = 6
 
 _idle: dict[int, deque[Region]] = {}
