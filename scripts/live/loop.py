@@ -7,11 +7,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from kafka import KafkaAdminClient
 
 from scripts.live.client import Client
 from scripts.live.jobs import Job
-from scripts.services.broker import Broker
+from scripts.services.broker import Broker, create_topics
 from scripts.services.service import HOST, free_port
 
 ROLES = ("joiner", "trainer", "worker", "parameter server", "model server")
@@ -29,7 +28,7 @@ class Loop:
     def __init__(self, folder: Path, stack: ExitStack, training: Sequence[str]) -> None:
         self.run_dir, self.port = folder / "run", free_port()
         self.broker = stack.enter_context(Broker(folder / "kafka"))
-        features, self.action_log, examples = _create_topics(self.broker.address)
+        features, self.action_log, examples = create_topics(self.broker.address, *_TOPICS, configs=_RETENTION)
         commands = {
             "joiner": [
                 *("join", f"feature_log={features}", f"action_log={self.action_log}", f"output={examples}"),
@@ -100,10 +99,3 @@ class Loop:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"gave up waiting for {what}")
             time.sleep(0.1)
-
-
-def _create_topics(address: str) -> list[str]:
-    layout = {"num_partitions": 1, "replication_factor": 1, "configs": _RETENTION}
-    with closing(KafkaAdminClient(bootstrap_servers=address)) as admin:
-        admin.create_topics(dict.fromkeys(_TOPICS, layout), wait_for_metadata=True)
-    return [f"kafka://{address}/{name}" for name in _TOPICS]

@@ -1,5 +1,6 @@
 """A local Kafka broker: noida-db, which speaks Kafka's protocol and installs with pip."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from importlib.resources import files
 from pathlib import Path
@@ -26,10 +27,12 @@ class Broker(Service):
         self._wait_until(lambda: is_listening(self.port))
 
 
-def create_topics(address: str, *names: str, partitions: int = 1) -> list[str]:
+def create_topics(
+    address: str, *names: str, partitions: int = 1, configs: Mapping[str, str] | None = None
+) -> list[str]:
     """Create those of the topics that are missing, and return the URL of each."""
     with closing(KafkaAdminClient(bootstrap_servers=address)) as admin:
         if missing := set(names) - set(admin.list_topics()):
-            layout = {"num_partitions": partitions, "replication_factor": 1}
+            layout = {"num_partitions": partitions, "replication_factor": 1, "configs": configs or {}}
             admin.create_topics(dict.fromkeys(missing, layout), wait_for_metadata=True)
     return [f"kafka://{address}/{name}" for name in names]
