@@ -23,11 +23,13 @@ def test_faults_are_seeded_and_reach_every_role():
 
 
 @pytest.mark.slow
-def test_the_loop_learns_from_its_users_and_ctrl_c_leaves_nothing(tmp_path):
+def test_the_loop_learns_from_its_users_and_ctrl_c_leaves_nothing(tmp_path, tmp_path_factory):
+    # PyTorch makes a cache folder of its own, by default in TMPDIR.
+    folders = {"TMPDIR": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path_factory.mktemp("torch"))}
     with subprocess.Popen(
         [sys.executable, "-m", "scripts.live", "--report-every", "2"],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TMPDIR": str(tmp_path)},
+        env=os.environ | folders,
         stdout=subprocess.PIPE,
         text=True,
     ) as live:
