@@ -16,6 +16,7 @@ from monolith_torch.data.source import Chunk, Position, Share
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
+from monolith_torch.garbage import collected_rarely
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class KafkaSource:
         for spec in filter(is_unfitted, self.features.ids):
             raise InputError(f"feature {spec.name!r} takes its quantiles from history: train on files first")
         unseen, misfits, is_new = set(self.features.columns), 0, not any(position.values())
-        with closing(TopicReader(self._topic, self._options, position, share)) as reader:
+        with closing(TopicReader(self._topic, self._options, position, share)) as reader, collected_rarely():
             while True:
                 examples, reasons = self._encode(reader.poll(batch_size, self._wait), unseen)
                 # Such a run would learn nothing, and its snapshots would move it past the records for good.

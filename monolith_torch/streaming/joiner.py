@@ -1,6 +1,5 @@
 """The joiner: features and actions in, labelled examples out."""
 
-import gc
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -11,6 +10,7 @@ from monolith_torch.data.kafka_topic import Topic, is_topic
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.files import Location, locate
+from monolith_torch.garbage import collected_rarely
 from monolith_torch.streaming.file_join import FileJoiner
 from monolith_torch.streaming.plan import Plan
 from monolith_torch.streaming.rules import JoinCounts, Rules
@@ -59,9 +59,7 @@ def join(
 
     with ExitStack() as stack:
         # By default the cycle collector spends a fifth of the job's time walking the requests that wait.
-        # A far higher threshold would let the Kafka client's cyclic garbage pile up for hours.
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(10_000)
+        stack.enter_context(collected_rarely())
         disk = stack.enter_context(closing(Disk(state_dir)))
         if not is_topic(feature_log):
             sink = stack.enter_context(open_sink(dead_letter, kafka, append=False)) if dead_letter else None
