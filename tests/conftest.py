@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from monolith_torch.garbage import COLLECTOR_THRESHOLD
+
 pytest_plugins = ["tests.services"]
 
-gc.set_threshold(10_000)  # as the commands do
+gc.set_threshold(COLLECTOR_THRESHOLD)  # as the commands do
 # The tests' JVMs live for a minute, which is too short to repay the optimising compiler.
 os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 

@@ -22,6 +22,7 @@ from yaml import YAMLError
 from monolith_torch.cli.arguments import for_hydra
 from monolith_torch.cli.messages import one_line, show_logs
 from monolith_torch.errors import InputError, MissingExtraError
+from monolith_torch.garbage import COLLECTOR_THRESHOLD
 
 COMMANDS = {
     "train": "Train a model on files, on a Kafka topic, or on both",
@@ -60,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(f"there is no command {name!r}; there are {', '.join(COMMANDS)}")
     else:
         # PyTorch brings 300,000 lasting objects. Walking them as they load, and again at exit, takes seconds.
-        gc.set_threshold(10_000)
+        gc.set_threshold(COLLECTOR_THRESHOLD)
         atexit.register(gc.freeze)
         wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
         try:
