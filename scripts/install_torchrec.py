@@ -1,7 +1,7 @@
 """Install the TorchRec and FBGEMM that fit the installed torch.
 
-TorchRec requires `fbgemm-gpu`, a CUDA build that fails to import beside a CPU torch, so pip cannot be
-left to resolve it.
+TorchRec requires `fbgemm-gpu`, which fails to import without an NVIDIA driver, even beside a CUDA build of
+torch. So pip cannot be left to resolve it.
 """
 
 import subprocess
@@ -20,6 +20,6 @@ def install(*arguments: str) -> None:
 if __name__ == "__main__":
     # The three are released together: torch 2.13 goes with TorchRec and FBGEMM 1.8.
     release = f"1.{int(torch.__version__.split('.')[1]) - 5}.*"
-    fbgemm = "fbgemm-gpu" if torch.version.cuda else "fbgemm-gpu-cpu"
+    fbgemm = "fbgemm-gpu" if torch.cuda.is_available() else "fbgemm-gpu-cpu"
     install(f"{fbgemm}=={release}", "tensordict", "torchmetrics", "pyre-extensions")
     install("--no-deps", f"torchrec=={release}")
