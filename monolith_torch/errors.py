@@ -9,5 +9,13 @@ class CorruptFileError(InputError):
     """A stored file is missing, or does not match its manifest."""
 
 
+class TransientError(OSError):
+    """A broker or a file system cannot be used just now. The same call may work later."""
+
+
+class StorageError(OSError):
+    """A file system has refused or failed for good. The message names the place and the cause."""
+
+
 class MissingExtraError(ImportError):
     """An optional dependency is not installed. The message names the extra that brings it."""

@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from monolith_torch.garbage import COLLECTOR_THRESHOLD
 
-pytest_plugins = ["tests.services"]
+pytest_plugins = ["tests.services.brokers", "tests.services.storage"]
 
 gc.set_threshold(COLLECTOR_THRESHOLD)  # as the commands do
 # The tests' JVMs live for a minute, which is too short to repay the optimising compiler.

@@ -26,7 +26,8 @@ import monolith_torch as mt
 from monolith_torch.data.kafka_sink import open_sink
 from monolith_torch.data.kafka_topic import Topic
 from monolith_torch.streaming import dump, join, simulate
-from scripts.services.broker import Broker, create_topics
+from scripts.services.kafka import create_topics
+from scripts.services.noida import Noida
 
 # The bare loops get the settings that make ours fast.
 PRODUCER = {"linger_ms": 10, "batch_size": 256 * 1024, "metrics_enabled": False}
@@ -196,7 +197,7 @@ def main() -> None:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             # A broker for each part: noida-db stalls while it saves, the longer the more it holds.
-            address = arguments.broker or stack.enter_context(Broker(folder / "kafka")).address
+            address = arguments.broker or stack.enter_context(Noida(folder / "kafka")).address
             new_topic = partial(create_topic, address)
             parts = {
                 "join": joining(data, new_topic),

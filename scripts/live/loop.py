@@ -10,7 +10,8 @@ import psutil
 
 from scripts.live.client import Client
 from scripts.live.jobs import Job
-from scripts.services.broker import Broker, create_topics
+from scripts.services.kafka import create_topics
+from scripts.services.noida import Noida
 from scripts.services.service import HOST, free_port
 
 ROLES = ("joiner", "trainer", "worker", "parameter server", "model server")
@@ -27,7 +28,7 @@ class Loop:
 
     def __init__(self, folder: Path, stack: ExitStack, training: Sequence[str]) -> None:
         self.run_dir, self.port = folder / "run", free_port()
-        self.broker = stack.enter_context(Broker(folder / "kafka"))
+        self.broker = stack.enter_context(Noida(folder / "kafka"))
         features, self.action_log, examples = create_topics(self.broker.address, *_TOPICS, configs=_RETENTION)
         commands = {
             "joiner": [

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 
-from scripts.services.broker import Broker, create_topics
 from scripts.services.hdfs import Hdfs
-from scripts.services.install import install_hdfs
+from scripts.services.install import HADOOP, KAFKA, install_jars
+from scripts.services.kafka import Kafka, create_topics
 
 STATE = Path(__file__).parents[2] / ".services"
 NAMES = ("kafka", "hdfs")
@@ -18,15 +18,14 @@ TOPICS = ("features", "actions", "examples", "dead-letters")
 
 
 def start(name: str) -> None:
-    service = Broker(STATE / name, 9092) if name == "kafka" else Hdfs(STATE / name, 8020, 9870)
+    service = Kafka(STATE / name, 9092) if name == "kafka" else Hdfs(STATE / name, 8020, 9870)
     if not _running(name):
-        if name == "hdfs":
-            install_hdfs()
+        install_jars(KAFKA if name == "kafka" else HADOOP)
         service.start()
         alive = [process.pid for process in service.processes if process.poll() is None]
         started = [(pid, psutil.Process(pid).create_time()) for pid in alive]
         (STATE / name / "processes.json").write_text(json.dumps(started))
-    if isinstance(service, Broker):
+    if isinstance(service, Kafka):
         print(*create_topics(service.address, *TOPICS, partitions=4), sep="\n")
     else:
         print(service.url, service.web_url, sep="\n")

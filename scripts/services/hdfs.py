@@ -6,8 +6,8 @@ from xml.sax.saxutils import escape
 
 import requests
 
-from scripts.services.install import DEBIAN_JARS, HADOOP, is_installed
-from scripts.services.service import HOST, Service, free_port
+from scripts.services.install import HADOOP, class_path
+from scripts.services.service import HOST, JAVA, Service, free_port
 
 LOGGING = """\
 log4j.rootLogger=WARN,console
@@ -26,10 +26,8 @@ class Hdfs(Service):
         self.web_url = f"webhdfs://{self._web_address}"
 
     def _launch(self) -> None:
-        if not is_installed(HADOOP):
-            raise RuntimeError("Hadoop is not installed: run python -m scripts.services.install")
-        class_path = os.pathsep.join(map(str, [self._configure(), HADOOP / "*", *DEBIAN_JARS.values()]))
-        java = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-cp", class_path]
+        jars = os.pathsep.join([str(self._configure()), class_path(HADOOP)])
+        java = [*JAVA, "-cp", jars]
         java += ["--add-opens", "java.base/java.lang=ALL-UNNAMED"]
         name_node = "org.apache.hadoop.hdfs.server.namenode.NameNode"
         if not (self.folder / "data" / "dfs" / "name" / "current").exists():

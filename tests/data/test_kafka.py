@@ -11,7 +11,8 @@ from monolith_torch.data.kafka import KafkaSource
 from monolith_torch.data.source import Share
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
-from scripts.services.broker import Broker, create_topics
+from scripts.services.kafka import create_topics
+from scripts.services.noida import Noida
 from scripts.services.service import free_port
 from tests.streaming.topics import committed, send, split
 
@@ -116,7 +117,7 @@ def test_removed_offsets_are_an_error_but_a_new_reader_starts_at_what_is_left(ne
 
 
 def test_checkpoints_reach_the_group_and_an_absent_broker_does_not_stop_training(tmp_path, caplog):
-    with Broker(tmp_path) as broker:
+    with Noida(tmp_path) as broker:
         [url] = create_topics(broker.address, "examples")
         source = KafkaSource(url, FEATURES, options={"group_id": "mine"}, wait=0.05)
         send(url, records([1]))

@@ -6,7 +6,8 @@ import pytest
 
 from monolith_torch.data.kafka_sink import open_sink
 from monolith_torch.errors import InputError
-from scripts.services.broker import Broker, create_topics
+from scripts.services.kafka import create_topics
+from scripts.services.noida import Noida
 from tests.streaming.topics import read_messages
 
 
@@ -22,7 +23,7 @@ def test_threads_write_to_a_topic_and_a_key_keeps_to_its_partition(new_topic):
 
 def test_a_record_that_cannot_be_delivered_is_an_error(tmp_path, caplog):
     caplog.set_level(logging.CRITICAL)
-    with Broker(tmp_path) as broker:
+    with Noida(tmp_path) as broker:
         [url] = create_topics(broker.address, "log")
         sink = open_sink(url, {"request_timeout_ms": 300, "delivery_timeout_ms": 500})
         with pytest.raises(InputError, match="larger than the maximum"):

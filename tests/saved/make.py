@@ -16,7 +16,8 @@ import monolith_torch as mt
 from monolith_torch.encoding import encode
 from monolith_torch.features import Bag, Cross, QuantileBuckets, Statistic
 from monolith_torch.streaming import dump
-from scripts.services.broker import Broker, create_topics
+from scripts.services.kafka import create_topics
+from scripts.services.noida import Noida
 from tests.streaming.topics import send
 
 FEATURES = mt.Features(
@@ -58,7 +59,7 @@ def make(folder: Path) -> None:
 
 
 def make_dump(folder: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch, Broker(Path(scratch)) as broker:
+    with tempfile.TemporaryDirectory() as scratch, Noida(Path(scratch)) as broker:
         [url] = create_topics(broker.address, "saved")
         send(url, pd.read_csv(folder / "rows.csv").to_dict("records"))
         dump(input=url, output=folder / "dump", partition_by="year", max_records=100, drain=True)

@@ -11,7 +11,8 @@ import monolith_torch as mt
 from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.encoding import FeatureIndex
 from monolith_torch.streaming import dump
-from scripts.services.broker import Broker, create_topics
+from scripts.services.kafka import create_topics
+from scripts.services.noida import Noida
 from tests.saved.make import trained_further
 from tests.streaming.topics import send
 
@@ -48,7 +49,7 @@ def test_the_encoded_rows_and_their_index_agree(folder):
 def test_the_dump_holds_its_records_and_a_job_goes_on_from_it(folder, tmp_path):
     rows, copy = pd.read_csv(folder / "rows.csv"), shutil.copytree(folder / "dump", tmp_path / "dump")
     longer = pd.concat([rows, rows.tail(7)], ignore_index=True)
-    with Broker(tmp_path / "kafka") as broker:
+    with Noida(tmp_path / "kafka") as broker:
         [url] = create_topics(broker.address, "saved")
         send(url, longer.to_dict("records"))
         assert dump(input=url, output=copy, partition_by="year", drain=True).records == 7

@@ -12,7 +12,8 @@ import pytest
 
 import monolith_torch as mt
 from monolith_torch.data.kafka_dump import pin_dump
-from scripts.services.broker import Broker, create_topics
+from scripts.services.kafka import create_topics
+from scripts.services.noida import Noida
 from tests.streaming.cases import action, example, request
 from tests.streaming.jobs import run, running
 from tests.streaming.topics import end_offset, read, send
@@ -119,7 +120,7 @@ def test_joiners_come_and_go_and_one_comes_back_from_the_dead(new_topic, tmp_pat
 
 
 def test_the_broker_restarts_under_a_joiner_and_a_dump_job(tmp_path):
-    with Broker(tmp_path / "kafka") as broker:
+    with Noida(tmp_path / "kafka") as broker:
         traffic = Traffic(lambda name: create_topics(broker.address, name, partitions=2)[0], tmp_path)
         with dumping(traffic.urls["output"], tmp_path / "dump"), running("join", traffic.settings) as joiner:
             for seconds in 0, 4, 0:

@@ -8,7 +8,8 @@ import uuid
 import pytest
 
 from monolith_torch.streaming import dump
-from scripts.services.broker import Broker, create_topics
+from scripts.services.kafka import create_topics
+from scripts.services.noida import Noida
 from tests.streaming.jobs import call, running
 from tests.streaming.tally import check_trained_once, examples, saved_examples, tallying
 from tests.streaming.topics import send
@@ -57,7 +58,7 @@ def test_a_trainer_on_hdfs_is_killed_in_history_and_online(new_topic, hdfs, sche
 
 def test_the_broker_restarts_under_a_trainer(tmp_path):
     run_dir = tmp_path / "run"
-    with Broker(tmp_path / "kafka") as broker:
+    with Noida(tmp_path / "kafka") as broker:
         [url] = create_topics(broker.address, "examples", partitions=2)
         with running("train", online(url, run_dir) | {"snapshot_every": "0.2s"}) as trainer:
             for round, seconds in enumerate([0, 7, 0]):
