@@ -1,1 +1,1 @@
-"""A Kafka broker and a real HDFS on this machine, for tests, benchmarks and trying things out."""
+"""Kafka, HDFS and an S3 server on this machine, for tests, benchmarks and trying things out."""

@@ -1,4 +1,4 @@
-"""Install, start or stop a local Kafka broker and HDFS. Their data and logs stay under .services/."""
+"""Install, start or stop a local Kafka broker, HDFS and S3. Their files and logs stay under .services/."""
 
 import argparse
 import json
@@ -11,24 +11,36 @@ import psutil
 from scripts.services.hdfs import Hdfs
 from scripts.services.install import HADOOP, KAFKA, install_jars
 from scripts.services.kafka import Kafka, create_topics
+from scripts.services.s3 import S3, client_environment
+from scripts.services.service import Service
 
 STATE = Path(__file__).parents[2] / ".services"
-NAMES = ("kafka", "hdfs")
 TOPICS = ("features", "actions", "examples", "dead-letters")
+BUCKET = "monolith"
+SERVICES: dict[str, Service] = {
+    "kafka": Kafka(STATE / "kafka", 9092),
+    "hdfs": Hdfs(STATE / "hdfs", 8020, 9870),
+    "s3": S3(STATE / "s3", 9900),
+}
+JARS = {"kafka": KAFKA, "hdfs": HADOOP}
 
 
 def start(name: str) -> None:
-    service = Kafka(STATE / name, 9092) if name == "kafka" else Hdfs(STATE / name, 8020, 9870)
+    service = SERVICES[name]
     if not _running(name):
-        install_jars(KAFKA if name == "kafka" else HADOOP)
+        if name in JARS:
+            install_jars(JARS[name])
         service.start()
         alive = [process.pid for process in service.processes if process.poll() is None]
         started = [(pid, psutil.Process(pid).create_time()) for pid in alive]
         (STATE / name / "processes.json").write_text(json.dumps(started))
     if isinstance(service, Kafka):
         print(*create_topics(service.address, *TOPICS, partitions=4), sep="\n")
-    else:
+    elif isinstance(service, Hdfs):
         print(service.url, service.web_url, sep="\n")
+    elif isinstance(service, S3):
+        variables = (f"{key}={value}" for key, value in client_environment(service.port).items())
+        print(f"{service.create_bucket(BUCKET)}, after: export", *variables)
 
 
 def stop(name: str) -> None:
@@ -53,10 +65,10 @@ def _running(name: str) -> list[psutil.Process]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.services", description=__doc__)
     parser.add_argument("command", choices=["start", "stop"])
-    parser.add_argument("name", nargs="?", choices=NAMES, help="default: both")
+    parser.add_argument("name", nargs="?", choices=SERVICES, help="default: all")
     arguments = parser.parse_args()
     try:
-        for name in [arguments.name] if arguments.name else NAMES:
+        for name in [arguments.name] if arguments.name else SERVICES:
             start(name) if arguments.command == "start" else stop(name)
     except RuntimeError as error:
         sys.exit(str(error))

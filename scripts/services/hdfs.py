@@ -1,6 +1,7 @@
 """A local HDFS: Apache Hadoop's own NameNode and one DataNode."""
 
 import os
+import subprocess
 from pathlib import Path
 from xml.sax.saxutils import escape
 
@@ -25,10 +26,18 @@ class Hdfs(Service):
         self.url = f"hdfs://{HOST}:{port or free_port()}"
         self.web_url = f"webhdfs://{self._web_address}"
 
+    def admin(self, *arguments: str) -> None:
+        """Run `hdfs dfsadmin`, as with "-safemode", "enter"."""
+        command = [*self._java(), "org.apache.hadoop.hdfs.tools.DFSAdmin", *arguments]
+        subprocess.run(command, check=True, capture_output=True)
+
+    def _java(self) -> list[str]:
+        jars = os.pathsep.join([str(self.folder / "conf"), class_path(HADOOP)])
+        return [*JAVA, "-cp", jars, "--add-opens", "java.base/java.lang=ALL-UNNAMED"]
+
     def _launch(self) -> None:
-        jars = os.pathsep.join([str(self._configure()), class_path(HADOOP)])
-        java = [*JAVA, "-cp", jars]
-        java += ["--add-opens", "java.base/java.lang=ALL-UNNAMED"]
+        self._configure()
+        java = self._java()
         name_node = "org.apache.hadoop.hdfs.server.namenode.NameNode"
         if not (self.folder / "data" / "dfs" / "name" / "current").exists():
             self._spawn("format", *java, name_node, "-format", "-force").wait()
@@ -36,7 +45,7 @@ class Hdfs(Service):
         self._spawn("datanode", *java, "org.apache.hadoop.hdfs.server.datanode.DataNode")
         self._wait_until(self._takes_writes)
 
-    def _configure(self) -> Path:
+    def _configure(self) -> None:
         settings = {
             "fs.defaultFS": self.url,
             "hadoop.tmp.dir": str(self.folder.absolute() / "data"),
@@ -59,7 +68,6 @@ class Hdfs(Service):
         )
         (folder / "hdfs-site.xml").write_text(f"<configuration>\n{properties}</configuration>\n")
         (folder / "log4j.properties").write_text(LOGGING)
-        return folder
 
     def _takes_writes(self) -> bool:
         try:

@@ -1,8 +1,13 @@
 """Real file systems, started once for each test process that asks for them."""
 
+import uuid
+from contextlib import closing
+
 import pytest
 
 from scripts.services.hdfs import Hdfs
+from scripts.services.s3 import S3, client_environment
+from tests.services.proxy import Proxy
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +15,24 @@ def hdfs(tmp_path_factory):
     """An HDFS with `.url` (hdfs://) and `.web_url` (webhdfs://). It needs Java, so mark the test slow."""
     with Hdfs(tmp_path_factory.mktemp("hdfs")) as service:
         yield service
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with S3(tmp_path_factory.mktemp("s3")) as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def s3_proxy(s3):
+    """What every s3:// URL reaches from now on, in this process and in those that it starts."""
+    with closing(Proxy(s3.port)) as proxy, pytest.MonkeyPatch.context() as patch:
+        for name, value in client_environment(proxy.port).items():
+            patch.setenv(name, value)
+        yield proxy
+
+
+@pytest.fixture
+def bucket(s3, s3_proxy):
+    """The s3:// URL of an empty bucket."""
+    return s3.create_bucket(f"bucket-{uuid.uuid4().hex[:8]}")
