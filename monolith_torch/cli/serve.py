@@ -33,6 +33,7 @@ class Config:
     run_dir: str | None = None
     host: str = "127.0.0.1"
     port: int = 8080
+    model_name: str = "monolith"
     token: str | None = None
     feature_log: str | None = None
     trust: bool = False
@@ -78,6 +79,7 @@ def _server(config: Config) -> AbstractContextManager[str]:
         credentials=credentials,
         host=host,
         port=config.port,
+        model_name=config.model_name,
         token=config.token,
         feature_log=config.feature_log,
         kafka=config.kafka,
@@ -111,9 +113,9 @@ def _check(config: Config) -> None:
     if config.shard is None:
         if flight != FlightConfig() and not config.shards:
             raise InputError("flight.* secures the way to serving shards. For HTTP, say token=...")
-    elif config.shards or config.feature_log or config.token:
+    elif config.shards or config.feature_log or config.token or config.model_name != Config.model_name:
         raise InputError(
-            "a shard answers no HTTP: shards, feature_log and token belong to the server in front"
+            "a shard answers no HTTP: shards, model_name, feature_log and token belong to the server in front"
         )
     elif bool(flight.tls_certificate) != bool(flight.tls_key):
         raise InputError("a shard's TLS needs both flight.tls_certificate and flight.tls_key")

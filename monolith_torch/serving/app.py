@@ -18,32 +18,56 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from monolith_torch.errors import InputError
-from monolith_torch.serving import openapi
+from monolith_torch.features.cells import show
+from monolith_torch.serving import model_description, openapi
 from monolith_torch.serving.feature_log import FeatureLog
 from monolith_torch.serving.metrics import Metrics
+from monolith_torch.serving.predictor import Predictor
 from monolith_torch.serving.query import Limits, Query, TooLargeError
 from monolith_torch.serving.replica import NoModelError
 from monolith_torch.serving.served_replica import ServedReplica
+from monolith_torch.serving.version import Version
 
 logger = logging.getLogger(__name__)
 
-PREDICT = "/v1/models/monolith:predict"
 _LINGER_SECONDS = 2
 
 
 def create_app(
-    replica: ServedReplica, metrics: Metrics, log: FeatureLog | None, limits: Limits, token: str | None
+    name: str,
+    replica: ServedReplica,
+    metrics: Metrics,
+    log: FeatureLog | None,
+    limits: Limits,
+    token: str | None,
 ) -> FastAPI:
     app = FastAPI(title="monolith_torch", version=metadata.version("monolith-torch"), redoc_url=None)
     # Predictions take turns anyway. Off the event loop, a long one leaves the other routes answering.
     scorer = ThreadPoolExecutor(1, thread_name_prefix="predict")
 
-    def answer(body: bytes) -> Response:
-        query = Query.parse(body, limits)
+    model = f"/v1/models/{name}"
+
+    def check_version(request: Request, served: Version) -> None:
+        asked = request.path_params.get("version")
+        if asked is not None and asked.lstrip("0") != str(served.number).lstrip("0"):
+            raise HTTPException(
+                404, f"{name} has no version {show(asked)}: only its newest is served, now {served.number}"
+            )
+
+    def ready() -> tuple[Version, Predictor]:
+        version, predictor, _ = replica.held
+        if not replica.is_ready:
+            raise NoModelError("the model is warming up")
+        return version, predictor
+
+    def answer(request: Request, body: bytes) -> Response:
+        query = Query.parse(body, limits, replica.held[1].features.columns)
         with replica.turn():
             version, predictor, _ = replica.held
+            check_version(request, version)
             content = query.answer(predictor)
         if log:
+            query.prepare_for_log(predictor.features)
             log.add(query, predictor.features.timestamp)
         return _json(200, content | {"version": version.number})
 
@@ -54,26 +78,42 @@ def create_app(
         ):
             raise HTTPException(401, "this needs the server's bearer token", {"WWW-Authenticate": "Bearer"})
 
-    @app.post(PREDICT, openapi_extra=openapi.PREDICT | openapi.security(token))
     async def predict(request: Request) -> Response:
         """The probability of each label, from raw feature values. All rows see one version of the model."""
         started, body = time.perf_counter(), None
         try:
             authorize(request)
             body = await _read_body(request, limits)
-            response = await asyncio.get_running_loop().run_in_executor(scorer, answer, body)
+            response = await asyncio.get_running_loop().run_in_executor(scorer, answer, request, body)
         except Exception as error:
             response = _refusal(error)
             response = response if body is not None else _BeforeTheBody(response)
         metrics.observe(response.status_code, time.perf_counter() - started)
         return response
 
+    async def model_status(request: Request) -> Response:
+        """The version that is being served, and 503 until there is one."""
+        version, _ = ready()
+        check_version(request, version)
+        return _json(200, model_description.status(version.number))
+
+    async def model_metadata(request: Request) -> Response:
+        """The name, type and shape of each input and output."""
+        authorize(request)
+        version, predictor = ready()
+        check_version(request, version)
+        return _json(200, model_description.metadata(name, version.number, predictor.features))
+
+    for path, described in (model, {}), (f"{model}/versions/{{version}}", openapi.VERSIONED):
+        guarded = described | openapi.security(token)
+        app.post(f"{path}:predict", openapi_extra=guarded | openapi.PREDICT)(predict)
+        app.get(path, openapi_extra=described)(model_status)
+        app.get(f"{path}/metadata", openapi_extra=guarded)(model_metadata)
+
     @app.get("/healthz")
     async def health() -> Response:
         """200 once there is a model to serve, however old, and 503 until then."""
-        version = replica.held[0]
-        if not replica.is_ready:
-            raise NoModelError("the model is warming up")
+        version, _ = ready()
         return _json(200, {"status": "ok", "version": version.number, "step": version.step})
 
     @app.get("/metrics", response_class=Response, openapi_extra=openapi.security(token))
@@ -81,6 +121,14 @@ def create_app(
         """Latency, version, staleness and unknown ids, in Prometheus's text format."""
         authorize(request)
         return Response(metrics.to_text(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.api_route("/v1/models/{rest:path}", methods=["GET", "POST"], include_in_schema=False)
+    async def unknown(request: Request, rest: str) -> Response:
+        error = (
+            f"there is no {request.method} for {show(rest)}. The model is {name} (model_name), with "
+            f"POST {model}:predict, GET {model} and GET {model}/metadata"
+        )
+        return _BeforeTheBody(_json(404, {"error": error}))
 
     for kind in (HTTPException, InputError):
         app.add_exception_handler(kind, lambda _, error: _refusal(error))

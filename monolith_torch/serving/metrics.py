@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
 from monolith_torch.serving.feature_log import FeatureLog
 from monolith_torch.serving.served_replica import ServedReplica
@@ -15,9 +15,10 @@ _BUCKETS = (0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.
 
 class Metrics:
     def __init__(
-        self, replica: ServedReplica, sync_failures: Callable[[], int], log: FeatureLog | None
+        self, name: str, replica: ServedReplica, sync_failures: Callable[[], int], log: FeatureLog | None
     ) -> None:
         self._replica, self._sync_failures, self._log = replica, sync_failures, log
+        self._name = name
         self._registry = prometheus.CollectorRegistry()
         self._registry.register(self)
         prometheus.ProcessCollector(registry=self._registry)
@@ -36,6 +37,7 @@ class Metrics:
         return prometheus.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        yield InfoMetricFamily("monolith_model", "Its name in the routes.", {"model_name": self._name})
         if version := self._replica.version:
             yield GaugeMetricFamily("monolith_model_version", "The version being served.", version.number)
             yield GaugeMetricFamily("monolith_model_step", "Its training step.", version.step)

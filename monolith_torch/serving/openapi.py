@@ -1,4 +1,4 @@
-"""The OpenAPI description of the prediction route, which reads its body itself."""
+"""The OpenAPI description of the model's routes, which read their requests themselves."""
 
 from typing import Any
 
@@ -28,6 +28,7 @@ _VERSION = {"type": "integer"}
 _ERRORS = {
     "400": "The request is malformed. The error names the field.",
     "401": "The bearer token is missing or wrong.",
+    "404": "That version is not the one being served.",
     "413": "The body or the batch is over its limit.",
     "503": "There is no model yet, or a serving shard does not answer.",
 }
@@ -35,7 +36,8 @@ _ERRORS = {
 PREDICT = {
     "requestBody": {"required": True}
     | _json(
-        "`instances` has a record for each row. `inputs` has a list for each field, or one value for all.",
+        "`instances` has a record for each row. `inputs` has a list for each field, or one value for all. "
+        'A value may be `NaN`, `{"b64": ...}`, or a list of one.',
         {"oneOf": [_object(instances=_list(_FEATURES)), _object(inputs=_FEATURES)]},
         instances={"instances": [{"user_id": 7, "movie_id": 50, "request_id": "r1"}]},
         inputs={"inputs": {"user_id": 7, "movie_id": [50, 181]}},
@@ -55,6 +57,7 @@ PREDICT = {
         **{status: _json(meaning, _object(error={"type": "string"})) for status, meaning in _ERRORS.items()},
     },
 }
+VERSIONED = {"parameters": [{"name": "version", "in": "path", "required": True, "schema": _VERSION}]}
 COMPONENTS = {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
 
 

@@ -1,7 +1,7 @@
 """A prediction request in TensorFlow Serving's two REST shapes, and its answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,15 @@ import numpy as np
 import orjson
 
 from monolith_torch.errors import InputError
+from monolith_torch.features import Features
 from monolith_torch.features.cells import BadValueError, show
+from monolith_torch.serving import tensor_json
 from monolith_torch.serving.predictor import Predictor
 
 Record = dict[str, Any]
 
 _SPREAD = 4  # values that stand for every row may make a request this many times the largest body
+_LOG_FIELDS = ("request_id", "timestamp")
 
 
 class TooLargeError(InputError):
@@ -44,31 +47,62 @@ class Query(ABC):
 
     rows: int
     size: int
+    _may_hold_bytes: bool
 
     @staticmethod
-    def parse(body: bytes, limits: Limits) -> "Query":
-        try:
-            request = orjson.loads(body)
-        except orjson.JSONDecodeError as error:
-            raise InputError(f"the body is not JSON: {error}") from None
+    def parse(body: bytes, limits: Limits, columns: Sequence[str] = ()) -> "Query":
+        """If the model reads just one of `columns`, its values need no name."""
+        request = tensor_json.loads(body)
         if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
             raise InputError('the body must be an object with either "instances" or "inputs"')
         for name in request.keys() - {"instances", "inputs", "signature_name"}:
             raise InputError(f'the body has a field {show(name)}; features go inside "instances" or "inputs"')
+        only = columns[0] if len(columns) == 1 else None
         if "instances" in request:
-            return _Instances(request["instances"], len(body), limits)
-        return _Inputs(request["inputs"], len(body), limits)
+            query: Query = _Instances(request["instances"], only, len(body), limits)
+        else:
+            query = _Inputs(request["inputs"], only, len(body), limits)
+        query._may_hold_bytes = tensor_json.may_hold_bytes(body)
+        return query
 
     def answer(self, predictor: Predictor) -> Record:
         features = predictor.features
-        columns = {name: self._column(name, features.delimiters) for name in features.columns}
+        self._squeeze_all(features.columns, features)
+        columns = {name: self._column(name) for name in features.columns}
+        for name, delimiter in features.delimiters.items():
+            self._check_bags(name, columns[name], delimiter)
         try:
             scores = predictor.predict(columns)
         except BadValueError as error:
             raise InputError(f"{self.path(error.column, error.row)}: {error.reason}") from None
         if len(scores) != self.rows:  # every column that the model reads is shared
             scores = np.repeat(scores, self.rows, axis=0)
-        return self._shape(scores, [f"prediction_{label}" for label in features.labels])
+        return self._shape(scores, output_names(features))
+
+    def prepare_for_log(self, features: Features) -> None:
+        """After `answer`. Records then have the values that were scored, shaped as training reads them."""
+        names = {*_LOG_FIELDS, *features.amounts, features.timestamp or "timestamp"}
+        self._squeeze_all(names - set(features.columns), features)
+        # The log is JSON, from which bytes would come back as another id.
+        for row, record in enumerate(self.records() if self._may_hold_bytes else ()):
+            if record.get("request_id") is not None:
+                for name in filter(lambda name: _holds_bytes(record[name]), record):
+                    raise InputError(
+                        f"{self.path(name, row)} is not UTF-8, so the feature log cannot hold it"
+                    )
+
+    def _squeeze_all(self, names: Iterable[str], features: Features) -> None:
+        for name in names:
+            if name not in features.delimiters:
+                self._squeeze(name)
+
+    def _check_bags(self, name: str, bags: Any, delimiter: str) -> None:
+        for row, bag in enumerate(bags if isinstance(bags, list) else ()):
+            if type(bag) is list and len(bag) == 1 and type(bag[0]) is str and delimiter in bag[0]:
+                raise InputError(
+                    f"{self.path(name, row)}: {show(bag)} may be one id, or several between {delimiter!r}. "
+                    "For several, list them or send the bare text; for one, add null to the list"
+                )
 
     @abstractmethod
     def given(self, name: str) -> dict[int, Any]:
@@ -82,7 +116,11 @@ class Query(ABC):
         """Where a value stands in the request."""
 
     @abstractmethod
-    def _column(self, name: str, bags: Collection[str]) -> Any: ...
+    def _squeeze(self, name: str) -> None:
+        """Make a field of shape [batch, 1] one of shape [batch]. Any list that is left is refused later."""
+
+    @abstractmethod
+    def _column(self, name: str) -> Any: ...
 
     @abstractmethod
     def _shape(self, scores: np.ndarray, names: list[str]) -> Record: ...
@@ -91,10 +129,12 @@ class Query(ABC):
 class _Instances(Query):
     """A record for each row."""
 
-    def __init__(self, instances: Any, size: int, limits: Limits) -> None:
+    def __init__(self, instances: Any, only: str | None, size: int, limits: Limits) -> None:
         if not isinstance(instances, list):
             raise InputError(f"instances must be a list of objects, not {show(instances)}")
         limits.check_rows(len(instances), "instances")
+        if only and not any(isinstance(instance, dict) for instance in instances):
+            instances = [{only: value} for value in instances]
         if set(map(type, instances)) - {dict}:
             row = next(row for row, instance in enumerate(instances) if not isinstance(instance, dict))
             raise InputError(f"instances[{row}] must be an object of features, not {show(instances[row])}")
@@ -109,7 +149,13 @@ class _Instances(Query):
     def path(self, name: str, row: int) -> str:
         return f"instances[{row}].{name}"
 
-    def _column(self, name: str, bags: Collection[str]) -> Any:
+    def _squeeze(self, name: str) -> None:
+        if _starts_with_list(instance[name] for instance in self._instances if name in instance):
+            for instance in self._instances:
+                if name in instance:
+                    instance[name] = _single(instance[name])
+
+    def _column(self, name: str) -> Any:
         try:
             return [instance[name] for instance in self._instances]
         except KeyError:
@@ -125,7 +171,9 @@ class _Instances(Query):
 class _Inputs(Query):
     """A list for each field. A single value, or a list of one list, stands for every row."""
 
-    def __init__(self, inputs: Any, size: int, limits: Limits) -> None:
+    def __init__(self, inputs: Any, only: str | None, size: int, limits: Limits) -> None:
+        if only and not isinstance(inputs, dict):
+            inputs = {only: inputs}
         if not isinstance(inputs, dict):
             raise InputError(f"inputs must be an object of features, not {show(inputs)}")
         self._inputs = inputs
@@ -164,15 +212,42 @@ class _Inputs(Query):
     def path(self, name: str, row: int) -> str:
         return f"inputs.{name}" if name in self._shared else f"inputs.{name}[{row}]"
 
-    def _column(self, name: str, bags: Collection[str]) -> Any:
+    def _squeeze(self, name: str) -> None:
+        if isinstance(shared := self._shared.get(name), list):
+            if isinstance(value := _single(shared), list):
+                raise InputError(f"inputs.{name} is a list of lists, and each row takes one value")
+            self._inputs[name] = self._shared[name] = value
+        elif _starts_with_list(self._lists.get(name, ())):
+            self._inputs[name] = self._lists[name] = list(map(_single, self._lists[name]))
+
+    def _column(self, name: str) -> Any:
         if name not in self._inputs:
             raise _absent(f"inputs.{name}")
-        if name not in bags and isinstance(self._shared.get(name), list):
-            raise InputError(f"inputs.{name} is a list of lists, and the model reads one value for each row")
         return self._inputs[name]
 
     def _shape(self, scores: np.ndarray, names: list[str]) -> Record:
         return {"outputs": scores if len(names) == 1 else dict(zip(names, scores.T.copy(), strict=True))}
+
+
+def output_names(features: Features) -> list[str]:
+    return [f"prediction_{label}" for label in features.labels]
+
+
+def _starts_with_list(values: Iterable[Any]) -> bool:
+    """A tensor has one shape, so its first value tells, and an ordinary request pays for no more."""
+    return isinstance(next((value for value in values if value is not None), None), list)
+
+
+def _single(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _holds_bytes(value: Any) -> bool:
+    try:
+        orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        return True
+    return False
 
 
 def _is_shared(value: Any) -> bool:
@@ -181,7 +256,7 @@ def _is_shared(value: Any) -> bool:
 
 def _json_size(value: Any, name: str) -> int:
     try:
-        return len(orjson.dumps(value))
+        return len(orjson.dumps(value, default=bytes.hex))
     except orjson.JSONEncodeError:
         raise InputError(f"inputs.{name} is nested too deeply") from None
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import socket
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -42,6 +43,7 @@ def model_server(
     credentials: Credentials | None = None,
     host: str = "127.0.0.1",
     port: int = 0,
+    model_name: str = "monolith",
     token: str | None = None,
     feature_log: Location | None = None,
     kafka: Mapping[str, Any] | None = None,
@@ -51,6 +53,11 @@ def model_server(
     max_batch: int = 10_000,
 ) -> Iterator[str]:
     """Serve a run, or else what `shards` hold, within the block. It is given the server's URL."""
+    # It becomes part of the routes, where other characters have meanings of their own.
+    if not re.fullmatch(r"\w[\w.-]*", model_name):
+        raise InputError(
+            f"model_name={model_name!r} must be letters, digits and _, with . or - after the first"
+        )
     limits = Limits(int(max_body_mb * 2**20), max_batch)
     source = "the set of shards" if run_dir is None else os.fspath(run_dir)
     replica = ServedReplica(source, None, trust)
@@ -64,9 +71,9 @@ def model_server(
             refresh = Follower(run_dir, replica, Shard()).refresh
         poller = stack.enter_context(closing(Poller(refresh, poll_seconds)))
         log = stack.enter_context(closing(FeatureLog(open_sink(feature_log, kafka)))) if feature_log else None
-        metrics = Metrics(replica, lambda: poller.failures, log)
+        metrics = Metrics(model_name, replica, lambda: poller.failures, log)
         # Before the model is loaded, so that health checks have an answer meanwhile.
-        stack.enter_context(_running(create_app(replica, metrics, log, limits, token), listener))
+        stack.enter_context(_running(create_app(model_name, replica, metrics, log, limits, token), listener))
         poller.start()
         if replica.version is None:
             logger.warning("There is no model in %s yet. Requests get 503 until there is.", source)

@@ -62,7 +62,7 @@ def test_every_row_gets_one_probability(client, body, rows):
     ("body", "named"),
     [
         (b"", "not JSON"),
-        (b'{"instances": [{"price": NaN}]}', "not JSON"),
+        (b'{"instances": [{"price": nan}]}', "not JSON"),
         (b'{"inputs": {"user": "\xff"}}', "not JSON"),
         (b"[" * 5000 + b"]" * 5000, "not JSON"),
         ([ROW], '"instances" or "inputs"'),
@@ -73,7 +73,7 @@ def test_every_row_gets_one_probability(client, body, rows):
         ({"instances": [ROW, {"user": 7}]}, "instances[1].item is absent"),
         ({"instances": [ROW, ROW | {"price": "cheap"}]}, "instances[1].price"),
         ({"instances": [ROW | {"price": 1e300}]}, "instances[0].price"),
-        ({"instances": [ROW | {"price": [1]}]}, "instances[0].price"),
+        ({"instances": [ROW | {"price": [1, 2]}]}, "instances[0].price"),
         ({"instances": [ROW | {"user": 1.5}]}, "instances[0].user"),
         ({"instances": [ROW | {"user": 10**30}]}, "instances[0].user"),
         ({"instances": [ROW | {"user": [1, 2]}]}, "instances[0].user"),
@@ -142,13 +142,15 @@ def test_metrics_count_requests_and_unknown_ids(run_dir):
 
 def test_the_routes_are_described(client):
     described = client.get("/openapi.json").json()["paths"]
-    assert described.keys() == {PREDICT, "/healthz", "/metrics"}
-    assert described[PREDICT]["post"]["responses"].keys() == {"200", "400", "401", "413", "503"}
+    models = ("/v1/models/monolith", "/v1/models/monolith/versions/{version}")
+    routes = {model + route for model in models for route in ("", "/metadata", ":predict")}
+    assert described.keys() == {*routes, "/healthz", "/metrics"}
+    assert described[PREDICT]["post"]["responses"].keys() == {"200", "400", "401", "404", "413", "503"}
     assert "openapi.json" in client.get("/docs").text
-    assert client.get("/v1/models/other").json() == {"error": "Not Found"}
+    assert client.get("/other").json() == {"error": "Not Found"}
 
 
-def test_a_token_guards_all_but_health(run_dir):
+def test_a_token_guards_all_but_health_and_status(run_dir):
     with serving(run_dir, token="s3cret") as client:
         for header, status in [
             (b"", 401),
@@ -159,7 +161,8 @@ def test_a_token_guards_all_but_health(run_dir):
             headers = {"Authorization": header}
             assert client.post(PREDICT, json={"instances": [ROW]}, headers=headers).status_code == status
             assert client.get("/metrics", headers=headers).status_code == status
-        assert client.get("/healthz").status_code == 200
+            assert client.get("/v1/models/monolith/metadata", headers=headers).status_code == status
+        assert client.get("/healthz").status_code == client.get("/v1/models/monolith").status_code == 200
 
 
 def test_it_waits_for_a_run_and_follows_it_with_several_labels(tmp_path):
@@ -167,6 +170,8 @@ def test_it_waits_for_a_run_and_follows_it_with_several_labels(tmp_path):
     with serving(tmp_path) as client:
         assert (
             client.get("/healthz").status_code
+            == client.get("/v1/models/monolith").status_code
+            == client.get("/v1/models/monolith/metadata").status_code
             == client.post(PREDICT, json={"inputs": ROW}).status_code
             == 503
         )

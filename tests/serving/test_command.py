@@ -18,12 +18,13 @@ def test_a_shard_and_its_server_follow_a_run_on_loopback_until_they_are_stopped(
     trainer = new_trainer(tmp_path).fit(clicks(0))
     with (
         command(f"run_dir={tmp_path}", "shard=0/1", "port=0") as (shard, address),
-        command(f"shards=[{address}]", "port=0", "token=007") as (server, url),
+        command(f"shards=[{address}]", "port=0", "token=007", "model_name=1.10") as (server, url),
         connect(url) as client,
     ):
         trainer.fit(clicks(1))
         wait_until(lambda: step_of(client) == 4)
-        answer = client.post(PREDICT, json={"inputs": PROBE}, headers={"Authorization": "Bearer 007"}).json()
+        client.headers["Authorization"] = "Bearer 007"
+        answer = client.post("/v1/models/1.10:predict", json={"inputs": PROBE}).json()
         np.testing.assert_array_equal(np.float32(answer["outputs"]), predictions_of(trainer))
         assert not any("libtorch" in each.path for each in psutil.Process(shard.pid).memory_maps())
         for process, number in ((server, signal.SIGINT), (shard, signal.SIGTERM)):
@@ -42,6 +43,8 @@ def test_a_shard_and_its_server_follow_a_run_on_loopback_until_they_are_stopped(
         ({"shard": "2/2"}, "INDEX/COUNT"),
         ({"shard": "0/2", "token": "t"}, "answers no HTTP"),
         ({"flight": serve.FlightConfig(token_file="t")}, "say token="),
+        ({"shard": "0/2", "model_name": "ranker"}, "answers no HTTP"),
+        *(({"model_name": name}, "model_name=") for name in ("", "a/b", "a:b", "{x}", "<b>", "..", "a\n")),
         ({"token": ""}, "not empty"),
         ({"port": 65536}, "up to 65535"),
         ({"poll_every": 0}, "poll_every"),

@@ -52,7 +52,7 @@ def test_a_record_that_the_joiner_could_not_use_is_refused(run_dir, tmp_path):
     cases = {
         "instances[0].request_id": [{"instances": [ROW | {"request_id": id}]} for id in ("", 1.5, "r" * 257)],
         "instances[0].timestamp": [
-            {"instances": [ROW | {"request_id": "r", "timestamp": at}]} for at in ("noon", [1], 4e9)
+            {"instances": [ROW | {"request_id": "r", "timestamp": at}]} for at in ("noon", [1, 2], 4e9)
         ],
         "inputs.request_id names one impression": [{"inputs": ROW | {"request_id": "r"}}],
     }
