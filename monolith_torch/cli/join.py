@@ -26,6 +26,8 @@ class Config:
     dead_letter: str | None = None
     memory_mb: float = 128
     state_dir: str | None = None
+    from_beginning: bool = False
+    custom_partitioner: bool = False
     drain: bool = False
     kafka: dict[str, Any] = field(default_factory=dict)
 

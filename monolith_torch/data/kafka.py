@@ -1,4 +1,4 @@
-"""A topic of JSON examples as a source for training."""
+"""A topic of examples as a source for training."""
 
 import logging
 from collections.abc import Iterator
@@ -7,7 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from monolith_torch.data.kafka_client import Options, commit_position, count_partitions, group_of
+from monolith_torch.data.kafka_admin import check_exists
+from monolith_torch.data.kafka_client import Options, commit_position, group_of
+from monolith_torch.data.kafka_decoding import FirstRecords
 from monolith_torch.data.kafka_reader import TopicReader
 from monolith_torch.data.kafka_records import parse_records, report_skipped
 from monolith_torch.data.kafka_topic import Topic
@@ -19,8 +21,6 @@ from monolith_torch.features import Features
 from monolith_torch.garbage import collected_rarely
 
 logger = logging.getLogger(__name__)
-
-_MISFITS_TO_REFUSE = 100
 
 
 class KafkaSource:
@@ -50,7 +50,7 @@ class KafkaSource:
         self._options = dict(options or {})
         self._group = group_of(options, group)
         self._wait = to_seconds(wait, "wait")
-        count_partitions(self._topic, options)
+        check_exists(self._topic, options)
 
     @property
     def fingerprint(self) -> str:
@@ -61,23 +61,25 @@ class KafkaSource:
         """A partition that `position` lacks is read from its beginning."""
         for spec in filter(is_unfitted, self.features.ids):
             raise InputError(f"feature {spec.name!r} takes its quantiles from history: train on files first")
-        unseen, misfits, is_new = set(self.features.columns), 0, not any(position.values())
+        unseen, first = set(self.features.columns), FirstRecords(self._topic, self._options)
         with closing(TopicReader(self._topic, self._options, position, share)) as reader, collected_rarely():
             while True:
-                examples, reasons = self._encode(reader.poll(batch_size, self._wait), unseen)
-                # Such a run would learn nothing, and its snapshots would move it past the records for good.
-                is_new, misfits = is_new and not len(examples), misfits + len(reasons)
-                if is_new and misfits >= _MISFITS_TO_REFUSE:
-                    raise InputError(
-                        f"{self._topic}: none of its first records fits the features: {reasons[0]}"
-                    )
-                yield Chunk(examples, reader.position, reader.lag)
+                messages = reader.poll(batch_size, self._wait)
+                examples, reasons = self._encode(messages, unseen)
+                first.add(len(messages), reasons)
+                first.check()
+                try:
+                    yield Chunk(examples, {} if first.are_unreadable else reader.position, lag := reader.lag)
+                except GeneratorExit:
+                    # A pass that drains the topic must not end well having learned nothing.
+                    first.check(is_last=not lag)
+                    raise
 
     def acknowledge(self, position: Position) -> None:
         commit_position(self._topic, self._options, self._group, position)
 
     def _encode(self, messages: list[Any], unseen: set[str]) -> tuple[pa.Table, list[str]]:
-        """The examples, and what is wrong with each JSON object that gave none."""
+        """The examples, and what is wrong with each message that gave none."""
         records, reasons = parse_records([message.value for message in messages])
         raw = self.features.tabulate(records)
         examples, faults = self.features.encode_valid(raw)
@@ -87,11 +89,12 @@ class KafkaSource:
                 logger.warning("%s: the first records have no field %r", self._topic, name)
             unseen.clear()
         # What could not be parsed is an empty record, which has no label and so is among the faults.
-        for row, reason in (faults | reasons).items():
+        faults |= reasons
+        for row, reason in faults.items():
             self.malformed += 1
             where = f"{self._topic.key(messages[row].partition)} offset {messages[row].offset}"
             report_skipped("malformed", self.malformed, where, reason)
-        return examples, [reason for row, reason in faults.items() if row not in reasons]
+        return examples, [faults[row] for row in sorted(faults)]
 
     def __repr__(self) -> str:
         return f"KafkaSource({str(self._topic)!r})"

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from monolith_torch.extras import needs_extra
 
@@ -12,6 +12,18 @@ with needs_extra("kafka"):
 logger = logging.getLogger(__name__)
 
 Record = dict[str, Any]
+
+
+class Unreadable(bytes):
+    """A value that is already known to be bad, with the reason."""
+
+    reason: str
+
+    @classmethod
+    def of(cls, value: bytes, reason: str) -> Self:
+        marked = cls(value)
+        marked.reason = reason
+        return marked
 
 
 def parse_records(values: Sequence[bytes | None]) -> tuple[list[Record], dict[int, str]]:
@@ -25,11 +37,21 @@ def parse_records(values: Sequence[bytes | None]) -> tuple[list[Record], dict[in
         try:
             record = orjson.loads(value or b"")
         except orjson.JSONDecodeError as error:
-            reasons[len(records)], record = f"it is not JSON ({error.msg})", {}
+            reason = value.reason if isinstance(value, Unreadable) else f"it is not JSON ({error.msg})"
+            reasons[len(records)], record = reason, {}
         if type(record) is not dict:
             reasons[len(records)], record = "it is not a JSON object", {}
         records.append(record)
     return records, reasons
+
+
+def to_json(record: Record) -> bytes:
+    """One line. A value that JSON has no type for becomes text."""
+    return orjson.dumps(record, default=_to_text)
+
+
+def _to_text(value: object) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def report_skipped(kind: str, count: int, where: str, reason: str) -> None:

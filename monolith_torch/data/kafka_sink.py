@@ -22,13 +22,8 @@ class Sink(ABC):
     def write(self, record: bytes, key: str | None = None) -> None:
         """Send one JSON object, with no line break in it. Equal keys go to the same partition.
 
-        Raises InputError if this record, or one written before it, could not be delivered.
+        Raises an error if this record, or one written before it, could not be delivered.
         """
-
-    @property
-    def is_full(self) -> bool:
-        """Whether `write` would wait, for callers that would rather drop a record."""
-        return False
 
     @abstractmethod
     def flush(self) -> None: ...
@@ -43,23 +38,30 @@ class Sink(ABC):
         self.close()
 
 
-def open_sink(url: Location, options: Mapping[str, Any] | None = None, *, append: bool = True) -> Sink:
-    """A sink for a topic that exists, with kafka-python's `options`, or for a file."""
-    return _TopicSink(Topic.parse(url), options) if is_topic(url) else _FileSink(url, append)
+def open_sink(
+    url: Location, options: Mapping[str, Any] | None = None, *, append: bool = True, idempotent: bool = True
+) -> Sink:
+    """A sink for a topic that exists, with kafka-python's `options`, or for a file.
+
+    An `idempotent` one never repeats a record, but takes no more once the broker has rejected one.
+    """
+    return _TopicSink(Topic.parse(url), options, idempotent) if is_topic(url) else _FileSink(url, append)
 
 
 class _TopicSink(Sink):
     # The client's own buffer has no bound.
     _MOST_UNDELIVERED = 50_000
 
-    def __init__(self, topic: Topic, options: Mapping[str, Any] | None) -> None:
-        from monolith_torch.data import kafka_client
+    def __init__(self, topic: Topic, options: Mapping[str, Any] | None, idempotent: bool) -> None:
+        from monolith_torch.data.kafka_admin import check_exists
+        from monolith_torch.data.kafka_client import connect_producer, explained
+        from monolith_torch.data.kafka_internals import close_producer
 
-        kafka_client.count_partitions(topic, options)
+        check_exists(topic, options)
         self._topic = topic
-        self._explained = lambda: kafka_client.explained(topic)
-        self._producer = kafka_client.connect_producer(topic, options)
-        self._close_producer = lambda: kafka_client.close_producer(self._producer)
+        self._explained = lambda: explained(topic)
+        self._producer = connect_producer(topic, options, enable_idempotence=idempotent)
+        self._close_producer = lambda: close_producer(self._producer)
         self._undelivered: deque[Any] = deque()
         self._lock = threading.Lock()
         with self._explained():
@@ -69,11 +71,6 @@ class _TopicSink(Sink):
         with self._lock, self._explained():
             self._undelivered.append(self._producer.send(self._topic.name, record, key and key.encode()))
             self._settle(leaving=self._MOST_UNDELIVERED)
-
-    @property
-    def is_full(self) -> bool:
-        with self._lock:
-            return len(self._undelivered) >= self._MOST_UNDELIVERED and not self._undelivered[0].is_done
 
     def flush(self) -> None:
         with self._lock, self._explained():
@@ -87,7 +84,8 @@ class _TopicSink(Sink):
 
     def _settle(self, leaving: int) -> None:
         while self._undelivered and (self._undelivered[0].is_done or len(self._undelivered) > leaving):
-            self._undelivered.popleft().get()
+            # The client's own limit does not run while it still waits for its producer id.
+            self._undelivered.popleft().get(self._producer.config["delivery_timeout_ms"] / 1000)
 
 
 class _FileSink(Sink):

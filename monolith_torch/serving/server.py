@@ -70,7 +70,10 @@ def model_server(
         else:
             refresh = Follower(run_dir, replica, Shard()).refresh
         poller = stack.enter_context(closing(Poller(refresh, poll_seconds)))
-        log = stack.enter_context(closing(FeatureLog(open_sink(feature_log, kafka)))) if feature_log else None
+        log = None
+        if feature_log:
+            # The joiner drops a repeated request, and one rejected record must not end the log.
+            log = stack.enter_context(closing(FeatureLog(open_sink(feature_log, kafka, idempotent=False))))
         metrics = Metrics(model_name, replica, lambda: poller.failures, log)
         # Before the model is loaded, so that health checks have an answer meanwhile.
         stack.enter_context(_running(create_app(model_name, replica, metrics, log, limits, token), listener))

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from monolith_torch.data.kafka_client import Options, commit_position, count_partitions, group_of
+from monolith_torch.data.kafka_admin import check_exists
+from monolith_torch.data.kafka_client import Options, commit_position, group_of
+from monolith_torch.data.kafka_decoding import FirstRecords
 from monolith_torch.data.kafka_reader import TopicReader
 from monolith_torch.data.kafka_records import report_skipped
 from monolith_torch.data.kafka_sink import Sink, open_sink
@@ -64,28 +66,33 @@ def dump(
         raise InputError(f"max_records={max_records} must be at least 1")
     if is_topic(output):
         raise InputError(f"output={output} is a topic, and a dump goes to a folder")
-    count_partitions(topic, kafka)
+    check_exists(topic, kafka)
     group = group_of(kafka, f"monolith-dump-{topic.name}")
     with ExitStack() as stack:
         sink = stack.enter_context(open_sink(dead_letter, kafka)) if dead_letter else None
         folder = DumpFolder(output, topic.name, partition_by)
         writer = _Writer(folder, topic, timestamp, sink)
         reader = stack.enter_context(closing(TopicReader(topic, kafka, folder.position, Share())))
-        is_over = False
+        first = FirstRecords(topic, kafka)
+        messages: list[Any] = []
+        size, deadline, is_over = 0, time.monotonic() + seconds, False
         while not is_over:
-            messages: list[Any] = []
-            size, deadline = 0, time.monotonic() + seconds
-            while not is_over and len(messages) < max_records and size < _MOST_BYTES_A_COMMIT:
-                polled = reader.poll(min(max_records - len(messages), 10_000), 0.1)
-                messages += polled
-                size += sum(message.serialized_value_size for message in polled)
-                is_over = stop.is_set() or (drain and reader.is_drained())
-                if time.monotonic() >= deadline:
-                    break
-            if reader.position != folder.position:
-                writer.commit(messages, reader.position)
-                commit_position(topic, kafka, group, folder.position)
-                logger.info("%s", writer.counts)
+            polled = reader.poll(max(1, min(max_records - len(messages), 10_000)), 0.1)
+            messages += polled
+            size += sum(len(message.value or b"") for message in polled)
+            is_drained = drain and reader.is_drained()
+            if not first.is_settled:
+                *_, reasons = read_events([message.value for message in polled], timestamp)
+                first.add(len(polled), [reasons[row] for row in sorted(reasons)])
+                first.check(is_last=is_drained)
+            is_over = is_drained or stop.is_set()
+            is_full = len(messages) >= max_records or size >= _MOST_BYTES_A_COMMIT
+            if (is_over or is_full or time.monotonic() >= deadline) and not first.are_unreadable:
+                if reader.position != folder.position:
+                    writer.commit(messages, reader.position)
+                    commit_position(topic, kafka, group, folder.position)
+                    logger.info("%s", writer.counts)
+                messages, size, deadline = [], 0, time.monotonic() + seconds
     return writer.counts
 
 

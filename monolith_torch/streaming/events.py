@@ -51,10 +51,3 @@ def to_dead_letter(reason: str, detail: str, source: str, offset: int | None, va
     return orjson.dumps(
         {"reason": reason, "detail": detail, "source": source, "offset": offset, "record": text}
     )
-
-
-def to_json(record: Record) -> bytes:
-    """One line. A value from a table that JSON has no type for becomes text."""
-    return orjson.dumps(
-        record, default=lambda value: value.decode() if isinstance(value, bytes) else str(value)
-    )

@@ -1,6 +1,5 @@
 """The join over files, for backfills. No window closes before both logs are read, so their order is free."""
 
-import json
 import math
 import os
 import threading
@@ -68,19 +67,20 @@ class FileJoiner:
 
     def _read(self, side: int, log: Location, files: Sequence[File], columns: Columns | None) -> None:
         fields = ["request_id", "timestamp", *["action"] * (side == ACTIONS)]
-        has_events = False
-        letters: list[bytes] = []
+        has_events, first_fault = False, None
         for file in files:
             self._join.sources[side] = file.name
             for messages in read_log(file, fields):
-                events = self._join.add(side, messages)
+                events, faults = self._join.add(side, messages)
                 if columns:
                     columns.observe([record for _, record in events])
                 has_events |= bool(events)
-                letters = (letters + self._take().dead_letters)[:1]
-        if letters and not has_events:
-            detail = json.loads(letters[0])["detail"]
-            raise InputError(f"{log} has no record that can be joined, one to a line: of the first, {detail}")
+                first_fault = first_fault or next(iter(faults), None)
+                self._take()
+        if first_fault and not has_events:
+            raise InputError(
+                f"{log} has no record that can be joined, one to a line: of the first, {first_fault}"
+            )
 
     def _take(self) -> Output:
         if self._stop.is_set():

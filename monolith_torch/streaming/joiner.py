@@ -4,7 +4,8 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
-from monolith_torch.data.kafka_client import Options, count_partitions, group_of
+from monolith_torch.data.kafka_admin import TopicAdmin
+from monolith_torch.data.kafka_client import Options, group_of
 from monolith_torch.data.kafka_sink import Sink, open_sink
 from monolith_torch.data.kafka_topic import Topic, is_topic
 from monolith_torch.durations import Duration, to_seconds
@@ -32,6 +33,8 @@ def join(
     dead_letter: Location | None = None,
     memory_mb: float = 128,
     state_dir: Location | None = None,
+    from_beginning: bool = False,
+    custom_partitioner: bool = False,
     kafka: Options = None,
     drain: bool = False,
     stop: threading.Event | None = None,
@@ -43,6 +46,9 @@ def join(
     holding event time back (half the window, at most a minute). Requests past `memory_mb` wait on disk, under
     `state_dir`. Topics are joined until `stop` is set or, with `drain`, until they are read to their ends,
     which then closes every window.
+
+    Two checks guard topics. `from_beginning` lets a group that has no offsets start although `output` has
+    been written to. `custom_partitioner` lets keys lie where no common client would put them.
     """
     names = (labels,) if isinstance(labels, str) else tuple(labels)
     rules = Rules(to_seconds(window, "window"), names, negative_rate, seed)
@@ -73,12 +79,24 @@ def join(
             raise InputError(
                 "feature_log, action_log and output must name the same brokers, to share a transaction"
             )
-        count_partitions(examples, kafka)
+        admin = stack.enter_context(closing(TopicAdmin(features, kafka)))
+        topics = [features, actions, examples]
         dead_letters: Topic | Sink | None = None
         if dead_letter and is_topic(dead_letter) and Topic.parse(dead_letter).servers == examples.servers:
-            count_partitions(dead_letters := Topic.parse(dead_letter), kafka)
+            topics.append(dead_letters := Topic.parse(dead_letter))
         elif dead_letter:
             dead_letters = stack.enter_context(open_sink(dead_letter, kafka))
-        group = group_of(kafka, f"monolith-join-{examples.name}")
-        plan = Plan((features, actions), examples, dead_letters, group, kafka, rules, grace, idle)
-        return TopicJoiner(plan, disk, memory).run(drain, stop)
+        plan = Plan(
+            inputs=(features, actions),
+            output=examples,
+            dead_letters=dead_letters,
+            descriptions={topic: admin.describe(topic) for topic in topics},
+            group=group_of(kafka, f"monolith-join-{examples.name}"),
+            options=kafka,
+            rules=rules,
+            grace=grace,
+            idle_timeout=idle,
+            from_beginning=from_beginning,
+            custom_partitioner=custom_partitioner,
+        )
+        return TopicJoiner(plan, admin, disk, memory).run(drain, stop)

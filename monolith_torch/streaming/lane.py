@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from monolith_torch.data.kafka_sink import Sink
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, TransientError
 from monolith_torch.streaming.clocks import PartitionClock
 from monolith_torch.streaming.plan import Plan
 from monolith_torch.streaming.rules import JoinCounts
@@ -43,10 +43,10 @@ class Lane:
         return self.is_connected and not self.join.is_replaying
 
     def commit(self, *, eagerly: bool = False) -> None:
-        """Send what the join has put out, with its progress."""
+        """Send what the join has put out, with its progress. With `eagerly`, even if nothing is new."""
         output, progress = self.join.take(), self.join.progress()
-        is_due = eagerly or time.monotonic() - self._committed_at > _QUIET_COMMIT_SECONDS
-        if output.examples or output.dead_letters or (is_due and progress != self._committed):
+        is_due = time.monotonic() - self._committed_at > _QUIET_COMMIT_SECONDS
+        if eagerly or output.examples or output.dead_letters or (is_due and progress != self._committed):
             self._unsettled = (output, progress, JoinCounts(**vars(self._counts)))
             self._settle()
 
@@ -73,7 +73,7 @@ class Lane:
                         sink.write(letter)
                     sink.flush()
                 self._transactor.commit(output, progress)
-        except InputError:
+        except (InputError, TransientError):
             self._disconnect()
             raise
         for name, count in vars(counts).items():

@@ -10,11 +10,11 @@ import numpy as np
 
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.kafka_client import Options
+from monolith_torch.data.kafka_records import to_json
 from monolith_torch.data.kafka_sink import open_sink
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.files import Location
-from monolith_torch.streaming.events import to_json
 
 # The clock of data that has none.
 _FIRST_TIME = 1_700_000_000.0

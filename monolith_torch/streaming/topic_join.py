@@ -7,20 +7,15 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 
-from monolith_torch.data.kafka_client import (
-    UnreachableError,
-    connect_consumer,
-    explained,
-    fetch_offsets,
-    list_partitions,
-    poll,
-)
-from monolith_torch.errors import InputError
+from monolith_torch.data.kafka_admin import TopicAdmin
+from monolith_torch.data.kafka_client import BrokerError, connect_consumer, explained, fetch_offsets
+from monolith_torch.data.kafka_decoding import Decoder, FirstRecords
+from monolith_torch.errors import TransientError
 from monolith_torch.streaming.clocks import event_times
 from monolith_torch.streaming.lane import Lane
 from monolith_torch.streaming.membership import Membership
+from monolith_torch.streaming.partitioning import Placement, check_inputs, check_unchanged
 from monolith_torch.streaming.plan import Plan
 from monolith_torch.streaming.rules import JoinCounts
 from monolith_torch.streaming.waiting import Disk, Waiting
@@ -30,54 +25,53 @@ logger = logging.getLogger(__name__)
 _ROUND_SECONDS = 0.1
 _MOST_A_TRANSACTION = 20_000
 _MOST_FAILURES = 8
-_UNKEYED_TO_REFUSE = 5
 _REPORT_SECONDS = 60
 
 
 class TopicJoiner:
-    def __init__(self, plan: Plan, disk: Disk, memory: float) -> None:
+    def __init__(self, plan: Plan, admin: TopicAdmin, disk: Disk, memory: float) -> None:
         self._plan = plan
+        self._admin = admin
         self._disk = disk
         self._memory = memory
         self._counts = JoinCounts()
         self._lanes: dict[int, Lane] = {}
         self._failures: Counter[int] = Counter()
         self._retry_at = 0.0
-        self._keyed_sides: set[int] = set()
+        self._decoder = Decoder(plan.options)
+        self._first_records = [FirstRecords(topic, plan.options) for topic in plan.inputs]
+        self._placement = Placement(plan.partition_count)
 
     def run(self, drain: bool, stop: threading.Event) -> JoinCounts:
         plan = self._plan
+        check_inputs(plan, self._admin)
         with ExitStack() as stack, explained(plan.inputs[0]):
-            connect = partial(connect_consumer, plan.inputs[0], plan.options, group_instance_id=None)
-            self._reader = stack.enter_context(connect(group_id=None))
-            self._offsets = stack.enter_context(connect(group_id=plan.group))
-            self._check_partitions()
+            self._reader = stack.enter_context(connect_consumer(plan.inputs[0], plan.options))
+            self._offsets = stack.enter_context(
+                connect_consumer(plan.inputs[0], plan.options, group_id=plan.group, group_instance_id=None)
+            )
             self._membership = stack.enter_context(closing(Membership(plan)))
             stack.callback(self._close_lanes, self._lanes)
-            has_closed_all, reported_at = True, time.monotonic()
+            has_closed_all, may_commit, reported_at = True, False, time.monotonic()
             while not stop.is_set():
                 is_settled = self._follow_group()
                 self._read(_ROUND_SECONDS if has_closed_all else 0)
-                is_drained = self._check_ends() and drain and is_settled
-                has_closed_all = self._close_windows(is_drained)
-                if self._commit(eagerly=is_drained) and is_drained and has_closed_all:
-                    break
+                has_answered = self._ask_brokers()
+                is_drained = drain and is_settled and has_answered and self._is_at_end()
+                for first in self._first_records:
+                    first.check(is_last=is_drained)
+                may_commit = has_answered and not any(first.are_unreadable for first in self._first_records)
+                if may_commit:
+                    has_closed_all = self._close_windows(is_drained)
+                    if self._commit(eagerly=is_drained) and is_drained and has_closed_all:
+                        break
                 if time.monotonic() - reported_at > _REPORT_SECONDS:
                     logger.info("%s", self._counts)
                     reported_at = time.monotonic()
-            self._commit(eagerly=True)
+            if may_commit:
+                # A transaction begins only once readers can see the one before it, and so all our examples.
+                self._commit(eagerly=True)
         return self._counts
-
-    def _check_partitions(self) -> None:
-        features, actions = self._plan.inputs
-        self._partitions, others = (
-            len(list_partitions(self._reader, topic)) for topic in (features, actions)
-        )
-        if self._partitions != others:
-            raise InputError(
-                f"{features.name} has {self._partitions} partitions and {actions.name} has {others}: a "
-                "request meets its actions only if both topics have as many, and are keyed by request_id"
-            )
 
     def _follow_group(self) -> bool:
         """Open, mend and close lanes as the group says. True if we have just those that it gives us."""
@@ -98,7 +92,6 @@ class TopicJoiner:
         if (lane := self._lanes.get(number)) and not (lane.is_connected or lane.reconnect()):
             self._close_lanes([number])
         if number not in self._lanes:
-            self._check_partitions()
             self._lanes[number] = Lane(self._plan, number, self._offsets, Waiting(self._disk), self._counts)
 
     def _close_lanes(self, numbers: Iterable[int]) -> None:
@@ -112,44 +105,45 @@ class TopicJoiner:
                 self._reader.seek(partition, offset)
 
     def _read(self, seconds: float) -> None:
-        polled = poll(self._reader, _MOST_A_TRANSACTION, seconds)
-        for lane in self._lanes.values():
+        polled = self._decoder.poll(self._reader, _MOST_A_TRANSACTION, seconds)
+        is_keyed = self._plan.partition_count > 1
+        for number, lane in self._lanes.items():
             for side, partition in enumerate(lane.partitions):
                 if messages := polled.get(partition):
-                    events = lane.join.add(side, messages, keyed=self._partitions > 1)
+                    events, faults = lane.join.add(side, messages, keyed=is_keyed)
+                    self._first_records[side].add(len(messages), faults)
                     lane.clocks[side].saw([time for time, _ in events])
-                    if events:
-                        self._keyed_sides.add(side)
+                    if is_keyed and not self._plan.custom_partitioner:
+                        ids = (str(record["request_id"]) for _, record in events)
+                        self._placement.check(lane.join.sources[side], number, ids)
                 # Past the markers of transactions too.
                 lane.join.offsets[side] = self._reader.position(partition, timeout_ms=0)
             lane.join.waiting.spill(self._memory / len(self._lanes))
-        # A few strays are dead letters. A topic that has nothing else is set up wrongly.
-        for side, topic in enumerate(self._plan.inputs):
-            unkeyed = sum(lane.join.unkeyed[side] for lane in self._lanes.values())
-            if side not in self._keyed_sides and unkeyed >= _UNKEYED_TO_REFUSE:
-                raise InputError(f"{topic}: its records must have their request_id as their key")
 
-    def _check_ends(self) -> bool:
-        """Tell each clock whether its partition is at its end. True if all are.
+    def _ask_brokers(self) -> bool:
+        """Tell each clock whether its partition is at its end. False if the brokers did not answer.
 
         This comes between reading and closing, so that an action that was written in time is never missed
-        because its partition had been idle.
+        because its partition had been idle, or because a new partition took it.
         """
         partitions = [partition for lane in self._lanes.values() for partition in lane.partitions]
-        asked_at, ends = time.monotonic(), {}
+        asked_at, ends = time.monotonic(), None
         try:
+            check_unchanged(self._plan, self._admin, 3)
             with explained(self._plan.inputs[0]):
                 # On the reader's connection, this would queue behind a fetch that waits for records.
                 ends = fetch_offsets(self._offsets.end_offsets, partitions, 3)
-        except UnreachableError as error:
+        except TransientError as error:
             logger.warning("%s (still trying)", error)
         # What was out of our reach for a while was out of the producers' too, and is not idle.
-        is_prompt = time.monotonic() - asked_at < 1 and bool(ends)
+        is_prompt = time.monotonic() - asked_at < 1
         for lane in self._lanes.values():
             for partition, offset, clock in zip(lane.partitions, lane.join.offsets, lane.clocks, strict=True):
-                clock.checked(
-                    is_prompt and offset >= max(ends[partition], self._reader.highwater(partition) or 0)
-                )
+                end = max(ends[partition], self._reader.highwater(partition) or 0) if ends else math.inf
+                clock.checked(is_prompt and offset >= end)
+        return ends is not None
+
+    def _is_at_end(self) -> bool:
         return all(clock.is_at_end for lane in self._lanes.values() for clock in lane.clocks)
 
     def _close_windows(self, is_drained: bool) -> bool:
@@ -171,14 +165,14 @@ class TopicJoiner:
 
     @contextmanager
     def _retrying(self, number: int) -> Iterator[None]:
-        """A lost broker is waited for, and a rebalance fences us. Any other failure comes again and again."""
+        """A lost broker is waited for, and a rebalance fences us. Any other refusal comes again and again."""
         try:
             yield
-        except InputError as error:
+        except (BrokerError, TransientError) as error:
             now = time.monotonic()
             if now - self._retry_at > 30:
                 self._failures.clear()
-            self._failures[number] += not isinstance(error, UnreachableError)
+            self._failures[number] += isinstance(error, BrokerError)
             if self._failures[number] > _MOST_FAILURES:
                 raise
             logger.warning("partition %d will be tried again: %s", number, error)

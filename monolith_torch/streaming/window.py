@@ -22,7 +22,6 @@ with needs_extra("kafka"):
 FEATURES, ACTIONS = 0, 1
 # The watermark holds an id, and is committed as an offset's metadata, which brokers limit to 4 kB.
 MOST_ID_CHARACTERS = 256
-_UNKEYED = "its key is not its request_id"
 
 # Under "r" + id waits a request, as [timer, offset, time, label bits, record]. Once it has left, its record
 # is None and it stays for one more window, to tell late actions from orphans.
@@ -59,8 +58,6 @@ class WindowJoin:
         # The next offset of each input, and how dead letters name it.
         self.offsets = list(start.needed)
         self.sources = ["features", "actions"]
-        # For each input, the new records whose key was not their request_id.
-        self.unkeyed = [0, 0]
         self._rules = rules
         self._counts = counts
         self._start = start
@@ -77,15 +74,19 @@ class WindowJoin:
 
     def add(
         self, side: int, messages: Sequence[Message], *, keyed: bool = False
-    ) -> list[tuple[float, Record]]:
-        """Take in the next messages of one input. Returns the time and fields of the well-formed ones."""
+    ) -> tuple[list[tuple[float, Record]], list[str]]:
+        """Take in the next messages of one input.
+
+        Returns the time and fields of the well-formed ones, and what is wrong with each of the others.
+        """
         records, times, reasons = read_events([message.value for message in messages], "timestamp")
-        events = []
+        events, faults = [], []
         for row, (message, record) in enumerate(zip(messages, records, strict=True)):
             if not (reason := reasons.get(row) or _fault(side, message, record, keyed)):
                 events.append((float(times[row]), record, message))
-            elif self._is_new(side, message.offset):
-                self.unkeyed[side] += reason is _UNKEYED
+                continue
+            faults.append(reason)
+            if self._is_new(side, message.offset):
                 self._refuse("malformed", reason, side, message.offset, message.value)
         if events:
             self._holds[side].add(messages[0].offset, max(event[0] for event in events))
@@ -93,7 +94,7 @@ class WindowJoin:
         for time, record, message in events:
             add(str(record["request_id"]), time, record, message)
         self.offsets[side] = messages[-1].offset + 1
-        return [event[:2] for event in events]
+        return [event[:2] for event in events], faults
 
     def close(self, clock: float, limit: int) -> bool:
         """End up to `limit` of the windows that close before event time `clock`. True if that was all."""
@@ -228,7 +229,7 @@ def _fault(side: int, message: Message, record: Record, keyed: bool) -> str | No
     if type(request_id) not in (str, int) or not 0 < len(str(request_id)) <= MOST_ID_CHARACTERS:
         return f"it has no request_id that is an integer or text of up to {MOST_ID_CHARACTERS} characters"
     if keyed and message.key != str(request_id).encode():
-        return _UNKEYED
+        return "its key is not its request_id, as plain text"
     if side == ACTIONS and type(record.get("action")) is not str:
         return "it has no action that is text"
     if len(message.value) > MOST_RECORD_BYTES:

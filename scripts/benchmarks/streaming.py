@@ -26,8 +26,8 @@ import monolith_torch as mt
 from monolith_torch.data.kafka_sink import open_sink
 from monolith_torch.data.kafka_topic import Topic
 from monolith_torch.streaming import dump, join, simulate
-from scripts.services.kafka import create_topics
-from scripts.services.noida import Noida
+from scripts.services.install import KAFKA, install_jars
+from scripts.services.kafka import Kafka, create_topics
 
 # The bare loops get the settings that make ours fast.
 PRODUCER = {"linger_ms": 10, "batch_size": 256 * 1024, "metrics_enabled": False}
@@ -191,13 +191,14 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=300_000)
     parser.add_argument("--broker", help="host:port (default: start one)")
     arguments = parser.parse_args()
+    if not arguments.broker:
+        install_jars(KAFKA)
     data = mt.data.synthetic(arguments.requests)
     print("| Work | Ours | Peer | Ratio |\n|---|---|---|---|")
     for name in arguments.parts:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            # A broker for each part: noida-db stalls while it saves, the longer the more it holds.
-            address = arguments.broker or stack.enter_context(Noida(folder / "kafka")).address
+            address = arguments.broker or stack.enter_context(Kafka(folder / "kafka")).address
             new_topic = partial(create_topic, address)
             parts = {
                 "join": joining(data, new_topic),

@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m scripts.live", description=__doc__.splitlines()[0])
     parser.add_argument("--duration", type=duration, default=math.inf, help="such as 20m; or until Ctrl-C")
     parser.add_argument("--rate", type=int, default=400, help="impressions a second")
-    parser.add_argument("--faults", type=int, default=0, help="how many processes get kill -9")
+    parser.add_argument("--faults", type=int, default=0, help="how many processes get kill -9; needs Java")
     parser.add_argument("--seed", type=int, default=0, help="of the users, the model and the faults")
     parser.add_argument("--report-every", type=duration, default=10.0)
     parser.add_argument("--usage", type=Path, help="a CSV file for each sample of memory, files and disk")
@@ -52,7 +52,8 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         print(f"Training on synthetic history. Logs are in {folder}", flush=True)
         world, training = begin_world(folder, arguments.seed)
-        loop = stack.enter_context(Loop.running(folder, training))
+        # After a killed joiner, noida-db hides all that the next one commits.
+        loop = stack.enter_context(Loop.running(folder, training, apache_kafka=bool(arguments.faults)))
         client = stack.enter_context(closing(loop.connect()))
         users = Users(world, client, stack.enter_context(open_sink(loop.action_log)), mt.load(loop.run_dir))
         session = Session(loop, client, users, folder)

@@ -10,7 +10,8 @@ import psutil
 
 from scripts.live.client import Client
 from scripts.live.jobs import Job
-from scripts.services.kafka import create_topics
+from scripts.services.install import KAFKA, install_jars
+from scripts.services.kafka import Kafka, create_topics
 from scripts.services.noida import Noida
 from scripts.services.service import HOST, free_port
 
@@ -26,9 +27,9 @@ _SECONDS_TO_START = 300
 class Loop:
     """The trainer is the `train` command, which has a worker and a parameter server under it."""
 
-    def __init__(self, folder: Path, stack: ExitStack, training: Sequence[str]) -> None:
+    def __init__(self, folder: Path, stack: ExitStack, training: Sequence[str], apache_kafka: bool) -> None:
         self.run_dir, self.port = folder / "run", free_port()
-        self.broker = stack.enter_context(Noida(folder / "kafka"))
+        self.broker = stack.enter_context((Kafka if apache_kafka else Noida)(folder / "kafka"))
         features, self.action_log, examples = create_topics(self.broker.address, *_TOPICS, configs=_RETENTION)
         commands = {
             "joiner": [
@@ -53,10 +54,14 @@ class Loop:
 
     @classmethod
     @contextmanager
-    def running(cls, folder: Path, training: Sequence[str]) -> Iterator["Loop"]:
+    def running(
+        cls, folder: Path, training: Sequence[str], *, apache_kafka: bool = False
+    ) -> Iterator["Loop"]:
         """The block begins once history is learned and served. `training` names the data and the model."""
+        if apache_kafka:
+            install_jars(KAFKA)
         with ExitStack() as stack:
-            loop = cls(folder, stack, training)
+            loop = cls(folder, stack, training, apache_kafka)
             loop.wait_until((loop.run_dir / "metrics.json").exists, "the pass over history")
             with closing(loop.connect()) as client:
                 loop.wait_until(client.is_ready, "the model server")
@@ -72,7 +77,7 @@ class Loop:
     def processes(self) -> dict[str, psutil.Process]:
         """Those that are alive now, by role."""
         found = {name: job.process for name, job in self.jobs.items() if job.process.poll() is None}
-        found["broker"] = psutil.Process(self.broker.processes[0].pid)
+        found["broker"] = psutil.Process(self.broker.processes[-1].pid)
         if "trainer" in found:
             family = {child.pid: child for child in found["trainer"].children(recursive=True)}
             for role, name in _IN_THE_TRAINERS_LOG.items():

@@ -9,12 +9,13 @@ from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 
 from monolith_torch.data.kafka import KafkaSource
 from monolith_torch.data.source import Share
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, TransientError
 from monolith_torch.features import Features
 from scripts.services.kafka import create_topics
 from scripts.services.noida import Noida
 from scripts.services.service import free_port
-from tests.streaming.topics import committed, send, split
+from tests.streaming.topics import committed, end_offset, offsets, send, split
+from tests.waiting import wait_until
 
 FEATURES = Features(ids=["user"], labels=["click"])
 ALL = Share()
@@ -43,7 +44,7 @@ def test_any_number_of_workers_go_on_from_a_position_with_nothing_lost_or_double
     chunks = read_to_end(source, 20)[:4]
     position = chunks[-1].position
     assert sum(position.values()) == len(users(*chunks)) == 250 - chunks[-1].lag
-    assert set(position) == {f"{split(url)[1]}/{number}" for number in range(3)}
+    assert set(offsets(position)) == {f"{split(url)[1]}/{number}" for number in range(3)}
     for index in range(4):
         chunks += read_to_end(pickle.loads(pickle.dumps(source)), 20, position, Share(index, 4))
     assert sorted(users(*chunks)) == list(range(250))
@@ -69,8 +70,9 @@ def test_only_committed_records_are_read_and_the_position_passes_the_gaps(new_to
             producer.begin_transaction()
             producer.send(name, b'{"user": %d, "click": 0}' % user).get()
             end()
+    wait_until(lambda: end_offset(url, "read_committed") == 8)
     chunks = read_to_end(KafkaSource(url, FEATURES, wait=0.05))
-    assert (users(*chunks), chunks[-1].position) == ([0, 2], {f"{name}/0": 8})
+    assert (users(*chunks), offsets(chunks[-1].position)) == ([0, 2], {f"{name}/0": 8})
 
 
 def test_malformed_records_are_counted_and_ids_keep_every_bit(new_topic, caplog):
@@ -100,7 +102,7 @@ def test_a_partition_that_is_added_is_read(new_topic, monkeypatch):
         assert users(next(filled)) == [1]
         admin.create_partitions({name: 2})
         send(url, records([2]), partition=1)
-        assert next(filled).position == {f"{name}/0": 1, f"{name}/1": 1}
+        assert offsets(next(filled).position) == {f"{name}/0": 1, f"{name}/1": 1}
 
 
 def test_removed_offsets_are_an_error_but_a_new_reader_starts_at_what_is_left(new_topic):
@@ -140,7 +142,7 @@ def test_an_unreachable_broker_is_named_and_no_secret_is(caplog, timeout_ms):
     options = {"security_protocol": "SASL_PLAINTEXT", "sasl_mechanism": "PLAIN"}
     options |= {"sasl_plain_username": "me", "sasl_plain_password": "hunter2"}
     started = time.monotonic()
-    with pytest.raises(InputError, match=f"^{url}: no broker answered") as error:
+    with pytest.raises(TransientError, match=f"^{url}: no broker answered") as error:
         KafkaSource(
             url, FEATURES, options=options | ({"bootstrap_timeout_ms": timeout_ms} if timeout_ms else {})
         )
@@ -156,11 +158,7 @@ def test_an_unreachable_broker_is_named_and_no_secret_is(caplog, timeout_ms):
         ("kafka://me:hunter2@{}/examples", {}, "takes no credentials"),
         ("kafka://{}/examples", {"sasl_plain_pasword": "hunter2"}, "did you mean kafka.sasl_plain_password"),
         ("kafka://{}/examples", {"isolation_level": "read_uncommitted"}, "cannot be changed"),
-        (
-            "kafka://{}/examples",
-            {"security_protocol": "SSL", "bootstrap_timeout_ms": 200},
-            "security settings",
-        ),
+        ("kafka://{}/examples", {"ssl_cafile": "absent.pem"}, "absent.pem: there is no such file"),
     ],
 )
 def test_wrong_urls_and_settings_are_named(kafka_broker, url, options, message):

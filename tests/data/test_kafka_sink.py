@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from monolith_torch.data.kafka_sink import open_sink
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, TransientError
 from scripts.services.kafka import create_topics
 from scripts.services.noida import Noida
 from tests.streaming.topics import read_messages
@@ -15,7 +15,6 @@ def test_threads_write_to_a_topic_and_a_key_keeps_to_its_partition(new_topic):
     url = new_topic(partitions=3)
     with open_sink(url) as sink, ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: sink.write(b"%d" % n, f"key {n % 20}"), range(500)))
-        assert not sink.is_full
     messages = read_messages(url)
     assert sorted(int(message.value) for message in messages) == list(range(500))
     assert len({(message.key, message.partition) for message in messages}) == 20
@@ -29,7 +28,7 @@ def test_a_record_that_cannot_be_delivered_is_an_error(tmp_path, caplog):
         with pytest.raises(InputError, match="larger than the maximum"):
             sink.write(b" " * 2_000_000)
     sink.write(b"{}")
-    with pytest.raises(InputError, match=url):
+    with pytest.raises(TransientError, match=url):
         sink.close()
 
 
@@ -53,3 +52,14 @@ def test_the_suffix_compresses_or_refuses(tmp_path):
     assert gzip.decompress((tmp_path / "log.jsonl.gz").read_bytes()) == b"{}\n{}\n"
     with pytest.raises(InputError, match="JSON Lines"):
         open_sink(tmp_path / "log.parquet")
+
+
+@pytest.mark.slow
+def test_a_sink_that_is_not_idempotent_outlives_a_rejected_record(new_topic):
+    url = new_topic(configs={"max.message.bytes": "1000"})
+    with open_sink(url, idempotent=False) as sink:
+        sink.write(b" " * 2000, "a")
+        with pytest.raises(InputError, match="MessageSizeTooLarge"):
+            sink.flush()
+        sink.write(b"{}", "a")
+    assert [message.value for message in read_messages(url)] == [b"{}"]

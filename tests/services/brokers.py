@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from contextlib import ExitStack
 
 import pytest
 
@@ -27,11 +28,29 @@ def noida(tmp_path_factory):
         yield broker.address
 
 
+def pytest_generate_tests(metafunc):
+    """A quick test runs on the broker that needs only pip, and among the slow tests again on Apache Kafka."""
+    if "kafka_broker" in metafunc.fixturenames and not metafunc.definition.get_closest_marker("slow"):
+        brokers = ["noida", pytest.param("apache_kafka", marks=pytest.mark.slow)]
+        metafunc.parametrize("kafka_broker", brokers, indirect=True)
+
+
 @pytest.fixture
 def kafka_broker(request):
-    """Apache Kafka for a slow test, and for a quick one the broker that needs only pip."""
-    is_real = request.node.get_closest_marker("slow") or os.environ.get("MONOLITH_TEST_KAFKA")
-    return request.getfixturevalue("apache_kafka" if is_real else "noida")
+    return request.getfixturevalue(getattr(request, "param", "apache_kafka"))
+
+
+@pytest.fixture
+def start_kafka(tmp_path):
+    """Starts an Apache Kafka that the test may stop and break."""
+    with ExitStack() as stack:
+
+        def start(**arguments):
+            stack.callback((kafka := Kafka(tmp_path / "kafka", **arguments)).stop, kill=True)
+            kafka.start()
+            return kafka
+
+        yield start
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from monolith_torch.data.kafka_dump import Manifests, pin_dump
 from monolith_torch.errors import InputError
 from monolith_torch.streaming import DumpCounts, dump
 from tests.streaming.cases import example, read_lines
-from tests.streaming.topics import committed, send, split
+from tests.streaming.topics import committed, offsets, send, split
 from tests.waiting import wait_until
 
 DAY = 86_400
@@ -30,7 +30,7 @@ def test_each_run_adds_what_is_new_in_a_folder_for_each_day(new_topic, tmp_path)
     days = [f"date=2023-11-{day}" for day in (14, 15, 16)]
     assert sorted(path.name for path in folder.iterdir()) == ["_manifests", *days]
     pinned = pin_dump(folder)
-    assert (pinned.topic, pinned.position) == (name, {f"{name}/0": 10, f"{name}/1": 0})
+    assert (pinned.topic, offsets(pinned.position)) == (name, {f"{name}/0": 10, f"{name}/1": 0})
     assert committed(url, f"monolith-dump-{name}") == 10
 
     second = [example(f"s{n}", 3 * DAY + n) for n in range(5)]

@@ -13,10 +13,10 @@ import pytest
 import monolith_torch as mt
 from monolith_torch.data.kafka_dump import pin_dump
 from scripts.services.kafka import create_topics
-from scripts.services.noida import Noida
 from tests.streaming.cases import action, example, request
 from tests.streaming.jobs import run, running
-from tests.streaming.topics import end_offset, read, send
+from tests.streaming.tally import check_trained_once, saved_examples, tallying
+from tests.streaming.topics import describe, end_offset, read, send
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -119,22 +119,51 @@ def test_joiners_come_and_go_and_one_comes_back_from_the_dead(new_topic, tmp_pat
     traffic.drain_and_check()
 
 
-def test_the_broker_restarts_under_a_joiner_and_a_dump_job(tmp_path):
-    with Noida(tmp_path / "kafka") as broker:
-        traffic = Traffic(lambda name: create_topics(broker.address, name, partitions=2)[0], tmp_path)
-        with dumping(traffic.urls["output"], tmp_path / "dump"), running("join", traffic.settings) as joiner:
-            for seconds in 0, 4, 0:
-                traffic.send_and_wait_for_some()
-                # noida-db goes on acknowledging writes after its last save, which no client can make up for.
-                joiner.send_signal(signal.SIGSTOP)
-                broker.stop()
-                joiner.send_signal(signal.SIGCONT)
-                time.sleep(seconds)
-                broker.start()
+def test_the_broker_is_killed_under_a_joiner_and_a_dump_job(start_kafka, tmp_path):
+    kafka = start_kafka()
+    traffic = Traffic(lambda name: create_topics(kafka.address, name, partitions=2)[0], tmp_path)
+    with dumping(traffic.urls["output"], tmp_path / "dump"), running("join", traffic.settings) as joiner:
+        for seconds in 0, 4:
             traffic.send_and_wait_for_some()
-            joiner.terminate()
-            assert joiner.wait() == 0
-            traffic.drain_and_check()
+            kafka.stop(kill=True)
+            time.sleep(seconds)
+            kafka.start()
+        traffic.send_and_wait_for_some()
+        joiner.terminate()
+        assert joiner.wait() == 0
+        traffic.drain_and_check()
+
+
+def test_of_three_brokers_the_leader_is_killed_under_every_job(start_kafka, tmp_path):
+    quick_failover = {"broker.heartbeat.interval.ms": 500, "broker.session.timeout.ms": 4000}
+    kafka = start_kafka(brokers=3, settings=quick_failover)
+    traffic = Traffic(lambda name: create_topics(kafka.address, name, partitions=3)[0], tmp_path)
+    examples, run_dir = traffic.urls["output"], tmp_path / "run"
+    online = tallying(run_dir) | {"schedule": "online", "schedule.stream": examples, "snapshot_every": "0.5s"}
+    with (
+        dumping(examples, tmp_path / "dump"),
+        running("train", online) as trainer,
+        running("join", traffic.settings) as joiner,
+    ):
+        traffic.send_and_wait_for_some()
+        wait_until(lambda: saved_examples(run_dir))
+        for partition in 0, 1:
+            wait_until(lambda: all(len(each["isr_nodes"]) == 3 for each in describe(examples)))
+            traffic.send_and_wait_for_some()
+            kafka.kill_broker(leader := describe(examples)[partition]["leader_id"])
+            wait_until(
+                lambda leader=leader: all(leader not in each["isr_nodes"] for each in describe(examples))
+            )
+            traffic.send_and_wait_for_some()
+            kafka.start_broker(leader)
+        joiner.terminate()
+        assert joiner.wait() == 0
+        traffic.drain_and_check()
+        records = read(examples)
+        wait_until(lambda: trainer.poll() is not None or saved_examples(run_dir) >= len(records))
+        trainer.terminate()
+        assert trainer.wait() == 0
+    check_trained_once(run_dir, records)
 
 
 def dumped_ids(url):

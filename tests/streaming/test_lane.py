@@ -1,31 +1,35 @@
 """Two owners of one partition, step by step."""
 
-import json
 import math
 from contextlib import ExitStack, closing
 
 import pytest
+from kafka import KafkaProducer
+from kafka.errors import KafkaConnectionError
 
+from monolith_torch.data.kafka_admin import TopicAdmin
 from monolith_torch.data.kafka_client import connect_consumer
-from monolith_torch.data.kafka_reader import TopicReader
 from monolith_torch.data.kafka_topic import Topic
-from monolith_torch.data.source import Share
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, TransientError
 from monolith_torch.streaming.events import Message
 from monolith_torch.streaming.lane import Lane
 from monolith_torch.streaming.plan import Plan
 from monolith_torch.streaming.rules import JoinCounts, Rules
-from monolith_torch.streaming.transactions import Transactor
 from monolith_torch.streaming.waiting import Disk, Waiting
 from monolith_torch.streaming.window import FEATURES
 from tests.streaming.cases import request, to_line
-from tests.streaming.topics import read
+from tests.streaming.topics import end_offset, read
+from tests.waiting import wait_until
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def plan(new_topic):
-    features, actions, output = (Topic.parse(new_topic()) for _ in range(3))
-    return Plan((features, actions), output, None, output.name, None, Rules(10, ("click",)), 0, 0)
+    features, actions, output = topics = [Topic.parse(new_topic()) for _ in range(3)]
+    with closing(TopicAdmin(output, None)) as admin:
+        found = {topic: admin.describe(topic) for topic in topics}
+    return Plan((features, actions), output, None, found, output.name, {}, Rules(10, ("click",)), 0, 0)
 
 
 @pytest.fixture
@@ -44,7 +48,9 @@ def join_next(lane):
 
 
 def ids(plan):
-    return [record["request_id"] for record in read(str(plan.output))]
+    url = str(plan.output)
+    wait_until(lambda: end_offset(url, "read_committed") == end_offset(url))
+    return [record["request_id"] for record in read(url)]
 
 
 def test_an_owner_that_was_replaced_commits_nothing_more(plan, open_lane):
@@ -59,19 +65,31 @@ def test_an_owner_that_was_replaced_commits_nothing_more(plan, open_lane):
     assert (ids(plan), totals.examples) == ([0, 1, 2], 1)
 
 
-@pytest.mark.parametrize("checks_that_pass", [1, 2], ids=["before the commit", "after the commit"])
-def test_a_cut_connection_is_settled_without_reading_again(plan, open_lane, monkeypatch, checks_that_pass):
-    lane, answers = open_lane(totals := JoinCounts()), iter([False] * checks_that_pass)
-    with monkeypatch.context() as patch, pytest.raises(InputError):
-        patch.setattr("monolith_torch.streaming.transactions.within", lambda seconds, call, unless: call())
-        patch.setattr(Transactor, "_is_cut", lambda self: next(answers, True))
+@pytest.mark.parametrize("is_committed", [False, True], ids=["before the commit", "after the commit"])
+def test_a_lost_answer_is_settled_without_reading_again(plan, open_lane, monkeypatch, is_committed):
+    lane, commit = open_lane(totals := JoinCounts()), KafkaProducer.commit_transaction
+
+    def lose_the_answer(producer):
+        if is_committed:
+            commit(producer)
+        raise KafkaConnectionError
+
+    with monkeypatch.context() as patch, pytest.raises(TransientError):
+        patch.setattr(KafkaProducer, "commit_transaction", lose_the_answer)
         join_next(lane)
-    assert ids(plan) == [0] * (checks_that_pass - 1)
     assert lane.reconnect()
-    with closing(TopicReader(plan.output, None, {}, Share())) as reader:
-        # A reader that has passed the aborted record must still see what follows.
-        while not reader.is_drained():
-            reader.poll(10, 0.05)
-        join_next(lane)
-        assert [json.loads(message.value)["request_id"] for message in reader.poll(1, 10)] == [1]
+    join_next(lane)
     assert (ids(plan), totals.examples) == ([0, 1], 2)
+
+
+def test_a_new_owner_aborts_what_a_dead_one_left_open(plan, open_lane, monkeypatch):
+    # Left to the broker, the transaction would outlast this test.
+    plan.options["transaction_timeout_ms"] = 900_000
+    first = open_lane(JoinCounts())
+    with monkeypatch.context() as patch:
+        patch.setattr(KafkaProducer, "commit_transaction", lambda producer: None)
+        join_next(first)
+    second = open_lane(JoinCounts())
+    assert (ids(plan), second.join.offsets) == ([], [0, 0])
+    join_next(second)
+    assert ids(plan) == [0]

@@ -1,8 +1,4 @@
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
@@ -11,33 +7,13 @@ from monolith_torch.errors import InputError
 from monolith_torch.streaming import join
 from tests.streaming import cases
 from tests.streaming.cases import action, request
+from tests.streaming.joiners import joining, labels, new_topics
 from tests.streaming.topics import committed, read, read_messages, send, split
 from tests.waiting import wait_until
 
 
-@pytest.fixture
-def topics(new_topic):
-    def create(partitions=1):
-        names = ("feature_log", "action_log", "output", "dead_letter")
-        return SimpleNamespace(**{name: new_topic(name, partitions) for name in names})
-
-    return create
-
-
-@contextmanager
-def joining(urls, **settings):
-    stop = threading.Event()
-    with ThreadPoolExecutor() as pool:
-        counts = pool.submit(join, **vars(urls), **settings, stop=stop)
-        try:
-            yield counts
-        finally:
-            stop.set()
-            counts.result()
-
-
-def test_the_shared_cases(topics):
-    urls = topics(3)
+def test_the_shared_cases(new_topic):
+    urls = new_topics(new_topic, 3)
     send(urls.feature_log, cases.records("features"))
     send(urls.action_log, cases.records("actions"))
     counts = join(**vars(urls), window=cases.WINDOW, labels=cases.LABELS, grace="1h", drain=True)
@@ -47,8 +23,8 @@ def test_the_shared_cases(topics):
 
 
 @pytest.mark.parametrize("partitions", [2, 3])
-def test_an_example_lies_where_any_producer_would_put_its_key(topics, new_topic, partitions):
-    urls, records = topics(2), [request(f"r{n}") for n in range(30)]
+def test_an_example_lies_where_any_producer_would_put_its_key(new_topic, partitions):
+    urls, records = new_topics(new_topic, 2), [request(f"r{n}") for n in range(30)]
     urls.output, reference = new_topic(partitions=partitions), new_topic(partitions=partitions)
     send(urls.feature_log, records)
     send(reference, records)
@@ -57,12 +33,8 @@ def test_an_example_lies_where_any_producer_would_put_its_key(topics, new_topic,
     assert ours == theirs
 
 
-def labels(urls):
-    return [(record["request_id"], record["click"]) for record in read(urls.output)]
-
-
-def test_a_request_leaves_once_both_topics_have_passed_its_window(topics):
-    urls = topics()
+def test_a_request_leaves_once_both_topics_have_passed_its_window(new_topic):
+    urls = new_topics(new_topic)
     send(urls.action_log, [action("a", 1), action("b", 3599)])
     send(urls.feature_log, [request("first", -2), request("a"), request("b", 3599), request("c", 9000)])
     with joining(urls, window="1h", grace=0, idle_timeout="1h") as counts:
@@ -83,8 +55,8 @@ def test_a_request_leaves_once_both_topics_have_passed_its_window(topics):
     assert (committed(urls.feature_log, group), committed(urls.action_log, group)) == (5, 4)
 
 
-def test_one_live_click_comes_out_with_no_traffic_after_it(topics):
-    urls = topics(2)
+def test_one_live_click_comes_out_with_no_traffic_after_it(new_topic):
+    urls = new_topics(new_topic, 2)
     with joining(urls, window=1):
         now = time.time()
         send(urls.action_log, [{"request_id": "a", "timestamp": now, "action": "click"}])
@@ -94,16 +66,16 @@ def test_one_live_click_comes_out_with_no_traffic_after_it(topics):
     assert message.timestamp / 1000 > now + 1
 
 
-def test_an_idle_partition_holds_nothing_back(topics):
-    urls = topics(2)
+def test_an_idle_partition_holds_nothing_back(new_topic):
+    urls = new_topics(new_topic, 2)
     send(urls.feature_log, [request(f"r{n}", 100_000 * (n == 20)) for n in range(21)])
     with joining(urls, window="1h", idle_timeout=0.2):
         wait_until(lambda: len(labels(urls)) >= 20)
     assert sorted(labels(urls)) == sorted((f"r{n}", 0) for n in range(20))
 
 
-def test_a_lagging_partition_turns_no_click_into_a_negative(topics):
-    urls = topics()
+def test_a_lagging_partition_turns_no_click_into_a_negative(new_topic):
+    urls = new_topics(new_topic)
     servers, name = split(urls.action_log)
     send(urls.feature_log, [request("a"), request("b", 1000)])
     # An open transaction keeps the click written but unread, for many times the idle timeout.
@@ -119,8 +91,8 @@ def test_a_lagging_partition_turns_no_click_into_a_negative(topics):
             assert wait_until(lambda: labels(urls)) == [("a", 1)]
 
 
-def test_the_rate_may_change_between_runs_and_dead_letters_may_go_to_a_file(topics, tmp_path):
-    urls = topics()
+def test_the_rate_may_change_between_runs_and_dead_letters_may_go_to_a_file(new_topic, tmp_path):
+    urls = new_topics(new_topic)
     urls.dead_letter = tmp_path / "dead.jsonl"
     for start, rate in (0, 1.0), (1000, 0.25):
         send(urls.feature_log, [b"", *(request(f"r{n}", n) for n in range(start, start + 400))])
@@ -131,8 +103,8 @@ def test_the_rate_may_change_between_runs_and_dead_letters_may_go_to_a_file(topi
     assert [letter["offset"] for letter in cases.read_lines(urls.dead_letter)] == [0, 401]
 
 
-def test_offsets_that_retention_removed_are_an_error(topics):
-    urls = topics()
+def test_offsets_that_retention_removed_are_an_error(new_topic):
+    urls = new_topics(new_topic)
     send(urls.feature_log, [request("a")])
     join(**vars(urls), drain=True)
     send(urls.feature_log, [request("b", 1), request("c", 2)])
@@ -143,19 +115,19 @@ def test_offsets_that_retention_removed_are_an_error(topics):
         join(**vars(urls), drain=True)
 
 
-def test_topics_that_are_not_partitioned_alike_are_refused(topics, new_topic):
-    urls = topics(2)
+def test_topics_that_are_not_partitioned_alike_are_refused(new_topic):
+    urls = new_topics(new_topic, 2)
     with pytest.raises(InputError, match=r"has 2 partitions and .* has 3"):
         join(**vars(urls) | {"action_log": new_topic(partitions=3)}, drain=True)
     send(urls.feature_log, [cases.to_line(request(f"r{n}")) for n in range(10)])
-    with pytest.raises(InputError, match="request_id as their key"):
+    with pytest.raises(InputError, match="its key is not its request_id"):
         join(**vars(urls), drain=True)
     assert read(urls.output) == read(urls.dead_letter) == []
 
 
 @pytest.mark.parametrize("name", ["feature_log", "action_log", "output", "dead_letter"])
-def test_a_missing_topic_is_named(topics, name):
-    urls = vars(topics())
+def test_a_missing_topic_is_named(new_topic, name):
+    urls = vars(new_topics(new_topic))
     urls[name] += "x"
     with pytest.raises(InputError, match=f"{urls[name]}: there is no such topic.*did you mean"):
         join(**urls, drain=True)

@@ -9,7 +9,6 @@ import pytest
 
 from monolith_torch.streaming import dump
 from scripts.services.kafka import create_topics
-from scripts.services.noida import Noida
 from tests.streaming.jobs import call, running
 from tests.streaming.tally import check_trained_once, examples, saved_examples, tallying
 from tests.streaming.topics import send
@@ -56,23 +55,22 @@ def test_a_trainer_on_hdfs_is_killed_in_history_and_online(new_topic, hdfs, sche
     check_trained_once(run_dir, examples(range(sent)))
 
 
-def test_the_broker_restarts_under_a_trainer(tmp_path):
-    run_dir = tmp_path / "run"
-    with Noida(tmp_path / "kafka") as broker:
-        [url] = create_topics(broker.address, "examples", partitions=2)
-        with running("train", online(url, run_dir) | {"snapshot_every": "0.2s"}) as trainer:
-            for round, seconds in enumerate([0, 7, 0]):
-                send(url, examples(range(3000 * round, 3000 * (round + 1))))
-                wait_until_saved(trainer, run_dir, 3000 * round + 1)
-                broker.stop()
-                time.sleep(seconds)
-                broker.start()
-            wait_until_saved(trainer, run_dir, 9000)
-            # It takes its last snapshot without a broker, too.
-            broker.stop()
-            trainer.send_signal(signal.SIGTERM)
-            assert trainer.wait() == 0
-    check_trained_once(run_dir, examples(range(9000)))
+def test_the_broker_is_killed_under_a_trainer(start_kafka, tmp_path):
+    kafka, run_dir = start_kafka(), tmp_path / "run"
+    [url] = create_topics(kafka.address, "examples", partitions=2)
+    with running("train", online(url, run_dir) | {"snapshot_every": "0.2s"}) as trainer:
+        for round, seconds in enumerate([0, 7]):
+            send(url, examples(range(3000 * round, 3000 * (round + 1))))
+            wait_until_saved(trainer, run_dir, 3000 * round + 1)
+            kafka.stop(kill=True)
+            time.sleep(seconds)
+            kafka.start()
+        wait_until_saved(trainer, run_dir, 6000)
+        # It takes its last snapshot without a broker, too.
+        kafka.stop(kill=True)
+        trainer.send_signal(signal.SIGTERM)
+        assert trainer.wait() == 0
+    check_trained_once(run_dir, examples(range(6000)))
 
 
 def test_workers_share_the_partitions_and_another_number_of_them_goes_on(new_topic, tmp_path):

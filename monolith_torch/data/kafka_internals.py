@@ -1,0 +1,91 @@
+"""All that we need of kafka-python beyond its public API. pyproject.toml bounds its version for this."""
+
+import ssl
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from monolith_torch.extras import needs_extra
+
+with needs_extra("kafka"):
+    from kafka import KafkaConsumer, KafkaProducer, errors
+    from kafka.consumer.fetcher import Fetcher
+    from kafka.net.compat import KafkaNetClient
+    from kafka.net.manager import KafkaConnectionManager
+    from kafka.net.selector import NetworkSelector
+
+_SASL_ERRORS = (
+    errors.SaslAuthenticationFailedError,
+    errors.UnsupportedSaslMechanismError,
+    errors.IllegalSaslStateError,
+)
+
+
+class Network:
+    """The `kafka_client` of one consumer, producer or admin client.
+
+    The library's own lets a request for metadata create the topic. And it retries a refused login until
+    the time is up, and then tells only of the timeout. `secrets` are settings that only the connections get.
+    """
+
+    def __init__(self, secrets: Mapping[str, Any]) -> None:
+        self._secrets = secrets
+        self.last_failure: BaseException | None = None
+        self._client: KafkaNetClient | None = None
+
+    def __call__(self, **settings: Any) -> KafkaNetClient:
+        network = self
+
+        class Manager(KafkaConnectionManager):
+            def get_connection(self, node_id: Any, *arguments: Any, **keywords: Any) -> Any:
+                if not self.cluster.is_bootstrap(node_id):
+                    return super().get_connection(node_id, *arguments, **keywords)
+                if network.last_failure and refusal(network.last_failure):
+                    raise network.last_failure
+                connection = super().get_connection(node_id, *arguments, **keywords)
+                connection.close_future.add_errback(lambda error: setattr(network, "last_failure", error))
+                return connection
+
+        net = NetworkSelector(**settings)
+        self._client = KafkaNetClient(net, Manager(net, **{**settings, **self._secrets}))
+        self._client.cluster.config["allow_auto_create_topics"] = False
+        return self._client
+
+    def close(self) -> None:
+        """A client that fails to start leaves its thread running."""
+        if self._client:
+            self._client.close()
+
+
+def refusal(error: BaseException) -> str | None:
+    """Why SASL or TLS turned a connection down, if one of them did. Trying again would not help."""
+    if isinstance(error, _SASL_ERRORS):
+        return f"the broker refused the login: check kafka.sasl_* ({error})"
+    for cause in error.__context__, *error.args:
+        # An end of file is also how a broker that is stopping ends a handshake.
+        if isinstance(cause, ssl.SSLError) and not isinstance(
+            cause, ssl.SSLEOFError | ssl.SSLZeroReturnError
+        ):
+            return f"TLS failed: check kafka.ssl_cafile and the other kafka.ssl_* ({cause})"
+    return None
+
+
+class _PartitionRecords(Fetcher.PartitionRecords):
+    def _contains_abort_marker(self, batch: Any) -> bool:
+        try:
+            return super()._contains_abort_marker(batch)
+        except StopIteration:
+            # Compaction removes a transaction's marker, and may keep the batch that held it.
+            return False
+
+
+def allow_emptied_markers(consumer: KafkaConsumer) -> None:
+    consumer._fetcher.PartitionRecords = _PartitionRecords
+
+
+def close_producer(producer: KafkaProducer) -> None:
+    """Give up on whatever is undelivered."""
+    # `close` alone waits for those records, and after a timeout leaves its thread retrying them for ever.
+    producer._sender.force_close()
+    with suppress(errors.KafkaError):
+        producer.close(timeout=1)

@@ -1,0 +1,117 @@
+"""Each use of kafka-python beyond its public API, against the broker that makes it necessary."""
+
+import itertools
+import threading
+
+import pytest
+from kafka import KafkaProducer
+
+from monolith_torch.data.kafka_client import connect_consumer, connect_producer
+from monolith_torch.data.kafka_internals import close_producer
+from monolith_torch.data.kafka_topic import Topic
+from monolith_torch.errors import InputError, TransientError
+from monolith_torch.streaming import dump
+from scripts.services.kafka import Kafka, create_topics
+from scripts.services.noida import Noida
+from scripts.services.service import free_port
+from tests.streaming.jobs import call
+from tests.streaming.tally import check_trained_once, examples, tallying
+from tests.streaming.topics import read, send
+from tests.waiting import wait_until
+
+
+def test_sender_force_close_ends_a_producer_whose_broker_has_gone(tmp_path):
+    with Noida(tmp_path) as broker:
+        [url] = create_topics(broker.address, "log")
+        producer = connect_producer(Topic.parse(url), None)
+        producer.send("log", b"{}").get()
+    undelivered = producer.send("log", b"{}")
+    close_producer(producer)
+    producer._sender.join()
+    assert undelivered.failed()
+
+
+def test_a_client_that_fails_to_start_leaves_no_thread():
+    before = set(threading.enumerate())
+    with pytest.raises(TransientError):
+        connect_consumer(Topic.parse(f"kafka://127.0.0.1:{free_port()}/a"), {"bootstrap_timeout_ms": 50})
+    assert wait_until(lambda: set(threading.enumerate()) <= before)
+
+
+@pytest.mark.slow
+def test_fetcher_partition_records_pass_a_marker_that_compaction_has_emptied(start_kafka, tmp_path):
+    kafka = start_kafka(settings={"log.cleaner.backoff.ms": 100})
+    eager = {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0", "delete.retention.ms": "0"}
+    [url] = create_topics(kafka.address, "examples", configs=eager | {"segment.ms": "100"})
+    # The marker that a takeover writes is the last word of its producer, so its batch is kept.
+    for _ in range(2):
+        with KafkaProducer(bootstrap_servers=kafka.address, transactional_id="writer") as producer:
+            producer.init_transactions()
+            if not _:
+                producer.begin_transaction()
+                producer.send("examples", b"{}", b"aborted").get()
+    numbers = itertools.count()
+
+    def is_emptied():
+        send(url, examples([next(numbers)]))
+        try:
+            read(url)
+        except RuntimeError as error:
+            return "StopIteration" in str(error)
+
+    wait_until(is_emptied, every=0.2)
+    assert dump(input=url, output=tmp_path / "dump", drain=True).records == next(numbers)
+
+
+@pytest.fixture(scope="module")
+def secure(tmp_path_factory):
+    kafka = Kafka(tmp_path_factory.mktemp("secure"), users={"me": "hunter2"})
+    kafka.start()
+    yield kafka
+    kafka.stop(kill=True)
+
+
+def login(kafka):
+    return {
+        "security_protocol": "SASL_SSL",
+        "sasl_mechanism": "PLAIN",
+        "sasl_plain_username": "me",
+        "sasl_plain_password": "hunter2",
+        "ssl_cafile": str(kafka.certificate),
+    }
+
+
+@pytest.mark.slow
+def test_every_job_runs_over_sasl_and_tls(secure, tmp_path):
+    names = ("feature_log", "action_log", "output")
+    features, actions, output = create_topics(secure.address, *names, partitions=2)
+    urls = {name: f"kafka://{secure.secure_address}/{name}" for name in names}
+    kafka = {f"kafka.{name}": value for name, value in login(secure).items()}
+    logs = {name: urls[name] for name in names[:2]}
+    call("simulate", {"data": "synthetic", "data.rows": 300, **logs, **kafka})
+    call("join", {**urls, "drain": True, **kafka})
+    call("dump", {"input": urls["output"], "output": tmp_path / "dump", "drain": True, **kafka})
+    online = {"schedule": "online", "schedule.stream": urls["output"], "schedule.drain": True}
+    call("train", tallying(tmp_path / "run") | online | kafka)
+    clicked, records = {record["request_id"] for record in read(actions)}, read(features)
+    assert len(records) == len(read(output)) == 300
+    check_trained_once(tmp_path / "run", records, [record["request_id"] in clicked for record in records])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("wrong", "kind", "message"),
+    [
+        ({"sasl_plain_password": "hunter3"}, InputError, "refused the login.*Invalid username or password"),
+        ({"sasl_mechanism": "SCRAM-SHA-256"}, InputError, "refused the login.*UnsupportedSaslMechanism"),
+        ({"ssl_cafile": None}, InputError, "TLS failed.*certificate verify failed"),
+        ({"ssl_cafile": __file__}, InputError, r"a setting under kafka\.\* is wrong.*CERTIFICATE"),
+        ({"security_protocol": "PLAINTEXT"}, TransientError, r"check .* kafka\.security_protocol"),
+        ({"security_protocol": "SSL"}, TransientError, r"check .* kafka\.security_protocol"),
+    ],
+)
+def test_connection_manager_tells_why_a_connection_was_refused(secure, tmp_path, wrong, kind, message):
+    options = login(secure) | wrong | {"bootstrap_timeout_ms": 5000}
+    with pytest.raises(kind, match=message) as error:
+        dump(input=f"kafka://{secure.secure_address}/examples", output=tmp_path, kafka=options)
+    assert "hunter" not in str(error.value)
