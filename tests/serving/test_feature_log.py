@@ -11,6 +11,7 @@ from monolith_torch.serving.query import Limits, Query
 from monolith_torch.streaming import join
 from tests.serving.client import PREDICT, metrics_of, serving
 from tests.serving.runs import FEATURES, clicks, new_trainer
+from tests.streaming.topics import read
 from tests.waiting import wait_until
 
 ROW = {"user": 2**64 - 1, "item": "0196", "tags": [1, 2], "price": 3.5}
@@ -62,6 +63,16 @@ def test_a_record_that_the_joiner_could_not_use_is_refused(run_dir, tmp_path):
                 response = client.post(PREDICT, json=body)
                 assert response.status_code == 400 and named in response.json()["error"]
     assert lines_of(tmp_path / "features.jsonl") == []
+
+
+@pytest.mark.slow
+def test_the_log_goes_on_after_a_record_that_the_broker_rejects(run_dir, new_topic, caplog):
+    url = new_topic(configs={"max.message.bytes": "1000"})
+    with serving(run_dir, feature_log=url) as client:
+        client.post(PREDICT, json={"instances": [ROW | {"request_id": "large", "item": "x" * 2000}]})
+        wait_until(lambda: "MessageSizeTooLarge" in caplog.text)
+        client.post(PREDICT, json={"instances": [ROW | {"request_id": "small"}]})
+    assert [record["request_id"] for record in read(url)] == ["small"]
 
 
 class StuckSink:

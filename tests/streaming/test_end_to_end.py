@@ -1,4 +1,7 @@
-"""MovieLens 1M through every command, a broker and HDFS. MONOLITH_TEST_RATINGS=1000209 plays all of it."""
+"""MovieLens 1M through every command, Kafka and HDFS, with the joiner, the trainer and the broker killed.
+
+MONOLITH_TEST_RATINGS=1000209 plays all of it.
+"""
 
 import os
 import uuid
@@ -9,15 +12,17 @@ import pytest
 
 from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.files import locate
-from tests.streaming.jobs import run
-from tests.streaming.tally import check_trained_once, metrics_of, tallying
+from scripts.services.kafka import create_topics
+from tests.streaming.jobs import run, running
+from tests.streaming.tally import check_trained_once, metrics_of, saved_examples, tallying
 from tests.streaming.topics import committed, end_offset
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.timeout(3600)
-def test_every_rating_is_trained_on_once_with_its_label(real_data, new_topic, hdfs, tmp_path):
+def test_every_rating_is_trained_on_once_with_its_label(real_data, start_kafka, hdfs, tmp_path):
     path, count = real_data / "ml-1m.zip", int(os.environ.get("MONOLITH_TEST_RATINGS", 12_000))
     with zipfile.ZipFile(path) as archive:
         lines = archive.read("ml-1m/ratings.dat").splitlines()
@@ -28,12 +33,32 @@ def test_every_rating_is_trained_on_once_with_its_label(real_data, new_topic, hd
     ratings = pd.DataFrame([map(int, line.split(b"::")) for line in lines], columns=columns)
     liked = ratings.pop("rating") >= 4
 
-    logs = {name: new_topic(name, 4) for name in ("feature_log", "action_log")}
-    topic, folder = new_topic("examples", 4), f"{hdfs.url}/{uuid.uuid4().hex}"
+    kafka, folder = start_kafka(), f"{hdfs.url}/{uuid.uuid4().hex}"
+    names = "features", "actions", "examples", "dead-letters"
+    features, actions, topic, dead_letters = create_topics(kafka.address, *names, partitions=4)
+    logs = {"feature_log": features, "action_log": actions}
+
+    def reach(job, progress, share):
+        wait_until(lambda: job.poll() is not None or progress() >= share * len(ratings), every=0.2)
+        assert job.poll() is None
+        print(f"{job.args[3]} has reached {progress()}")
+
+    def kill_the_broker():
+        kafka.stop(kill=True)
+        kafka.start()
+
     played = run("simulate", {"data": "movielens", "data.path": path, **logs})
     assert f"requests={len(ratings)}, actions={liked.sum()}" in played
-    joined = run("join", {**logs, "output": topic, "window": "1h", "drain": True})
-    assert "duplicates=0, ignored=0, late=0, orphaned=0, malformed=0" in joined
+    settings = {**logs, "output": topic, "dead_letter": dead_letters, "window": "1h", "idle_timeout": "1h"}
+    settings["kafka.group_instance_id"] = "joiner"
+    with running("join", settings) as joiner:
+        reach(joiner, lambda: end_offset(topic), 0.2)
+    with running("join", settings) as joiner:
+        reach(joiner, lambda: end_offset(topic), 0.45)
+        kill_the_broker()
+        reach(joiner, lambda: end_offset(topic), 0.7)
+    joined = run("join", settings | {"drain": True})
+    assert end_offset(dead_letters) == 0
 
     dump, run_dir = f"{folder}/dump", f"{folder}/run"
     settings = {"input": topic, "output": dump, "max_records": len(ratings) // 4 + 1, "drain": True}
@@ -48,9 +73,16 @@ def test_every_rating_is_trained_on_once_with_its_label(real_data, new_topic, hd
         "data.path": dump,
         "schedule": "online",
         "schedule.stream": topic,
-        "schedule.drain": True,
+        "resume": True,
+        "snapshot_every": len(ratings) // 50_000 + 1,
     }
-    print(played, joined, run("train", settings))
+    with running("train", settings) as trainer:
+        reach(trainer, lambda: saved_examples(run_dir), 0.3)
+    with running("train", settings) as trainer:
+        reach(trainer, lambda: saved_examples(run_dir), 0.77)
+        kill_the_broker()
+        reach(trainer, lambda: saved_examples(run_dir), 0.87)
+    print(played, joined, run("train", settings | {"schedule.drain": True}))
     check_trained_once(run_dir, ratings, liked)
     assert metrics_of(run_dir)["online"]["lag"] == 0
     assert sum(committed(topic, "monolith-train", number) for number in range(4)) == end_offset(topic)
