@@ -21,6 +21,15 @@ _SASL_ERRORS = (
 )
 
 
+class _NetClient(KafkaNetClient):
+    def await_ready(self, node_id: Any, timeout_ms: float = 30_000) -> bool:
+        try:
+            return super().await_ready(node_id, timeout_ms)
+        except errors.KafkaConnectionError:
+            # On the error, a producer that has lost its coordinator drops the request and waits for ever.
+            return False
+
+
 class Network:
     """The `kafka_client` of one consumer, producer or admin client.
 
@@ -47,7 +56,7 @@ class Network:
                 return connection
 
         net = NetworkSelector(**settings)
-        self._client = KafkaNetClient(net, Manager(net, **{**settings, **self._secrets}))
+        self._client = _NetClient(net, Manager(net, **{**settings, **self._secrets}))
         self._client.cluster.config["allow_auto_create_topics"] = False
         return self._client
 

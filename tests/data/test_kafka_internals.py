@@ -63,6 +63,22 @@ def test_fetcher_partition_records_pass_a_marker_that_compaction_has_emptied(sta
     assert dump(input=url, output=tmp_path / "dump", drain=True).records == next(numbers)
 
 
+@pytest.mark.slow
+def test_await_ready_lets_a_transaction_outlast_its_coordinator(start_kafka):
+    kafka = start_kafka()
+    [url] = create_topics(kafka.address, "examples")
+    with connect_producer(Topic.parse(url), None, transactional_id="writer") as producer:
+        producer.init_transactions()
+        producer.partitions_for("examples")
+        kafka.stop(kill=True)
+        producer.begin_transaction()
+        sent = producer.send("examples", b"{}")
+        kafka.start()
+        sent.get(100)
+        producer.commit_transaction()
+    assert read(url) == [{}]
+
+
 @pytest.fixture(scope="module")
 def secure(tmp_path_factory):
     kafka = Kafka(tmp_path_factory.mktemp("secure"), users={"me": "hunter2"})
