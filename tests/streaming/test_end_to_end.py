@@ -10,6 +10,7 @@ import zipfile
 import pandas as pd
 import pytest
 
+import monolith_torch as mt
 from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.files import locate
 from scripts.services.kafka import create_topics
@@ -66,7 +67,8 @@ def test_every_rating_is_trained_on_once_with_its_label(real_data, start_kafka, 
     # As if the job had died before its last manifest: that commit's files stay, and must not be read.
     filesystem, root = locate(dump)
     filesystem.rm_file(f"{root}/_manifests/{pin_dump(dump).number:010}.json")
-    assert 0.7 < sum(pin_dump(dump).position.values()) / end_offset(topic) < 0.8
+    history = mt.data.files(pin_dump(dump).files, ids=["user_id"], labels=["click"]).to_frame()
+    assert 0.7 < len(history) / len(ratings) < 0.8
 
     settings = tallying(run_dir, batch_size=1024) | {
         "data.ids": "[{kind: cross, of: [user_id, movie_id]}]",
