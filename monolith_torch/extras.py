@@ -7,7 +7,7 @@ from monolith_torch.errors import MissingExtraError
 
 
 @contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
+def needs_extra(extra: str, subject: str = "this") -> Iterator[None]:
     """Turn a failed import in the block into an error that names the extra to install."""
     try:
         yield
@@ -15,6 +15,6 @@ def needs_extra(extra: str) -> Iterator[None]:
         raise
     except ImportError as error:
         raise MissingExtraError(
-            f"this needs the '{extra}' extra ({error}): run pip install '.[{extra}]' in a clone of "
+            f"{subject} needs the '{extra}' extra ({error}): run pip install '.[{extra}]' in a clone of "
             "monolith_torch"
         ) from error

@@ -37,7 +37,7 @@ def run(config: Config) -> None:
     }
     print(*(f"{name:<10}{fact}" for name, fact in facts.items() if fact), sep="\n")
     with suppress(FileNotFoundError, ValueError):
-        print(summarize(json.loads(folder.filesystem.cat_file(f"{folder.path}/metrics.json"))))
+        print(summarize(json.loads((folder.root / "metrics.json").read_bytes())))
     _print_table([{"table": name, **stats} for name, stats in latest.summary["tables"].items()])
     snapshots = []
     for name in list_manifests(latest.folder):

@@ -11,12 +11,13 @@ import pyarrow.csv as csv
 
 from monolith_torch.data.blocks import Block, select
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.listing import File, first_line, list_files
+from monolith_torch.data.file import File, first_line
+from monolith_torch.data.listing import list_files
 from monolith_torch.data.loading import Loader
 from monolith_torch.data.pages import Dialect, Page
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Number
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 
 _COUNTS = [f"I{number}" for number in range(1, 14)]
 _CATEGORIES = [f"C{number}" for number in range(1, 27)]
@@ -77,7 +78,7 @@ class _Lines(Block):
     size: int
 
     def read(self, columns: Sequence[str]) -> pa.Table:
-        with self.file.open() as stream:
+        with self.file.open_unbuffered() as stream:
             stream.seek(self.start)
             text = stream.read(self.size)
         return select(self.parse(text), columns)

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from monolith_torch.data.blocks import BLOCK_ROWS
-from monolith_torch.data.listing import File
+from monolith_torch.data.file import File
 from monolith_torch.errors import InputError
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from monolith_torch.data.file import File
 from monolith_torch.data.json_lines import json_pages
-from monolith_torch.data.listing import File
 from monolith_torch.data.pages import Dialect, Page, Wanted
 from monolith_torch.data.parquet import parquet_pages
 from monolith_torch.data.text import text_pages

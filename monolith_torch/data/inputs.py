@@ -8,14 +8,15 @@ import pyarrow as pa
 
 from monolith_torch.data.blocks import Spool
 from monolith_torch.data.criteo_files import bare_layout, criteo_pages
+from monolith_torch.data.file import File
 from monolith_torch.data.formats import read_pages
-from monolith_torch.data.listing import File, list_files
+from monolith_torch.data.listing import list_files
 from monolith_torch.data.movielens_files import ratings_dialect
 from monolith_torch.data.pages import Dialect, Page, Wanted
 from monolith_torch.data.schemas import common_schema, conform
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 
 
 def read_inputs(

@@ -5,21 +5,17 @@ Manifests are numbered from 1 and never change. As in a Fenwick tree, manifest n
 """
 
 import json
-import os
 import re
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fsspec.core import split_protocol
-from fsspec.implementations.local import LocalFileSystem
-
 from monolith_torch.data.source import Position
-from monolith_torch.errors import CorruptFileError, InputError
-from monolith_torch.files import Location, locate
+from monolith_torch.errors import CorruptFileError, InputError, StorageError
+from monolith_torch.io import Location, StoragePath
 
+MANIFESTS = "_manifests"
 DATA_FILE = re.compile(r"\w+=[\dT-]+/part-(?P<number>\d+)-[0-9a-f]+\.parquet")
 
 _FORMAT = 1
@@ -46,36 +42,31 @@ def pin_dump(url: Location, number: int | None = None) -> PinnedDump | None:
     if not number:
         return None
     manifest = manifests.read(number)
-    root = os.fspath(url).rstrip("/") if split_protocol(os.fspath(url))[0] else manifests.root
-    files = tuple(f"{root}/{name}" for name in manifests.files(number))
+    files = tuple((manifests.root / name).url for name in manifests.files(number))
     return PinnedDump(number, manifest["topic"], files, manifest["position"])
 
 
 class Manifests:
     def __init__(self, url: Location) -> None:
-        self.fs, root = locate(url)
-        self.root = root.rstrip("/")
-        self._url = url
+        self.root = StoragePath(url)
+        self.folder = self.root / MANIFESTS
 
     def latest(self) -> int:
         """0 where there is none."""
-        self.fs.invalidate_cache()
         try:
-            # Not `isdir`, to which a server that is down is no dump: the topic would be read from its start.
-            names = self.fs.ls(f"{self.root}/_manifests", detail=False)
-        except FileNotFoundError:
-            return 0
-        except (NotADirectoryError, PermissionError):
-            if self.fs.isfile(self.root):
+            names = self.folder.entries()
+        except StorageError:
+            # Whoever may read one file need not be allowed to list what would lie below it.
+            if self.root.is_file():
                 return 0
             raise
         return max(
-            (int(found[1]) for name in names if (found := re.search(r"/(\d+)\.json$", name))), default=0
+            (int(found[1]) for name in names if (found := re.fullmatch(r"(\d+)\.json", name))), default=0
         )
 
     def read(self, number: int) -> dict[str, Any]:
         try:
-            manifest = json.loads(self.fs.cat_file(self._path(number)))
+            manifest = json.loads(self._path(number).read_bytes())
             if manifest["format"] != _FORMAT:
                 raise ValueError(f"it has format {manifest['format']}, and this version reads {_FORMAT}")
             if not all(map(DATA_FILE.fullmatch, manifest["files"])):
@@ -83,7 +74,7 @@ class Manifests:
             return {name: manifest[name] for name in ("topic", "position", "files")}
         except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
             cause = "it is missing" if isinstance(error, FileNotFoundError) else error
-            raise CorruptFileError(f"{self._url}: manifest {number} cannot be read: {cause}") from error
+            raise CorruptFileError(f"{self.root}: manifest {number} cannot be read: {cause}") from error
 
     def files(self, number: int, after: int = 0) -> list[str]:
         """The files that the commits in (after, number] added, oldest first, relative to the root."""
@@ -95,30 +86,12 @@ class Manifests:
         token = uuid.uuid4().hex
         manifest = {"format": _FORMAT, "token": token, "topic": topic, "position": position, "files": files}
         content = json.dumps(manifest).encode()
-        draft, path = self.write_draft(content), self._path(number)
-        # Onto a name that is taken, a rename raises, does nothing or overwrites, by file system.
-        with suppress(FileExistsError):
-            if isinstance(self.fs, LocalFileSystem):
-                os.link(draft, path)
-            elif not self.fs.exists(path):
-                self.fs.mv(draft, path)
-        if self.fs.exists(draft):
-            self.fs.rm_file(draft)
-        if self.fs.cat_file(path) != content:
-            raise TakenOverError(f"{self._url}: another dump job has taken over this folder")
+        self._path(number).write_bytes(content, replace=False)
+        if self._path(number).read_bytes() != content:
+            raise TakenOverError(f"{self.root}: another dump job has taken over this folder")
 
-    def write_draft(self, content: bytes) -> str:
-        """Store a file where readers do not look, and return its path."""
-        path = f"{self.root}/_manifests/{uuid.uuid4().hex}.draft"
-        with self.fs.open(path, "wb") as file:
-            file.write(content)
-            if isinstance(self.fs, LocalFileSystem):
-                file.flush()
-                os.fsync(file.fileno())
-        return path
-
-    def _path(self, number: int) -> str:
-        return f"{self.root}/_manifests/{number:010}.json"
+    def _path(self, number: int) -> StoragePath:
+        return self.folder / f"{number:010}.json"
 
 
 def _chain(number: int, after: int) -> Iterator[int]:

@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from monolith_torch.data.blocks import Window
 from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.file import File
 from monolith_torch.data.kafka_dump import PinnedDump
 from monolith_torch.data.kafka_records import report_skipped
-from monolith_torch.data.listing import File
 from monolith_torch.data.loading import Loader
 from monolith_torch.data.pages import Wanted
 from monolith_torch.data.parquet import row_groups
@@ -24,14 +24,14 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.cells import Cells, no_such_column
 from monolith_torch.features.values import NEGATIVE_RATE
-from monolith_torch.files import locate
+from monolith_torch.io import StoragePath
 
 
 def read_history(dump: PinnedDump, features: Features) -> Dataset:
     """The files of `dump`, which must have some. A column has to be in one of them, not in all."""
     loader = Loader(features)
     names: dict[str, None] = {}
-    files = [File(*locate(url), url) for url in dump.files]
+    files = [File.at(StoragePath(url)) for url in dump.files]
     # Opening a remote file is mostly waiting.
     with ThreadPoolExecutor(16) as pool:
         for groups, schema, footer in pool.map(row_groups, files, itertools.repeat(Wanted(()))):

@@ -1,10 +1,11 @@
 """Where JSON records go one at a time: a topic, or a file of JSON Lines."""
 
-import posixpath
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, Self
 
 from fsspec.compression import compr
@@ -12,7 +13,7 @@ from fsspec.utils import infer_compression
 
 from monolith_torch.data.kafka_topic import Topic, is_topic
 from monolith_torch.errors import InputError
-from monolith_torch.files import Location, locate
+from monolith_torch.io import Location, StoragePath
 
 
 class Sink(ABC):
@@ -90,19 +91,14 @@ class _TopicSink(Sink):
 
 class _FileSink(Sink):
     def __init__(self, url: Location, append: bool) -> None:
-        fs, path = locate(url)
-        if path.lower().endswith((".parquet", ".csv", ".tsv")):
+        path = StoragePath(url)
+        if path.name.lower().endswith((".parquet", ".csv", ".tsv")):
             raise InputError(f"{url}: records are written as JSON Lines, so name the file *.jsonl")
-        compression = infer_compression(path)
-        self._lock = threading.Lock()
-        try:
-            fs.makedirs(posixpath.dirname(path), exist_ok=True)
-            size = fs.size(path) if append and fs.exists(path) else 0
-            is_torn = size and not compression and fs.cat_file(path, size - 1, size) != b"\n"
-            self._raw = fs.open(path, "ab" if size else "wb")
-        except OSError as error:
-            raise InputError(f"{url} cannot be written: {error}") from error
-        self._file = compr[compression](self._raw, mode="w")
+        compression = infer_compression(path.name)
+        is_torn = append and not compression and _lacks_last_line_end(path)
+        self._lock, self._stack = threading.Lock(), ExitStack()
+        raw = self._stack.enter_context(path.append(truncate=not append))
+        self._file = self._stack.enter_context(compr[compression](raw, mode="w"))
         if is_torn:
             # A killed writer's half line must not swallow the next record.
             self._file.write(b"\n")
@@ -117,5 +113,12 @@ class _FileSink(Sink):
 
     def close(self) -> None:
         with self._lock:
-            self._file.close()
-            self._raw.close()
+            self._stack.close()
+
+
+def _lacks_last_line_end(path: StoragePath) -> bool:
+    if not path.is_file():
+        return False
+    with path.open_unbuffered() as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+        return file.read(1) not in (b"", b"\n")

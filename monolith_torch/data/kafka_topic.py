@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from monolith_torch.errors import InputError
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 
 _SERVER = r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::\d{1,5})?"
 _URL = re.compile(rf"kafka://({_SERVER}(?:,{_SERVER})*)/([\w.-]+)/?", re.ASCII)

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from monolith_torch.data.blocks import Block, Blocks, Spool, digest
 from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.file import File
 from monolith_torch.data.formats import read_pages
-from monolith_torch.data.listing import File
 from monolith_torch.data.pages import Dialect, Page, Wanted
 from monolith_torch.data.parquet import row_groups
 from monolith_torch.data.preparation import checkable, with_bags, with_side_tables

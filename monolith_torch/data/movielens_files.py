@@ -4,16 +4,15 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
-from fsspec.implementations.zip import ZipFileSystem
 
 from monolith_torch.data.blocks import naming
 from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.file import File
 from monolith_torch.data.formats import read_pages
-from monolith_torch.data.listing import File, list_files
+from monolith_torch.data.listing import list_files
 from monolith_torch.data.loading import Loader
 from monolith_torch.data.pages import Dialect, Page, Wanted
 from monolith_torch.data.schemas import concatenate
@@ -22,7 +21,7 @@ from monolith_torch.features import Bag, Features, Id, Lookup
 from monolith_torch.features.cells import Cells
 from monolith_torch.features.ragged import Ragged, offsets_of
 from monolith_torch.features.values import read_numbers
-from monolith_torch.files import Location, locate
+from monolith_torch.io import Location, StoragePath
 
 LIKED_FROM = 3.5
 
@@ -54,11 +53,11 @@ def movielens(path: Location, *, side_features: bool = False) -> Dataset:
     A rating of 3.5 or more is `liked`. `side_features` adds the movie's genres and, where the release has
     them, the user's gender, age and occupation.
     """
-    with _ratings_file(path) as ratings:
-        ids = ["user_id", "movie_id", *(_side_features(ratings) if side_features else ())]
-        loader = Loader(Features(ids=ids, labels=["liked"], timestamp="timestamp"))
-        wanted = Wanted(_RATING_COLUMNS, ids=_RATING_COLUMNS[:2], no_fractions=_RATING_COLUMNS[:2])
-        loader.add_pages(map(_labelled, read_pages(ratings, wanted, ratings_dialect(ratings) or Dialect())))
+    ratings, files = _release(path)
+    ids = ["user_id", "movie_id", *(_side_features(ratings, files) if side_features else ())]
+    loader = Loader(Features(ids=ids, labels=["liked"], timestamp="timestamp"))
+    wanted = Wanted(_RATING_COLUMNS, ids=_RATING_COLUMNS[:2], no_fractions=_RATING_COLUMNS[:2])
+    loader.add_pages(map(_labelled, read_pages(ratings, wanted, ratings_dialect(ratings) or Dialect())))
     return loader.dataset(os.fspath(path), "movielens")
 
 
@@ -79,25 +78,23 @@ def _labelled(page: Page) -> Page:
     return Page(page.origin, page.row_numbers, table, table)
 
 
-@contextmanager
-def _ratings_file(url: Location) -> Iterator[File]:
-    filesystem, path = locate(url)
-    name = os.fspath(url)
-    if name in _NAMES and not filesystem.exists(path):
+def _release(url: Location) -> tuple[File, list[File]]:
+    """The ratings, and the files that may lie beside them."""
+    location, name = StoragePath(url), os.fspath(url)
+    if name in _NAMES and not location.exists():
         from monolith_torch.data.download import cached_zip
 
-        path = str(cached_zip(f"{os.environ.get('MONOLITH_MOVIELENS_URL', _HOME)}/{name}.zip"))
-    if filesystem.isdir(path):
-        yield _only_ratings(
-            [File(filesystem, found, found) for found in filesystem.find(path, maxdepth=2)], name
-        )
-    elif path.lower().endswith(".zip") and filesystem.isfile(path):
-        with File(filesystem, path, name).open(decompress=False) as stream:
-            archive = ZipFileSystem(stream, skip_instance_cache=True)
-            yield _only_ratings([File(archive, found, f"{name}/{found}") for found in archive.find("")], name)
-    else:
-        found = list_files(url)
-        yield found[0] if len(found) == 1 else _only_ratings(found, name)
+        location = StoragePath(cached_zip(f"{os.environ.get('MONOLITH_MOVIELENS_URL', _HOME)}/{name}.zip"))
+    if location.is_folder():
+        folders = [location / each for each, is_folder in location.entries().items() if is_folder]
+        files = [File.at(folder / each) for folder in (location, *folders) for each in folder.entries()]
+        return _only_ratings(files, name), files
+    if location.path.lower().endswith(".zip") and location.is_file():
+        files = File(location, name).members()
+        return _only_ratings(files, name), files
+    files = list_files(url)
+    ratings = files[0] if len(files) == 1 else _only_ratings(files, name)
+    return ratings, [File.at(ratings.location.parent / each) for each in (*_MOVIE_FILES, *_USER_FILES)]
 
 
 def _only_ratings(files: list[File], name: str) -> File:
@@ -109,8 +106,8 @@ def _only_ratings(files: list[File], name: str) -> File:
     return found[0]
 
 
-def _side_features(ratings: File) -> Iterator[Lookup]:
-    movies = _beside(ratings, _MOVIE_FILES, Wanted(["movie_id"]))
+def _side_features(ratings: File, files: list[File]) -> Iterator[Lookup]:
+    movies = _beside(ratings, files, _MOVIE_FILES, Wanted(["movie_id"]))
     if movies is None:
         raise InputError(f"side_features needs one of {', '.join(_MOVIE_FILES)} beside {ratings.name}")
     name, table = movies
@@ -120,18 +117,20 @@ def _side_features(ratings: File) -> Iterator[Lookup]:
         table = table.append_column("genres", genres.to_arrow())
     with naming(name, range(len(table))):
         yield Lookup("genres", key="movie_id", value=Bag("genres")).filled(table)
-    if users := _beside(ratings, _USER_FILES, Wanted(["user_id"])):
+    if users := _beside(ratings, files, _USER_FILES, Wanted(["user_id"])):
         name, table = users
         with naming(name, range(len(table))):
             for column in ("gender", "age", "occupation"):
                 yield Lookup(column, key="user_id", value=Id(column)).filled(table)
 
 
-def _beside(ratings: File, dialects: dict[str, Dialect], wanted: Wanted) -> tuple[str, pa.Table] | None:
+def _beside(
+    ratings: File, files: list[File], dialects: dict[str, Dialect], wanted: Wanted
+) -> tuple[str, pa.Table] | None:
+    by_path = {file.path: file for file in files}
     for name, dialect in dialects.items():
-        path, shown = (posixpath.join(posixpath.dirname(p), name) for p in (ratings.path, ratings.name))
-        if ratings.filesystem.exists(path):
-            pages = read_pages(File(ratings.filesystem, path, shown), wanted, dialect)
-            if tables := [page.table for page in pages]:
-                return shown, concatenate(tables)
+        file = by_path.get(posixpath.join(posixpath.dirname(ratings.path), name))
+        pages = read_pages(file, wanted, dialect) if file and file.location.exists() else ()
+        if tables := [page.table for page in pages]:
+            return posixpath.join(posixpath.dirname(ratings.name), name), concatenate(tables)
     return None

@@ -4,10 +4,8 @@ import csv
 import io
 import itertools
 import os
-import posixpath
-import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO, Any
 
 import fsspec
@@ -15,14 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
-from fsspec.implementations.local import LocalFileSystem
 
 from monolith_torch.data import duck
-from monolith_torch.data.listing import FORMATS, first_line, split_suffix
+from monolith_torch.data.file import FORMATS, split_suffix
 from monolith_torch.errors import InputError
 from monolith_torch.features.ragged import one_array
 from monolith_torch.features.values import plain
-from monolith_torch.files import Location, locate
+from monolith_torch.io import Location, StoragePath
 
 
 def write_tables(url: Location, tables: Iterable[pa.Table]) -> int:
@@ -51,29 +48,15 @@ def write_tables(url: Location, tables: Iterable[pa.Table]) -> int:
 @contextmanager
 def whole_file(url: Location, compression: str | None = None) -> Iterator[IO[bytes]]:
     """A file that takes its name, from any file that has it, only once it is complete."""
-    filesystem, path = locate(url)
-    folder = posixpath.dirname(path)
-    partial = posixpath.join(folder, f".{uuid.uuid4().hex}.partial")
-    try:
-        if filesystem.isdir(path):
-            raise InputError(f"{os.fspath(url)} is a folder")
-        filesystem.makedirs(folder, exist_ok=True)
-        with filesystem.open(partial, "wb") as file:
-            if compression is None:
-                yield file
-            else:
-                with fsspec.compression.compr[compression](file, mode="wb") as packed:
-                    yield packed
-        # HDFS does not rename onto an existing file.
-        if not isinstance(filesystem, LocalFileSystem) and filesystem.exists(path):
-            filesystem.rm_file(path)
-        filesystem.mv(partial, path)
-    except OSError as error:
-        raise InputError(f"{os.fspath(url)} cannot be written: {first_line(error)}") from error
-    finally:
-        with suppress(OSError):
-            if filesystem.exists(partial):
-                filesystem.rm_file(partial)
+    path = StoragePath(url)
+    if path.is_folder():
+        raise InputError(f"{path} is a folder")
+    with path.create() as file:
+        if compression is None:
+            yield file
+        else:
+            with fsspec.compression.compr[compression](file, mode="wb") as packed:
+                yield packed
 
 
 def _write_parquet(file: IO[bytes], tables: Iterator[pa.Table]) -> None:

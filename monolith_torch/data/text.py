@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from monolith_torch.data import duck
 from monolith_torch.data.blocks import RowNumbers, naming
-from monolith_torch.data.listing import File, first_line
+from monolith_torch.data.file import File, first_line
 from monolith_torch.data.pages import Dialect, Page, Wanted
 from monolith_torch.errors import InputError
 from monolith_torch.features import BadValueError

@@ -2,17 +2,18 @@
 
 import json
 import os
-import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from monolith_torch.data.blocks import BLOCK_ROWS, TableBlock
+from monolith_torch.data.catalogs import ENCODED_MANIFEST, encoded_files
 from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.file import File
 from monolith_torch.data.json_lines import to_table
 from monolith_torch.data.kafka_dump import pin_dump
-from monolith_torch.data.listing import File, first_line, list_files
+from monolith_torch.data.listing import list_files
 from monolith_torch.data.loading import Loader
 from monolith_torch.data.pages import Dialect, Page
 from monolith_torch.data.parquet import read_schema
@@ -20,11 +21,10 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.cells import no_such_column
 from monolith_torch.features.pipeline import Entries
-from monolith_torch.files import Location, locate
+from monolith_torch.io import Location
 
-# What `encode` leaves for a reader: the features in each Parquet file's metadata, and a file written last.
+# What `encode` leaves for a reader: the features, in each Parquet file's metadata.
 ENCODED_FEATURES = b"monolith_torch.features"
-ENCODED_MANIFEST = "_manifest.json"
 
 
 def files(
@@ -91,16 +91,13 @@ def frame(
 
 
 def _committed_files(path: str) -> list[File]:
-    """A killed dump leaves files that no manifest names, and its next run writes their records again."""
-    try:
-        dump = pin_dump(path)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {first_line(error)}") from error
-    if dump is None:
+    """A dump's files are read in the order of their commits."""
+    if (dump := pin_dump(path)) is None:
         return list_files(path)
     if not dump.files:
         raise InputError(f"{path} is empty: the dump has no records yet")
-    return [File(*locate(url), url) for url in dump.files]
+    found = {file.location.url: file for file in list_files(path)}
+    return [found[url] for url in dump.files]
 
 
 def _chosen(features: Features | Mapping[str, Any] | None, **named: Any) -> Features | None:
@@ -115,8 +112,8 @@ def _stored_features(file: File) -> Features | None:
     stored = (read_schema(file).metadata or {}).get(ENCODED_FEATURES) if file.format == "parquet" else None
     if stored is None:
         return None
-    if not file.filesystem.exists(posixpath.join(posixpath.dirname(file.path), ENCODED_MANIFEST)):
+    if encoded_files(file.location.parent) is None:
         raise InputError(
-            f"{file.name} is from an `encode` that did not finish: there is no {ENCODED_MANIFEST}"
+            f"{file.name} is from an `encode` that did not finish: there is no whole {ENCODED_MANIFEST}"
         )
     return Features.from_json(json.loads(stored))

@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import os
-import shutil
 import tempfile
 import uuid
 from collections import Counter
@@ -14,18 +12,16 @@ from pathlib import Path
 import numpy as np
 
 from monolith_torch.data import Dataset
+from monolith_torch.data.catalogs import ENCODED_FORMAT, ENCODED_MANIFEST
 from monolith_torch.data.dataset import refuse_statistics
-from monolith_torch.data.outputs import whole_file
-from monolith_torch.data.user_data import ENCODED_MANIFEST
 from monolith_torch.encoding.index import INDEX_FILE, MOST_CACHED_VALUES, write_index
 from monolith_torch.encoding.local import LocalEngine
 from monolith_torch.encoding.report import FeatureCounts, Report
 from monolith_torch.encoding.samples import FORMATS, SampleWriter, part_name
 from monolith_torch.encoding.spark import SparkEngine, spark_engine
 from monolith_torch.errors import InputError
-from monolith_torch.files import Location, locate
+from monolith_torch.io import Location, StoragePath, final_name
 
-_FORMAT_VERSION = 1
 _ENGINES = ("local", "spark")
 _PARTS, _FEWEST_PART_ROWS, _MOST_PART_ROWS = 32, 50_000, 1_000_000
 
@@ -64,17 +60,16 @@ def encode(
         hits: Counter[str] = Counter()
         for part_hits in runner.write(SampleWriter(folder, format, hot), index_file):
             hits.update(part_hits)
-        with index_file.open("rb") as source, whole_file(f"{folder}/{INDEX_FILE}") as target:
-            shutil.copyfileobj(source, target, 1 << 22)
+        with index_file.open("rb") as source:
+            (StoragePath(folder) / INDEX_FILE).upload(source)
         report = _report(len(dataset), min_count, index_file, figures, hits)
         manifest = {
-            "format": _FORMAT_VERSION,
+            "format": ENCODED_FORMAT,
             "files": [part_name(number, format) for number in range(len(parts))],
             "features": dataset.features.to_json(),
             "report": dataclasses.asdict(report),
         }
-        with whole_file(f"{folder}/{ENCODED_MANIFEST}") as file:
-            file.write(json.dumps(manifest, indent=1).encode())
+        (StoragePath(folder) / ENCODED_MANIFEST).write_bytes(json.dumps(manifest, indent=1).encode())
     return report
 
 
@@ -107,18 +102,16 @@ def _check(dataset: Dataset, min_count: int, engine: str, format: str) -> None:
 @contextmanager
 def _new_folder(url: Location) -> Iterator[str]:
     """A URL that means the same in every process. A failure leaves it empty for the next run."""
-    filesystem, path = locate(url)
-    if filesystem.exists(path) and (filesystem.isfile(path) or filesystem.ls(path)):
-        raise InputError(f"{os.fspath(url)} is not empty, and `encode` never overwrites: name a new folder")
-    folder = os.fspath(url).rstrip("/") if "://" in os.fspath(url) else path
+    folder = StoragePath(url)
+    if folder.is_file() or folder.entries():
+        raise InputError(f"{folder} is not empty, and `encode` never overwrites: name a new folder")
     try:
-        yield folder
+        yield folder.url
     except BaseException:
         with suppress(OSError):
-            filesystem.invalidate_cache()
-            for written in filesystem.ls(path, detail=False):
-                if os.path.basename(written).startswith(("part-", INDEX_FILE)):
-                    filesystem.rm_file(written)
+            for name in folder.entries():
+                if final_name(name).startswith(("part-", INDEX_FILE)):
+                    (folder / name).remove()
         raise
 
 

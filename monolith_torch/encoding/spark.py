@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,9 @@ from monolith_torch.encoding import counting
 from monolith_torch.encoding.counting import Merged, Tally
 from monolith_torch.encoding.index import FeatureIndex
 from monolith_torch.encoding.samples import SampleWriter
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, StorageError, TransientError
 from monolith_torch.extras import needs_extra
-from monolith_torch.files import locate
+from monolith_torch.io import StoragePath
 
 STAGING = "_staging"
 
@@ -62,19 +62,20 @@ def spark_session(master: str | None) -> Iterator[Any]:
 
 @contextmanager
 def spark_engine(parts: Sequence[Dataset], folder: str, master: str | None) -> Iterator["SparkEngine"]:
-    filesystem, staging = locate(f"{folder}/{STAGING}")
     with spark_session(master) as session:
         try:
             portable = [_portable(part, f"{folder}/{STAGING}/{number}") for number, part in enumerate(parts)]
             yield SparkEngine(session.sparkContext, portable)
         except Exception as error:
             # A task's error reaches the driver as the text of a Java exception.
-            if found := re.search(r"^monolith_torch\.errors\.InputError: (.*)", str(error), re.MULTILINE):
-                raise InputError(found[1]) from None
+            for kind in (InputError, StorageError, TransientError):
+                if found := re.search(
+                    rf"^{kind.__module__}\.{kind.__name__}: (.*)", str(error), re.MULTILINE
+                ):
+                    raise kind(found[1]) from None
             raise
         finally:
-            with suppress(FileNotFoundError):
-                filesystem.rm(staging, recursive=True)
+            (StoragePath(folder) / STAGING).remove_tree()
 
 
 def _portable(part: Dataset, staging: str) -> Dataset:

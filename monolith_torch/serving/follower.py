@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from monolith_torch.errors import CorruptFileError
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 from monolith_torch.serving.rows import ReplicaStore, read_changes
 from monolith_torch.serving.version import Version
 from monolith_torch.table.change import Change, Shard

@@ -4,7 +4,7 @@ import os
 from typing import Literal, overload
 
 from monolith_torch.durations import Duration, to_seconds
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 from monolith_torch.nn.model_tables import store_of
 from monolith_torch.serving.follower import Follower
 from monolith_torch.serving.live_predictor import LivePredictor

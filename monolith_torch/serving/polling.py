@@ -5,7 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from monolith_torch.errors import CorruptFileError, InputError
+from monolith_torch.errors import CorruptFileError, InputError, TransientError
+from monolith_torch.io import retrying_until
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Poller:
         """Catch up once, here. A fault that may pass is only logged, and one of the caller's is raised."""
         try:
             self.refresh()
-        except (CorruptFileError, ConnectionError) as fault:
+        except (CorruptFileError, ConnectionError, TransientError) as fault:
             self._report(fault)
         self._thread.start()
 
@@ -46,10 +47,12 @@ class Poller:
         while not self._closed.wait(rest):
             started = time.monotonic()
             try:
-                self.refresh()
+                with retrying_until(self._closed):
+                    self.refresh()
                 rest, self._last_fault = self._seconds, None
             except Exception as error:
-                wasted = 0 if isinstance(error, ConnectionError) else time.monotonic() - started
+                is_outage = isinstance(error, ConnectionError | TransientError)
+                wasted = 0 if is_outage else time.monotonic() - started
                 rest = max(self._seconds, _REST_AFTER_FAILURE * wasted)
                 self._report(error)
 

@@ -12,7 +12,7 @@ from typing import Any
 from monolith_torch.data.kafka_sink import open_sink
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 from monolith_torch.ps.calls import Caller
 from monolith_torch.ps.flight import Credentials, FlightTransport
 from monolith_torch.serving.follower import Follower

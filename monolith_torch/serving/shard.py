@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.errors import InputError
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 from monolith_torch.ps.calls import Responder
 from monolith_torch.ps.flight import Credentials, FlightListener
 from monolith_torch.serving.follower import Follower

@@ -6,19 +6,19 @@ reach. Only the manifest counts: a job that starts removes any file that none li
 
 import posixpath
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from monolith_torch.data.kafka_dump import DATA_FILE, Manifests, TakenOverError
-from monolith_torch.data.listing import first_line
+from monolith_torch.data.file import File
+from monolith_torch.data.kafka_dump import DATA_FILE, MANIFESTS, Manifests, TakenOverError
+from monolith_torch.data.parquet import read_schema
 from monolith_torch.data.source import Position
 from monolith_torch.errors import InputError
-from monolith_torch.files import Location
+from monolith_torch.io import Location, is_draft
 
 TIME_UNITS = {"hour": "h", "date": "D", "month": "M", "year": "Y"}
 
@@ -29,52 +29,49 @@ class DumpFolder:
     def __init__(self, url: Location, topic: str, partition_by: str) -> None:
         self.position: Position = {}
         self.fields: list[str] = []
-        self._url = url
         self._topic = topic
         self._partition_by = partition_by
-        with _explained(url):
-            self._manifests = Manifests(url)
-            self._fs, self._root = self._manifests.fs, self._manifests.root
-            self._number = self._manifests.latest()
-            if self._number:
-                latest = self._manifests.read(self._number)
-                if latest["topic"] != topic:
-                    raise InputError(f"{url} is a dump of the topic {latest['topic']}, not of {topic}")
-                self.position = latest["position"]
-            elif self._fs.exists(self._root) and not all(map(_is_draft, self._fs.find(self._root))):
-                raise InputError(f"{url} holds files but is not a dump: name a new folder")
-            self._take_over()
+        self._manifests = Manifests(url)
+        self._root = root = self._manifests.root
+        self._number = self._manifests.latest()
+        if self._number:
+            latest = self._manifests.read(self._number)
+            if latest["topic"] != topic:
+                raise InputError(f"{root} is a dump of the topic {latest['topic']}, not of {topic}")
+            self.position = latest["position"]
+        elif root.is_file() or (root.exists() and not all(map(_is_draft, self._stored()))):
+            raise InputError(f"{root} holds files but is not a dump: name a new folder")
+        self._take_over()
 
     def commit(self, table: pa.Table, times: np.ndarray, position: Position) -> int:
         """Add the records up to `position`, whose unix seconds are `times`. Returns the number of files."""
-        with _explained(self._url):
-            names = self._write_files(table, times)
-            self._add_manifest(position, names)
+        names = self._write_files(table, times)
+        self._add_manifest(position, names)
         return len(names)
 
     def _take_over(self) -> None:
         """Claim the next number, so that an earlier job can commit no more, and remove what it left."""
-        self._fs.makedirs(f"{self._root}/_manifests", exist_ok=True)
         self._add_manifest(self.position, [])
         listed = dict.fromkeys(self._manifests.files(self._number))
-        if listed:
+        if listed and (newest := self._root / next(reversed(listed))).exists():
             # So that a rare field has its column in later files too.
-            with suppress(FileNotFoundError), self._fs.open(f"{self._root}/{next(reversed(listed))}") as file:
-                self.fields = pq.read_schema(file).names
-        for path in self._fs.find(self._root):
-            name = posixpath.relpath(path, self._root)
+            self.fields = read_schema(File.at(newest)).names
+        for name in self._stored():
             found = DATA_FILE.fullmatch(name)
-            if _is_draft(path) or (found and int(found["number"]) <= self._number and name not in listed):
-                with suppress(FileNotFoundError):
-                    self._fs.rm_file(path)
+            if _is_draft(name) or (found and int(found["number"]) <= self._number and name not in listed):
+                (self._root / name).remove()
+
+    def _stored(self) -> list[str]:
+        """All files, by their names within the folder."""
+        manifests = [f"{MANIFESTS}/{name}" for name in self._manifests.folder.entries()]
+        return [name for name in self._root.walk() if name != f"{MANIFESTS}/"] + manifests
 
     def _add_manifest(self, position: Position, names: Sequence[str]) -> None:
         try:
             self._manifests.commit(self._number + 1, self._topic, position, names)
         except TakenOverError:
             for name in names:
-                with suppress(FileNotFoundError):
-                    self._fs.rm_file(f"{self._root}/{name}")
+                (self._root / name).remove()
             raise
         self._number, self.position = self._number + 1, position
 
@@ -92,24 +89,9 @@ class DumpFolder:
         return names
 
     def _write_file(self, name: str, table: pa.Table) -> None:
-        content = pa.BufferOutputStream()
-        pq.write_table(table, content, compression="zstd")
-        draft, path = self._manifests.write_draft(content.getvalue().to_pybytes()), f"{self._root}/{name}"
-        self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
-        self._fs.mv(draft, path)
-        if not self._fs.exists(path):
-            # WebHDFS does not say when a rename fails.
-            raise OSError(f"{name} could not be put in place")
+        with (self._root / name).create() as file:
+            pq.write_table(table, file, compression="zstd")
 
 
-@contextmanager
-def _explained(output: Location) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        # WebHDFS raises RuntimeError for a NameNode's refusal, such as safe mode or a full quota.
-        raise InputError(f"{output} cannot be written: {first_line(error)}") from error
-
-
-def _is_draft(path: str) -> bool:
-    return path.endswith(".draft") and posixpath.dirname(path).endswith("/_manifests")
+def _is_draft(name: str) -> bool:
+    return is_draft(posixpath.basename(name))

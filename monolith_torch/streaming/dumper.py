@@ -20,7 +20,7 @@ from monolith_torch.data.kafka_topic import Topic, is_topic
 from monolith_torch.data.source import Position, Share
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 from monolith_torch.streaming.columns import Columns
 from monolith_torch.streaming.dump_folder import TIME_UNITS, DumpFolder
 from monolith_torch.streaming.events import read_events, to_dead_letter

@@ -8,14 +8,15 @@ from itertools import chain
 
 import pyarrow as pa
 
+from monolith_torch.data.file import FORMATS, File, split_suffix
 from monolith_torch.data.kafka_client import Options
 from monolith_torch.data.kafka_records import parse_records, report_skipped
 from monolith_torch.data.kafka_sink import Sink, open_sink
 from monolith_torch.data.kafka_topic import is_topic
-from monolith_torch.data.listing import FORMATS, File, list_files, split_suffix
+from monolith_torch.data.listing import list_files
 from monolith_torch.data.outputs import whole_file, write_tables
 from monolith_torch.errors import InputError
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 from monolith_torch.streaming.columns import Columns
 from monolith_torch.streaming.events import to_dead_letter
 from monolith_torch.streaming.logs import BLOCK_ROWS, read_log

@@ -10,8 +10,8 @@ from monolith_torch.data.kafka_sink import Sink, open_sink
 from monolith_torch.data.kafka_topic import Topic, is_topic
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
-from monolith_torch.files import Location, locate
 from monolith_torch.garbage import collected_rarely
+from monolith_torch.io import Location, StoragePath
 from monolith_torch.streaming.file_join import FileJoiner
 from monolith_torch.streaming.plan import Plan
 from monolith_torch.streaming.rules import JoinCounts, Rules
@@ -59,7 +59,7 @@ def join(
     if is_topic(feature_log) != is_topic(action_log):
         raise InputError("feature_log and action_log must be two topics or two files, not one of each")
     urls = [url for url in (feature_log, action_log, output, dead_letter) if url]
-    if len({Topic.parse(url) if is_topic(url) else locate(url) for url in urls}) < len(urls):
+    if len({Topic.parse(url) if is_topic(url) else StoragePath(url).url for url in urls}) < len(urls):
         raise InputError("feature_log, action_log, output and dead_letter must all differ")
     stop, memory = stop or threading.Event(), memory_mb * 2**20
 

@@ -4,9 +4,9 @@ import codecs
 import itertools
 from collections.abc import Iterator, Sequence
 
+from monolith_torch.data.file import File
 from monolith_torch.data.formats import read_pages
 from monolith_torch.data.kafka_records import to_json
-from monolith_torch.data.listing import File
 from monolith_torch.data.pages import Dialect, Wanted
 from monolith_torch.features.cells import match_columns
 from monolith_torch.streaming.events import Message

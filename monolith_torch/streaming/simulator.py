@@ -14,7 +14,7 @@ from monolith_torch.data.kafka_records import to_json
 from monolith_torch.data.kafka_sink import open_sink
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 
 # The clock of data that has none.
 _FIRST_TIME = 1_700_000_000.0

@@ -13,7 +13,7 @@ from typing import Any
 
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 
 with needs_extra("kafka"):
     import rocksdict

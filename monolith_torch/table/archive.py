@@ -1,19 +1,15 @@
 """Records of change in a file: an Arrow IPC stream, one batch a record, known by its checksum."""
 
 import hashlib
-import os
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO
 
 import pyarrow as pa
-from fsspec.implementations.local import LocalFileSystem
 
 from monolith_torch.errors import CorruptFileError
-from monolith_torch.files import locate
+from monolith_torch.io import StoragePath, temporary_file
 from monolith_torch.table import codec
 from monolith_torch.table.change import Change, Progress, Shard
 
@@ -31,17 +27,26 @@ class StoredFile:
 
     def open(self, folder: str) -> IO[bytes]:
         """Open the file at its start, once all of it has been checked."""
-        filesystem, path = locate(folder)
-        try:
-            stream = filesystem.open(f"{path}/{self.name}", "rb")
-        except FileNotFoundError:
-            raise CorruptFileError(f"{folder}/{self.name} is missing") from None
-        size, sha256 = _measure(stream)
+        with self._present(folder):
+            stream = (StoragePath(folder) / self.name).open()
+            size, sha256 = _measure(stream)
         if (size, sha256) != (self.size, self.sha256):
             stream.close()
             fault = "fails its checksum" if size == self.size else f"has {size:,} of {self.size:,} bytes"
             raise CorruptFileError(f"{folder}/{self.name} is corrupt: it {fault}")
         return stream
+
+    def read_bytes(self, folder: str) -> bytes:
+        with self._present(folder), self.open(folder) as stream:
+            return stream.read()
+
+    @contextmanager
+    def _present(self, folder: str) -> Iterator[None]:
+        """A remote file can be removed while it is open."""
+        try:
+            yield
+        except FileNotFoundError:
+            raise CorruptFileError(f"{folder}/{self.name} is missing") from None
 
 
 @codec.record
@@ -52,7 +57,7 @@ class RowFile(StoredFile):
     shard: Shard
 
     def read(self, folder: str) -> Iterator[Change | Progress]:
-        with self.open(folder) as stream:
+        with self._present(folder), self.open(folder) as stream:
             yield from map(codec.from_arrow, pa.ipc.open_stream(stream))
 
 
@@ -60,7 +65,7 @@ class StagedFile:
     """Records on the local disk, waiting to be uploaded. The file has no name, so a crash leaves nothing."""
 
     def __init__(self, name: str, shard: Shard, records: Iterable[Change | Progress]) -> None:
-        self._stream = tempfile.TemporaryFile()  # noqa: SIM115 - open until it is uploaded
+        self._stream = temporary_file()
         with pa.ipc.new_stream(self._stream, codec.SCHEMA) as writer:
             for item in records:
                 writer.write_batch(codec.to_arrow(item))
@@ -69,27 +74,13 @@ class StagedFile:
     def upload(self, folder: str) -> RowFile:
         with self._stream:
             size, sha256 = _measure(self._stream)
-            with create(folder, self.name) as target:
-                shutil.copyfileobj(self._stream, target, _COPY_BYTES)
+            (StoragePath(folder) / self.name).upload(self._stream)
         return RowFile(self.name, size, sha256, self.shard)
 
 
 def write_file(folder: str, name: str, content: bytes) -> StoredFile:
-    with create(folder, name) as target:
-        target.write(content)
+    (StoragePath(folder) / name).write_bytes(content)
     return StoredFile(name, len(content), hashlib.sha256(content).hexdigest())
-
-
-@contextmanager
-def create(folder: str, name: str) -> Iterator[IO[bytes]]:
-    """Write a new file. A local one is on the disk afterwards, so that a manifest may name it."""
-    filesystem, path = locate(folder)
-    filesystem.makedirs(path, exist_ok=True)
-    with filesystem.open(f"{path}/{name}", "wb") as target:
-        yield target
-        if isinstance(filesystem, LocalFileSystem):
-            target.flush()
-            os.fsync(target.fileno())
 
 
 def _measure(stream: IO[bytes]) -> tuple[int, str]:

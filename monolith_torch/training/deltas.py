@@ -9,9 +9,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from monolith_torch.files import Location, locate
+from monolith_torch.io import Location
 from monolith_torch.table.archive import RowFile, write_file
-from monolith_torch.training.manifests import list_folder, list_manifests, number_of, write_manifest
+from monolith_torch.training.manifests import list_manifests, number_of, remove_numbered, write_manifest
 from monolith_torch.training.snapshots import FORMAT, Snapshot, manifest_of
 
 
@@ -44,7 +44,4 @@ class DeltaLog:
     def remove(self, is_unwanted: Callable[[str], bool] = lambda _: True) -> None:
         """Remove files by name, or the whole log. Manifests go first, so that none names what is gone."""
         for folder in (self.bases, self.deltas, self.files):
-            filesystem, path = locate(folder)
-            for name in list_folder(folder):
-                if name[:10].isdigit() and is_unwanted(name):
-                    filesystem.rm_file(f"{path}/{name}")
+            remove_numbered(folder, is_unwanted)

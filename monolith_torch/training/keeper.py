@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from monolith_torch.data.source import Position
@@ -48,6 +48,7 @@ class Keeper:
         self._store: Store | None = None
         self._writer: SnapshotWriter | None = None
         self._publisher: Publisher | None = None
+        self._has_no_log = False
         self._saved_ledger: dict[str, Any] | None = None
 
     def open(self, *, resume: bool | str, overwrite: bool) -> None:
@@ -74,7 +75,13 @@ class Keeper:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the folder. Uploads end before it is let go, whatever comes of them."""
-        with self.folder.locked() if self._state.team.is_leader else nullcontext():
+        if not self._state.team.is_leader:
+            yield
+            return
+        with self.folder.writing():
+            # Now, so that no step has to wait for the file system.
+            self._bound_writer()
+            self._has_no_log = False
             try:
                 yield
             finally:
@@ -97,16 +104,18 @@ class Keeper:
             self._snapshots.restart(self._state.ledger.step)
             writer = self._bound_writer()
             _succeeds(writer.finish)
-            if self._publisher is None or (wait and not _succeeds(self._publisher.finish)):
-                # Replicas prefer a delta log to snapshots, so one that has fallen behind must go.
-                with suppress(OSError):  # the snapshot then fails too, and says so
-                    DeltaLog(self.folder.url).remove()
+            is_behind = self._publisher is None or (wait and not _succeeds(self._publisher.finish))
+            if is_behind:
+                with suppress(OSError):  # the snapshot matters more
+                    self._remove_log()
             if always or gathered["ledger"] != self._saved_ledger:
                 self._begin(writer, gathered, then)
             if wait and not _succeeds(writer.finish):
                 # The cause may have passed, as when a server was being replaced.
                 self._begin(writer, gathered, then)
                 writer.finish()
+            if wait and is_behind:
+                self._remove_log()
 
         self._state.team.on_leader(on_leader)
 
@@ -119,6 +128,7 @@ class Keeper:
         def on_leader() -> None:
             state, step = self._state, self._state.ledger.step
             self._rebind()
+            self._has_no_log = False
             with_dense = self._publisher is None or (
                 self._dense_deltas.is_due(step) if dense is None else dense
             )
@@ -141,6 +151,12 @@ class Keeper:
         for part in self._uploaders():
             part.close()
         self._writer = self._publisher = None
+
+    def _remove_log(self) -> None:
+        """Replicas prefer a delta log to snapshots, so one that has fallen behind must go."""
+        if not self._has_no_log:
+            DeltaLog(self.folder.url).remove()
+            self._has_no_log = True
 
     def _uploaders(self) -> list[SnapshotWriter | Publisher]:
         return [part for part in (self._writer, self._publisher) if part is not None]

@@ -6,32 +6,19 @@ which HDFS cannot do in one step.
 
 import hashlib
 import json
-import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from monolith_torch.errors import CorruptFileError, InputError
-from monolith_torch.files import locate
-from monolith_torch.table.archive import write_file
+from monolith_torch.io import StoragePath, final_name
 
 _NAME = re.compile(r"\d{10}-[0-9a-f]{16}\.json")
 
 
-def list_folder(folder: str) -> list[str]:
-    """The names in a folder, sorted. One that does not exist is empty."""
-    filesystem, path = locate(folder)
-    filesystem.invalidate_cache()
-    try:
-        # Not `isdir` first, to which a server that is down has no such folder: a run would start afresh.
-        return sorted(posixpath.basename(name) for name in filesystem.ls(path, detail=False))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-
-
 def list_manifests(folder: str) -> list[str]:
     """Oldest first."""
-    return [name for name in list_folder(folder) if _NAME.fullmatch(name)]
+    return [name for name in StoragePath(folder).entries() if _NAME.fullmatch(name)]
 
 
 def number_of(name: str) -> int:
@@ -41,16 +28,13 @@ def number_of(name: str) -> int:
 def write_manifest(folder: str, number: int, version: int, content: Mapping[str, Any]) -> str:
     text = json.dumps({"format": version, **content}, indent=1).encode()
     name = _name(number, text)
-    write_file(folder, f"{name}.draft", text)
-    filesystem, path = locate(folder)
-    filesystem.mv(f"{path}/{name}.draft", f"{path}/{name}")
+    (StoragePath(folder) / name).write_bytes(text)
     return name
 
 
 def read_manifest(folder: str, name: str, version: int) -> dict[str, Any]:
-    filesystem, path = locate(folder)
     try:
-        text = filesystem.cat_file(f"{path}/{name}")
+        text = (StoragePath(folder) / name).read_bytes()
     except FileNotFoundError:
         raise CorruptFileError(f"{folder}/{name} is missing") from None
     if _name(number_of(name), text) != name:
@@ -59,6 +43,14 @@ def read_manifest(folder: str, name: str, version: int) -> dict[str, Any]:
     if (found := content.pop("format")) != version:
         raise InputError(f"{folder}/{name} has format {found}, and this version reads {version}: upgrade")
     return content
+
+
+def remove_numbered(folder: str, is_unwanted: Callable[[str], bool]) -> None:
+    """Remove files, and drafts of files, by name. Manifests go first, so that none names what is gone."""
+    root = StoragePath(folder)
+    for name in sorted(root.entries(), key=lambda name: not _NAME.fullmatch(name)):
+        if final_name(name)[:10].isdigit() and is_unwanted(final_name(name)):
+            (root / name).remove()
 
 
 def _name(number: int, text: bytes) -> str:

@@ -1,16 +1,14 @@
 """Showing a run as it goes: a progress bar or, with no terminal, log lines; and TensorBoard events."""
 
 import logging
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from monolith_torch.training.event_log import EventLog
 from monolith_torch.training.metrics import Metrics, Scores
 from monolith_torch.training.run_folder import RunFolder
 
@@ -24,7 +22,7 @@ _RUNNING_EXAMPLES = 20_000
 class Monitor:
     """Its running figures are of the leader's latest examples, each scored before it was trained on."""
 
-    def __init__(self, bar: tqdm, board: Any, labels: Sequence[str], title: str) -> None:
+    def __init__(self, bar: tqdm, board: EventLog | None, labels: Sequence[str], title: str) -> None:
         self._bar, self._board, self._labels, self._title = bar, board, labels, title
         self._running, self._examples = Scores(labels), 0
         self._figures: dict[str, float] = {}
@@ -36,7 +34,7 @@ class Monitor:
         cls, title: str, total: int | None, labels: Sequence[str], folder: RunFolder | None, progress: bool
     ) -> Iterator["Monitor"]:
         with ExitStack() as stack:
-            board = None if folder is None else stack.enter_context(_tensorboard(folder))
+            board = None if folder is None else EventLog(folder)
             hidden = None if progress else True
             bar = tqdm(desc=title, total=total, unit=" examples", unit_scale=True, disable=hidden)
             yield cls(stack.enter_context(bar), board, labels, title)
@@ -77,20 +75,6 @@ class Monitor:
             for name, value in by_name.items()
             if value is not None
         }
-        for name, value in figures.items() if self._board else ():
-            self._board.add_scalar(f"{group}/{name}", value, step)
+        if self._board:
+            self._board.add({f"{group}/{name}": value for name, value in figures.items()}, step)
         return figures
-
-
-@contextmanager
-def _tensorboard(folder: RunFolder) -> Iterator[Any]:
-    """Event files are appended to, so a remote run gets its own when they are complete."""
-    from tensorboardX import SummaryWriter
-
-    with tempfile.TemporaryDirectory() as scratch:
-        local = f"{folder.path}/tensorboard" if folder.is_local else scratch
-        # Without a suffix, two files opened within a second would have one name.
-        with SummaryWriter(local, flush_secs=10, filename_suffix=f".{time.time_ns()}") as board:
-            yield board
-        for file in Path(scratch).iterdir():
-            folder.write(f"tensorboard/{file.name}", file.read_bytes())

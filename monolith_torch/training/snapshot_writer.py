@@ -9,10 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from monolith_torch.errors import CorruptFileError
-from monolith_torch.files import locate
 from monolith_torch.table.archive import write_file
 from monolith_torch.table.store import Store
-from monolith_torch.training.manifests import list_folder, list_manifests, number_of, write_manifest
+from monolith_torch.training.manifests import list_manifests, number_of, remove_numbered, write_manifest
 from monolith_torch.training.snapshots import FORMAT, Snapshot, manifest_of, snapshot_folder
 
 logger = logging.getLogger(__name__)
@@ -90,7 +89,7 @@ class SnapshotWriter:
     def _failed(self, stem: str, error: Exception) -> Exception:
         logger.error("A snapshot to %s failed, and the earlier ones stand: %s", self._folder, error)
         with suppress(OSError):
-            self._remove([name for name in list_folder(self._folder) if name.startswith(stem)])
+            remove_numbered(self._folder, lambda name: name.startswith(stem))
         return error
 
     def _prune(self, newest: Snapshot) -> None:
@@ -104,11 +103,4 @@ class SnapshotWriter:
                 if len(kept) < self._keep or is_spare:
                     kept.append(snapshot)
         needed = {name for snapshot in kept for name in (snapshot.name, *(f.name for f in snapshot.files))}
-        ours = [name for name in list_folder(self._folder) if name[:10].isdigit() and name not in needed]
-        # Manifests go first, so that none ever names a file that is gone.
-        self._remove(sorted(ours, key=lambda name: not name.endswith(".json")))
-
-    def _remove(self, names: list[str]) -> None:
-        filesystem, path = locate(self._folder)
-        for name in names:
-            filesystem.rm_file(f"{path}/{name}")
+        remove_numbered(self._folder, lambda name: name not in needed)

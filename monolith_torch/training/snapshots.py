@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from monolith_torch.errors import CorruptFileError, InputError
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 from monolith_torch.ps.client import ShardedStore
 from monolith_torch.ps.server import verify_files
 from monolith_torch.table.archive import RowFile, StoredFile
@@ -54,8 +54,7 @@ class Snapshot:
         return [*self.rows, *self.parts.values()]
 
     def read(self, part: str) -> bytes:
-        with self.parts[part].open(self.folder) as stream:
-            return stream.read()
+        return self.parts[part].read_bytes(self.folder)
 
     def check_tables(self, names: Sequence[str]) -> None:
         if set(names) != set(stored := self.summary["tables"]):

@@ -17,7 +17,7 @@ from monolith_torch.data.source import Position, Source
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
-from monolith_torch.files import Location
+from monolith_torch.io import Location
 from monolith_torch.training.interrupts import interrupts_deferred
 from monolith_torch.training.interval import Every
 from monolith_torch.training.keeper import Keeper
@@ -298,8 +298,7 @@ class Trainer:
 
         self._keeper.snapshot(wait=wait, then=committed)
         if stream is not None and not wait:
-            with suppress(InputError):  # a full disk fails the snapshot too, which says so
-                self._write_metrics(self._keeper)
+            self._write_metrics(self._keeper)
 
     def _monitor(self, title: str, total: int | None, progress: bool) -> AbstractContextManager[Monitor]:
         is_leader = self._team.is_leader

@@ -1,11 +1,10 @@
 import json
 import socket
-import uuid
 
 import pytest
 
 from monolith_torch.data.kafka_dump import Manifests, TakenOverError, pin_dump
-from monolith_torch.errors import CorruptFileError
+from monolith_torch.errors import CorruptFileError, TransientError
 
 
 def name(number):
@@ -14,7 +13,6 @@ def name(number):
 
 def write_manifests(url, count):
     manifests = Manifests(url)
-    manifests.fs.makedirs(f"{manifests.root}/_manifests", exist_ok=True)
     for number in range(1, count + 1):
         manifests.commit(number, "examples", {"examples/0": 10 * number}, [name(number)])
     return manifests
@@ -37,10 +35,10 @@ def test_other_paths_are_not_dumps(tmp_path):
         assert pin_dump(path) is None
 
 
-def test_a_server_that_is_down_does_not_pass_for_a_folder_without_a_dump():
+def test_a_server_that_is_down_does_not_pass_for_a_folder_without_a_dump(no_retries):
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
-        with pytest.raises(OSError, match="Connection refused"):
+        with pytest.raises(TransientError, match="Connection refused"):
             pin_dump(f"webhdfs://127.0.0.1:{refusing.getsockname()[1]}/examples")
 
 
@@ -56,18 +54,17 @@ def test_a_damaged_manifest_is_named(tmp_path, content):
         pin_dump(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "scheme", [None, *(pytest.param(s, marks=pytest.mark.slow) for s in ("url", "web_url"))]
-)
-def test_of_two_writers_of_one_manifest_the_second_fails(request, tmp_path, scheme, monkeypatch):
-    url = (
-        f"{getattr(request.getfixturevalue('hdfs'), scheme)}/{uuid.uuid4().hex}" if scheme else str(tmp_path)
-    )
+def check_the_second_writer_fails(url):
     manifests = write_manifests(url, 1)
-    with monkeypatch.context() as patch, pytest.raises(TakenOverError):
-        # As if the first had committed just after the second had looked.
-        exists = manifests.fs.exists
-        patch.setattr(manifests.fs, "exists", lambda path: not path.endswith(".json") and exists(path))
+    with pytest.raises(TakenOverError):
         manifests.commit(1, "examples", {"examples/0": 99}, [])
     assert pin_dump(url).files == (f"{url}/{name(1)}",)
-    assert len(manifests.fs.ls(f"{manifests.root}/_manifests")) == 1
+    assert len(manifests.folder.entries()) == 1
+
+
+def test_of_two_writers_of_a_local_manifest_the_second_fails(tmp_path):
+    check_the_second_writer_fails(tmp_path)
+
+
+def test_of_two_writers_of_a_remote_manifest_the_second_fails(remote):
+    check_the_second_writer_fails(f"{remote}/dump[1]")

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from monolith_torch.io import failures
 from scripts.services.hdfs import Hdfs
 from scripts.services.s3 import S3, client_environment
 from tests.services.proxy import Proxy
@@ -36,3 +37,19 @@ def s3_proxy(s3):
 def bucket(s3, s3_proxy):
     """The s3:// URL of an empty bucket."""
     return s3.create_bucket(f"bucket-{uuid.uuid4().hex[:8]}")
+
+
+@pytest.fixture(params=["s3", *(pytest.param(each, marks=pytest.mark.slow) for each in ("hdfs", "webhdfs"))])
+def remote(request):
+    """The URL of a folder that does not exist yet, on each remote file system in turn."""
+    if request.param == "s3":
+        return f"{request.getfixturevalue('bucket')}/folder"
+    hdfs = request.getfixturevalue("hdfs")
+    return f"{hdfs.url if request.param == 'hdfs' else hdfs.web_url}/{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def no_retries(monkeypatch):
+    """A failure that may pass is raised at once. The next test does not inherit that a server is down."""
+    monkeypatch.setenv(failures.RETRY_VARIABLE, "0")
+    monkeypatch.setattr(failures, "_gave_up_at", {})

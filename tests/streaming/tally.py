@@ -9,7 +9,7 @@ import json
 import numpy as np
 
 import monolith_torch as mt
-from monolith_torch.files import locate
+from monolith_torch.io import StoragePath
 from monolith_torch.training.manifests import list_manifests
 
 
@@ -39,16 +39,15 @@ def examples(numbers):
 
 
 def metrics_of(run_dir):
-    filesystem, path = locate(run_dir)
-    return json.loads(filesystem.cat_file(f"{path}/metrics.json"))
+    return json.loads((StoragePath(run_dir) / "metrics.json").read_bytes())
 
 
 def saved_examples(run_dir):
     """How many the newest snapshot has been trained on, while the run may be going."""
-    filesystem, path = locate(f"{run_dir}/snapshots")
+    folder = StoragePath(run_dir) / "snapshots"
     while names := list_manifests(f"{run_dir}/snapshots"):
         try:
-            return json.loads(filesystem.cat_file(f"{path}/{names[-1]}"))["summary"]["examples"]
+            return json.loads((folder / names[-1]).read_bytes())["summary"]["examples"]
         except FileNotFoundError:
             continue
     return 0

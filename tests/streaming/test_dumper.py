@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from monolith_torch.data.kafka_dump import Manifests, pin_dump
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, StorageError
 from monolith_torch.streaming import DumpCounts, dump
 from tests.streaming.cases import example, read_lines
 from tests.streaming.topics import committed, offsets, send, split
@@ -47,10 +47,10 @@ def test_files_of_a_commit_that_never_ended_are_removed(new_topic, tmp_path, mon
 
     def fail_with_files(self, number, topic, position, new_files):
         if new_files:
-            raise OSError("no space left")
+            raise StorageError("no space left")
         commit(self, number, topic, position, new_files)
 
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="cannot be written: no space left"):
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="no space left"):
         patch.setattr(Manifests, "commit", fail_with_files)
         dump(input=url, output=tmp_path, drain=True)
     assert (len(list(tmp_path.rglob("*.parquet"))), dumped(tmp_path)) == (3, [])

@@ -12,7 +12,7 @@ import pytest
 
 import monolith_torch as mt
 from monolith_torch.data.kafka_dump import pin_dump
-from monolith_torch.files import locate
+from monolith_torch.io import StoragePath
 from scripts.services.kafka import create_topics
 from tests.streaming.jobs import run, running
 from tests.streaming.tally import check_trained_once, metrics_of, saved_examples, tallying
@@ -65,8 +65,7 @@ def test_every_rating_is_trained_on_once_with_its_label(real_data, start_kafka, 
     settings = {"input": topic, "output": dump, "max_records": len(ratings) // 4 + 1, "drain": True}
     assert f"records={len(ratings)}, malformed=0" in run("dump", settings)
     # As if the job had died before its last manifest: that commit's files stay, and must not be read.
-    filesystem, root = locate(dump)
-    filesystem.rm_file(f"{root}/_manifests/{pin_dump(dump).number:010}.json")
+    StoragePath(f"{dump}/_manifests/{pin_dump(dump).number:010}.json").remove()
     history = mt.data.files(pin_dump(dump).files, ids=["user_id"], labels=["click"]).to_frame()
     assert 0.7 < len(history) / len(ratings) < 0.8
 

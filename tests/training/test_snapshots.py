@@ -64,7 +64,7 @@ def test_with_no_whole_snapshot_a_run_does_not_start_afresh(run):
         trainer_of(deepfm(stream()), run_dir=run, resume=True)
 
 
-def test_a_file_server_that_is_down_is_not_an_empty_folder():
+def test_a_file_server_that_is_down_is_not_an_empty_folder(no_retries):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(OSError, match="refused"):

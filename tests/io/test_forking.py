@@ -6,11 +6,9 @@ import pytest
 # fsspec empties its cache in a forked child, as Spark's launcher and a DataLoader's workers are.
 FORK_AFTER_WRITING = """
 import os, signal, sys
-from monolith_torch.files import locate
+from monolith_torch.io import StoragePath
 
-filesystem, path = locate(sys.argv[1])
-filesystem.pipe(path, b"written")
-del filesystem
+StoragePath(sys.argv[1]).write_bytes(b"written")
 if child := os.fork():
     signal.signal(signal.SIGALRM, lambda *_: os.kill(child, signal.SIGKILL))
     signal.alarm(20)
