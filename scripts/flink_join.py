@@ -1,10 +1,12 @@
 """The join of `monolith-torch join` as a Flink job. This file is all of it, and needs only PyFlink.
 
     flink run --python flink_join.py --feature-log kafka://host:9092/features \\
-        --action-log kafka://host:9092/actions --output kafka://host:9092/examples --window 3600
+        --action-log kafka://host:9092/actions --output kafka://host:9092/examples --window 3600 \\
+        --flink execution.checkpointing.dir=hdfs://nn/checkpoints
 
-Topics need Apache's flink-sql-connector-kafka, in Flink's lib/ or given with --jar. A file is JSON Lines, and
-an output that is not a topic is a folder of them. Times are in seconds, in the records and in the options.
+The same command goes on from the job's newest checkpoint. Topics need Apache's flink-sql-connector-kafka, in
+Flink's lib/ or given with --jar. A file is JSON Lines, and an output that is not a topic is a folder of them.
+Times are in seconds, in the records and in the options. @FILE stands for the arguments in it, one a line.
 """
 
 import argparse
@@ -12,16 +14,20 @@ import hashlib
 import json
 import math
 import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from py4j.protocol import Py4JJavaError
 from pyflink.common import Configuration, Row, Types
-from pyflink.datastream import DataStream, KeyedCoProcessFunction, StreamExecutionEnvironment
+from pyflink.datastream import DataStream, FlatMapFunction, KeyedCoProcessFunction, StreamExecutionEnvironment
 from pyflink.datastream.state import ValueStateDescriptor
+from pyflink.java_gateway import get_gateway
 from pyflink.table import DataTypes, Schema, StreamTableEnvironment, TableDescriptor
 from pyflink.table.expressions import col
+from pyflink.util.java_utils import get_field_value
 
 EVENT = Types.ROW_NAMED(
     ["request_id", "time", "action", "line", "fault"],
@@ -31,36 +37,65 @@ RESULT = Types.ROW_NAMED(
     ["is_example", "request_id", "line"], [Types.BOOLEAN(), Types.STRING(), Types.STRING()]
 )
 # In SQL, because only there does Flink keep a watermark for each partition from a field of the records.
-SECONDS = "TRY_CAST(JSON_VALUE(line, '$.timestamp') AS DOUBLE)"
+SECONDS = "TRY_CAST(JSON_VALUE(CAST(line AS STRING), '$.timestamp') AS DOUBLE)"
 EVENT_TIME = (
     f"TO_TIMESTAMP_LTZ(CAST(1000 * CASE WHEN {SECONDS} BETWEEN 0 AND UNIX_TIMESTAMP() + 86400 "
     f"THEN LEAST({SECONDS}, CAST(UNIX_TIMESTAMP() + 1 AS DOUBLE)) ELSE 0 END AS BIGINT), 3)"
 )
+# Unreadable records have no request_id, so they meet under this key.
+NO_ID = ""
+MOST_UNREADABLE = 100
+CHECKPOINTS, RESTORE_FROM = "execution.checkpointing.dir", "execution.state-recovery.path"
+ADVICE = {
+    "OffsetOutOfRangeException": "Records that the job has not read are gone: retention removed them, or the "
+    "topic was made again. To go on without them, add --kafka auto.offset.reset=earliest.",
+    "luben": "A topic is compressed with zstd, which the connector lacks: add the zstd-jni jar with --jar.",
+    "transaction.max.timeout.ms": "Give the brokers' limit with --kafka transaction.timeout.ms=...",
+    "LoginModule": "In the connector, Kafka's classes start with org.apache.flink.kafka.shaded.",
+}
 
 
-def read_event(line: str | None, is_action: bool) -> Row:
+def read_event(data: bytes, is_action: bool) -> Row:
     def refuse(text: str) -> None:
         raise ValueError(f"{text} is not JSON")
 
-    line = (line or "").removeprefix("\ufeff")
+    def malformed(fault: str) -> Row:
+        # Escaped, since a record may hold any character, and text on its way to Java may not.
+        return Row(NO_ID, 0.0, "", json.dumps(data[:50_000].decode(errors="replace")), fault)
+
+    if len(data) > 1_000_000:
+        return malformed("it is longer than 1,000,000 bytes")
+    if len(data) > 5 and data[0] == 0:
+        return malformed("it starts with a zero byte, as Schema Registry's do; this job reads plain JSON")
     try:
+        line = data.decode("utf-8-sig")
         record = json.loads(line, parse_constant=refuse)
     except (RecursionError, ValueError):
         record = None
     if not isinstance(record, dict):
-        return Row("", 0.0, "", line, "it is not a JSON object")
+        return malformed("it is not a JSON object in UTF-8")
     request_id, seconds, action = record.get("request_id"), record.get("timestamp"), record.get("action")
     if type(seconds) not in (int, float) or not 0 <= seconds < time.time() + 86_400:
-        return Row("", 0.0, "", line, "its timestamp is not unix seconds from 1970 to a day ahead")
+        return malformed("its timestamp is not unix seconds from 1970 to a day ahead")
     if type(request_id) not in (str, int) or not is_short_text(str(request_id)):
-        return Row(
-            "", 0.0, "", line, "it has no request_id that is an integer or text of up to 256 characters"
-        )
+        return malformed("it has no request_id that is an integer or text of up to 256 characters")
     if is_action and not (type(action) is str and is_short_text(action)):
-        return Row("", 0.0, "", line, "it has no action that is text")
-    if len(line.encode()) > 1_000_000:
-        return Row("", 0.0, "", line, "it is longer than 1,000,000 bytes")
+        return malformed("it has no action that is text")
     return Row(str(request_id), float(seconds), action if is_action else "", line, "")
+
+
+class ReadEvents(FlatMapFunction):
+    """The event of each record. Before the first sound one goes an empty event: the log can be read."""
+
+    def __init__(self, is_action: bool) -> None:
+        self.is_action, self.is_readable = is_action, False
+
+    def flat_map(self, row: Row) -> Iterator[Row]:
+        event = read_event(bytes(row[0] or b""), self.is_action)
+        if event[0] != NO_ID and not self.is_readable:
+            self.is_readable = True
+            yield Row(NO_ID, 0.0, "", "", "")
+        yield event
 
 
 def is_short_text(text: str) -> bool:
@@ -91,12 +126,13 @@ class WindowJoin(KeyedCoProcessFunction):
     def open(self, runtime_context: Any) -> None:
         self.request = runtime_context.get_state(ValueStateDescriptor("request", Types.STRING()))
         self.actions = runtime_context.get_state(ValueStateDescriptor("actions", Types.STRING()))
+        self.unreadable = runtime_context.get_state(ValueStateDescriptor("unreadable", Types.STRING()))
 
     def process_element1(self, event: Row, context: Any) -> Iterator[Row]:
-        _, seconds, _, line, fault = event
+        request_id, seconds, _, line, fault = event
         first = load(self.request)
-        if fault:
-            yield dead_letter("malformed", fault, "features", line)
+        if request_id == NO_ID:
+            yield from self.screen("features", fault, line, context)
         elif first and (first["line"] or seconds <= first["time"] + self.window):
             return
         elif self.closing(seconds) <= context.timer_service().current_watermark():
@@ -113,10 +149,10 @@ class WindowJoin(KeyedCoProcessFunction):
             context.timer_service().register_event_time_timer(self.closing(seconds))
 
     def process_element2(self, event: Row, context: Any) -> Iterator[Row]:
-        _, seconds, name, line, fault = event
+        request_id, seconds, name, line, fault = event
         request = load(self.request)
-        if fault:
-            yield dead_letter("malformed", fault, "actions", line)
+        if request_id == NO_ID:
+            yield from self.screen("actions", fault, line, context)
         elif name not in self.labels:
             return
         elif request and seconds >= request["time"] - self.window:
@@ -129,6 +165,8 @@ class WindowJoin(KeyedCoProcessFunction):
             context.timer_service().register_event_time_timer(self.closing(seconds))
 
     def on_timer(self, now: int, context: Any) -> Iterator[Row]:
+        if context.get_current_key() == NO_ID:
+            stop_if_unreadable(load(self.unreadable), 1)
         request, actions = load(self.request), load(self.actions) or []
         if request and request["line"] and self.closing(request["time"]) <= now:
             yield from self.emit(context.get_current_key(), request)
@@ -140,6 +178,24 @@ class WindowJoin(KeyedCoProcessFunction):
             if self.closing(seconds) <= now:
                 yield dead_letter("orphaned", "no request near its time has its request_id", "actions", line)
         store(self.actions, [action for action in actions if self.closing(action[0]) > now])
+
+    def screen(self, source: str, fault: str, line: str, context: Any) -> Iterator[Row]:
+        """Malformed records wait until their log has given a sound one. From then on it has None here.
+
+        Time must not pass meanwhile: without its actions, every request would leave as a negative.
+        """
+        waiting = load(self.unreadable) or {"features": [], "actions": []}
+        records = (waiting[source] or []) + ([(fault, line)] if fault else [])
+        if fault and waiting[source] is not None:
+            waiting[source] = records
+            stop_if_unreadable(waiting, MOST_UNREADABLE)
+            timers = context.timer_service()
+            timers.register_event_time_timer(max(timers.current_watermark(), 0) + 1)
+        else:
+            waiting[source] = None
+            for detail, escaped in records:
+                yield dead_letter("malformed", detail, source, json.loads(escaped))
+        store(self.unreadable, waiting)
 
     def closing(self, seconds: float) -> int:
         """The first millisecond past the window that opens at `seconds`."""
@@ -158,6 +214,16 @@ class WindowJoin(KeyedCoProcessFunction):
             yield Row(True, request_id, json.dumps(example))
 
 
+def stop_if_unreadable(waiting: dict[str, Any], count: int) -> None:
+    for source, records in waiting.items():
+        if records and len(records) >= count:
+            fault, escaped = records[0]
+            raise ValueError(
+                f"None of the first {len(records)} records of the {source} can be read. "
+                f"The first is {escaped[:100]}: {fault}"
+            )
+
+
 def load(state: Any) -> Any:
     return json.loads(state.value() or "null")
 
@@ -172,12 +238,16 @@ def dead_letter(reason: str, detail: str, source: str, line: str) -> Row:
     )
 
 
+def is_topic(url: str) -> bool:
+    return url.startswith("kafka://")
+
+
 def describe(url: str, schema: Any, settings: argparse.Namespace, kafka: dict[str, str]) -> TableDescriptor:
     """A topic or a path as a table of lines. `kafka` holds the options that only a topic has."""
-    if url.startswith("kafka://"):
+    if is_topic(url):
         servers, _, topic = url.removeprefix("kafka://").partition("/")
-        options = {f"properties.{name}": value for name, value in settings.kafka}
-        options |= {"topic": topic, "properties.bootstrap.servers": servers, "value.format": "raw", **kafka}
+        options = {"topic": topic, "properties.bootstrap.servers": servers, "value.format": "raw", **kafka}
+        options |= {f"properties.{name}": value for name, value in settings.kafka}
         table = TableDescriptor.for_connector("kafka")
     else:
         options = {"path": url if "://" in url else str(Path(url).absolute()), "format": "raw"}
@@ -190,44 +260,106 @@ def describe(url: str, schema: Any, settings: argparse.Namespace, kafka: dict[st
 def read(
     tables: StreamTableEnvironment, url: str, is_action: bool, settings: argparse.Namespace
 ) -> DataStream:
-    schema = Schema.new_builder().column("line", DataTypes.STRING())
+    # As text, bytes that are not UTF-8 would be replaced without a word.
+    schema = Schema.new_builder().column("line", DataTypes.BYTES())
     # Files have no watermark before their end, so their order does not matter.
-    if url.startswith("kafka://"):
+    if is_topic(url):
         grace = round(1000 * settings.grace)
         schema.column_by_expression("event_time", EVENT_TIME)
         schema.watermark("event_time", f"event_time - {grace} * INTERVAL '0.001' SECOND")
     kafka = {
         "properties.group.id": settings.group,
         "properties.isolation.level": "read_committed",
-        "scan.startup.mode": "earliest-offset",
+        "properties.allow.auto.create.topics": "false",
+        # Unlike "earliest-offset", this gives a partition that is still empty an offset to be held to.
+        "scan.startup.mode": "timestamp",
+        "scan.startup.timestamp-millis": "0",
         "scan.watermark.idle-timeout": f"{round(1000 * settings.idle_timeout)} ms",
+        # The actions in a new partition must be found before their windows close.
+        "scan.topic-partition-discovery.interval": f"{max(round(500 * settings.grace), 100)} ms",
     }
     lines = tables.to_data_stream(tables.from_descriptor(describe(url, schema, settings, kafka)))
-    if not url.startswith("kafka://"):
-        lines = lines.filter(lambda row: bool(row[0] and row[0].strip()))
-    return lines.map(lambda row: read_event(row[0], is_action), EVENT).key_by(
-        lambda event: event[0], Types.STRING()
-    )
+    if is_topic(url):
+        set_offset_reset(lines, dict(settings.kafka).get("auto.offset.reset", "none"))
+    else:
+        lines = lines.filter(lambda row: bool(row[0] and bytes(row[0]).strip()))
+    return lines.flat_map(ReadEvents(is_action), EVENT).key_by(lambda event: event[0], Types.STRING())
+
+
+def set_offset_reset(lines: DataStream, policy: str) -> None:
+    """The connector overwrites this setting with one that skips what is gone, so it is set afterwards."""
+    step = lines._j_data_stream.getTransformation()
+    while step.getInputs():
+        step = step.getInputs()[0]
+    get_field_value(step.getSource(), "props").setProperty("auto.offset.reset", policy)
+
+
+def newest_checkpoint(folder: str) -> str | None:
+    """Of those that are complete: JOB/chk-N, or a savepoint. Flink lists them, on any of its file systems."""
+    root = get_gateway().jvm.org.apache.flink.core.fs.Path(folder)
+    files = root.getFileSystem()
+
+    def complete(path: Any) -> Iterator[tuple[int, str]]:
+        for entry in files.listStatus(path) or ():
+            name = entry.getPath().getName()
+            if name == "_metadata":
+                yield entry.getModificationTime(), path.toString()
+            elif entry.isDir() and name not in ("shared", "taskowned"):
+                yield from complete(entry.getPath())
+
+    return max(complete(root), default=(0, None))[1] if files.exists(root) else None
+
+
+def recovery(tables: StreamTableEnvironment, settings: argparse.Namespace) -> dict[str, str]:
+    """Settings to keep checkpoints and go on from the newest. Starting afresh would repeat every example."""
+    configured = tables.get_config()
+    if not (base := configured.get(CHECKPOINTS, "")):
+        sys.exit(f"A job that reads topics needs a folder for its state: add --flink {CHECKPOINTS}=URL")
+    names = [Path(url).name for url in (settings.feature_log, settings.action_log, settings.output)]
+    base = base if ":/" in base else f"file://{Path(base).absolute()}"
+    folder = f"{base.rstrip('/')}/{settings.group}/{'+'.join(names)}"
+    chosen = {CHECKPOINTS: folder, "execution.checkpointing.savepoint-dir": folder}
+    if not configured.get(RESTORE_FROM, "") and (newest := newest_checkpoint(folder)):
+        print(f"Going on from {newest}", flush=True)
+        chosen[RESTORE_FROM] = newest
+        # Flink removes what it has claimed once it has a newer one. A savepoint stays the user's.
+        if Path(newest).name.startswith("chk-"):
+            chosen["execution.state-recovery.claim-mode"] = "CLAIM"
+    return chosen
+
+
+def to_configuration(options: dict[str, str]) -> Configuration:
+    configuration = Configuration()
+    for name, value in options.items():
+        configuration.set_string(name, value)
+    return configuration
 
 
 def run(settings: argparse.Namespace) -> None:
     # Or a local run starts a pool of workers, open to every interface, that thread mode never uses.
     os.environ.setdefault("_python_worker_execution_mode", "process")
-    configuration = Configuration()
     defaults = {
         "python.execution-mode": "thread",
         "state.backend.type": "rocksdb",
         "execution.checkpointing.interval": "10 s",
+        "execution.checkpointing.externalized-checkpoint-retention": "RETAIN_ON_CANCELLATION",
+        # By default Flink tries again for ever, and a job that cannot go on looks alive.
+        "restart-strategy.type": "failure-rate",
+        "restart-strategy.failure-rate.max-failures-per-interval": "4",
+        "restart-strategy.failure-rate.failure-rate-interval": "15 min",
+        "restart-strategy.failure-rate.delay": "5 s",
     }
     if "PYFLINK_GATEWAY_PORT" not in os.environ:
         # Not under `flink run`, so Flink runs inside this job.
         hosts = ["jobmanager.bind-host", "taskmanager.bind-host", "rest.bind-address"]
         defaults |= dict.fromkeys(hosts, "127.0.0.1")
-    for name, value in (defaults | dict(settings.flink)).items():
-        configuration.set_string(name, value)
-    environment = StreamExecutionEnvironment.get_execution_environment(configuration)
+    environment = StreamExecutionEnvironment.get_execution_environment(
+        to_configuration(defaults | dict(settings.flink))
+    )
     environment.add_jars(*(Path(jar).absolute().as_uri() for jar in settings.jar))
     tables = StreamTableEnvironment.create(environment)
+    if is_topic(settings.feature_log) or is_topic(settings.action_log):
+        environment.configure(to_configuration(recovery(tables, settings)))
     features = read(tables, settings.feature_log, False, settings)
     actions = read(tables, settings.action_log, True, settings)
     join = WindowJoin(settings.window, settings.labels, settings.negative_rate, settings.seed)
@@ -239,10 +371,11 @@ def run(settings: argparse.Namespace) -> None:
             kafka = {
                 "sink.delivery-guarantee": "exactly-once",
                 "sink.transactional-id-prefix": f"{settings.group}-{'examples' if is_example else 'dead'}",
+                # The most that brokers allow by default. The connector's own hour is refused.
                 "properties.transaction.timeout.ms": "900000",
             }
             columns = ["line"]
-            if is_example and url.startswith("kafka://"):
+            if is_example and is_topic(url):
                 columns.insert(0, "request_id")
                 kafka |= {
                     "key.format": "raw",
@@ -256,13 +389,23 @@ def run(settings: argparse.Namespace) -> None:
     environment.execute("monolith join")
 
 
+def explain(error: Any) -> str:
+    """The causes of a Java exception, without their hundreds of frames."""
+    causes = []
+    while error is not None:
+        causes.append(error.toString().strip())
+        error = error.getCause()
+    text = "\n  ".join(dict.fromkeys(causes))
+    return "\n".join([f"The job failed: {text}", *(ADVICE[sign] for sign in ADVICE if sign in text)])
+
+
 def parse_arguments() -> argparse.Namespace:
     def pair(text: str) -> tuple[str, str]:
         name, value = text.split("=", 1)
         return name, value
 
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, fromfile_prefix_chars="@"
     )
     for name in "--feature-log", "--action-log", "--output":
         parser.add_argument(name, required=True, metavar="URL")
@@ -288,4 +431,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    run(parse_arguments())
+    try:
+        run(parse_arguments())
+    except Py4JJavaError as error:
+        sys.exit(explain(error.java_exception))

@@ -2,25 +2,33 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+import httpx
 import pytest
+from kafka import KafkaAdminClient, TopicPartition
 
 from monolith_torch.streaming import join
-from scripts.services.install import FLINK, FLINK_KAFKA
+from scripts.services.install import FLINK, FLINK_KAFKA, KAFKA
+from scripts.services.kafka import Kafka, create_topics
+from scripts.services.service import free_port
 from tests.streaming import cases
-from tests.streaming.cases import action, read_lines, request, write_lines
-from tests.streaming.topics import committed, end_offset, read, read_messages, send
+from tests.streaming.cases import action, example, read_lines, request, write_lines
+from tests.streaming.topics import committed, end_offset, read, read_messages, send, split
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "flink_join.py"
+LOGS = ("feature_log", "action_log")
+TOPICS = (*LOGS, "output", "dead_letter")
+NO_RESTARTS = ("--flink", "restart-strategy.type=none")
 
 
 @contextmanager
 def flink_job(folder, urls, *options):
+    """The process, which gets `kill -9` when the block ends. Its errors go to `folder / "errors"`."""
     assert FLINK.exists(), "run python -m scripts.services.install"
     command = [FLINK / "bin" / "python", SCRIPT, "--window", str(cases.WINDOW), "--labels", *cases.LABELS]
     command += [word for name, url in urls.items() for word in (f"--{name.replace('_', '-')}", url)]
@@ -29,22 +37,60 @@ def flink_job(folder, urls, *options):
         **os.environ,
         "PATH": f"{FLINK / 'bin'}:{os.environ['PATH']}",
         "FLINK_LOG_DIR": str(folder),
+        "JVM_ARGS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
     }
     environment.pop("PYTHONPATH", None)
-    with subprocess.Popen(command, env=environment, start_new_session=True) as process:
+    with (
+        open(folder / "errors", "w") as errors,
+        subprocess.Popen(command, env=environment, stderr=errors, start_new_session=True) as process,
+    ):
         try:
             yield process
         finally:
             # With its JVM.
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            print((folder / "errors").read_text())
+
+
+def group_of(urls):
+    return urls["output"].rpartition("/")[2]
+
+
+def over_topics(folder, urls, idle_timeout=2):
+    """The options that every job on topics has here."""
+    options = ["--grace", "100", "--idle-timeout", str(idle_timeout), "--group", group_of(urls)]
+    options += ["--flink", "execution.checkpointing.interval=1s"]
+    options += ["--flink", f"execution.checkpointing.dir=file://{folder / 'checkpoints'}"]
+    return options + [word for jar in FLINK_KAFKA.glob("*.jar") for word in ("--jar", jar)]
+
+
+def wait_for(job, condition):
+    def holds():
+        assert job.poll() is None
+        return condition()
+
+    wait_until(holds, every=0.5)
+
+
+def wait_for_checkpoint(job, urls):
+    """Until one covers all that the logs hold, since Flink then tells the group."""
+
+    def has_read(url):
+        return sum(committed(url, group_of(urls), number) or 0 for number in (0, 1)) == end_offset(url)
+
+    wait_for(job, lambda: all(has_read(urls[name]) for name in LOGS))
+
+
+def failure_of(job, folder):
+    assert job.wait(200) == 1
+    return (folder / "errors").read_text()
 
 
 def test_over_files_it_samples_the_very_requests_that_the_joiner_does(tmp_path):
+    requests = [json.dumps(request(f"é😀\0{n}"), ensure_ascii=False).encode() for n in range(500)]
     logs = {
-        "feature_log": write_lines(
-            tmp_path / "f.jsonl", cases.records("features") + [request(f"é{n}") for n in range(500)]
-        ),
+        "feature_log": write_lines(tmp_path / "f.jsonl", cases.records("features") + requests),
         "action_log": write_lines(tmp_path / "a.jsonl", cases.records("actions")),
     }
     join(
@@ -64,38 +110,125 @@ def test_over_files_it_samples_the_very_requests_that_the_joiner_does(tmp_path):
     assert 120 < len(ours) < 200
 
 
-def test_the_shared_cases_over_topics_and_then_a_late_request(new_topic, tmp_path):
-    urls = {name: new_topic(name, 2) for name in ("feature_log", "action_log", "output", "dead_letter")}
-    send(urls["feature_log"], cases.records("features"))
-    send(urls["action_log"], cases.records("actions"))
-    group = urls["output"].rpartition("/")[2]
-    options = ["--grace", "100", "--idle-timeout", "2", "--flink", "execution.checkpointing.interval=1s"]
-    options += ["--group", group]
-    options += [word for jar in FLINK_KAFKA.glob("*.jar") for word in ("--jar", jar)]
+def test_the_shared_cases_on_compressed_topics_with_sasl_and_a_short_transaction_limit(tmp_path):
+    limit = {"transaction.max.timeout.ms": 300_000}
+    with Kafka(tmp_path / "kafka", settings=limit, users={"me": "s3cret"}) as broker:
+        urls = {
+            name: create_topics(broker.address, name, partitions=2, configs={"compression.type": codec})[0]
+            for name, codec in zip(TOPICS, ("zstd", "lz4", "snappy", "gzip"), strict=True)
+        }
+        send(urls["feature_log"], cases.records("features"))
+        send(urls["action_log"], cases.records("actions"))
+        module = "org.apache.flink.kafka.shaded.org.apache.kafka.common.security.plain.PlainLoginModule"
+        (tmp_path / "settings").write_text(
+            "--kafka=security.protocol=SASL_SSL\n--kafka=sasl.mechanism=PLAIN\n"
+            f'--kafka=sasl.jaas.config={module} required username="me" password="s3cret";\n'
+            f"--kafka=ssl.truststore.type=PEM\n--kafka=ssl.truststore.location={broker.certificate}\n"
+            "--kafka=transaction.timeout.ms=300000\n"
+        )
+        secure = {name: url.replace(broker.address, broker.secure_address) for name, url in urls.items()}
+        options = [*over_topics(tmp_path, urls), f"@{tmp_path / 'settings'}"]
+        with flink_job(tmp_path, secure, *options, "--jar", *KAFKA.glob("zstd-jni-*.jar")) as job:
+            # Flink takes a slow first fetch for idleness, so time may pass only once all has been read.
+            wait_for_checkpoint(job, urls)
+            # It passes in one partition of each topic. The others must not hold it back.
+            for name in LOGS:
+                send(urls[name], [action(name, 10_000, "scroll")], partition=0)
+            examples, dead = len(cases.records("examples")), len(cases.records("dead"))
+            wait_for(job, lambda: len(read(urls["output"])) >= examples)
+            wait_for(job, lambda: len(read(urls["dead_letter"])) >= dead)
+            cases.check(read(urls["output"]), read(urls["dead_letter"]))
+            assert {message.key for message in read_messages(urls["output"])} >= {b"a", b"17"}
 
+            latin = json.dumps(request("latin", 10_000, city="Köln"), ensure_ascii=False).encode("latin-1")
+            send(urls["feature_log"], [request("tardy"), latin, None])
+            wait_for(job, lambda: len(read(urls["dead_letter"])) >= dead + 3)
+        reasons = {letter["record"][:22]: letter["reason"] for letter in read(urls["dead_letter"])}
+    assert reasons['{"request_id": "tardy"'] == "late"
+    assert reasons['{"request_id": "latin"'] == reasons[""] == "malformed"
+
+
+def test_each_request_gives_one_example_across_a_cancel_and_a_kill(new_topic, tmp_path):
+    urls, port = {name: new_topic(name, 2) for name in (*LOGS, "output")}, free_port()
+    options = [*over_topics(tmp_path, urls, idle_timeout=3600), "--flink", f"rest.port={port}"]
+
+    def ids(life):
+        return [f"{life}-{number}" for number in range(200)]
+
+    def play(life):
+        """The clicks on requests that only the checkpoint holds, and then requests that close those."""
+        if life:
+            send(urls["action_log"], [action(id, 1000 * (life - 1) + 1) for id in ids(life - 1)[::2]])
+        send(urls["action_log"], [action(id, 1000 * life, "scroll") for id in ids(life)])
+        send(urls["feature_log"], [request(id, 1000 * life) for id in ids(life)])
+
+    play(0)
+    play(1)
     with flink_job(tmp_path, urls, *options) as job:
+        wait_for(job, lambda: len(read(urls["output"])) >= 200)
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as rest:
+            (running,) = rest.get("/jobs").json()["jobs"]
+            rest.patch(f"/jobs/{running['id']}").raise_for_status()
+        assert "cancel" in failure_of(job, tmp_path)
+    assert list(tmp_path.glob("checkpoints/**/_metadata"))
 
-        def has_read(name):
-            assert job.poll() is None
-            return sum(committed(urls[name], group, number) or 0 for number in (0, 1)) == end_offset(
-                urls[name]
-            )
+    play(2)
+    # This job is killed with examples in a transaction that it never commits.
+    with flink_job(tmp_path, urls, *options, "--flink", "execution.checkpointing.min-pause=1h") as job:
+        wait_for(
+            job, lambda: end_offset(urls["output"]) - end_offset(urls["output"], "read_committed") >= 100
+        )
 
-        def has_written(name, count):
-            assert job.poll() is None
-            return len(read_messages(urls[name])) >= count
-
-        # Flink takes a slow first fetch for idleness, so time may pass only once all has been read.
-        wait_until(lambda: has_read("feature_log") and has_read("action_log"), every=1)
-        # It passes in one partition of each topic. The others must not hold it back.
-        for name in "feature_log", "action_log":
-            send(urls[name], [action(name, 10_000, "scroll")], partition=0)
-        examples, dead = len(cases.records("examples")), len(cases.records("dead"))
-        wait_until(lambda: has_written("output", examples) and has_written("dead_letter", dead), every=0.5)
-        cases.check(read(urls["output"]), read(urls["dead_letter"]))
-        assert {message.key for message in read_messages(urls["output"])} >= {b"a", b"17"}
-        send(urls["feature_log"], [request("tardy")])
-        wait_until(lambda: has_written("dead_letter", dead + 1))
-    assert [letter["reason"] for letter in read(urls["dead_letter"]) if "tardy" in letter["record"]] == [
-        "late"
+    play(3)
+    with flink_job(tmp_path, urls, *options) as job:
+        wait_for(job, lambda: len(read(urls["output"])) >= 600)
+        wait_for_checkpoint(job, urls)
+    expected = [
+        example(id, 1000 * life, click=1 - number % 2)
+        for life in range(3)
+        for number, id in enumerate(ids(life))
     ]
+    assert sorted(read(urls["output"]), key=json.dumps) == sorted(expected, key=json.dumps)
+
+
+def test_it_stops_where_retention_has_removed_what_it_has_not_read(new_topic, tmp_path):
+    urls = {name: new_topic(name, 2) for name in (*LOGS, "output")}
+    send(urls["feature_log"], [request("r")])
+    with flink_job(tmp_path, urls, *over_topics(tmp_path, urls)) as job:
+        wait_for_checkpoint(job, urls)
+    # In a partition from which the job has never had a record.
+    send(urls["action_log"], [action("r", 1), action("r", 2, "scroll")], partition=0)
+    servers, topic = split(urls["action_log"])
+    with closing(KafkaAdminClient(bootstrap_servers=servers)) as admin:
+        admin.delete_records({TopicPartition(topic, 0): 1})
+    # With the usual restarts, which must not go on for ever.
+    soon = ("--flink", "restart-strategy.failure-rate.delay=0s")
+    with flink_job(tmp_path, urls, *over_topics(tmp_path, urls), *soon) as job:
+        errors = failure_of(job, tmp_path)
+    assert "retention removed them" in errors and topic in errors
+    assert read(urls["output"]) == []
+
+
+def framed(count):
+    """Actions as a producer with Schema Registry writes JSON."""
+    return [b"\0\0\0\0\1" + cases.to_line(action(number, 10 * number)) for number in range(count)]
+
+
+def test_it_stops_and_writes_nothing_when_its_first_records_are_unreadable(new_topic, tmp_path):
+    urls = {name: new_topic(name, 2) for name in TOPICS}
+    send(urls["action_log"], framed(300))
+    with flink_job(tmp_path, urls, *over_topics(tmp_path, urls), *NO_RESTARTS) as job:
+        errors = failure_of(job, tmp_path)
+    assert "first 100 records of the actions" in errors and "Schema Registry" in errors
+    assert read(urls["dead_letter"]) == []
+
+
+def test_a_few_unreadable_actions_stop_it_before_any_request_leaves_as_a_negative(new_topic, tmp_path):
+    urls = {name: new_topic(name, 2) for name in TOPICS}
+    send(urls["action_log"], framed(3))
+    with flink_job(tmp_path, urls, *over_topics(tmp_path, urls), *NO_RESTARTS) as job:
+        wait_for_checkpoint(job, urls)
+        send(urls["feature_log"], [request(number, 10 * number) for number in range(300)])
+        errors = failure_of(job, tmp_path)
+    assert "first 3 records of the actions" in errors and "Schema Registry" in errors
+    assert read(urls["output"]) == read(urls["dead_letter"]) == []
