@@ -17,6 +17,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from pyflink.common import Configuration, Row, Types
 from pyflink.datastream import DataStream, FlatMapFunction, KeyedCoProcessFunction, StreamExecutionEnvironment
 from pyflink.datastream.state import ValueStateDescriptor
 from pyflink.java_gateway import get_gateway
-from pyflink.table import DataTypes, Schema, StreamTableEnvironment, TableDescriptor
+from pyflink.table import DataTypes, Schema, StreamTableEnvironment, TableConfig, TableDescriptor
 from pyflink.table.expressions import col
 from pyflink.util.java_utils import get_field_value
 
@@ -46,6 +47,13 @@ EVENT_TIME = (
 NO_ID = ""
 MOST_UNREADABLE = 100
 CHECKPOINTS, RESTORE_FROM = "execution.checkpointing.dir", "execution.state-recovery.path"
+# By default Flink tries again for ever, and a job that cannot go on looks alive.
+RESTARTS = {
+    "restart-strategy.type": "failure-rate",
+    "restart-strategy.failure-rate.max-failures-per-interval": "4",
+    "restart-strategy.failure-rate.failure-rate-interval": "15 min",
+    "restart-strategy.failure-rate.delay": "15 s",
+}
 ADVICE = {
     "OffsetOutOfRangeException": "Records that the job has not read are gone: retention removed them, or the "
     "topic was made again. To go on without them, add --kafka auto.offset.reset=earliest.",
@@ -242,10 +250,15 @@ def is_topic(url: str) -> bool:
     return url.startswith("kafka://")
 
 
+def split_topic(url: str) -> tuple[str, str]:
+    servers, _, topic = url.removeprefix("kafka://").partition("/")
+    return servers, topic
+
+
 def describe(url: str, schema: Any, settings: argparse.Namespace, kafka: dict[str, str]) -> TableDescriptor:
     """A topic or a path as a table of lines. `kafka` holds the options that only a topic has."""
     if is_topic(url):
-        servers, _, topic = url.removeprefix("kafka://").partition("/")
+        servers, topic = split_topic(url)
         options = {"topic": topic, "properties.bootstrap.servers": servers, "value.format": "raw", **kafka}
         options |= {f"properties.{name}": value for name, value in settings.kafka}
         table = TableDescriptor.for_connector("kafka")
@@ -310,21 +323,45 @@ def newest_checkpoint(folder: str) -> str | None:
     return max(complete(root), default=(0, None))[1] if files.exists(root) else None
 
 
-def recovery(tables: StreamTableEnvironment, settings: argparse.Namespace) -> dict[str, str]:
+def has_offsets(url: str, settings: argparse.Namespace) -> bool:
+    """Whether the group has read this topic, which Flink tells the brokers at each checkpoint."""
+    jvm = get_gateway().jvm
+    servers, topic = split_topic(url)
+    properties = jvm.java.util.Properties()
+    for name, value in [("bootstrap.servers", servers), *settings.kafka]:
+        properties.setProperty(name, value)
+    clients = jvm.org.apache.flink.kafka.shaded.org.apache.kafka.clients
+    try:
+        with closing(clients.admin.AdminClient.create(properties)) as admin:
+            offsets = admin.listConsumerGroupOffsets(settings.group).partitionsToOffsetAndMetadata().get()
+    except Py4JJavaError as error:
+        # The machine that submits a job may lack the cluster's route to the brokers, or its certificates.
+        print(f"Could not ask whether this job has run before: {error.java_exception}", flush=True)
+        return False
+    return any(partition.topic() == topic for partition in offsets)
+
+
+def recovery(configured: TableConfig, topics: list[str], settings: argparse.Namespace) -> dict[str, str]:
     """Settings to keep checkpoints and go on from the newest. Starting afresh would repeat every example."""
-    configured = tables.get_config()
     if not (base := configured.get(CHECKPOINTS, "")):
         sys.exit(f"A job that reads topics needs a folder for its state: add --flink {CHECKPOINTS}=URL")
     names = [Path(url).name for url in (settings.feature_log, settings.action_log, settings.output)]
     base = base if ":/" in base else f"file://{Path(base).absolute()}"
     folder = f"{base.rstrip('/')}/{settings.group}/{'+'.join(names)}"
-    chosen = {CHECKPOINTS: folder, "execution.checkpointing.savepoint-dir": folder}
-    if not configured.get(RESTORE_FROM, "") and (newest := newest_checkpoint(folder)):
+    chosen = {CHECKPOINTS: folder}
+    if configured.get(RESTORE_FROM, ""):
+        return chosen
+    if newest := newest_checkpoint(folder):
         print(f"Going on from {newest}", flush=True)
         chosen[RESTORE_FROM] = newest
         # Flink removes what it has claimed once it has a newer one. A savepoint stays the user's.
         if Path(newest).name.startswith("chk-"):
             chosen["execution.state-recovery.claim-mode"] = "CLAIM"
+    elif has_offsets(topics[0], settings):
+        sys.exit(
+            f"The group {settings.group} has read {topics[0]} before, but {folder} holds no checkpoint. Name "
+            f"a savepoint with --flink {RESTORE_FROM}=URL, or another --group to write every example again."
+        )
     return chosen
 
 
@@ -343,11 +380,6 @@ def run(settings: argparse.Namespace) -> None:
         "state.backend.type": "rocksdb",
         "execution.checkpointing.interval": "10 s",
         "execution.checkpointing.externalized-checkpoint-retention": "RETAIN_ON_CANCELLATION",
-        # By default Flink tries again for ever, and a job that cannot go on looks alive.
-        "restart-strategy.type": "failure-rate",
-        "restart-strategy.failure-rate.max-failures-per-interval": "4",
-        "restart-strategy.failure-rate.failure-rate-interval": "15 min",
-        "restart-strategy.failure-rate.delay": "5 s",
     }
     if "PYFLINK_GATEWAY_PORT" not in os.environ:
         # Not under `flink run`, so Flink runs inside this job.
@@ -358,10 +390,13 @@ def run(settings: argparse.Namespace) -> None:
     )
     environment.add_jars(*(Path(jar).absolute().as_uri() for jar in settings.jar))
     tables = StreamTableEnvironment.create(environment)
-    if is_topic(settings.feature_log) or is_topic(settings.action_log):
-        environment.configure(to_configuration(recovery(tables, settings)))
     features = read(tables, settings.feature_log, False, settings)
     actions = read(tables, settings.action_log, True, settings)
+    configured = tables.get_config()
+    chosen = {name: configured.get(name, value) for name, value in RESTARTS.items()}
+    if topics := list(filter(is_topic, (settings.feature_log, settings.action_log))):
+        chosen |= recovery(configured, topics, settings)
+    environment.configure(to_configuration(chosen))
     join = WindowJoin(settings.window, settings.labels, settings.negative_rate, settings.seed)
     results = tables.from_data_stream(features.connect(actions).process(join, RESULT).uid("window-join"))
 
