@@ -59,6 +59,8 @@ ADVICE = {
     "topic was made again. To go on without them, add --kafka auto.offset.reset=earliest.",
     "luben": "A topic is compressed with zstd, which the connector lacks: add the zstd-jni jar with --jar.",
     "transaction.max.timeout.ms": "Give the brokers' limit with --kafka transaction.timeout.ms=...",
+    "loadedLibraryNames": "This cluster has run a Python job before. Put opt/flink-python*.jar in its lib/, and "
+    "set classloader.parent-first-patterns.additional: pemja.",
     "LoginModule": "In the connector, Kafka's classes start with org.apache.flink.kafka.shaded.",
 }
 

@@ -1,21 +1,22 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import pytest
-from kafka import KafkaAdminClient, TopicPartition
+from kafka import TopicPartition
 
 from monolith_torch.streaming import join
 from scripts.services.install import FLINK, FLINK_KAFKA, KAFKA
-from scripts.services.kafka import Kafka, create_topics
+from scripts.services.kafka import create_topics
 from scripts.services.service import free_port
 from tests.streaming import cases
 from tests.streaming.cases import action, example, read_lines, request, write_lines
-from tests.streaming.topics import committed, end_offset, read, read_messages, send, split
+from tests.streaming.topics import administer, committed, end_offset, read, read_messages, send, split
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -110,42 +111,43 @@ def test_over_files_it_samples_the_very_requests_that_the_joiner_does(tmp_path):
     assert 120 < len(ours) < 200
 
 
-def test_the_shared_cases_on_compressed_topics_with_sasl_and_a_short_transaction_limit(tmp_path):
-    limit = {"transaction.max.timeout.ms": 300_000}
-    with Kafka(tmp_path / "kafka", settings=limit, users={"me": "s3cret"}) as broker:
-        urls = {
-            name: create_topics(broker.address, name, partitions=2, configs={"compression.type": codec})[0]
-            for name, codec in zip(TOPICS, ("zstd", "lz4", "snappy", "gzip"), strict=True)
-        }
-        send(urls["feature_log"], cases.records("features"))
-        send(urls["action_log"], cases.records("actions"))
-        module = "org.apache.flink.kafka.shaded.org.apache.kafka.common.security.plain.PlainLoginModule"
-        (tmp_path / "settings").write_text(
-            "--kafka=security.protocol=SASL_SSL\n--kafka=sasl.mechanism=PLAIN\n"
-            f'--kafka=sasl.jaas.config={module} required username="me" password="s3cret";\n'
-            f"--kafka=ssl.truststore.type=PEM\n--kafka=ssl.truststore.location={broker.certificate}\n"
-            "--kafka=transaction.timeout.ms=300000\n"
-        )
-        secure = {name: url.replace(broker.address, broker.secure_address) for name, url in urls.items()}
-        options = [*over_topics(tmp_path, urls), f"@{tmp_path / 'settings'}"]
-        with flink_job(tmp_path, secure, *options, "--jar", *KAFKA.glob("zstd-jni-*.jar")) as job:
-            # Flink takes a slow first fetch for idleness, so time may pass only once all has been read.
-            wait_for_checkpoint(job, urls)
-            # It passes in one partition of each topic. The others must not hold it back.
-            for name in LOGS:
-                send(urls[name], [action(name, 10_000, "scroll")], partition=0)
-            examples, dead = len(cases.records("examples")), len(cases.records("dead"))
-            wait_for(job, lambda: len(read(urls["output"])) >= examples)
-            wait_for(job, lambda: len(read(urls["dead_letter"])) >= dead)
-            cases.check(read(urls["output"]), read(urls["dead_letter"]))
-            assert {message.key for message in read_messages(urls["output"])} >= {b"a", b"17"}
+def test_the_shared_cases_on_compressed_topics_with_sasl_and_a_short_transaction_limit(start_kafka, tmp_path):
+    broker = start_kafka(settings={"transaction.max.timeout.ms": 300_000}, users={"me": "s3cret"})
+    urls = {
+        name: create_topics(broker.address, name, partitions=2, configs={"compression.type": codec})[0]
+        for name, codec in zip(TOPICS, ("zstd", "lz4", "snappy", "gzip"), strict=True)
+    }
+    send(urls["feature_log"], cases.records("features"))
+    send(urls["action_log"], cases.records("actions"))
+    module = "org.apache.flink.kafka.shaded.org.apache.kafka.common.security.plain.PlainLoginModule"
+    (tmp_path / "settings").write_text(
+        "--kafka=security.protocol=SASL_SSL\n--kafka=sasl.mechanism=PLAIN\n"
+        f'--kafka=sasl.jaas.config={module} required username="me" password="s3cret";\n'
+        f"--kafka=ssl.truststore.type=PEM\n--kafka=ssl.truststore.location={broker.certificate}\n"
+        "--kafka=transaction.timeout.ms=300000\n"
+    )
+    secure = {name: url.replace(broker.address, broker.secure_address) for name, url in urls.items()}
+    options = [*over_topics(tmp_path, urls), f"@{tmp_path / 'settings'}"]
+    with flink_job(tmp_path, secure, *options, "--jar", *KAFKA.glob("zstd-jni-*.jar")) as job:
+        # Flink takes a slow first fetch for idleness, so time may pass only once all has been read.
+        wait_for_checkpoint(job, urls)
+        # It passes in one partition of each topic. The others must not hold it back.
+        for name in LOGS:
+            send(urls[name], [action(name, 10_000, "scroll")], partition=0)
+        examples, dead = len(cases.records("examples")), len(cases.records("dead"))
+        wait_for(job, lambda: len(read(urls["output"])) >= examples)
+        wait_for(job, lambda: len(read(urls["dead_letter"])) >= dead)
+        cases.check(read(urls["output"]), read(urls["dead_letter"]))
+        assert {message.key for message in read_messages(urls["output"])} >= {b"a", b"17"}
 
-            latin = json.dumps(request("latin", 10_000, city="Köln"), ensure_ascii=False).encode("latin-1")
-            send(urls["feature_log"], [request("tardy"), latin, None])
-            wait_for(job, lambda: len(read(urls["dead_letter"])) >= dead + 3)
-        reasons = {letter["record"][:22]: letter["reason"] for letter in read(urls["dead_letter"])}
+        latin = json.dumps(request("latin", 10_000, city="Köln"), ensure_ascii=False).encode("latin-1")
+        send(urls["feature_log"], [request("tardy"), latin, None])
+        wait_for(job, lambda: len(read(urls["dead_letter"])) >= dead + 3)
+    reasons = {letter["record"][:22]: letter["reason"] for letter in read(urls["dead_letter"])}
     assert reasons['{"request_id": "tardy"'] == "late"
     assert reasons['{"request_id": "latin"'] == reasons[""] == "malformed"
+    logs = (tmp_path / "errors").read_text() + "".join(log.read_text() for log in tmp_path.glob("flink*.log"))
+    assert "sasl.jaas.config" in logs and "s3cret" not in logs
 
 
 def test_each_request_gives_one_example_across_a_cancel_and_a_kill(new_topic, tmp_path):
@@ -198,15 +200,21 @@ def test_it_stops_where_retention_has_removed_what_it_has_not_read(new_topic, tm
         wait_for_checkpoint(job, urls)
     # In a partition from which the job has never had a record.
     send(urls["action_log"], [action("r", 1), action("r", 2, "scroll")], partition=0)
-    servers, topic = split(urls["action_log"])
-    with closing(KafkaAdminClient(bootstrap_servers=servers)) as admin:
+    _, topic = split(urls["action_log"])
+    with administer(urls["action_log"]) as admin:
         admin.delete_records({TopicPartition(topic, 0): 1})
     # With the usual restarts, which must not go on for ever.
-    soon = ("--flink", "restart-strategy.failure-rate.delay=0s")
+    soon = ["--flink", "restart-strategy.failure-rate.delay=0s"]
+    soon += ["--flink", "restart-strategy.failure-rate.max-failures-per-interval=1"]
     with flink_job(tmp_path, urls, *over_topics(tmp_path, urls), *soon) as job:
         errors = failure_of(job, tmp_path)
     assert "retention removed them" in errors and topic in errors
     assert read(urls["output"]) == []
+
+    # Nor does it get round the gap by starting afresh.
+    shutil.rmtree(tmp_path / "checkpoints")
+    with flink_job(tmp_path, urls, *over_topics(tmp_path, urls)) as job:
+        assert "holds no checkpoint" in failure_of(job, tmp_path)
 
 
 def framed(count):
