@@ -59,8 +59,8 @@ ADVICE = {
     "topic was made again. To go on without them, add --kafka auto.offset.reset=earliest.",
     "luben": "A topic is compressed with zstd, which the connector lacks: add the zstd-jni jar with --jar.",
     "transaction.max.timeout.ms": "Give the brokers' limit with --kafka transaction.timeout.ms=...",
-    "loadedLibraryNames": "This cluster has run a Python job before. Put opt/flink-python*.jar in its lib/, and "
-    "set classloader.parent-first-patterns.additional: pemja.",
+    "loadedLibraryNames": "This cluster has run a Python job before. Put opt/flink-python*.jar in its lib/, "
+    "and set classloader.parent-first-patterns.additional: pemja.",
     "LoginModule": "In the connector, Kafka's classes start with org.apache.flink.kafka.shaded.",
 }
 
@@ -436,12 +436,19 @@ def explain(error: Any) -> str:
     return "\n".join([f"The job failed: {text}", *(ADVICE[sign] for sign in ADVICE if sign in text)])
 
 
+class Parser(argparse.ArgumentParser):
+    def convert_arg_line_to_args(self, arg_line: str) -> list[str]:
+        """Also takes `--kafka NAME=VALUE`, which argparse would refuse by quoting it, password and all."""
+        line = arg_line.strip()
+        return line.split(maxsplit=1) if line.startswith(("--kafka ", "--flink ")) or not line else [line]
+
+
 def parse_arguments() -> argparse.Namespace:
     def pair(text: str) -> tuple[str, str]:
         name, value = text.split("=", 1)
         return name, value
 
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, fromfile_prefix_chars="@"
     )
     for name in "--feature-log", "--action-log", "--output":

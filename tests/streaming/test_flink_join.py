@@ -122,7 +122,7 @@ def test_the_shared_cases_on_compressed_topics_with_sasl_and_a_short_transaction
     module = "org.apache.flink.kafka.shaded.org.apache.kafka.common.security.plain.PlainLoginModule"
     (tmp_path / "settings").write_text(
         "--kafka=security.protocol=SASL_SSL\n--kafka=sasl.mechanism=PLAIN\n"
-        f'--kafka=sasl.jaas.config={module} required username="me" password="s3cret";\n'
+        f'\n--kafka sasl.jaas.config={module} required username="me" password="s3cret";\n'
         f"--kafka=ssl.truststore.type=PEM\n--kafka=ssl.truststore.location={broker.certificate}\n"
         "--kafka=transaction.timeout.ms=300000\n"
     )
