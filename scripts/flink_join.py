@@ -57,7 +57,7 @@ RESTARTS = {
 ADVICE = {
     "OffsetOutOfRangeException": "Records that the job has not read are gone: retention removed them, or the "
     "topic was made again. To go on without them, add --kafka auto.offset.reset=earliest.",
-    "luben": "A topic is compressed with zstd, which the connector lacks: add the zstd-jni jar with --jar.",
+    "luben": "A topic is compressed with zstd, which the connector lacks: put the zstd-jni jar in lib/.",
     "transaction.max.timeout.ms": "Give the brokers' limit with --kafka transaction.timeout.ms=...",
     "loadedLibraryNames": "This cluster has run a Python job before. Put opt/flink-python*.jar in its lib/, "
     "and set classloader.parent-first-patterns.additional: pemja.",
