@@ -130,8 +130,10 @@ class WindowJoin(KeyedCoProcessFunction):
     A request that has left is remembered for one more window, without its record, to tell late from orphaned.
     """
 
-    def __init__(self, window: float, labels: list[str], negative_rate: float, seed: int) -> None:
-        self.window, self.labels, self.negative_rate, self.seed = window, labels, negative_rate, seed
+    def __init__(self, settings: argparse.Namespace) -> None:
+        self.window, self.labels = settings.window, settings.labels
+        self.negative_rate, self.seed = settings.negative_rate, settings.seed
+        self.skip_unreadable = settings.skip_unreadable
 
     def open(self, runtime_context: Any) -> None:
         self.request = runtime_context.get_state(ValueStateDescriptor("request", Types.STRING()))
@@ -175,7 +177,10 @@ class WindowJoin(KeyedCoProcessFunction):
             context.timer_service().register_event_time_timer(self.closing(seconds))
 
     def on_timer(self, now: int, context: Any) -> Iterator[Row]:
-        if context.get_current_key() == NO_ID:
+        if context.get_current_key() == NO_ID and self.skip_unreadable:
+            for source in "features", "actions":
+                yield from self.screen(source, "", "", context)
+        elif context.get_current_key() == NO_ID:
             stop_if_unreadable(load(self.unreadable), 1)
         request, actions = load(self.request), load(self.actions) or []
         if request and request["line"] and self.closing(request["time"]) <= now:
@@ -196,7 +201,7 @@ class WindowJoin(KeyedCoProcessFunction):
         """
         waiting = load(self.unreadable) or {"features": [], "actions": []}
         records = (waiting[source] or []) + ([(fault, line)] if fault else [])
-        if fault and waiting[source] is not None:
+        if fault and waiting[source] is not None and not self.skip_unreadable:
             waiting[source] = records
             stop_if_unreadable(waiting, MOST_UNREADABLE)
             timers = context.timer_service()
@@ -230,7 +235,7 @@ def stop_if_unreadable(waiting: dict[str, Any], count: int) -> None:
             fault, escaped = records[0]
             raise ValueError(
                 f"None of the first {len(records)} records of the {source} can be read. "
-                f"The first is {escaped[:100]}: {fault}"
+                f"The first is {escaped[:100]}: {fault}. To pass over them, add --skip-unreadable."
             )
 
 
@@ -399,8 +404,8 @@ def run(settings: argparse.Namespace) -> None:
     if topics := list(filter(is_topic, (settings.feature_log, settings.action_log))):
         chosen |= recovery(configured, topics, settings)
     environment.configure(to_configuration(chosen))
-    join = WindowJoin(settings.window, settings.labels, settings.negative_rate, settings.seed)
-    results = tables.from_data_stream(features.connect(actions).process(join, RESULT).uid("window-join"))
+    joined = features.connect(actions).process(WindowJoin(settings), RESULT).uid("window-join")
+    results = tables.from_data_stream(joined)
 
     statements = tables.create_statement_set()
     for url, is_example in (settings.output, True), (settings.dead_letter, False):
@@ -461,6 +466,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--grace", type=float, help="default: a tenth of the window, at most 60")
     parser.add_argument("--idle-timeout", type=float, help="default: half the window, at most 60")
     parser.add_argument("--group", default="monolith-flink-join", help="must differ between jobs")
+    parser.add_argument("--skip-unreadable", action="store_true", help="even a log's first records")
     parser.add_argument("--jar", action="append", default=[])
     for name in "--kafka", "--flink":
         parser.add_argument(name, type=pair, action="append", default=[], metavar="SETTING=VALUE")

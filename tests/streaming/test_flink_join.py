@@ -240,3 +240,9 @@ def test_a_few_unreadable_actions_stop_it_before_any_request_leaves_as_a_negativ
         errors = failure_of(job, tmp_path)
     assert "first 3 records of the actions" in errors and "Schema Registry" in errors
     assert read(urls["output"]) == read(urls["dead_letter"]) == []
+
+    # More than would stop it, on top of those that the checkpoint holds back.
+    send(urls["action_log"], framed(150))
+    with flink_job(tmp_path, urls, *over_topics(tmp_path, urls), "--skip-unreadable") as job:
+        wait_for(job, lambda: read(urls["output"]) and len(read(urls["dead_letter"])) >= 153)
+    assert [letter["reason"] for letter in read(urls["dead_letter"])] == ["malformed"] * 153
