@@ -1,6 +1,5 @@
 """`monolith-torch COMMAND [Hydra overrides]`."""
 
-import atexit
 import gc
 import inspect
 import os
@@ -60,9 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     elif name not in COMMANDS:
         _fail(f"there is no command {name!r}; there are {', '.join(COMMANDS)}")
     else:
-        # PyTorch brings 300,000 lasting objects. Walking them as they load, and again at exit, takes seconds.
+        # PyTorch brings 300,000 lasting objects. Walking them again and again as they load takes seconds.
         gc.set_threshold(COLLECTOR_THRESHOLD)
-        atexit.register(gc.freeze)
         wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
         try:
             _run(name, rest)
