@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist worksteal --numproces
 # The tests start hundreds of processes, and none should compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow lint bench live services services-stop
+.PHONY: help demo test test-slow test-gpu lint bench live services services-stop
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -16,13 +16,16 @@ demo: .venv/core ## Batch and then online training on the synthetic stream
 	$(BIN)/monolith-torch train data=synthetic schedule=replay run_dir=runs/demo overwrite=true
 
 test: .venv/dev ## The tests that need only Python
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not gpu"
 
 test-slow: .venv/java ## HDFS, Spark, Flink, the long fault runs, and the kernels with bounds checks
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/checked-kernels $(PYTEST) -m "not slow" \
 		tests/kernels tests/table tests/optim tests/features
 	@# These often wait on a service, so a third process has room even on two cores.
-	$(PYTEST) -m slow --numprocesses 3
+	$(PYTEST) -m "slow and not gpu" --numprocesses 3
+
+test-gpu: .venv/dev ## The tests that need a CUDA GPU. Where there is none, they are skipped
+	$(BIN)/python -m pytest -m gpu
 
 lint: .venv/dev ## ruff, mypy and the import layers
 	$(BIN)/ruff check
@@ -36,7 +39,7 @@ bench: .venv/dev ## Measure speed against the peers, and rewrite docs/performanc
 live: .venv/dev ## The whole loop on this machine, until Ctrl-C
 	$(BIN)/python -m scripts.live
 
-services: .venv/dev ## Start a local Kafka broker and HDFS
+services: .venv/dev ## Start Apache Kafka, HDFS and S3 on loopback
 	$(BIN)/python -m scripts.services start
 
 services-stop: .venv/dev ## Stop them

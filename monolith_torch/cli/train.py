@@ -87,6 +87,7 @@ def work(config: Config, worker: Worker) -> tuple[dict[str, Any], bool]:
     import torch
 
     from monolith_torch.nn.model_tables import attach
+    from monolith_torch.training.devices import take_gpu
     from monolith_torch.training.run_folder import RunFolder
     from monolith_torch.training.trainer import Trainer
 
@@ -94,6 +95,7 @@ def work(config: Config, worker: Worker) -> tuple[dict[str, Any], bool]:
     show_logs(logging.ERROR if rank else logging.INFO)
     if config.threads is not None:
         torch.set_num_threads(config.threads)
+    take_gpu(config.device, worker.local_rank)
     folder, resume = RunFolder(config.run_dir), worker.is_restart or config.resume
     is_resumed = resume is True and folder.has_snapshots
     features, follow = config.schedule.plan(config.data, config.kafka, config.seed, is_resumed=is_resumed)

@@ -62,7 +62,9 @@ class Block:
             if not len(missed):
                 continue
             with torch.no_grad():
-                made = torch.as_tensor(init_rows(config.name, torch.from_numpy(batch.ids[missed])))
+                made = torch.as_tensor(
+                    init_rows(config.name, torch.from_numpy(batch.ids[missed])), device="cpu"
+                )
             if made.shape != (len(missed), config.dim) or not made.isfinite().all():
                 raise InputError(
                     f"init_rows must return finite values of shape [{len(missed)}, {config.dim}] for table "

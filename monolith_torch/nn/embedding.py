@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -91,7 +92,7 @@ class DynamicEmbeddingBag(_OneTable):
         # Pooling is fused with the lookup above. Here each id's own vector is needed first.
         check_bags(as_ids(bags.ids), as_ids(bags.offsets))
         vectors = self.lookup(bags.ids)[0]
-        positions = torch.arange(1, len(vectors) + 1)
+        positions = torch.arange(1, len(vectors) + 1, device="cpu")
         if self.config.padding_idx is not None:
             positions[torch.from_numpy(as_ids(bags.ids) == self.config.padding_idx)] = 0
         return nn.functional.embedding_bag(
@@ -112,10 +113,9 @@ class DynamicEmbeddingBag(_OneTable):
                 f"per_sample_weights has shape {list(weights.shape)}, and the ids {list(ids.shape)}"
             )
         if ids.ndim == 2 and offsets is None:
-            ends = torch.arange(len(ids) + 1) * ids.shape[1]
+            ends = np.arange(len(ids) + 1) * ids.shape[1]
         elif ids.ndim == 1 and offsets is not None and offsets.ndim == 1:
-            ends = torch.from_numpy(as_ids(offsets))
-            ends = ends if self.include_last_offset else torch.cat([ends, torch.tensor([len(ids)])])
+            ends = as_ids(offsets) if self.include_last_offset else np.append(as_ids(offsets), len(ids))
         else:
             raise InputError("expected ids of shape [bags, length] with no offsets, or flat ids with offsets")
-        return Bags(ids.view(-1), ends, None if weights is None else weights.reshape(-1))
+        return Bags(ids.view(-1), torch.from_numpy(ends), None if weights is None else weights.reshape(-1))

@@ -91,7 +91,8 @@ def check_bags(ids: np.ndarray, offsets: np.ndarray) -> None:
 def _alike_id_tensors(inputs: Sequence[Any]) -> bool:
     if set(map(type, inputs)) != {torch.Tensor}:
         return False
-    return len({(value.shape, value.dtype) for value in inputs}) == 1 and inputs[0].dtype == torch.int64
+    kinds = {(value.shape, value.dtype, value.device) for value in inputs}
+    return len(kinds) == 1 and inputs[0].dtype == torch.int64
 
 
 def _read(value: Any, name: str) -> _Feature:
@@ -129,4 +130,6 @@ def _weights(features: Sequence[_Feature]) -> torch.Tensor | None:
     given = next((feature.weights for feature in features if feature.weights is not None), None)
     if given is None:
         return None
-    return torch.cat([given.new_ones(len(f.ids)) if f.weights is None else f.weights for f in features])
+    return torch.cat(
+        [given.new_ones(len(f.ids)) if f.weights is None else f.weights.to(given.device) for f in features]
+    )

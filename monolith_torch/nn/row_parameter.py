@@ -14,7 +14,7 @@ from monolith_torch.kernels.layout import NO_CLOCK
 from monolith_torch.table.distinct import find_distinct
 from monolith_torch.table.store import Store, TableIds
 
-_ZERO = torch.zeros(())
+_ZERO = torch.zeros((), device="cpu")
 
 
 @dataclass
@@ -72,7 +72,7 @@ class RowParameter(nn.Parameter):
         return RowParameter(*self.__reduce_ex__(None)[1])
 
     def detach(self) -> torch.Tensor:
-        return torch.zeros(self.shape)  # DDP writes to what this returns, and a stride of zero forbids that
+        return _ZERO.new_zeros(self.shape)  # DDP writes to this, and a stride of zero forbids that
 
     def pending(self) -> Touched | None:
         """The ids of the gradient, unless that has been cleared, in either of `zero_grad`'s two ways."""

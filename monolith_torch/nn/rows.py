@@ -56,6 +56,11 @@ class Rows(nn.Module):
     def store(self) -> Store:
         return self.binding.store
 
+    @property
+    def device(self) -> torch.device:
+        """Where vectors arrive."""
+        return self._output.device
+
     def rebind(self, store: Store, keys: dict[str, str]) -> None:
         """From now on find the tables in `store`, under these names. Pending gradients are dropped."""
         self.binding.store, self.keys = store, keys
@@ -112,7 +117,8 @@ class Rows(nn.Module):
         if not self._output.is_cuda:
             return self._fetch(inputs, init_rows, weighted=True)
         embedded = self._fetch(inputs, init_rows, weighted=True, deliver=False)
-        device = self._output.device
+        # Each thread begins on GPU 0, where pinning memory would make a context for every worker.
+        torch.cuda.set_device(device := self.device)
         # A stream of its own lets the copy run beside the current step's work.
         with torch.cuda.stream(stream := torch.cuda.Stream(device)):
             for each in embedded:
@@ -139,7 +145,7 @@ class Rows(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}clock"] = torch.tensor(self.binding.clock)
+        destination[f"{prefix}clock"] = torch.tensor(self.binding.clock, device="cpu")
         for name, key in self.keys.items() if self.in_state_dict else ():
             tensors = table_state.to_tensors(self.store.export(key))
             destination.update({f"{prefix}{name}.{part}": tensor for part, tensor in tensors.items()})

@@ -43,7 +43,10 @@ class TableAccess:
 
     def assign(self, ids: Any, vectors: Any) -> None:
         """Set the rows of `ids` to `vectors`, of shape [..., dim]. No filter applies; a cap does."""
-        ids, vectors = as_ids(ids), torch.as_tensor(vectors, dtype=torch.float32).numpy(force=True)
+        ids, vectors = (
+            as_ids(ids),
+            torch.as_tensor(vectors, dtype=torch.float32, device="cpu").numpy(force=True),
+        )
         if vectors.shape != (*ids.shape, self.config.dim):
             raise InputError(
                 f"expected vectors of shape {[*ids.shape, self.config.dim]}, not {list(vectors.shape)}"

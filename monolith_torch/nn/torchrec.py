@@ -44,7 +44,7 @@ class _TorchRecTables(DynamicEmbeddingCollection):
 
     @property
     def device(self) -> torch.device:
-        return self.rows._output.device
+        return self.rows.device
 
 
 class EmbeddingBagCollection(_TorchRecTables):

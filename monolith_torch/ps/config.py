@@ -95,6 +95,7 @@ class Worker:
         stop: Set when the run should take a snapshot and end.
         is_restart: Whether an earlier worker has called `mark_begun`, so that this one should resume.
         mark_begun: To be called once the run's folder holds nothing of another run.
+        local_rank: Its number among the processes of its host.
     """
 
     store: "Store | None" = None
@@ -102,3 +103,4 @@ class Worker:
     stop: threading.Event = field(default_factory=threading.Event)
     is_restart: bool = False
     mark_begun: Callable[[], None] = lambda: None
+    local_rank: int = 0

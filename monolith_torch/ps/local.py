@@ -16,6 +16,7 @@ from monolith_torch.nn.model_tables import attach, rows_in, store_of
 from monolith_torch.ps.calls import Caller
 from monolith_torch.ps.client import ShardedStore
 from monolith_torch.ps.config import ClusterConfig
+from monolith_torch.ps.host_group import host_group
 from monolith_torch.ps.launch import Launch
 from monolith_torch.ps.membership import Membership
 from monolith_torch.ps.plan import Plan
@@ -92,7 +93,7 @@ def _connect(config: ClusterConfig, rank: int, stack: ExitStack) -> tuple[Plan, 
         plan = Plan.make(config, Path(folder), work=None)
         shared = [plan, stack.enter_context(closing(Launch(plan))).process.pid]
     if config.workers > 1:
-        dist.broadcast_object_list(shared)
+        dist.broadcast_object_list(shared, group=_all_ranks())
     plan, pid = shared
     if not plan.folder.exists():
         raise InputError("local_cluster needs all ranks on one host. For several, use cluster=torchrun")
@@ -112,4 +113,9 @@ def _connect(config: ClusterConfig, rank: int, stack: ExitStack) -> tuple[Plan, 
 
 def _wait_for_all(config: ClusterConfig) -> None:
     if config.workers > 1:
-        dist.barrier()
+        dist.barrier(_all_ranks())
+
+
+def _all_ranks() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return host_group(dist.group.WORLD)

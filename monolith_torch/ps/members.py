@@ -53,8 +53,10 @@ def run_worker(plan: Plan, rank: int, stop: threading.Event) -> tuple[int, Any]:
     store = ShardedStore(caller, only_client=group.workers == 1)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // group.workers, 1))
+    local_rank = int(os.environ["LOCAL_RANK"]) if plan.agent else rank
     with _team(plan, group) as team:
-        return group.index, plan.work(Worker(store, team, stop, is_restart, lambda: record.set(_BEGUN, "")))
+        worker = Worker(store, team, stop, is_restart, lambda: record.set(_BEGUN, ""), local_rank)
+        return group.index, plan.work(worker)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from monolith_torch.data.dataset import Dataset
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.scoring import logits_of
+from monolith_torch.training.devices import device_of
 
 _BATCH_SIZE = 8192
 
@@ -42,9 +43,10 @@ class Predictor:
     @torch.no_grad()
     def predict_encoded(self, examples: pa.Table) -> np.ndarray:
         """[rows, labels], for what `features.encode` returned."""
-        labels = len(self.features.labels)
+        labels, device = len(self.features.labels), device_of(self.model)
         probabilities = np.empty((len(examples), labels), np.float32)
         for start in range(0, len(examples), _BATCH_SIZE):
             batch = Batch.from_arrow(self.features, examples.slice(start, _BATCH_SIZE))
-            probabilities[start : start + len(batch)] = logits_of(self.model, batch, labels).sigmoid().numpy()
+            logits = logits_of(self.model, batch.to(device), labels)
+            probabilities[start : start + len(batch)] = logits.sigmoid().numpy(force=True)
         return probabilities

@@ -15,7 +15,8 @@ from monolith_torch.nn.collection import DynamicEmbeddingCollection
 from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
 from monolith_torch.nn.sampling import corrected_loss
 from monolith_torch.nn.statistics import RunningStatistics
-from monolith_torch.training.optimizers import Optimizers, combine
+from monolith_torch.training.devices import device_of, usable
+from monolith_torch.training.optimizers import Optimizers, combine, load_state
 from monolith_torch.training.team import Team
 
 logger = logging.getLogger(__name__)
@@ -36,10 +37,13 @@ class Learner:
     ) -> None:
         if clip_norm is not None and not clip_norm > 0:
             raise InputError(f"clip_norm={clip_norm} must be above 0")
-        self.model = model if device is None else model.to(_usable(device))
+        self.model = model if device is None else model.to(usable(device))
         self._dense, self._rows = dense_parameters(model), sparse_parameters(model)
-        self.device = self._dense[0].device if self._dense else torch.device(device or "cpu")
+        self.device = device_of(model)
         self.optimizer = combine(model, optimizer)
+        for each in self.optimizer.optimizers:
+            if each.state:  # made before the model was moved, perhaps
+                load_state(each, each.state_dict()["state"])
         self.statistics = [module for module in model.modules() if isinstance(module, RunningStatistics)]
         self._collections = [each for each in model.modules() if isinstance(each, DynamicEmbeddingCollection)]
         self._team, self._clip_norm = team, clip_norm
@@ -88,7 +92,7 @@ class Learner:
             logger.warning("The optimizers are not those of the snapshot, so their state starts afresh.")
             return
         for optimizer, stored in zip(self.optimizer.optimizers, state["states"], strict=True):
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": stored})
+            load_state(optimizer, stored)
 
     def _kinds(self) -> list[list[Any]]:
         return [
@@ -103,10 +107,3 @@ class Learner:
         # Dense gradients are the team's already, and row gradients each worker's own.
         norm = (squared_norm(self._dense) + self._team.sum(squared_norm(self._rows))).sqrt()
         nn.utils.clip_grads_with_norm_([*self._dense, *self._rows], limit, norm)
-
-
-def _usable(device: str | torch.device) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"device={device} cannot be used: {str(error).splitlines()[0]}") from None

@@ -51,6 +51,13 @@ def combine(model: nn.Module, given: Optimizers) -> optim.Combined:
     return combined
 
 
+def load_state(optimizer: torch.optim.Optimizer, state: Mapping[int, Any]) -> None:
+    """Each parameter's state goes to that parameter's device. The settings stay as they are."""
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    optimizer.param_groups = groups  # loading makes copies, which a `Combined` around it would not reach
+
+
 def _from_settings(model: nn.Module, settings: Mapping[str, Any]) -> list[torch.optim.Optimizer]:
     for key in settings.keys() - {"rows", "linear", "dense", "groups"}:
         raise InputError(f"the optimizer's settings are rows, linear, dense and groups, not {key!r}")

@@ -16,6 +16,7 @@ from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.store import Store
 from monolith_torch.training import tensor_file
 from monolith_torch.training.clock import NO_TIME, EventClock
+from monolith_torch.training.devices import generator_state, restore_generator
 from monolith_torch.training.learner import Learner
 from monolith_torch.training.ledger import Ledger
 from monolith_torch.training.saved_model import Recipe, dense_to_bytes, load_dense
@@ -86,13 +87,15 @@ class RunState:
 
     def gather(self) -> dict[str, Any]:
         """The trainer's own part of a snapshot. Every worker calls this, at one step boundary."""
-        ledgers, generators = zip(*self.team.gather((self.ledger, torch.get_rng_state())), strict=True)
+        own = self.ledger, torch.get_rng_state(), generator_state(self.learner.device)
+        ledgers, generators, device_generators = zip(*self.team.gather(own), strict=True)
         self.ledger.merge(ledgers)
         return {
             "ledger": self.ledger.state_dict(),
             "clock": self.clock.state_dict(),
             "optimizer": self.learner.state_dict(),
             "generators": generators,
+            "device_generators": device_generators,
         }
 
     def parts(self, gathered: dict[str, Any]) -> dict[str, bytes]:
@@ -124,8 +127,10 @@ class RunState:
         self.data_kind, self.ledger = snapshot.summary["data"], Ledger(**state["ledger"])
         self.clock.load_state_dict(state["clock"])
         self.learner.load_state_dict(state["optimizer"])
-        if self.team.share.index < len(state["generators"]):
-            torch.set_rng_state(state["generators"][self.team.share.index])
+        if (worker := self.team.share.index) < len(state["generators"]):
+            torch.set_rng_state(state["generators"][worker])
+            if "device_generators" in state:
+                restore_generator(self.learner.device, state["device_generators"][worker])
 
     def _set_features(self, features: Features) -> None:
         self._features = features

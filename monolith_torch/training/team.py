@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from monolith_torch.data.source import Share
+from monolith_torch.ps.host_group import host_group
 
 _Value = TypeVar("_Value")
 
@@ -15,7 +17,7 @@ class Team:
     """Every worker must make the same calls in the same order."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._group = group
+        self._group, self._host_group = group, None if group is None else host_group(group)
         self.share = Share() if group is None else Share(group.rank(), group.size())
         self.size, self.is_leader = self.share.count, self.share.index == 0
 
@@ -23,16 +25,16 @@ class Team:
         """Each worker's value, the leader's first."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self._group)
+            dist.all_gather_object(values, value, self._host_group)
         return values
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
         """As `gather`, and quick enough for every step."""
         if self.size == 1:
             return [numbers]
-        table = torch.zeros(self.size, len(numbers), dtype=torch.float64)
-        table[self.share.index] = torch.tensor(numbers, dtype=torch.float64)
-        return self.sum(table).tolist()
+        table = np.zeros((self.size, len(numbers)))
+        table[self.share.index] = numbers
+        return self.sum(torch.from_numpy(table)).tolist()
 
     def wait_for_all(self) -> None:
         self.gather_numbers([0])
@@ -54,7 +56,7 @@ class Team:
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum in place."""
         if self.size > 1:
-            dist.all_reduce(tensor, group=self._group)
+            dist.all_reduce(tensor, group=self._group_for(tensor))
         return tensor
 
     def sum_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
@@ -69,4 +71,7 @@ class Team:
     @torch.no_grad()
     def copy_from_leader(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
-            dist.broadcast(tensor, group=self._group, group_src=0)
+            dist.broadcast(tensor, group=self._group_for(tensor), group_src=0)
+
+    def _group_for(self, tensor: torch.Tensor) -> dist.ProcessGroup | None:
+        return self._host_group if tensor.is_cpu else self._group

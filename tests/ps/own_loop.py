@@ -1,4 +1,4 @@
-"""One of two ranks of a user's own program: `python own_loop.py RANK FOLDER TRANSPORT`."""
+"""One of two ranks of a user's own program: `python own_loop.py RANK FOLDER TRANSPORT BACKEND`."""
 
 import sys
 
@@ -7,17 +7,19 @@ import torch.distributed as dist
 
 import monolith_torch as mt
 
-rank, folder, transport = int(sys.argv[1]), *sys.argv[2:]
-dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+rank, folder, transport, backend = int(sys.argv[1]), *sys.argv[2:]
+device = f"cuda:{rank}" if backend == "nccl" else "cpu"
+dist.init_process_group(backend, f"file://{folder}/meeting", rank=rank, world_size=2)
 torch.manual_seed(rank)
 # 63 splits of 32 rows, so the first worker has one batch more.
 data = mt.data.synthetic(2048 - 32)
 ranker, table = mt.models.DeepFM(data.features, 4), mt.DynamicEmbedding(1, init="zeros")
-plain = torch.nn.Sequential(table, torch.nn.Linear(1, 1))
+plain = torch.nn.Sequential(table, torch.nn.Linear(1, 1)).to(device)
 torch.nn.init.ones_(plain[1].weight)
 
 with mt.local_cluster(plain, servers=2, transport=transport):
-    replicated = torch.nn.parallel.DistributedDataParallel(plain)
+    # Only a GPU could give DDP a tensor that "cuda:gloo" takes.
+    replicated = plain if backend == "cuda:gloo" else torch.nn.parallel.DistributedDataParallel(plain)
     optimizer = mt.optim.SGD(mt.sparse_parameters(plain), lr=1.0)
     for _ in range(50):
         plain.zero_grad()
@@ -25,7 +27,8 @@ with mt.local_cluster(plain, servers=2, transport=transport):
         optimizer.step()
 
 with mt.local_cluster(ranker, transport=transport):
-    trainer = mt.Trainer(ranker, batch_size=32, group=dist.group.WORLD, progress=False).fit(data)
+    options = {"batch_size": 32, "clip_norm": 1.0, "device": device, "progress": False}
+    trainer = mt.Trainer(ranker, group=dist.group.WORLD, **options).fit(data)
 
 result = {
     "rows": table(torch.tensor([0, 1, 7])).flatten().tolist(),

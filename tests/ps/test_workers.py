@@ -10,15 +10,20 @@ import pytest
 import torch
 
 from scripts.fault_drill import TRAIN, Drill, Fault, saved_state
+from tests.devices import needs_gpus
 from tests.streaming.topics import send
 
 pytestmark = pytest.mark.slow
 
 
-def test_both_workers_gradients_count_and_dense_weights_stay_equal(tmp_path):
+# Like NCCL's, a group of "cuda:gloo" refuses CPU tensors.
+@pytest.mark.parametrize(
+    "backend", ["gloo", "cuda:gloo", pytest.param("nccl", marks=[pytest.mark.gpu, needs_gpus(2)])]
+)
+def test_both_workers_gradients_count_and_dense_weights_stay_equal(tmp_path, backend):
     command = [sys.executable, Path(__file__).with_name("own_loop.py")]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen([*command, rank, tmp_path, "rpc"], env=environment) for rank in "01"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    ranks = [subprocess.Popen([*command, rank, tmp_path, "rpc", backend], env=environment) for rank in "01"]
     try:
         assert [rank.wait(500) for rank in ranks] == [0, 0]
     finally:

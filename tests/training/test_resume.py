@@ -1,5 +1,6 @@
 import pytest
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 import monolith_torch as mt
 from tests.training.runs import assert_same_weights, deepfm, stopping_after, stream, trainer_of
@@ -94,3 +95,13 @@ def test_a_second_trainer_is_kept_out_of_a_folder(tmp_path):
     model.register_forward_hook(lambda *_: trainer_of(deepfm(data), run_dir=tmp_path, resume=True).fit(data))
     with pytest.raises(mt.InputError, match="another trainer is writing"):
         trainer_of(model, run_dir=tmp_path).fit(data)
+
+
+def test_a_scheduler_on_the_trainers_optimizer_still_acts_after_a_resume(tmp_path):
+    data = stream(400)
+    trainer_of(deepfm(data), run_dir=tmp_path).fit(data)
+    resumed = trainer_of(deepfm(data), run_dir=tmp_path, resume=True)
+    before = [parameter.tolist() for parameter in mt.dense_parameters(resumed.model)]
+    LambdaLR(resumed.optimizer, lambda _: 0.0)
+    assert resumed.fit(data, epochs=2).metrics["examples"] == 800
+    assert [parameter.tolist() for parameter in mt.dense_parameters(resumed.model)] == before
