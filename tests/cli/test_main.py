@@ -65,3 +65,12 @@ assert not {{"torch", "numba"}} & set(sys.modules)
         [sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True
     ).stdout
     assert shown.count("Keys (key=value)") == len(COMMANDS)
+
+
+def test_a_command_says_nothing_but_its_log_to_the_end(tmp_path):
+    """A library's warning would show here, and so would its report of objects that outlived Python."""
+    (tmp_path / "log.csv").write_text(GOOD)
+    command = [sys.executable, "-m", "monolith_torch", *TRAIN]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert "Full snapshot" in said
+    assert {line.split()[0] for line in said.splitlines()} <= {"Compiling", "batch:", "Full"}, said
