@@ -2,11 +2,13 @@
 
 import functools
 import logging
+import os
 import re
-import sys
+import tempfile
 import zlib
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import numba
@@ -14,8 +16,7 @@ from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, event
 
-_FOLDER = Path(__file__).resolve().parent
-_SIBLING = re.compile(r"^from monolith_torch\.kernels\.(\w+) import", re.MULTILINE)
+_SIBLING = re.compile(r"^from (monolith_torch\.kernels\.\w+) import", re.MULTILINE)
 # With no reference counting a kernel cannot allocate, and a slice of an array costs nothing.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _INTERNAL = _OPTIONS | {"no_cpython_wrapper": True}
@@ -29,9 +30,14 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     # Numba's cache is keyed by name, and misses both an edited callee in another file and a change to
     # NUMBA_BOUNDSCHECK. Both go into the name.
     checked = "_checked" if numba.config.BOUNDSCHECK else ""  # type: ignore[attr-defined]
-    digest = _source_digest(Path(sys.modules[function.__module__].__file__ or ""))
-    function.__qualname__ += f"_{digest:08x}{checked}"
-    return _njit(cache=True, **_OPTIONS)(function)
+    function.__qualname__ += f"_{_source_digest(function.__module__):08x}{checked}"
+    # Numba raises if it can write to none of its folders. A temporary one is no way out: loading a cache runs
+    # code, and others could put one there.
+    with suppress(RuntimeError, OSError):
+        cached = _njit(cache=True, **_OPTIONS)(function)
+        _check_writable(cached.stats.cache_path)
+        return cached
+    return _njit(**_OPTIONS)(function)
 
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,10 +62,20 @@ def call_llvm(builder: Any, name: str, result: Any, *arguments: Any, **flags: An
 
 
 @functools.cache
-def _source_digest(path: Path) -> int:
-    source = path.read_text(encoding="utf-8")
-    imported = [_source_digest(_FOLDER / f"{name}.py") for name in _SIBLING.findall(source)]
+def _source_digest(name: str) -> int:
+    module: Any = import_module(name)
+    source = module.__loader__.get_data(module.__file__).decode()  # which reads from a zip too
+    imported = [_source_digest(sibling) for sibling in _SIBLING.findall(source)]
     return zlib.crc32(f"{source}{imported}".encode())
+
+
+@functools.cache
+def _check_writable(folder: str) -> None:
+    """For a module in a zip, Numba would find out only once it has compiled, and fail the call."""
+    if folder.startswith("~"):
+        raise FileNotFoundError("the user has no home, and the working directory may be anybody's")
+    os.makedirs(folder, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
 
 
 class _CompileNotice(event.Listener):
@@ -68,7 +84,12 @@ class _CompileNotice(event.Listener):
     def on_start(self, compilation: event.Event) -> None:
         if not self.given and compilation.data["dispatcher"].__module__.startswith(__package__):
             self.given = True
-            logging.getLogger(__name__).warning("Compiling kernels; later runs load them from a cache.")
+            is_cached = compilation.data["dispatcher"].stats.cache_path is not None
+            logging.getLogger(__name__).warning(
+                "Compiling kernels; later runs load them from a cache."
+                if is_cached
+                else "Compiling kernels, as every run will until XDG_CACHE_HOME names a writable folder."
+            )
 
     def on_end(self, compilation: event.Event) -> None:
         pass
