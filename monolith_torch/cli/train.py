@@ -21,6 +21,7 @@ from monolith_torch.cli.model import TableOptions, build_model
 from monolith_torch.cli.schedule import ScheduleConfig
 from monolith_torch.cli.summary import summarize
 from monolith_torch.errors import InputError
+from monolith_torch.ps import torchrun
 
 logger = logging.getLogger(__name__)
 
@@ -127,6 +128,10 @@ def _check(config: Config) -> None:
         raise InputError("train needs run_dir=...")
     if config.resume and config.overwrite:
         raise InputError("say either resume or overwrite, not both")
+    if config.cluster.launcher == "torchrun" and torchrun.restarts_afresh() and config.resume is not True:
+        raise InputError(
+            "with --max-restarts, torchrun may start this command again, so it needs resume=true"
+        )
     if not 0 <= config.seed < 2**62:
         raise InputError(f"seed={config.seed} must be from 0 to 2^62")
     if config.threads is not None and config.threads < 1:

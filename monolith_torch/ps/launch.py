@@ -69,7 +69,7 @@ class Launch:
     """A supervisor at work on `plan`. It and all its processes end when this does, however that happens."""
 
     def __init__(self, plan: Plan) -> None:
-        self._folder = plan.folder
+        self._folder, self._is_under_torchrun = plan.folder, plan.agent is not None
         level = logging.getLogger("monolith_torch").getEffectiveLevel()
         (plan.folder / "plan").write_bytes(pickle.dumps((plan, level)))
         theirs, self._lifeline = os.pipe()
@@ -87,7 +87,11 @@ class Launch:
         while self.process.poll() is None and not stop.is_set():
             time.sleep(0.1)
         if self.process.poll() is None:
-            logger.warning("Stopping after a snapshot. Ctrl-C now stops at once, without one.")
+            logger.warning(
+                "Stopping after a snapshot. By default, torchrun kills this rank if that takes over 30 s."
+                if self._is_under_torchrun
+                else "Stopping after a snapshot. Ctrl-C now stops at once, without one."
+            )
             self.process.terminate()
         self.process.wait()
         if (outcome := Outcome.read(self._folder / "outcome")) is None:

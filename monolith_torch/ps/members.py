@@ -11,17 +11,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from monolith_torch.ps import torchrun
 from monolith_torch.ps.calls import Caller, Responder
 from monolith_torch.ps.client import ShardedStore
 from monolith_torch.ps.config import Worker
 from monolith_torch.ps.membership import Membership, listening_on
 from monolith_torch.ps.plan import Plan
 from monolith_torch.ps.recovery import RecoverableStore
-from monolith_torch.ps.roster import Group, Roster
+from monolith_torch.ps.roster import Bulletin, Group, Roster
 from monolith_torch.ps.server import shard_methods
 from monolith_torch.ps.transport import PeerLostError
 from monolith_torch.table.change import Shard
 from monolith_torch.table.local_store import LocalStore
+
+SUPERVISORS = "supervisors"
 
 _BEGUN = "begun"
 
@@ -53,10 +56,14 @@ def run_worker(plan: Plan, rank: int, stop: threading.Event) -> tuple[int, Any]:
     store = ShardedStore(caller, only_client=group.workers == 1)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // group.workers, 1))
-    local_rank = int(os.environ["LOCAL_RANK"]) if plan.agent else rank
+    local_rank = int(torchrun.variable("LOCAL_RANK")) if plan.agent else rank
     with _team(plan, group) as team:
         worker = Worker(store, team, stop, is_restart, lambda: record.set(_BEGUN, ""), local_rank)
-        return group.index, plan.work(worker)
+        value = plan.work(worker)
+        if stop.is_set():
+            # Its supervisor says so too, but perhaps only after the others have taken this for a normal end.
+            Bulletin(record, SUPERVISORS).post("stop")
+        return group.index, value
 
 
 @contextmanager

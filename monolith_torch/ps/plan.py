@@ -1,7 +1,6 @@
 """What a launcher tells the processes that it starts."""
 
 import itertools
-import os
 import secrets
 import socket
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from monolith_torch.errors import InputError
+from monolith_torch.ps import torchrun
 from monolith_torch.ps.config import ClusterConfig, Worker
 from monolith_torch.ps.flight import Credentials
 
@@ -30,7 +30,7 @@ class Plan:
         size: The number of processes in the whole cluster.
         roles: The ranks that this launcher starts.
         host: The address on which they listen.
-        agent: Where torchrun's store is, and this job's name there. Without one, processes meet in `folder`.
+        agent: Under torchrun, where the store is and this job's name there. Else processes meet in `folder`.
         work: What each worker runs.
         preload: Modules to import once, so that a restarted worker has them already.
         attempt: How often all processes have been started again. Those of two attempts never meet.
@@ -65,12 +65,11 @@ class Plan:
             token = credentials.token or secrets.token_hex()
             credentials = Credentials(token, credentials.certificate, credentials.key)
             return cls(config, folder, size, roles, "127.0.0.1", credentials, None, work, preload)
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-            raise InputError("cluster=torchrun must be started by torchrun, with its shared store left on")
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if not torchrun.shares_its_store():
+            torchrun.open_store(config.timeout_seconds)
+        rank, size = int(torchrun.variable("RANK")), int(torchrun.variable("WORLD_SIZE"))
         role = config.role or ("server" if rank >= size - config.servers else "worker")
-        job = f"{os.environ['TORCHELASTIC_RUN_ID']}/{next(_jobs)}"
-        agent = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), job
+        agent = *torchrun.store_address(), f"{torchrun.variable('TORCHELASTIC_RUN_ID')}/{next(_jobs)}"
         host = config.address or _address_towards(*agent[:2])
         return cls(config, folder, size, {rank: role}, host, credentials, agent, work, preload)
 

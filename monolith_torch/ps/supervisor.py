@@ -22,8 +22,10 @@ import torch.distributed as dist
 
 from monolith_torch.kernels.layout import NO_CLOCK
 from monolith_torch.kernels.updates import SGD
+from monolith_torch.ps import torchrun
 from monolith_torch.ps.child import Child
 from monolith_torch.ps.launch import Outcome, exit_now, on_stop_signal
+from monolith_torch.ps.members import SUPERVISORS
 from monolith_torch.ps.plan import Plan
 from monolith_torch.ps.roster import Bulletin
 from monolith_torch.ps.transport import PeerLostError
@@ -34,17 +36,18 @@ from monolith_torch.table.store import Push, TableIds, Update
 logger = logging.getLogger("monolith_torch.ps")
 
 _TICK_SECONDS = 0.2
-_SECONDS_TO_END = 30  # for a worker, once the others have finished
+_SECONDS_TO_END = 30  # for a worker or a rank, once the others have finished
 
 
 class Supervisor:
     def __init__(self, plan: Plan, lifeline: int) -> None:
         self._plan, self._lifeline = plan, lifeline
         self._record = plan.record()
-        self._bulletin = Bulletin(self._record, "supervisors")
+        self._bulletin = Bulletin(self._record, SUPERVISORS)
         self._children: dict[int, Child] = {}
         self._restarts: list[float] = []
         self._is_asked_to_stop = self._is_stopping = False
+        self._ranks_done = 0
 
     def run(self) -> Any:
         on_stop_signal(lambda: setattr(self, "_is_asked_to_stop", True))
@@ -54,12 +57,29 @@ class Supervisor:
             self._watch()
             self._bulletin.post("done")
             outcomes = [child.outcome for child in self._workers if child.has_finished]
-            return dict(outcome.value for outcome in outcomes if outcome).get(0)
         except BaseException as error:
             self._bulletin.post(f"failed {str(error) or 'it was interrupted'}")
             raise
         finally:
             self._kill_all()
+        if self._plan.agent:
+            self._end_rank()
+        return dict(outcome.value for outcome in outcomes if outcome).get(0)
+
+    def _end_rank(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_END
+        # The store may go with rank 0, and the others have yet to read of the end there.
+        while 0 in self._plan.roles and self._ranks_done < self._plan.size and time.monotonic() < deadline:
+            time.sleep(_TICK_SECONDS / 4)
+            self._news()
+        if self._is_stopping and not self._is_asked_to_stop:
+            # After a status of 0, torchrun would end the job as done, and not wait for another host.
+            raise PeerLostError("another rank was told to stop, so the run has ended with a snapshot")
+
+    def _news(self) -> list[str]:
+        news = list(self._bulletin.news().values())
+        self._ranks_done += news.count("done")
+        return news
 
     @property
     def _workers(self) -> list[Child]:
@@ -71,17 +91,16 @@ class Supervisor:
             wait([self._lifeline, *living], _TICK_SECONDS)
             if wait([self._lifeline], 0):
                 raise PeerLostError("its launcher has gone")
-            if self._workers and all(child.has_finished for child in self._workers):
-                return
-            news = self._bulletin.news().values()
-            if "done" in news:
+            has_finished = self._workers and all(child.has_finished for child in self._workers)
+            news = self._news()
+            self._pass_on_stop(is_news="stop" in news)
+            if has_finished or "done" in news:
                 for child in self._workers:
                     child.process.join(_SECONDS_TO_END)
                 return
             for notice in news:
                 if notice.startswith("failed "):
                     raise PeerLostError(f"another rank has failed: {notice.removeprefix('failed ')}")
-            self._pass_on_stop(is_news="stop" in news)
             for child in self._children.values():
                 child.kill_if_stopped()
             if (attempt := self._latest_attempt(news)) > self._plan.attempt:
@@ -160,6 +179,8 @@ def _supervise(folder: Path, lifeline: int) -> Any:
     try:
         return Supervisor(plan, lifeline).run()
     except dist.DistError as error:
+        if plan.agent:
+            raise torchrun.store_lost(error) from None
         raise PeerLostError(f"the store where the cluster meets does not answer: {error}") from None
 
 

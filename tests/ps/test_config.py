@@ -3,6 +3,7 @@ import pytest
 from monolith_torch.errors import InputError
 from monolith_torch.ps.config import ClusterConfig
 from monolith_torch.ps.plan import Plan
+from tests.cli.commands import run
 
 
 @pytest.mark.parametrize(
@@ -36,3 +37,12 @@ def test_a_local_cluster_has_a_token_of_its_own(tmp_path):
 def test_torchrun_must_be_the_launcher(tmp_path):
     with pytest.raises(InputError, match="must be started by torchrun"):
         Plan.make(ClusterConfig(launcher="torchrun", servers=1), tmp_path, print)
+
+
+@pytest.mark.parametrize("start", ["resume=false", "resume=model", "overwrite=true"])
+def test_a_job_that_torchrun_restarts_afresh_must_resume(tmp_path, monkeypatch, capsys, start):
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "False")
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    with pytest.raises(SystemExit):
+        run("train", "data=synthetic", "cluster=torchrun", f"run_dir={tmp_path}", start)
+    assert "needs resume=true" in capsys.readouterr().err

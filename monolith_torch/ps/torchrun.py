@@ -1,0 +1,54 @@
+"""What torchrun tells each of its processes, and the store in which they meet."""
+
+import functools
+import os
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from monolith_torch.errors import InputError
+from monolith_torch.ps.transport import PeerLostError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+
+def variable(name: str) -> str:
+    if name not in os.environ:
+        raise InputError("cluster=torchrun must be started by torchrun")
+    return os.environ[name]
+
+
+def store_address() -> tuple[str, int]:
+    return variable("MASTER_ADDR"), int(variable("MASTER_PORT"))
+
+
+def shares_its_store() -> bool:
+    """A torchrun that does cannot take in another host: it tells only the first ones where the store is."""
+    return variable("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def restarts_afresh() -> bool:
+    """Whether it may start this job again with a new store, and so with no sign that the run has begun."""
+    return not shares_its_store() and int(variable("TORCHELASTIC_MAX_RESTARTS")) > 0
+
+
+@functools.cache  # it stays open for all jobs of a multirun
+def open_store(timeout: float) -> "Store":
+    """In place of torchrun's: rank 0 holds it, and the others wait until it does."""
+    import torch.distributed as dist
+
+    (host, port), is_first = store_address(), variable("RANK") == "0"
+    try:
+        return dist.TCPStore(
+            host, port, is_master=is_first, timeout=timedelta(seconds=timeout), wait_for_workers=False
+        )
+    except dist.DistError as error:
+        raise store_lost(error) from None
+
+
+def store_lost(error: Exception) -> PeerLostError:
+    host, port = store_address()
+    return PeerLostError(
+        f"rank 0's store at {host}:{port} does not answer, so its host is lost or its job has ended "
+        f"({str(error).splitlines()[0]}). The run's snapshots stand, and resume=true goes on from the last"
+    )
