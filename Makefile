@@ -3,11 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # One thread for each test process: they already fill the cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist worksteal --numprocesses auto --maxprocesses 4
+PARALLEL := --dist worksteal --numprocesses auto --maxprocesses 4
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
+# Environments of their own, for the ends of the supported ranges. pip cannot resolve to the lowest versions.
+VERSIONS ?= .venv/versions
+UV := $(VERSIONS)/uv/bin/uv --quiet
+quick_tests_in = OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(abspath $1)/kernels $1/bin/python -m pytest $(PARALLEL) \
+	-m "not slow and not gpu"
 # The tests start hundreds of processes, and none should compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-gpu lint bench live services services-stop
+.PHONY: help demo test test-slow test-gpu test-oldest test-newest lint bench live services services-stop
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -26,6 +32,13 @@ test-slow: .venv/java ## HDFS, Spark, Flink, the long fault runs, and the kernel
 
 test-gpu: .venv/dev ## The tests that need a CUDA GPU. Where there is none, they are skipped
 	$(BIN)/python -m pytest -m gpu
+
+test-oldest: $(VERSIONS)/oldest/ready ## The quick tests on the lowest versions that pyproject.toml allows
+	$(call quick_tests_in,$(VERSIONS)/oldest)
+
+test-newest: $(VERSIONS)/newest/ready ## The same on the newest versions, without TorchRec, which lags behind torch
+	$(call quick_tests_in,$(VERSIONS)/newest) --ignore tests/nn/test_torchrec.py \
+		-k "not torchrec and not migrating and not the_pinned_ones"
 
 lint: .venv/dev ## ruff, mypy and the import layers
 	$(BIN)/ruff check
@@ -52,10 +65,27 @@ services-stop: .venv/dev ## Stop them
 
 .venv/dev: .venv/core
 	$(PIP) --editable '.[dev]'
-	$(BIN)/python scripts/install_torchrec.py
+	$(BIN)/python scripts/install_torchrec.py --constraint constraints.txt
 	touch $@
 
 .venv/java: .venv/dev
 	$(PIP) --editable '.[spark]'
 	$(BIN)/python -m scripts.services.install
+	touch $@
+
+$(VERSIONS)/uv/bin/uv:
+	$(PYTHON) -m venv $(VERSIONS)/uv
+	$(VERSIONS)/uv/bin/python -m pip install --quiet uv
+
+$(VERSIONS)/oldest/ready: pyproject.toml $(VERSIONS)/uv/bin/uv
+	$(PYTHON) -m venv --clear $(@D)
+	$(UV) pip compile --python $(@D) pyproject.toml $(addprefix --extra ,registry delta hdfs s3 serve) \
+		--resolution lowest-direct --no-deps --output-file $(@D)/floors.txt
+	$(UV) pip install --python $(@D) --constraint $(@D)/floors.txt --editable '.[dev]'
+	$(@D)/bin/python scripts/install_torchrec.py --constraint $(@D)/floors.txt
+	touch $@
+
+$(VERSIONS)/newest/ready: pyproject.toml $(VERSIONS)/uv/bin/uv
+	$(PYTHON) -m venv --clear $(@D)
+	$(UV) pip install --python $(@D) --editable '.[dev]'
 	touch $@
