@@ -76,7 +76,7 @@ class World:
         keys = (distinct[:, None] * count + np.arange(count)).ravel()
         halves = (scramble(keys, int(digest(self.seed, aspect), 16)).view(np.uint32) + 0.5) / 2**32
         normals = np.sqrt(-2 * np.log(halves[::2])) * np.cos(2 * np.pi * halves[1::2])
-        return normals.reshape(-1, count)[places]
+        return normals.reshape(-1, count)[places.reshape(np.shape(ids))]  # flat before NumPy 2
 
 
 def _long_tail(random: np.random.Generator, counts: np.ndarray) -> np.ndarray:
