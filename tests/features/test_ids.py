@@ -81,7 +81,8 @@ def test_large_ids_survive_missing_and_mixed_neighbours():
 
 @pytest.mark.parametrize("value", [uuid.UUID(int=5), datetime.date(2024, 1, 31), True])
 def test_other_types_are_their_text(value):
-    assert ids({"x": [value]}) == ids({"x": pa.array([value])}) == [[id_of(str(value).lower())]]
+    column = pa.array([value.bytes], pa.uuid()) if isinstance(value, uuid.UUID) else pa.array([value])
+    assert ids({"x": [value]}) == ids({"x": column}) == [[id_of(str(value).lower())]]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,9 @@ def rows_after_training(kind, **options):
 )
 def test_each_row_follows_torchs_optimizer_over_the_steps_that_use_it(name, options):
     weights = [row.clone().requires_grad_() for row in mt.DynamicEmbedding(DIM).init_rows(RAW)]
-    optimizer = getattr(torch.optim, name)(weights, **options)
+    theirs = dict(options)
+    kind = "AdamW" if theirs.pop("decoupled_weight_decay", False) else name
+    optimizer = getattr(torch.optim, kind)(weights, **theirs)
     for rows, gradient in map(gradients, range(8)):
         step(optimizer, (torch.stack([weights[row] for row in rows]) * gradient).sum())
     assert_close(rows_after_training(getattr(mt.optim, name), **options), torch.stack(weights))
@@ -80,7 +82,8 @@ def test_arguments_and_defaults_are_torchs(name):
         inspect.signature(getattr(package, name)).parameters for package in (mt.optim, torch.optim)
     )
     shared = [(key, value.default) for key, value in theirs.items() if key in ours]
-    assert [(key, value.default) for key, value in ours.items()] == shared
+    assert [(key, value.default) for key, value in ours.items() if key in theirs] == shared
+    assert ours.keys() - theirs.keys() <= {"decoupled_weight_decay"}  # which torch 2.6 lacks
     assert theirs.keys() - ours.keys() <= {"foreach", "fused", "differentiable", "capturable"}
 
 
