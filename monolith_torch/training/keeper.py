@@ -110,6 +110,9 @@ class Keeper:
                     self._remove_log()
             if always or gathered["ledger"] != self._saved_ledger:
                 self._begin(writer, gathered, then)
+            elif wait:
+                # The run that took the last snapshot may have died before it could tell.
+                then(gathered["ledger"]["offsets"])
             if wait and not _succeeds(writer.finish):
                 # The cause may have passed, as when a server was being replaced.
                 self._begin(writer, gathered, then)

@@ -55,6 +55,14 @@ def test_a_slow_topic_is_trained_on_and_saved_as_it_comes(new_topic, tmp_path):
     assert training.result().stopped
 
 
+def test_a_run_that_resumes_with_nothing_to_read_still_shows_its_offsets(new_topic, tmp_path):
+    send(url := new_topic(), examples(range(3)))
+    for group in "first", "second":
+        trainer = mt.Trainer(mt.models.LogisticRegression(FEATURES), run_dir=tmp_path, resume=True)
+        trainer.fit_online(KafkaSource(url, trainer.features, group=group), drain=True)
+        assert committed(url, group) == 3
+
+
 def test_passes_go_on_from_each_other_and_rows_expire_in_the_streams_time(new_topic):
     url = new_topic()
     model = mt.models.LogisticRegression(FEATURES, table={"expire_after": 50_000})

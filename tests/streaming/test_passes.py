@@ -159,7 +159,7 @@ def test_wrong_history_and_lost_records_are_errors(url, new_topic, train, tmp_pa
         ({"schedule.duration": "soon"}, "duration='soon' is not a length of time"),
         ({"schedule.slices": 5}, "schedule.slices is not a setting of schedule=online"),
         ({"data.ids": None}, "name the features"),
-        ({"data.labels": "[clicked]"}, "none of its first records fits the features: column 'clicked'"),
+        ({"data.labels": "[clicked]"}, "so nothing was committed. Of the first, column 'clicked'"),
         ({"data.ids": "[{kind: quantile_buckets, name: timestamp}]"}, "takes its quantiles from history"),
         ({"data.negative_rate": 0.1}, "give negative_rate to join"),
     ],
