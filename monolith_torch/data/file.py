@@ -3,6 +3,7 @@
 import functools
 import lzma
 import posixpath
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ FORMATS = {
     **dict.fromkeys([".parquet", ".parq", ".pq"], "parquet"),
 }
 PARQUET_MAGIC = b"PAR1"
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"')
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
 _UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
@@ -64,8 +66,8 @@ class File:
     def format(self) -> str:
         if known := FORMATS.get(split_suffix(self.path)[0]):
             return known
-        head = self.head(len(PARQUET_MAGIC))
-        return "parquet" if head == PARQUET_MAGIC else "json" if head.startswith(b'{"') else "text"
+        head = self.head(64)
+        return "parquet" if head.startswith(PARQUET_MAGIC) else "json" if _JSON_START.match(head) else "text"
 
     def head(self, size: int = 4096) -> bytes:
         with self.open() if self.compression or self.member else self.open_unbuffered() as stream:

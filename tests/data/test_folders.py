@@ -50,7 +50,8 @@ def test_files_without_a_suffix_are_all_read(tmp_path):
     (tmp_path / "part-a").write_text("user,y\n17,1\n")
     (tmp_path / "log.csv.1").write_text("user,y\n18,1\n")
     pq.write_table(rows(19), tmp_path / "part.c000")
-    assert users_in(tmp_path) == list(range(20))
+    (tmp_path / "export").write_text(json.dumps([{"user": 20, "y": 1}], indent=2))
+    assert users_in(tmp_path) == list(range(21))
 
 
 def test_a_remote_folder_of_athenas_is_all_read(tmp_path, remote):
