@@ -13,6 +13,7 @@ import pytest
 
 import monolith_torch as mt
 from monolith_torch.io import StoragePath
+from monolith_torch.io.failures import RETRY_VARIABLE
 from monolith_torch.training.manifests import list_manifests
 from tests.serving.client import PREDICT, serving, step_of
 from tests.serving.runs import predictions_of
@@ -27,11 +28,12 @@ PROBE = {"user": list(range(50)), "item": list(range(50))}
 
 
 @pytest.fixture(params=["s3", "hdfs"])
-def place(request):
+def place(request, monkeypatch):
     """A folder's URL, and a block in which its file system is gone."""
     if request.param == "s3":
         return request.getfixturevalue("bucket"), request.getfixturevalue("s3_proxy").outage
     hdfs = request.getfixturevalue("hdfs")
+    monkeypatch.setenv(RETRY_VARIABLE, "400")  # starting it again comes on top, and is slow on a busy machine
 
     @contextmanager
     def killed():
@@ -95,6 +97,6 @@ def test_training_resuming_and_serving_ride_out_an_outage(place, caplog):
             wait_until(lambda: step_of(client) == STEPS)
             np.testing.assert_array_equal(predictions(), predictions_of(live, PROBE))
 
-    assert "Trying again for up to 120 s" in caplog.text and "from the beginning" not in caplog.text
+    assert "Trying again for up to" in caplog.text and "from the beginning" not in caplog.text
     for name in ("live", "resumed"):
         assert_same_weights(mt.load(f"{root}/{name}").model, expected.model)

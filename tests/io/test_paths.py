@@ -72,11 +72,12 @@ def test_criteos_plain_files_are_read_in_place(remote, monkeypatch):
         ("s3://bucket/a", "s3fs", "s3:// needs the 's3' extra"),
         ("s3a://bucket/a", "s3fs", "s3a:// needs the 's3' extra"),
         ("gs://bucket/a", "gcsfs", "gs:// needs a package .* gcsfs"),
-        ("hdfs://127.0.0.1:1/a", "monolith_torch.io.hadoop", "hdfs:// needs the 'hdfs' extra"),
+        ("hdfs://127.0.0.1:1/a", "hdfs_native.fsspec", "hdfs:// needs the 'hdfs' extra"),
     ],
 )
 def test_a_missing_client_is_named(monkeypatch, url, module, advice):
     monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, "monolith_torch.io.hadoop", False)
     for scheme in ("s3", "gs"):
         monkeypatch.delitem(sys.modules[fsspec.get_filesystem_class.__module__]._registry, scheme, False)
     with pytest.raises(MissingExtraError, match=advice):
