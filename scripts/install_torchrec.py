@@ -29,7 +29,8 @@ def main() -> None:
         )
     invalidate_caches()
     others = [each for each in metadata.requires("torchrec") or () if not each.startswith("fbgemm")]
-    install(f"torch=={version}", fbgemm, *others)
+    # pip would print as an error that `fbgemm-gpu` is missing.
+    install("--no-warn-conflicts", f"torch=={version}", fbgemm, *others)
 
 
 if __name__ == "__main__":
