@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from io import BytesIO
 from typing import Any
+from uuid import UUID
 
 from monolith_torch.data.kafka_client import REGISTRY_PREFIX
 from monolith_torch.data.kafka_records import Unreadable, to_json
@@ -14,7 +15,7 @@ from monolith_torch.extras import needs_extra
 with needs_extra("registry"):
     import fastavro
     import orjson
-    from confluent_kafka.schema_registry import Schema, SchemaRegistryClient, dual_schema_id_deserializer
+    from confluent_kafka.schema_registry import SchemaRegistryClient, dual_schema_id_deserializer
     from confluent_kafka.schema_registry.common.serde import SchemaId
     from confluent_kafka.schema_registry.error import SchemaRegistryError
     from confluent_kafka.serialization import MessageField, SerializationContext, SerializationError
@@ -46,11 +47,11 @@ class Registry:
             payload = dual_schema_id_deserializer(message.value, context, schema_id)
         except (SerializationError, ValueError, struct.error):
             return Unreadable.of(message.value, "its schema's id is cut short")
-        key = schema_id.guid or schema_id.id
+        key: Any = schema_id.guid or schema_id.id
         if key not in self._readers:
             if len(self._readers) >= _MOST_SCHEMAS:
                 self._readers.clear()
-            self._readers[key] = self._fetch(schema_id)
+            self._readers[key] = self._fetch(key)
         if isinstance(read := self._readers[key], str):
             return Unreadable.of(message.value, read)
         try:
@@ -58,12 +59,14 @@ class Registry:
         except (ArithmeticError, EOFError, LookupError, MemoryError, TypeError, ValueError) as error:
             return Unreadable.of(message.value, f"it does not fit its schema, {key} ({error})")
 
-    def _fetch(self, schema_id: SchemaId) -> _Reader | str:
+    def _fetch(self, name: int | UUID) -> _Reader | str:
         """How to read a schema's records, or why they cannot be."""
-        client, name = self._client, schema_id.guid or schema_id.id
+        client = self._client
         try:
-            schema = client.get_schema_by_guid(str(name)) if schema_id.guid else client.get_schema(name)
-            references = self._references(schema)
+            schema = (
+                client.get_schema(name) if isinstance(name, int) else client.get_schema_by_guid(str(name))
+            )
+            texts = self._texts(schema)
         except SchemaRegistryError as error:
             if error.http_status_code == 404:
                 return f"its schema, {name}, is not in the registry at kafka.{REGISTRY_PREFIX}url"
@@ -82,21 +85,21 @@ class Registry:
         if schema.schema_type not in (None, "AVRO"):
             raise InputError(f"schema {name} is of type {schema.schema_type}: only Avro and JSON can be read")
         named: dict[str, Any] = {}
-        for text in dict.fromkeys([*references, schema.schema_str]):
+        for text in dict.fromkeys(texts):
             parsed = fastavro.parse_schema(orjson.loads(text), named)
         return partial(_read_avro, parsed)
 
-    def _references(self, schema: Schema) -> list[str]:
-        """The schemas that `schema` refers to, each after those that it refers to itself."""
+    def _texts(self, schema: Any) -> list[str]:
+        """`schema` and those that it refers to, each after its own references."""
         texts: list[str] = []
         for reference in schema.references or ():
-            found = self._client.get_version(reference.subject, reference.version, deleted=True).schema
-            texts += [*self._references(found), found.schema_str]
-        return texts
+            found = self._client.get_version(reference.subject, reference.version, deleted=True)
+            texts += self._texts(found.schema)
+        return [*texts, schema.schema_str]
 
 
 def _read_avro(schema: Any, payload: BytesIO) -> bytes:
-    record = fastavro.schemaless_reader(payload, schema)
+    record: Any = fastavro.schemaless_reader(payload, schema)
     if payload.read(1):
         # Avro has no checksum, so this is the one sign of a schema from another registry.
         raise ValueError("bytes are left over")

@@ -7,12 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from monolith_torch.errors import CorruptFileError, InputError, MissingExtraError
+from monolith_torch.errors import (
+    CorruptFileError,
+    InputError,
+    MissingExtraError,
+    StorageError,
+    TransientError,
+)
 from monolith_torch.table import buffers, codec
 
 MOST_BYTES = 2**31 - 2**20  # what gRPC can carry
 
-_PASSED_ON = (CorruptFileError, InputError, MissingExtraError, MemoryError, OSError)
+_PASSED_ON = (
+    CorruptFileError,
+    InputError,
+    MissingExtraError,
+    MemoryError,
+    StorageError,
+    TransientError,
+    OSError,
+)
 
 
 @codec.record

@@ -70,9 +70,9 @@ class Transactor:
         producer.commit_transaction()
 
 
-def _within(seconds: float, call: Callable[[], None]) -> None:
+def _within(seconds: float, call: Callable[[], object]) -> None:
     """The client waits for a transaction without end. A late call is left behind, and its producer closed."""
-    result: Future[None] = Future()
+    result: Future[object] = Future()
 
     def run() -> None:
         try:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from monolith_torch.errors import CorruptFileError, InputError
+from monolith_torch.errors import CorruptFileError, InputError, StorageError, TransientError
 from monolith_torch.ps import calls, messages
 from monolith_torch.ps.calls import Responder
 from monolith_torch.ps.messages import Failure, Pending, Request, pack, unpack
@@ -76,6 +76,8 @@ def test_all_servers_are_called_at_once():
         (CorruptFileError("a cause"), CorruptFileError),
         (InputError("a cause"), InputError),
         (OSError(errno.ENOSPC, "a cause"), OSError),
+        (StorageError(errno.EDQUOT, "a cause"), StorageError),
+        (TransientError("a cause"), TransientError),
         (KeyError("a cause"), RuntimeError),
     ],
 )
