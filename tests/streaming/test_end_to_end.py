@@ -54,9 +54,9 @@ def test_every_rating_is_trained_on_once_with_its_label(real_data, start_kafka, 
     settings["kafka.group_instance_id"] = "joiner"
     with running("join", settings) as joiner:
         reach(joiner, lambda: end_offset(topic), 0.2)
-    with running("join", settings) as joiner:
-        reach(joiner, lambda: end_offset(topic), 0.45)
         kill_the_broker()
+        reach(joiner, lambda: end_offset(topic), 0.45)
+    with running("join", settings) as joiner:
         reach(joiner, lambda: end_offset(topic), 0.7)
     joined = run("join", settings | {"drain": True})
     assert end_offset(dead_letters) == 0
@@ -79,9 +79,13 @@ def test_every_rating_is_trained_on_once_with_its_label(real_data, start_kafka, 
     }
     with running("train", settings) as trainer:
         reach(trainer, lambda: saved_examples(run_dir), 0.3)
+    # On few ratings the first can outrun its kill. Nothing then tells that the second has found the broker.
+    is_behind = saved_examples(run_dir) < 0.77 * len(ratings)
+    assert is_behind or count < 500_000
     with running("train", settings) as trainer:
         reach(trainer, lambda: saved_examples(run_dir), 0.77)
-        kill_the_broker()
+        if is_behind:
+            kill_the_broker()
         reach(trainer, lambda: saved_examples(run_dir), 0.87)
     print(played, joined, run("train", settings | {"schedule.drain": True}))
     check_trained_once(run_dir, ratings, liked)
