@@ -16,14 +16,6 @@ ROW = {"user": 7, "item": 50, "tags": [1, 2], "price": 3.0}
 
 
 @pytest.fixture(scope="module")
-def run_dir(tmp_path_factory):
-    """A finished batch run, which has no deltas."""
-    folder = tmp_path_factory.mktemp("run")
-    new_trainer(folder, sync_every=None).fit(clicks(0))
-    return folder
-
-
-@pytest.fixture(scope="module")
 def client(run_dir):
     with serving(run_dir, max_body_mb=0.5, max_batch=300) as client:
         yield client

@@ -10,7 +10,7 @@ import pytest
 import monolith_torch as mt
 from monolith_torch.serving import tensor_json
 from tests.serving.client import metrics_of, serving
-from tests.serving.runs import FEATURES, clicks, new_model, new_trainer
+from tests.serving.runs import FEATURES, new_model, new_trainer
 
 MODEL = "/v1/models/007"
 ROW = {"user": 7, "item": 50, "tags": [1, 2], "price": 3.0}
@@ -33,13 +33,6 @@ def post(client, body, path=MODEL):
 def scores_of(response):
     assert response.status_code == 200, response.text
     return np.float32(next(iter(response.json().values()))).tolist()
-
-
-@pytest.fixture(scope="module")
-def run_dir(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    new_trainer(folder, sync_every=None).fit(clicks(0))
-    return folder
 
 
 @pytest.fixture(scope="module")
