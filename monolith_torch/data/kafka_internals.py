@@ -1,8 +1,9 @@
 """All that we need of kafka-python beyond its public API. pyproject.toml bounds its version for this."""
 
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from monolith_torch.extras import needs_extra
@@ -55,6 +56,12 @@ class Network:
                 connection.close_future.add_errback(lambda error: setattr(network, "last_failure", error))
                 return connection
 
+            async def _build_transport(self, node: Any, timeout_at: float | None = None) -> Any:
+                transport = await super()._build_transport(node, timeout_at)
+                if self.cluster.is_bootstrap(node.node_id):
+                    transport._sock_recv = partial(_data_before_end, transport._sock_recv)
+                return transport
+
         net = NetworkSelector(**settings)
         self._client = _NetClient(net, Manager(net, **{**settings, **self._secrets}))
         self._client.cluster.config["allow_auto_create_topics"] = False
@@ -64,6 +71,12 @@ class Network:
         """A client that fails to start leaves its thread running."""
         if self._client:
             self._client.close()
+
+
+def _data_before_end(receive: Callable[[], tuple[bytes, Any]]) -> tuple[bytes, Any]:
+    """A broker hangs up right after it refuses a login. Read together, the library drops the refusal."""
+    data, error = receive()
+    return data, None if data else error
 
 
 def refusal(error: BaseException) -> str | None:

@@ -2,9 +2,11 @@
 
 import itertools
 import threading
+import time
 
 import pytest
 from kafka import KafkaProducer
+from kafka.net.transport import KafkaSSLTransport
 
 from monolith_torch.data.kafka_client import connect_consumer, connect_producer
 from monolith_torch.data.kafka_internals import close_producer
@@ -127,7 +129,18 @@ def test_every_job_runs_over_sasl_and_tls(secure, tmp_path):
     ],
 )
 def test_connection_manager_tells_why_a_connection_was_refused(secure, tmp_path, wrong, kind, message):
-    options = login(secure) | wrong | {"bootstrap_timeout_ms": 5000}
+    # A wrong protocol shows only when the time is up. A refusal ends the wait, however busy the broker is.
+    is_refusal = message.startswith(("refused", "TLS"))
+    options = login(secure) | wrong | {"bootstrap_timeout_ms": 60_000 if is_refusal else 5000}
     with pytest.raises(kind, match=message) as error:
         dump(input=f"kafka://{secure.secure_address}/examples", output=tmp_path, kafka=options)
     assert "hunter" not in str(error.value)
+
+
+@pytest.mark.slow
+def test_sock_recv_keeps_a_refusal_that_comes_with_the_connections_end(secure, monkeypatch):
+    receive = KafkaSSLTransport._sock_recv
+    monkeypatch.setattr(KafkaSSLTransport, "_sock_recv", lambda self: time.sleep(0.3) or receive(self))
+    options = login(secure) | {"sasl_plain_password": "hunter3", "bootstrap_timeout_ms": 60_000}
+    with pytest.raises(InputError, match="Invalid username or password"):
+        connect_consumer(Topic.parse(f"kafka://{secure.secure_address}/examples"), options)
