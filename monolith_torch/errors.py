@@ -19,3 +19,7 @@ class StorageError(OSError):
 
 class MissingExtraError(ImportError):
     """An optional dependency is not installed. The message names the extra that brings it."""
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

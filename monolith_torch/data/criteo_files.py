@@ -11,11 +11,11 @@ import pyarrow.csv as csv
 
 from monolith_torch.data.blocks import Block, select
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.file import File, first_line
+from monolith_torch.data.file import File
 from monolith_torch.data.listing import list_files
 from monolith_torch.data.loading import Loader
 from monolith_torch.data.pages import Dialect, Page
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, first_line
 from monolith_torch.features import Features, Number
 from monolith_torch.io import Location
 

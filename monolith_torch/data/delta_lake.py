@@ -7,8 +7,7 @@ from pathlib import Path
 
 from pyarrow.fs import LocalFileSystem
 
-from monolith_torch.data.file import first_line
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, first_line
 from monolith_torch.extras import needs_extra
 from monolith_torch.io import StoragePath
 

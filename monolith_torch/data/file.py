@@ -14,7 +14,7 @@ from typing import IO, Any
 import fsspec
 import pyarrow as pa
 
-from monolith_torch.errors import InputError, StorageError, TransientError
+from monolith_torch.errors import InputError, StorageError, TransientError, first_line
 from monolith_torch.io import Reader, StoragePath, is_hidden
 
 FORMATS = {
@@ -36,10 +36,6 @@ def split_suffix(path: str) -> tuple[str, str | None]:
     """
     stem, suffix = posixpath.splitext(path.lower())
     return (posixpath.splitext(stem)[1], _COMPRESSIONS[suffix]) if suffix in _COMPRESSIONS else (suffix, None)
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 @dataclass(frozen=True)

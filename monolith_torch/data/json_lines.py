@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from monolith_torch.data import duck
 from monolith_torch.data.blocks import naming
-from monolith_torch.data.file import File, first_line
+from monolith_torch.data.file import File
 from monolith_torch.data.pages import Dialect, Page, Wanted
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, first_line
 from monolith_torch.features.cells import match_columns, no_such_column, show
 from monolith_torch.features.tabulation import to_column
 

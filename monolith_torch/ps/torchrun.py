@@ -5,7 +5,7 @@ import os
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, first_line
 from monolith_torch.ps.transport import PeerLostError
 
 if TYPE_CHECKING:
@@ -50,5 +50,5 @@ def store_lost(error: Exception) -> PeerLostError:
     host, port = store_address()
     return PeerLostError(
         f"rank 0's store at {host}:{port} does not answer, so its host is lost or its job has ended "
-        f"({str(error).splitlines()[0]}). The run's snapshots stand, and resume=true goes on from the last"
+        f"({first_line(error)}). The run's snapshots stand, and resume=true goes on from the last"
     )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, first_line
 from monolith_torch.nn.model_tables import rows_in
 from monolith_torch.nn.row_parameter import RowParameter
 
@@ -14,7 +14,7 @@ def usable(device: str | torch.device) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
-        raise InputError(f"device={device} cannot be used: {str(error).splitlines()[0]}") from None
+        raise InputError(f"device={device} cannot be used: {first_line(error)}") from None
 
 
 def take_gpu(device: str, local_rank: int) -> None:

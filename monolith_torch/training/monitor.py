@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -33,11 +33,10 @@ class Monitor:
     def open(
         cls, title: str, total: int | None, labels: Sequence[str], folder: RunFolder | None, progress: bool
     ) -> Iterator["Monitor"]:
-        with ExitStack() as stack:
-            board = None if folder is None else EventLog(folder)
-            hidden = None if progress else True
-            bar = tqdm(desc=title, total=total, unit=" examples", unit_scale=True, disable=hidden)
-            yield cls(stack.enter_context(bar), board, labels, title)
+        board = None if folder is None else EventLog(folder)
+        hidden = None if progress else True
+        with tqdm(desc=title, total=total, unit=" examples", unit_scale=True, disable=hidden) as bar:
+            yield cls(bar, board, labels, title)
 
     def skip(self, examples: int) -> None:
         self._bar.update(examples)

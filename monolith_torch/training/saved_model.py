@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from monolith_torch import models
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, first_line
 from monolith_torch.features import Features
 from monolith_torch.nn.model_tables import without_rows
 from monolith_torch.training import tensor_file
@@ -79,7 +79,7 @@ class Recipe:
                 {"_target_": self.target, **(self.arguments or {})}, _partial_=True, _convert_="all"
             )
         except InstantiationException as error:
-            cause = str(error.__cause__ or error).splitlines()[0]
+            cause = first_line(error.__cause__ or error)
             raise InputError(f"the model {self.target} cannot be imported: {cause}") from error
         model = factory(self.features)
         if not isinstance(model, nn.Module):

@@ -33,7 +33,6 @@ from scripts.services.kafka import Kafka, create_topics
 PRODUCER = {"linger_ms": 10, "batch_size": 256 * 1024, "metrics_enabled": False}
 CONSUMER = {"max_poll_records": 5000, "fetch_max_wait_ms": 50, "metrics_enabled": False}
 CONSUMER |= {
-    "receive_message_max_bytes": 1_000_000_000,
     "auto_offset_reset": "earliest",
     "isolation_level": "read_committed",
     "enable_auto_commit": False,
