@@ -46,6 +46,8 @@ EVENT_TIME = (
 # Unreadable records have no request_id, so they meet under this key.
 NO_ID = ""
 MOST_UNREADABLE = 100
+FRAMED = "it starts with a zero byte, as Schema Registry's do; this job reads plain JSON"
+SKIP_ADVICE = "To pass over them, add --skip-unreadable."
 CHECKPOINTS, RESTORE_FROM = "execution.checkpointing.dir", "execution.state-recovery.path"
 # By default Flink tries again for ever, and a job that cannot go on looks alive.
 RESTARTS = {
@@ -75,8 +77,8 @@ def read_event(data: bytes, is_action: bool) -> Row:
 
     if len(data) > 1_000_000:
         return malformed("it is longer than 1,000,000 bytes")
-    if len(data) > 5 and data[0] == 0:
-        return malformed("it starts with a zero byte, as Schema Registry's do; this job reads plain JSON")
+    if len(data) > 5 and data[0] == 0 and 0 < int.from_bytes(data[1:5], "big") < 1 << 24:
+        return malformed(FRAMED)
     try:
         line = data.decode("utf-8-sig")
         record = json.loads(line, parse_constant=refuse)
@@ -209,6 +211,9 @@ class WindowJoin(KeyedCoProcessFunction):
         else:
             waiting[source] = None
             for detail, escaped in records:
+                # Even among good records: when one producer changes over, all that it sends would be lost.
+                if detail == FRAMED and not self.skip_unreadable:
+                    raise ValueError(f"Of a record of the {source}, {FRAMED}. {SKIP_ADVICE}")
                 yield dead_letter("malformed", detail, source, json.loads(escaped))
         store(self.unreadable, waiting)
 
@@ -235,7 +240,7 @@ def stop_if_unreadable(waiting: dict[str, Any], count: int) -> None:
             fault, escaped = records[0]
             raise ValueError(
                 f"None of the first {len(records)} records of the {source} can be read. "
-                f"The first is {escaped[:100]}: {fault}. To pass over them, add --skip-unreadable."
+                f"The first is {escaped[:100]}: {fault}. {SKIP_ADVICE}"
             )
 
 
@@ -330,8 +335,8 @@ def newest_checkpoint(folder: str) -> str | None:
     return max(complete(root), default=(0, None))[1] if files.exists(root) else None
 
 
-def has_offsets(url: str, settings: argparse.Namespace) -> bool:
-    """Whether the group has read this topic, which Flink tells the brokers at each checkpoint."""
+def ask_brokers(url: str, settings: argparse.Namespace) -> tuple[str | None, bool]:
+    """The topic's id, and whether the group has read it, which Flink tells the brokers at each checkpoint."""
     jvm = get_gateway().jvm
     servers, topic = split_topic(url)
     properties = jvm.java.util.Properties()
@@ -341,11 +346,27 @@ def has_offsets(url: str, settings: argparse.Namespace) -> bool:
     try:
         with closing(clients.admin.AdminClient.create(properties)) as admin:
             offsets = admin.listConsumerGroupOffsets(settings.group).partitionsToOffsetAndMetadata().get()
+            found = admin.describeTopics(jvm.java.util.Collections.singleton(topic)).allTopicNames().get()
     except Py4JJavaError as error:
         # The machine that submits a job may lack the cluster's route to the brokers, or its certificates.
-        print(f"Could not ask whether this job has run before: {error.java_exception}", flush=True)
-        return False
-    return any(partition.topic() == topic for partition in offsets)
+        print(f"Could not ask whether this job has read {url} before: {error.java_exception}", flush=True)
+        return None, False
+    return found[topic].topicId().toString(), any(partition.topic() == topic for partition in offsets)
+
+
+def keep_topic_id(folder: str, url: str, topic_id: str, is_resumed: bool) -> None:
+    """Flink's state knows a topic by name alone, so its id is kept as the name of an empty folder."""
+    path = get_gateway().jvm.org.apache.flink.core.fs.Path
+    kept, own = (path(f"{folder}/topic-ids/{split_topic(url)[1]}/{name}") for name in ("", topic_id))
+    files = kept.getFileSystem()
+    if is_resumed and files.exists(kept) and not files.exists(own):
+        sys.exit(
+            f"{url} was deleted and made again, so the job's offsets mean nothing in it. Name another "
+            "--group to read both logs from their beginnings."
+        )
+    if not files.exists(own):
+        files.delete(kept, True)
+        files.mkdirs(own)
 
 
 def recovery(configured: TableConfig, topics: list[str], settings: argparse.Namespace) -> dict[str, str]:
@@ -356,19 +377,23 @@ def recovery(configured: TableConfig, topics: list[str], settings: argparse.Name
     base = base if ":/" in base else f"file://{Path(base).absolute()}"
     folder = f"{base.rstrip('/')}/{settings.group}/{'+'.join(names)}"
     chosen = {CHECKPOINTS: folder}
-    if configured.get(RESTORE_FROM, ""):
-        return chosen
-    if newest := newest_checkpoint(folder):
+    named = configured.get(RESTORE_FROM, "")
+    newest = None if named else newest_checkpoint(folder)
+    for url in topics:
+        topic_id, has_offsets = ask_brokers(url, settings)
+        if has_offsets and not (named or newest):
+            sys.exit(
+                f"The group {settings.group} has read {url} before, but {folder} holds no checkpoint. Name a "
+                f"savepoint with --flink {RESTORE_FROM}=URL, or another --group to write every example again."
+            )
+        if topic_id:
+            keep_topic_id(folder, url, topic_id, bool(named or newest))
+    if newest:
         print(f"Going on from {newest}", flush=True)
         chosen[RESTORE_FROM] = newest
         # Flink removes what it has claimed once it has a newer one. A savepoint stays the user's.
         if Path(newest).name.startswith("chk-"):
             chosen["execution.state-recovery.claim-mode"] = "CLAIM"
-    elif has_offsets(topics[0], settings):
-        sys.exit(
-            f"The group {settings.group} has read {topics[0]} before, but {folder} holds no checkpoint. Name "
-            f"a savepoint with --flink {RESTORE_FROM}=URL, or another --group to write every example again."
-        )
     return chosen
 
 

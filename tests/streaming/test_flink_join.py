@@ -16,7 +16,16 @@ from scripts.services.kafka import create_topics
 from scripts.services.service import free_port
 from tests.streaming import cases
 from tests.streaming.cases import action, example, read_lines, request, write_lines
-from tests.streaming.topics import administer, committed, end_offset, read, read_messages, send, split
+from tests.streaming.topics import (
+    administer,
+    committed,
+    end_offset,
+    make_again,
+    read,
+    read_messages,
+    send,
+    split,
+)
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -246,3 +255,26 @@ def test_a_few_unreadable_actions_stop_it_before_any_request_leaves_as_a_negativ
     with flink_job(tmp_path, urls, *over_topics(tmp_path, urls), "--skip-unreadable") as job:
         wait_for(job, lambda: read(urls["output"]) and len(read(urls["dead_letter"])) >= 153)
     assert [letter["reason"] for letter in read(urls["dead_letter"])] == ["malformed"] * 153
+
+
+def test_it_stops_when_one_producer_changes_over_to_a_registry(new_topic, tmp_path):
+    urls = {name: new_topic(name, 2) for name in TOPICS}
+    for partition in 0, 1:
+        send(urls["action_log"], [action("plain", 1), *framed(3)], partition=partition)
+    with flink_job(tmp_path, urls, *over_topics(tmp_path, urls), *NO_RESTARTS) as job:
+        wait_until(lambda: job.poll() is not None or read(urls["dead_letter"]), every=0.5)
+        assert read(urls["dead_letter"]) == []
+        assert "Schema Registry" in failure_of(job, tmp_path)
+
+
+def test_it_does_not_resume_in_a_topic_that_was_made_again(new_topic, tmp_path):
+    urls = {name: new_topic(name, 2) for name in (*LOGS, "output")}
+    send(urls["action_log"], [action("old", 1)], partition=0)
+    with flink_job(tmp_path, urls, *over_topics(tmp_path, urls)) as job:
+        wait_for_checkpoint(job, urls)
+    make_again(urls["action_log"])
+    send(urls["action_log"], [action("new", 2), action("newer", 3)], partition=0)
+    with flink_job(tmp_path, urls, *over_topics(tmp_path, urls)) as job:
+        wait_until(lambda: job.poll() is not None or committed(urls["action_log"], group_of(urls)), every=0.5)
+        assert job.poll() == 1
+        assert "was deleted and made again" in failure_of(job, tmp_path)
