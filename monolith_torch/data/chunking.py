@@ -6,11 +6,17 @@ import pyarrow as pa
 
 from monolith_torch.data.blocks import Window
 from monolith_torch.data.source import Chunk, Position, Share
+from monolith_torch.errors import InputError
 
 # A split is what one worker reads and one entry of a position counts. Splits depend on the data alone.
 # There are at least this many, unless they would be tiny.
 _SPLITS = 64
 _SMALLEST_SPLIT = 32
+
+
+def check_batch_size(batch_size: int) -> None:
+    if batch_size < 1:
+        raise InputError(f"batch_size must be at least 1, not {batch_size}")
 
 
 def unread_splits(

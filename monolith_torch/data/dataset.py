@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from monolith_torch.data.batches import Batches
 from monolith_torch.data.blocks import Blocks, Spool, Window, digest
-from monolith_torch.data.chunking import full_chunks, unread_splits
+from monolith_torch.data.chunking import check_batch_size, full_chunks, unread_splits
 from monolith_torch.data.preparation import checkable, is_unfitted, with_side_tables
 from monolith_torch.data.sampling import check_rate, keep_negatives, scramble
 from monolith_torch.data.sorting import sort
@@ -23,8 +24,6 @@ from monolith_torch.features.values import NEGATIVE_RATE, read_numbers, read_tim
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from monolith_torch.features.batch import Batch
 
 _QUANTILE_SAMPLE = 1_000_000
 _EVERYTHING = Share()
@@ -68,16 +67,13 @@ class Dataset:
         self, batch_size: int, position: Position | None = None, share: Share = _EVERYTHING
     ) -> Iterator[Chunk]:
         """The encoded examples of `share` that lie past `position`. Only the last chunk can be short."""
-        if batch_size < 1:
-            raise InputError(f"batch_size must be at least 1, not {batch_size}")
+        check_batch_size(batch_size)
         splits = unread_splits(self.windows(), len(self), dict(position or {}), share, self.encode)
         return full_chunks(splits, batch_size)
 
-    def batches(self, batch_size: int = 1024) -> Iterator["Batch"]:
-        """The examples as tensors, for a loop of your own."""
-        from monolith_torch.features.batch import Batch
-
-        return (Batch.from_arrow(self.features, chunk.examples) for chunk in self.read(batch_size))
+    def batches(self, batch_size: int = 1024) -> Batches:
+        """The examples as tensors, for a loop of your own. Each loop over them starts from the first."""
+        return Batches(self, batch_size)
 
     def to_frame(self) -> "pd.DataFrame":
         """All rows in memory: the features' columns as they were read, and the labels as 0 and 1."""

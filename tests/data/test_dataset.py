@@ -52,6 +52,13 @@ def test_every_example_comes_once_however_the_workers_change(log, rounds, last_w
     assert sorted(seen) == list(range(ROWS))
 
 
+def test_batches_have_a_length_and_come_again_in_each_epoch(log):
+    batches = log.batches(700)
+    assert [len(next(batches)), len(batches)] == [700, 5]
+    for _ in range(2):
+        assert [row for batch in batches for row in batch.ids["row"].ids.tolist()] == list(range(ROWS))
+
+
 def test_a_small_data_set_is_spread_evenly_over_workers(log):
     sizes = [sum(len(chunk.examples) for chunk in log.read(64, {}, Share(index, 4))) for index in range(4)]
     assert min(sizes) > 0.8 * max(sizes)
@@ -154,6 +161,7 @@ def test_a_data_set_can_be_sent_to_another_process(log):
         ("slices", ROWS + 1, "cannot be cut"),
         ("sample_negatives", 0, "above 0"),
         ("read", 0, "batch_size"),
+        ("batches", 0, "batch_size"),
         ("with_features", Features(ids=["other"], labels=["y"]), "no column 'other'"),
     ],
 )
