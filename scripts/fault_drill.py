@@ -1,6 +1,6 @@
 """Kill a cluster's processes at seeded moments, and compare the result with an undisturbed run.
 
-python -m scripts.fault_drill [--kills 20] [--seed 0] [cluster.transport=flight ...]
+python -m scripts.fault_drill [--kills 20] [--seed 0] [cluster.transport=rpc ...]
 
 The first worker reports each step and each stage of a snapshot, and waits for the drill's answer. So a kill
 lands where it was meant to, however loaded the machine is.

@@ -21,11 +21,12 @@ from monolith_torch.errors import InputError
 
 @dataclass
 class FlightConfig:
-    """Files that secure the way between a server and its shards."""
+    """Files that secure the way to the shards. `insecure` lets one listen beyond loopback without a token."""
 
     token_file: str | None = None
     tls_certificate: str | None = None
     tls_key: str | None = None
+    insecure: bool = False
 
 
 @dataclass
@@ -60,7 +61,7 @@ def _server(config: Config) -> AbstractContextManager[str]:
     host = f"[{config.host}]" if ":" in config.host else config.host
     poll_seconds = to_seconds(config.poll_every, "poll_every")
     flight = config.flight
-    credentials = Credentials.read(flight.token_file, flight.tls_certificate, flight.tls_key)
+    credentials = Credentials.read(flight.token_file, flight.tls_certificate, flight.tls_key, flight.insecure)
     if config.run_dir and config.shard:
         from monolith_torch.serving.shard import shard_server
         from monolith_torch.table.change import Shard

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _CHOICES = {
     "launcher": ("none", "local", "torchrun"),
-    "transport": ("rpc", "flight"),
+    "transport": ("flight", "rpc"),
     "recovery": ("replay", "shard"),
     "role": (None, "server", "worker"),
 }
@@ -29,20 +29,22 @@ class ClusterConfig:
         launcher: Who starts the processes: nobody ("none"), this command ("local") or "torchrun".
         servers: The number of parameter servers. Under torchrun they are the last ranks.
         workers: The number of workers. Under torchrun it is not set: every other rank is one.
-        transport: "rpc" or "flight".
+        transport: "flight", or "rpc", which runs whatever anyone who reaches its ports sends.
         recovery: After a server's death, everything returns to the last snapshot ("replay"), or only that
             server does ("shard").
         max_restarts: The run fails when more processes than this die within an hour.
         timeout: How long a process waits for another.
         role: Under torchrun, makes this process a "server" or a "worker", whatever its rank.
-        address: Under torchrun, where this host listens. By default, where it reaches torchrun from.
+        address: Under torchrun, where this host listens. By default on loopback or, with several hosts,
+            where it reaches torchrun from.
         token_file, tls_certificate, tls_key: Files that secure the Flight transport.
+        insecure: Lets a cluster that reaches beyond this host do without a token.
     """
 
     launcher: str = "none"
     servers: int = 0
     workers: int = 1
-    transport: str = "rpc"
+    transport: str = "flight"
     recovery: str = "replay"
     max_restarts: int = 20
     timeout: str = "30m"
@@ -51,6 +53,7 @@ class ClusterConfig:
     token_file: str | None = None
     tls_certificate: str | None = None
     tls_key: str | None = None
+    insecure: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

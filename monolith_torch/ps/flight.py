@@ -1,8 +1,12 @@
 """The Arrow Flight transport. It carries no pickles, takes a token and TLS, and needs no torch."""
 
 import hmac
+import ipaddress
+import logging
+import socket
+import stat
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +20,8 @@ from monolith_torch.ps.transport import Handler, PeerLostError, Transport
 if TYPE_CHECKING:
     from monolith_torch.ps.roster import Group
 
+logger = logging.getLogger(__name__)
+
 # All servers hold one certificate, made out to this name, and it is the only one that callers trust.
 CERTIFIED_NAME = "monolith-torch"
 _ACTION = "call-1"
@@ -28,18 +34,33 @@ _CHANNEL = [
 
 @dataclass(frozen=True)
 class Credentials:
-    """A token that every call must bear, and a certificate and its key in PEM. Callers need no key."""
+    """A token that every call must bear, and a certificate and its key in PEM. Callers need no key.
+
+    `insecure` lets a server without a token listen beyond loopback.
+    """
 
     token: str | None = field(default=None, repr=False)
     certificate: bytes | None = field(default=None, repr=False)
     key: bytes | None = field(default=None, repr=False)
+    insecure: bool = False
 
     @classmethod
-    def read(cls, token_file: str | None, certificate: str | None, key: str | None) -> "Credentials":
+    def read(
+        cls, token_file: str | None, certificate: str | None, key: str | None, insecure: bool = False
+    ) -> "Credentials":
         token = _read(token_file)
         if token is not None and not (token.isascii() and token.decode().isprintable()):
             raise InputError(f"{token_file} must hold one line of printable ASCII")
-        return cls(None if token is None else token.decode(), _read(certificate), _read(key))
+        credentials = cls(None if token is None else token.decode(), _read(certificate), _read(key), insecure)
+        for secret in filter(None, (token_file, key)):
+            if Path(secret).expanduser().stat().st_mode & stat.S_IROTH:
+                logger.warning("%s is a secret, and its mode lets every user read it: chmod 600 it.", secret)
+        return credentials
+
+    def scoped(self, scope: str) -> "Credentials":
+        """With a token that follows from this one, and is of no use outside `scope`."""
+        token = self.token and hmac.new(self.token.encode(), scope.encode(), "sha256").hexdigest()
+        return replace(self, token=token)
 
     def url(self, address: str) -> str:
         return f"grpc+{'tls' if self.certificate else 'tcp'}://{address}"
@@ -50,6 +71,11 @@ class FlightListener(flight.FlightServerBase):
 
     def __init__(self, handler: Handler, address: str, credentials: Credentials) -> None:
         self._handler = handler
+        if not (credentials.token or credentials.insecure or is_loopback(address.rpartition(":")[0])):
+            raise InputError(
+                f"{address} is not on loopback, and without a token anyone who reaches it could read the "
+                "model: give flight.token_file=FILE or, on a network that you trust, flight.insecure=true"
+            )
         try:
             super().__init__(
                 credentials.url(address),
@@ -67,13 +93,21 @@ class FlightListener(flight.FlightServerBase):
 
 
 class FlightTransport:
-    """Calls the listeners at `addresses`. One that is restarted at its address is found again."""
+    """Calls the listeners at `addresses`. One that is restarted at its address is found again.
 
-    def __init__(self, addresses: Sequence[str], credentials: Credentials, timeout: float) -> None:
+    With a `scope`, each has a token of its own. So whoever takes a dead server's port learns none that works.
+    """
+
+    def __init__(
+        self, addresses: Sequence[str], credentials: Credentials, timeout: float, scope: str | None = None
+    ) -> None:
         self.listener: FlightListener | None = None
         self._addresses = addresses
-        bearer = [(b"authorization", f"Bearer {credentials.token}".encode())] if credentials.token else None
-        self._options = flight.FlightCallOptions(timeout=timeout, headers=bearer)
+        self._options = []
+        for server in range(len(addresses)):
+            token = (credentials.scoped(f"{scope}/{server}") if scope else credentials).token
+            bearer = [(b"authorization", f"Bearer {token}".encode())] if token else None
+            self._options.append(flight.FlightCallOptions(timeout=timeout, headers=bearer))
         trust = {"tls_root_certs": credentials.certificate, "override_hostname": CERTIFIED_NAME}
         self._clients = [
             flight.FlightClient(
@@ -87,7 +121,7 @@ class FlightTransport:
     def call(self, server: int, request: np.ndarray) -> np.ndarray:
         action = flight.Action(_ACTION, pa.py_buffer(request))
         try:
-            (reply,) = self._clients[server].do_action(action, self._options)
+            (reply,) = self._clients[server].do_action(action, self._options[server])
         except flight.FlightUnauthenticatedError:
             raise InputError(f"server {server} at {self._addresses[server]} refused the token") from None
         except (flight.FlightError, pa.ArrowException) as error:
@@ -109,12 +143,23 @@ def join(
     """Take a place in `group`: as a server, which has a handler, or as a worker."""
     if handler is None:
         addresses = [group.meeting.get(f"address/{server}").decode() for server in range(group.servers)]
-        return FlightTransport(addresses, credentials, timeout)
+        return FlightTransport(addresses, credentials, timeout, scope=group.name)
     host = f"[{host}]" if ":" in host else host
     transport = FlightTransport([], credentials, timeout)
-    transport.listener = FlightListener(handler, f"{host}:0", credentials)
+    transport.listener = FlightListener(
+        handler, f"{host}:0", credentials.scoped(f"{group.name}/{group.index}")
+    )
     group.meeting.set(f"address/{group.index}", f"{host}:{transport.listener.port}")
     return transport
+
+
+def is_loopback(host: str) -> bool:
+    """Whether all the addresses of this name are."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None)
+    except (OSError, UnicodeError):
+        return False
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
 class _TokenCheck(flight.ServerMiddlewareFactory):

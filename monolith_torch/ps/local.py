@@ -44,7 +44,7 @@ class LocalCluster:
 
 @contextmanager
 def local_cluster(
-    model: nn.Module, servers: int = 1, *, transport: str = "rpc", recovery: str | None = None
+    model: nn.Module, servers: int = 1, *, transport: str = "flight", recovery: str | None = None
 ) -> Iterator[LocalCluster]:
     """Keep the model's rows on parameter servers of this host. Afterwards they are back in the model.
 
@@ -53,7 +53,7 @@ def local_cluster(
 
     Args:
         servers: The number of server processes. They listen on loopback only.
-        transport: "rpc" or "flight".
+        transport: "flight", with a fresh token, or "rpc", which runs what any user of this host sends it.
         recovery: By default a server's death raises `ConnectionError`. With "shard" it is replaced, and its
             rows return to the last snapshot that a `Trainer` took of them.
     """

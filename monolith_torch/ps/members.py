@@ -1,5 +1,6 @@
 """The life of a server and of a worker, from joining the cluster on."""
 
+import hmac
 import os
 import threading
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from monolith_torch.errors import InputError
 from monolith_torch.ps import torchrun
 from monolith_torch.ps.calls import Caller, Responder
 from monolith_torch.ps.client import ShardedStore
@@ -80,6 +82,7 @@ def _team(plan: Plan, group: Group) -> Iterator[dist.ProcessGroup | None]:
                 world_size=group.workers,
                 timeout=timedelta(seconds=plan.config.timeout_seconds),
             )
+        _authenticate_workers(plan, group)
         yield dist.group.WORLD
         dist.barrier()  # the servers go when any worker has
     except RuntimeError as error:
@@ -87,3 +90,22 @@ def _team(plan: Plan, group: Group) -> Iterator[dist.ProcessGroup | None]:
         if isinstance(error, dist.DistError) or "gloo/" in str(error):
             raise PeerLostError(f"no answer from another worker: {error}") from None
         raise
+
+
+def _authenticate_workers(plan: Plan, group: Group) -> None:
+    """Gloo gives a worker's place to whoever connects first, and workers unpickle what they send each other.
+
+    It never connects again, so each end of each connection shows, once, that it has the token.
+    """
+
+    def proof(sender: int, receiver: int) -> bytes:
+        return (plan.credentials.scoped(f"{group.name}/{sender}-to-{receiver}").token or "").encode()
+
+    if not plan.credentials.token:
+        return
+    sent = b"".join(proof(group.index, other) for other in range(group.workers))
+    expected = b"".join(proof(other, group.index) for other in range(group.workers))
+    received = torch.empty(len(expected), dtype=torch.uint8)
+    dist.all_to_all_single(received, torch.frombuffer(bytearray(sent), dtype=torch.uint8))
+    if not hmac.compare_digest(received.numpy().tobytes(), expected):
+        raise InputError("a process that lacks this cluster's token has connected as a worker")

@@ -1,10 +1,11 @@
 """What a launcher tells the processes that it starts."""
 
 import itertools
+import logging
 import secrets
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +14,12 @@ import psutil
 from monolith_torch.errors import InputError
 from monolith_torch.ps import torchrun
 from monolith_torch.ps.config import ClusterConfig, Worker
-from monolith_torch.ps.flight import Credentials
+from monolith_torch.ps.flight import Credentials, is_loopback
 
 if TYPE_CHECKING:
     from torch.distributed import Store
+
+logger = logging.getLogger(__name__)
 
 _jobs = itertools.count()  # a multirun makes several plans under one torchrun
 
@@ -56,21 +59,28 @@ class Plan:
         preload: Sequence[str] = (),
     ) -> "Plan":
         """Without `work`, the workers are processes of the user's own, and only servers are started."""
-        credentials = Credentials.read(config.token_file, config.tls_certificate, config.tls_key)
+        credentials = Credentials.read(
+            config.token_file, config.tls_certificate, config.tls_key, config.insecure
+        )
+        if config.transport == "rpc" and not config.insecure:
+            logger.warning("With RPC, any user of this host can run code as you. With Flight, none can.")
         if config.launcher == "local":
             size = config.workers + config.servers
             ranks = range(0 if work else config.workers, size)
             roles = {rank: "worker" if rank < config.workers else "server" for rank in ranks}
             # Loopback is open to the host's other users.
-            token = credentials.token or secrets.token_hex()
-            credentials = Credentials(token, credentials.certificate, credentials.key)
+            credentials = replace(credentials, token=credentials.token or secrets.token_hex())
             return cls(config, folder, size, roles, "127.0.0.1", credentials, None, work, preload)
+        rank, size = int(torchrun.variable("RANK")), int(torchrun.variable("WORLD_SIZE"))
+        is_alone = size == int(torchrun.variable("LOCAL_WORLD_SIZE"))
+        if is_alone and not credentials.token:
+            credentials = replace(credentials, token=torchrun.host_token())
+        host = config.address or ("127.0.0.1" if is_alone else _address_towards(*torchrun.store_address()))
+        _refuse_open_servers(config, credentials, host)
         if not torchrun.shares_its_store():
             torchrun.open_store(config.timeout_seconds)
-        rank, size = int(torchrun.variable("RANK")), int(torchrun.variable("WORLD_SIZE"))
         role = config.role or ("server" if rank >= size - config.servers else "worker")
         agent = *torchrun.store_address(), f"{torchrun.variable('TORCHELASTIC_RUN_ID')}/{next(_jobs)}"
-        host = config.address or _address_towards(*agent[:2])
         return cls(config, folder, size, {rank: role}, host, credentials, agent, work, preload)
 
     def meeting(self) -> "Store":
@@ -102,6 +112,21 @@ class Plan:
         host, port, job = self.agent
         shared = dist.TCPStore(host, port, timeout=JOIN_TIMEOUT)
         return dist.PrefixStore(f"monolith_torch/{job}/{name}", shared)
+
+
+def _refuse_open_servers(config: ClusterConfig, credentials: Credentials, host: str) -> None:
+    if config.insecure:
+        return
+    if config.transport == "rpc" and not is_loopback(host):
+        raise InputError(
+            f"with RPC, anyone who reaches {host} could run code as you: use cluster.transport=flight and "
+            "cluster.token_file=FILE or, on a network that you trust, say cluster.insecure=true"
+        )
+    if config.transport == "flight" and not credentials.token:
+        raise InputError(
+            f"without a token, anyone who reaches {host} could read and write your files: give every host "
+            "the same cluster.token_file=FILE or, on a network that you trust, say cluster.insecure=true"
+        )
 
 
 def _address_towards(host: str, port: int) -> str:

@@ -2,7 +2,11 @@
 
 import functools
 import os
+import secrets
+import tempfile
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monolith_torch.errors import InputError, first_line
@@ -30,6 +34,19 @@ def shares_its_store() -> bool:
 def restarts_afresh() -> bool:
     """Whether it may start this job again with a new store, and so with no sign that the run has begun."""
     return not shares_its_store() and int(variable("TORCHELASTIC_MAX_RESTARTS")) > 0
+
+
+def host_token() -> str | None:
+    """A fresh token, the same for all ranks of this host. Anyone can read the store, so a file holds it."""
+    if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        return None
+    # torchrun makes a private folder for each start, with one in it for each rank.
+    path = Path(error_file).parents[1] / "monolith-torch.token"
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+        draft.write(secrets.token_hex())
+        draft.flush()
+        os.link(draft.name, path)  # the first rank's stands
+    return path.read_text()
 
 
 @functools.cache  # it stays open for all jobs of a multirun

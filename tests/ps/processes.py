@@ -11,6 +11,11 @@ def has_ended(process):
     return True
 
 
-def listening_addresses(processes):
+def listeners(processes):
     sockets = [each for process in processes for each in process.net_connections()]
-    return {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
+    listening = [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
+    return {(ip.removeprefix("::ffff:"), port) for ip, port in listening}
+
+
+def listening_addresses(processes):
+    return {ip for ip, _ in listeners(processes)}

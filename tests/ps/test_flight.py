@@ -55,6 +55,24 @@ def test_a_bad_token_file_is_named(tmp_path, content, cause):
         Credentials.read(str(tmp_path / "token"), None, None)
 
 
+def test_a_token_file_that_all_can_read_is_pointed_out(tmp_path, caplog):
+    (tmp_path / "token").write_text("a-secret")
+    for mode in (0o600, 0o644):
+        (tmp_path / "token").chmod(mode)
+        Credentials.read(str(tmp_path / "token"), None, None)
+    assert caplog.text.count("chmod 600") == 1 and "a-secret" not in caplog.text
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "0", "10.0.0.1"])
+def test_beyond_loopback_a_listener_needs_a_token_or_leave_to_do_without(host, monkeypatch):
+    monkeypatch.setattr(Credentials, "url", lambda *_: "grpc+tcp://127.0.0.1:0")  # whatever it is asked for
+    with pytest.raises(InputError, match="is not on loopback"):
+        FlightListener(Responder(METHODS), f"{host}:0", OPEN)
+    for credentials in (Credentials("a-secret"), Credentials(insecure=True)):
+        with FlightListener(Responder(METHODS), f"{host}:0", credentials) as listener:
+            assert listener.port
+
+
 def test_a_port_that_is_taken_is_refused():
     with listening(METHODS) as (address,), pytest.raises(InputError, match="is the port free"):
         FlightListener(Responder(METHODS), address, OPEN)

@@ -44,7 +44,7 @@ def test_ctrl_c_saves_and_another_team_finishes_the_run_through_a_death(drill):
     assert "Traceback" not in drill.log
 
     # Three workers get parts of unequal length.
-    drill.start(*CLUSTER, "cluster.workers=3", "cluster.servers=1", "cluster.transport=flight", "resume=true")
+    drill.start(*CLUSTER, "cluster.workers=3", "cluster.servers=1", "cluster.transport=rpc", "resume=true")
     drill.inflict(Fault("worker 2", count=8))
     assert drill.finish() == [130, 0]
     assert metrics(drill)["examples"] == EXAMPLES

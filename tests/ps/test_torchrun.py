@@ -64,9 +64,17 @@ def torchrun(host, options):
     ]
 
 
+def token_for(drill):
+    if not (path := drill.folder / "token").exists():
+        path.touch(0o600)
+        path.write_text("a-secret")
+    return f"cluster.token_file={path}"
+
+
 def start_fixed(drill, hosts, number, processes, *settings, options=""):
     options += f" --nnodes 2 --node-rank {number} --nproc-per-node {processes} --master-addr 10.0.0.1"
-    cluster = "cluster=torchrun", "cluster.servers=1"
+    access = "cluster.insecure=true" if "cluster.transport=rpc" in settings else token_for(drill)
+    cluster = "cluster=torchrun", "cluster.servers=1", access
     return drill.start(*SETTINGS, *cluster, *settings, command=torchrun(hosts[number], options))
 
 
@@ -76,7 +84,8 @@ def start_elastic(drill, hosts, number, role):
         f"--local-addr 10.0.0.{number + 1} --max-restarts 3"
     )
     command = torchrun([*hosts[number], "env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"], options)
-    return drill.start(*SETTINGS, "cluster=torchrun", f"cluster.role={role}", "resume=true", command=command)
+    cluster = "cluster=torchrun", f"cluster.role={role}", token_for(drill)
+    return drill.start(*SETTINGS, *cluster, "resume=true", command=command)
 
 
 def lose(launcher):

@@ -18,12 +18,17 @@ pytestmark = pytest.mark.slow
 
 # Like NCCL's, a group of "cuda:gloo" refuses CPU tensors.
 @pytest.mark.parametrize(
-    "backend", ["gloo", "cuda:gloo", pytest.param("nccl", marks=[pytest.mark.gpu, needs_gpus(2)])]
+    ("backend", "transport"),
+    [
+        ("gloo", "flight"),
+        ("cuda:gloo", "rpc"),
+        pytest.param("nccl", "flight", marks=[pytest.mark.gpu, needs_gpus(2)]),
+    ],
 )
-def test_both_workers_gradients_count_and_dense_weights_stay_equal(tmp_path, backend):
+def test_both_workers_gradients_count_and_dense_weights_stay_equal(tmp_path, backend, transport):
     command = [sys.executable, Path(__file__).with_name("own_loop.py")]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen([*command, rank, tmp_path, "rpc", backend], env=environment) for rank in "01"]
+    ranks = [subprocess.Popen([*command, n, tmp_path, transport, backend], env=environment) for n in "01"]
     try:
         assert [rank.wait(500) for rank in ranks] == [0, 0]
     finally:
