@@ -13,13 +13,13 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from monolith_torch.kernels.compiler import inlined
 from monolith_torch.kernels.cuckoo import ABSENT
-from monolith_torch.kernels.lanes import LANES, load, maximum, splat, sqrt, store, total
+from monolith_torch.kernels.lanes import LANES, load, maximum, minimum, splat, sqrt, store, total
 from monolith_torch.kernels.layout import state_of, table_in_turn, weights_of
 from monolith_torch.kernels.memory import AHEAD, part, prefetch_row
 from monolith_torch.kernels.team import team_kernel
 
 # Stored with every table, so the numbers never change.
-SGD, MOMENTUM, ADAGRAD, ROW_WISE_ADAGRAD, ADAM, AMSGRAD, FTRL = range(7)
+SGD, MOMENTUM, ADAGRAD, ROW_WISE_ADAGRAD, ADAM, AMSGRAD, FTRL, SUM = range(8)
 # The state of a segment under each rule: (floats for each weight, floats for the whole segment).
 STATE_SIZES = {
     SGD: (0, 0),
@@ -29,6 +29,7 @@ STATE_SIZES = {
     ADAM: (2, 1),
     AMSGRAD: (3, 1),
     FTRL: (2, 0),
+    SUM: (1, 0),
 }
 
 
@@ -133,20 +134,38 @@ def _adam(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.nd
 
 
 @inlined
-def _ftrl(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
-    """FTRL-Proximal, as in McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013)."""
+def _ftrl(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray, is_new: bool) -> None:
+    """FTRL-Proximal, as in McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013).
+
+    The paper derives a weight from its pull, z. Here the pull is first derived from the weight, which is the
+    same unless the weight or the settings came from elsewhere. The stored pull counts only at zero.
+    """
     dim = len(weights)
     pulls, sums = part(state, 0, dim), part(state, dim, dim)
+    # A weight that is not zero has overcome `l1` already, unless it is only a new row's first value.
+    past_l1 = 0.0 if is_new else 1e30
     for start in range(0, dim, LANES):
-        slope, before = _gradient(settings, weights, gradient, start), load(sums, start)
-        after = before + slope * slope
-        pull = load(pulls, start) + slope - (sqrt(after) - sqrt(before)) / settings.lr * load(weights, start)
+        slope, weight = _gradient(settings, weights, gradient, start), load(weights, start)
+        squares = load(sums, start) + slope * slope
+        curvature = (sqrt(squares) + settings.beta) / settings.lr + settings.l2
+        curvature = maximum(curvature, 1e-30)
+        held = minimum(maximum(load(pulls, start) - weight * past_l1, -settings.l1), settings.l1)
+        pull = held + slope - weight * curvature
         store(pulls, start, pull)
-        store(sums, start, after)
+        store(sums, start, squares)
         shrunk = maximum(0.0 - pull - settings.l1, 0.0) - maximum(pull - settings.l1, 0.0)
-        store(
-            weights, start, shrunk / maximum((sqrt(after) + settings.beta) / settings.lr + settings.l2, 1e-30)
-        )
+        store(weights, start, shrunk / curvature)
+
+
+@inlined
+def _sum(weights: np.ndarray, state: np.ndarray, amounts: np.ndarray) -> None:
+    """Kahan's summation: the state carries what was rounded off. Alone, a float32 stops counting at 2^24."""
+    remainders = part(state, 0, len(weights))
+    for start in range(0, len(weights), LANES):
+        before, owed = load(weights, start), load(amounts, start) + load(remainders, start)
+        after = before + owed
+        store(remainders, start, owed - (after - before))
+        store(weights, start, after)
 
 
 @functools.cache
@@ -159,6 +178,7 @@ def kernel_for(rule: int) -> Callable[..., None]:
         tables: np.ndarray,
         offsets: np.ndarray,
         rows: np.ndarray,
+        missed: np.ndarray,
         gradients: np.ndarray,
         segment: int,
         column: int,
@@ -189,10 +209,12 @@ def kernel_for(rule: int) -> Callable[..., None]:
                     _adagrad(settings, weights, state, gradient)
                 elif rule == ROW_WISE_ADAGRAD:
                     _row_wise_adagrad(settings, weights, state, gradient)
+                elif rule == SUM:
+                    _sum(weights, state, gradient)
                 elif rule != FTRL:
                     _adam(settings, weights, state, gradient, rule == AMSGRAD)
                 elif settings.lr > 0:
-                    _ftrl(settings, weights, state, gradient)
+                    _ftrl(settings, weights, state, gradient, missed[np.uint64(position)])
 
     apply.__qualname__ = f"apply_rule_{rule}"
     return team_kernel(apply)

@@ -10,7 +10,7 @@ from torch import nn
 from monolith_torch.features import Features, Statistic
 from monolith_torch.features.bags import Bags
 from monolith_torch.features.batch import Batch
-from monolith_torch.kernels.updates import SGD
+from monolith_torch.kernels.updates import SUM
 from monolith_torch.nn.rows import Rows
 from monolith_torch.nn.sampling import sampling_weights
 from monolith_torch.table.config import EXACT, TableConfig
@@ -18,7 +18,6 @@ from monolith_torch.table.distinct import find_distinct
 from monolith_torch.table.store import Push, TableIds, Update
 
 _POLICIES = ("expire_after", "max_rows", "eviction")
-_ADD = {"lr": -1.0}  # a step of SGD at this rate adds its "gradient" to the row
 
 
 class RunningStatistics(nn.Module):
@@ -69,7 +68,7 @@ class RunningStatistics(nn.Module):
             np.add.at(additions, places[f"{spec.name}.totals"], amounts.repeat(lengths, axis=0))
             if spec.kind == "rate":
                 additions[places[f"{spec.name}.prior"]] = amounts.sum(axis=0)
-        update = Update(0, additions.astype(np.float32), SGD, _ADD)
+        update = Update(0, additions.astype(np.float32), SUM, {})
         may_be_new = np.ones(len(counts), bool)
         self.rows.store.push([Push(distinct, counts, may_be_new, None, self.rows.binding.clock, [update])])
 

@@ -50,7 +50,7 @@ class TableGroup:
         for update in push.updates:
             settings = np.array([update.settings.get(name, 0) for name in updates.NAMES], np.float64)
             change = update.gradients, update.segment, sum(self._dims[: update.segment]), settings
-            spread(updates.kernel_for(update.rule), offsets, tables, offsets, numbers, *change)
+            spread(updates.kernel_for(update.rule), offsets, tables, offsets, numbers, push.missed, *change)
         for table, before in zip(self._capped, sizes_before, strict=True):
             table.keep_cap(new_from=before)
 

@@ -86,3 +86,19 @@ def test_statistics_are_capped_saved_and_resumed_as_other_rows(tmp_path):
     trainer_of(first, run_dir=tmp_path, stop=stopping_after(first, 3)).fit(data)
     trainer_of(second, run_dir=tmp_path, resume=True).fit(data)
     assert_same_weights(second, whole)
+
+
+def test_a_hot_key_goes_on_counting_past_the_integers_of_float32():
+    rows = pd.DataFrame({"tags": [[7]] * 200, "click": np.arange(200) % 4 == 0, "paid": 1})
+    statistics = RunningStatistics(FEATURES)
+    store, key = statistics.rows.store, np.array([7])
+    for table in ("rate.totals", "sales.totals"):
+        store.assign(table, key, np.array([[2**24, 2**22 if table == "rate.totals" else 2**26]], "f4"), 0)
+    for number, batch in enumerate(mt.data.frame(rows, features=FEATURES).batches(1)):
+        if number == 101:
+            state, statistics = statistics.state_dict(), RunningStatistics(FEATURES)
+            statistics.load_state_dict(state)
+        statistics.update(batch)
+    state = statistics.state_dict()
+    assert state["rows.rate.totals.weights"].tolist() == [[2**24 + 200, 2**22 + 50]]
+    assert state["rows.sales.totals.weights"].tolist() == [[2**24 + 200, 2**26 + 200]]
