@@ -1,1 +1,2 @@
-rows: {name: adam, lr: 0.005}
+# The rule's own rate, since a preset's is for Adagrad.
+rows: {name: adam, lr: null}

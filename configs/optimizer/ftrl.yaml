@@ -1,1 +1,2 @@
-rows: {name: ftrl, lr: 0.1, beta: 0.01}
+# The rule's own rate, since a preset's is for Adagrad.
+rows: {name: ftrl, lr: null}

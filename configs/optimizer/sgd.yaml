@@ -1,2 +1,2 @@
-# Gradients are means over a batch, so a row's own is small.
-rows: {name: sgd, lr: 2.0}
+# The rule's own rate, since a preset's is for Adagrad.
+rows: {name: sgd, lr: null}

@@ -1,4 +1,8 @@
-"""The row optimizers. Where `torch.optim` has one of the same name, arguments and defaults are the same."""
+"""The row optimizers. Where `torch.optim` has one of the same name, only the default rate differs.
+
+These defaults are the trainer's and the command line's too. They suit a loss that is a mean over a batch: a
+row is then seldom updated, and its own gradient is small.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +26,7 @@ class SGD(RowOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
+        lr: float = 2.0,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -47,7 +51,7 @@ class Adagrad(RowOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-2,
+        lr: float = 0.05,
         lr_decay: float = 0,
         weight_decay: float = 0,
         initial_accumulator_value: float = 0,
@@ -76,7 +80,7 @@ class Adam(RowOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 1e-3,
+        lr: float = 0.005,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
@@ -97,10 +101,13 @@ class Adam(RowOptimizer):
 
 
 class FTRL(RowOptimizer):
-    """FTRL-Proximal, with `lr` as the paper's alpha. `l1` sets weak weights to exactly zero."""
+    """FTRL-Proximal, with `lr` as the paper's alpha. `l1` sets weak weights to exactly zero.
+
+    It goes on from whatever weights it finds: first values, assigned ones, or another optimizer's.
+    """
 
     def __init__(
-        self, params: ParamsT, lr: float = 0.1, beta: float = 1.0, l1: float = 0, l2: float = 0
+        self, params: ParamsT, lr: float = 0.1, beta: float = 0.01, l1: float = 0, l2: float = 0
     ) -> None:
         super().__init__(params, {"lr": lr, "beta": beta, "l1": l1, "l2": l2})
 

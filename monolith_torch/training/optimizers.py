@@ -28,8 +28,8 @@ _DENSE: _Kinds = {
     "adagrad": torch.optim.Adagrad,
     "sgd": torch.optim.SGD,
 }
-_ROW_DEFAULTS = {"name": "adagrad", "lr": 0.05}
-_DENSE_DEFAULTS = {"name": "adam", "lr": 0.001, "fused": True}
+_ROW_DEFAULTS = {"name": "adagrad"}
+_DENSE_DEFAULTS = {"name": "adam", "fused": True}
 
 
 def combine(model: nn.Module, given: Optimizers) -> optim.Combined:

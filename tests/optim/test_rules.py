@@ -44,7 +44,7 @@ def rows_after_training(kind, **options):
 )
 def test_each_row_follows_torchs_optimizer_over_the_steps_that_use_it(name, options):
     weights = [row.clone().requires_grad_() for row in mt.DynamicEmbedding(DIM).init_rows(RAW)]
-    theirs = dict(options)
+    theirs = {"lr": inspect.signature(getattr(mt.optim, name)).parameters["lr"].default} | options
     kind = "AdamW" if theirs.pop("decoupled_weight_decay", False) else name
     optimizer = getattr(torch.optim, kind)(weights, **theirs)
     for rows, gradient in map(gradients, range(8)):
@@ -64,7 +64,7 @@ def test_row_wise_adagrad():
 def test_ftrl_follows_algorithm_1_of_its_paper():
     alpha, beta, l1, l2 = 0.3, 0.5, 0.8, 0.2
     w = mt.DynamicEmbedding(DIM).init_rows(RAW).double()
-    z, n = torch.zeros_like(w), torch.zeros_like(w)
+    z, n = -w * (beta / alpha + l2), torch.zeros_like(w)  # the paper starts from weights of zero
     for i, g in map(gradients, range(8)):
         z[i] += g - ((n[i] + g**2).sqrt() - n[i].sqrt()) / alpha * w[i]
         n[i] += g**2
@@ -76,13 +76,57 @@ def test_ftrl_follows_algorithm_1_of_its_paper():
     assert 0.1 < (rows == 0).float().mean() < 0.9
 
 
+def ftrl_steps(table, **options):
+    optimizer = mt.optim.FTRL(table.parameters(), **options)
+    for _ in range(3):
+        step(optimizer, loss_of(table(RAW)))
+    return table
+
+
+def assigned(table):
+    table.assign(RAW, torch.linspace(-3, 3, len(RAW) * DIM).view(-1, DIM).round())
+    return table
+
+
+def loaded(table):
+    table.load_state_dict(trained(mt.DynamicEmbedding(DIM)).state_dict())
+    return table
+
+
+@pytest.mark.parametrize("options", [{}, {"beta": 1.0, "l1": 0.5, "l2": 0.3}], ids=str)
+@pytest.mark.parametrize(
+    "history",
+    [
+        assigned,
+        trained,
+        loaded,
+        pytest.param(lambda table: assigned(ftrl_steps(table)), id="assigned after FTRL"),
+        pytest.param(lambda table: trained(ftrl_steps(table)), id="trained after FTRL"),
+        pytest.param(lambda table: ftrl_steps(table, lr=2, beta=0.1), id="FTRL with other settings"),
+    ],
+)
+def test_ftrl_goes_on_from_the_weights_that_it_finds(history, options):
+    table = history(mt.DynamicEmbedding(DIM))
+    before = table(RAW).detach()
+    step(mt.optim.FTRL(table.parameters(), **options), table(RAW).sum() * 1e-6)
+    assert before.abs().mean() > 0.05
+    assert_close(table(RAW), before, atol=2e-5, rtol=0)
+
+
+def test_ftrl_keeps_first_values():
+    table = mt.DynamicEmbedding(DIM, init_scale=1)
+    step(mt.optim.FTRL(table.parameters()), table(RAW).sum() * 1e-6)
+    assert_close(table(RAW), table.init_rows(RAW), atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam"])
-def test_arguments_and_defaults_are_torchs(name):
+def test_arguments_and_defaults_are_torchs_but_for_the_rate(name):
     ours, theirs = (
         inspect.signature(getattr(package, name)).parameters for package in (mt.optim, torch.optim)
     )
     shared = [(key, value.default) for key, value in theirs.items() if key in ours]
-    assert [(key, value.default) for key, value in ours.items() if key in theirs] == shared
+    assert [(key, value.default) for key, value in ours.items() if key in theirs][2:] == shared[2:]
+    assert list(ours)[:2] == list(theirs)[:2] == ["params", "lr"]
     assert ours.keys() - theirs.keys() <= {"decoupled_weight_decay"}  # which torch 2.6 lacks
     assert theirs.keys() - ours.keys() <= {"foreach", "fused", "differentiable", "capturable"}
 

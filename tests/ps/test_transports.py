@@ -56,7 +56,7 @@ def test_training_matches_a_dense_embedding(on_servers):
     table, reference = mt.DynamicEmbedding(4), torch.nn.Embedding(50, 4)
     table.assign(torch.arange(50), reference.weight)
     on_servers(table)
-    optimizers = mt.optim.Adagrad(mt.sparse_parameters(table)), torch.optim.Adagrad(reference.parameters())
+    optimizers = mt.optim.Adagrad(table.parameters(), 0.01), torch.optim.Adagrad(reference.parameters(), 0.01)
     for ids in torch.randint(50, (20, 30), generator=torch.Generator().manual_seed(0)):
         for module, optimizer in zip((table, reference), optimizers, strict=True):
             optimizer.zero_grad()
