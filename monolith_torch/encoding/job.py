@@ -6,7 +6,7 @@ import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +14,14 @@ import numpy as np
 from monolith_torch.data import Dataset
 from monolith_torch.data.catalogs import ENCODED_FORMAT, ENCODED_MANIFEST
 from monolith_torch.data.dataset import refuse_statistics
+from monolith_torch.encoding.folder import output_folder
 from monolith_torch.encoding.index import INDEX_FILE, MOST_CACHED_VALUES, write_index
 from monolith_torch.encoding.local import LocalEngine
 from monolith_torch.encoding.report import FeatureCounts, Report
 from monolith_torch.encoding.samples import FORMATS, SampleWriter, part_name
 from monolith_torch.encoding.spark import SparkEngine, spark_engine
 from monolith_torch.errors import InputError
-from monolith_torch.io import Location, StoragePath, final_name
+from monolith_torch.io import Location
 
 _ENGINES = ("local", "spark")
 _PARTS, _FEWEST_PART_ROWS, _MOST_PART_ROWS = 32, 50_000, 1_000_000
@@ -37,17 +38,18 @@ def encode(
 ) -> Report:
     """Number every feature value that comes at least `min_count` times, and write the rows as those numbers.
 
-    `output` is a new or empty folder. `engine` is "local" or "spark", with the same result; `master` is
-    Spark's, for when no session is active. `format` is "parquet", which `data.files` reads, or "libsvm".
+    `output` is a new or empty folder, or that of a job which did not finish. `engine` is "local" or "spark",
+    with the same result; `master` is Spark's, for when no session is active. `format` is "parquet", which
+    `data.files` reads, or "libsvm".
     """
     _check(dataset, min_count, engine, format)
-    with _new_folder(output) as folder, tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+    with output_folder(output) as folder, tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         dataset = dataset.fitted()
         parts = output_parts(dataset)
         runner = (
             LocalEngine(parts)
             if engine == "local"
-            else stack.enter_context(spark_engine(parts, folder, master))
+            else stack.enter_context(spark_engine(parts, folder.staging, master))
         )
         # A session of Spark refuses a second file of the same name.
         index_file = Path(scratch) / f"index-{uuid.uuid4().hex}.npy"
@@ -61,7 +63,8 @@ def encode(
         for part_hits in runner.write(SampleWriter(folder, format, hot), index_file):
             hits.update(part_hits)
         with index_file.open("rb") as source:
-            (StoragePath(folder) / INDEX_FILE).upload(source)
+            folder.check()
+            (folder.path / INDEX_FILE).upload(source)
         report = _report(len(dataset), min_count, index_file, figures, hits)
         manifest = {
             "format": ENCODED_FORMAT,
@@ -69,7 +72,8 @@ def encode(
             "features": dataset.features.to_json(),
             "report": dataclasses.asdict(report),
         }
-        (StoragePath(folder) / ENCODED_MANIFEST).write_bytes(json.dumps(manifest, indent=1).encode())
+        with folder.create(ENCODED_MANIFEST) as file:
+            file.write(json.dumps(manifest, indent=1).encode())
     return report
 
 
@@ -97,22 +101,6 @@ def _check(dataset: Dataset, min_count: int, engine: str, format: str) -> None:
         raise InputError(f"a LibSVM file has one label, and the data has {list(dataset.features.labels)}")
     if len(dataset) == 0:
         raise InputError(f"{dataset.name} has no rows to encode")
-
-
-@contextmanager
-def _new_folder(url: Location) -> Iterator[str]:
-    """A URL that means the same in every process. A failure leaves it empty for the next run."""
-    folder = StoragePath(url)
-    if folder.is_file() or folder.entries():
-        raise InputError(f"{folder} is not empty, and `encode` never overwrites: name a new folder")
-    try:
-        yield folder.url
-    except BaseException:
-        with suppress(OSError):
-            for name in folder.entries():
-                if final_name(name).startswith(("part-", INDEX_FILE)):
-                    (folder / name).remove()
-        raise
 
 
 def output_parts(dataset: Dataset) -> list[Dataset]:

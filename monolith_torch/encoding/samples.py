@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from monolith_torch.data import Dataset
-from monolith_torch.data.outputs import whole_file
 from monolith_torch.data.user_data import ENCODED_FEATURES
+from monolith_torch.encoding.folder import OutputFolder
 from monolith_torch.encoding.index import FeatureIndex, HotCache, feature_keys
 from monolith_torch.features import Bag, Features
 from monolith_torch.features.ragged import Ragged, offsets_of
@@ -28,7 +28,7 @@ def part_name(number: int, format: str) -> str:
 class SampleWriter:
     """`hot` names the features that take the short cut, each with its number of values."""
 
-    folder: str
+    folder: OutputFolder
     format: str
     hot: Mapping[str, int]
 
@@ -36,7 +36,7 @@ class SampleWriter:
         """Write one part as one file. Returns the short cut's hits for each hot feature."""
         caches = {name: HotCache(index, name, values) for name, values in self.hot.items()}
         tables = _one_hot(part, index, caches)
-        with whole_file(f"{self.folder}/{part_name(number, self.format)}") as file:
+        with self.folder.create(part_name(number, self.format)) as file:
             if self.format == "parquet":
                 _write_parquet(file, tables, part.features)
             else:

@@ -27,8 +27,6 @@ from monolith_torch.errors import InputError, StorageError, TransientError
 from monolith_torch.extras import needs_extra
 from monolith_torch.io import StoragePath
 
-STAGING = "_staging"
-
 ON_LOOPBACK = {
     "spark.driver.bindAddress": "127.0.0.1",
     "spark.driver.host": "127.0.0.1",
@@ -61,10 +59,12 @@ def spark_session(master: str | None) -> Iterator[Any]:
 
 
 @contextmanager
-def spark_engine(parts: Sequence[Dataset], folder: str, master: str | None) -> Iterator["SparkEngine"]:
+def spark_engine(
+    parts: Sequence[Dataset], staging: StoragePath, master: str | None
+) -> Iterator["SparkEngine"]:
     with spark_session(master) as session:
         try:
-            portable = [_portable(part, f"{folder}/{STAGING}/{number}") for number, part in enumerate(parts)]
+            portable = [_portable(part, f"{staging.url}/{number}") for number, part in enumerate(parts)]
             yield SparkEngine(session.sparkContext, portable)
         except Exception as error:
             # A task's error reaches the driver as the text of a Java exception.
@@ -75,7 +75,7 @@ def spark_engine(parts: Sequence[Dataset], folder: str, master: str | None) -> I
                     raise kind(found[1]) from None
             raise
         finally:
-            (StoragePath(folder) / STAGING).remove_tree()
+            staging.remove_tree()
 
 
 def _portable(part: Dataset, staging: str) -> Dataset:

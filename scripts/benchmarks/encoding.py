@@ -26,10 +26,12 @@ import pyarrow.parquet as pq
 from monolith_torch import data
 from monolith_torch.data.sampling import scramble
 from monolith_torch.encoding import FeatureIndex, encode
+from monolith_torch.encoding.folder import output_folder
 from monolith_torch.encoding.index import INDEX_FILE, MOST_CACHED_VALUES, HotCache, feature_keys
 from monolith_torch.encoding.job import output_parts
 from monolith_torch.encoding.samples import SampleWriter
 from monolith_torch.encoding.spark import ON_LOOPBACK, spark_engine
+from monolith_torch.io import StoragePath
 
 COLUMNS = ["a", "b", "c", "d"]
 LOOKUPS = 2_000_000
@@ -181,8 +183,12 @@ def on_spark(folder: Path) -> Iterator[Row]:
             # Under a new name each time, so that every run pays for shipping it.
             fresh = folder / f"index-{time.monotonic_ns()}.npy"
             os.link(folder / "small" / INDEX_FILE, fresh)
-            with spark_engine(output_parts(dataset(samples)), str(folder / "ours"), None) as engine:
-                engine.write(SampleWriter(str(folder / "ours"), "parquet", {}), fresh)
+            StoragePath(folder / "ours").remove_tree()
+            with (
+                output_folder(folder / "ours") as output,
+                spark_engine(output_parts(dataset(samples)), output.staging, None) as engine,
+            ):
+                engine.write(SampleWriter(output, "parquet", {}), fresh)
 
         def joined(join: Callable[[Any, Any], Any]) -> None:
             result = join(spark.read.parquet(str(samples)), spark.read.parquet(table))

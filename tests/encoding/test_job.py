@@ -1,4 +1,7 @@
 import json
+import signal
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -10,6 +13,7 @@ from sklearn.datasets import load_svmlight_file
 from monolith_torch import data
 from monolith_torch.data.outputs import write_tables
 from monolith_torch.encoding import FeatureIndex, counting, encode, job
+from monolith_torch.encoding.samples import SampleWriter
 from monolith_torch.errors import InputError
 from monolith_torch.features import Statistic
 from tests.data.examples import examples, values
@@ -20,6 +24,26 @@ LOG = {
     "price": [0.5, 0, 2, -1],
     "y": [1, 0, 0, 1],
 }
+
+# `python -c KILLED OUTPUT ENGINE` dies as the index is about to take its name.
+KILLED = """
+import os, signal, sys
+from monolith_torch import data, encoding
+from monolith_torch.io.backends import Local
+rename = Local.rename
+def rename_or_die(self, draft, path, replace):
+    if path.endswith("_index.npy"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    rename(self, draft, path, replace)
+Local.rename = rename_or_die
+frame = data.frame({"user": [1, 2], "y": [0, 1]}, ids=["user"], labels=["y"])
+encoding.encode(frame, sys.argv[1], engine=sys.argv[2], format="libsvm", master="local[1]")
+"""
+FINISHED = ["_index.npy", "_manifest.json", "part-00000.parquet"]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def small(**more):
@@ -115,6 +139,44 @@ def test_a_failure_leaves_the_folder_ready_for_another_run(tmp_path, monkeypatch
         patch.setattr(job, "_report", lambda *_: 1 / 0)
         encode(small(), tmp_path)
     assert encode(small(), tmp_path).index_size == 5
+
+
+@pytest.mark.parametrize("engine", ["local", pytest.param("spark", marks=pytest.mark.slow)])
+def test_a_killed_job_can_be_run_again_and_only_its_own_files_are_removed(tmp_path, engine):
+    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path, engine]).returncode == -signal.SIGKILL
+    (tmp_path / "part-of-mine.txt").write_text("mine")
+    left = contents(tmp_path)
+    assert "part-00000.libsvm" in left and any("_staging" in name for name in left) == (engine == "spark")
+    with pytest.raises(InputError, match=r"holds part-of-mine\.txt"):
+        encode(small(), tmp_path)
+    assert contents(tmp_path) == left
+    (tmp_path / "part-of-mine.txt").unlink()
+    check_against_a_counter(small(), tmp_path, encode(small(), tmp_path))
+    assert sorted(path.name for path in tmp_path.iterdir()) == FINISHED
+
+
+def test_a_finished_output_stands_even_if_its_job_was_killed_at_the_very_end(tmp_path):
+    encode(small(), tmp_path)
+    (tmp_path / "_unfinished_encode").write_text("a job")
+    finished = contents(tmp_path)
+    with pytest.raises(InputError, match="holds a finished output"):
+        encode(small(), tmp_path, min_count=2)
+    assert contents(tmp_path) == finished and len(data.files(tmp_path)) == 4
+
+
+def test_of_two_jobs_on_one_folder_the_earlier_stops_and_harms_nothing(tmp_path, monkeypatch):
+    reports = []
+
+    def write_after_another_job(*arguments):
+        monkeypatch.undo()
+        reports.append(encode(small(), tmp_path, min_count=2))
+        return SampleWriter.write(*arguments)
+
+    monkeypatch.setattr(SampleWriter, "write", write_after_another_job)
+    with pytest.raises(InputError, match="another `encode` has taken"):
+        encode(small(), tmp_path)
+    check_against_a_counter(small(), tmp_path, *reports)
+    assert sorted(contents(tmp_path)) == FINISHED
 
 
 @pytest.mark.parametrize(
