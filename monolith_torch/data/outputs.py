@@ -1,8 +1,7 @@
 """Writing tables as CSV, TSV, JSON Lines or Parquet."""
 
-import csv
-import io
 import itertools
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,10 +15,13 @@ import pyarrow.parquet as pq
 
 from monolith_torch.data import duck
 from monolith_torch.data.file import FORMATS, split_suffix
+from monolith_torch.data.formulas import escaped
 from monolith_torch.errors import InputError
 from monolith_torch.features.ragged import one_array
 from monolith_torch.features.values import plain
 from monolith_torch.io import Location, StoragePath
+
+logger = logging.getLogger(__name__)
 
 
 def write_tables(url: Location, tables: Iterable[pa.Table]) -> int:
@@ -41,7 +43,7 @@ def write_tables(url: Location, tables: Iterable[pa.Table]) -> int:
         elif FORMATS[suffix] == "json":
             _write_json_lines(file, counted())
         else:
-            _write_text(file, counted(), "," if suffix == ".csv" else "\t")
+            write_text(file, counted(), "," if suffix == ".csv" else "\t", str(StoragePath(url)))
     return rows
 
 
@@ -89,26 +91,33 @@ def _finite(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(pc.is_finite(column), column, None)
 
 
-def _write_text(file: IO[bytes], tables: Iterator[pa.Table], delimiter: str) -> None:
-    """Values are written as they are. An id that starts with "=" is not escaped, as that would change it."""
+def write_text(file: IO[bytes], tables: Iterable[pa.Table], delimiter: str, name: str) -> None:
+    """With a header. Text that a spreadsheet would run is escaped, and the log says so of the file `name`."""
+    changed = 0
     for number, table in enumerate(tables):
-        if number == 0:
-            header = io.StringIO()
-            csv.writer(header, delimiter=delimiter, lineterminator="\n").writerow(table.column_names)
-            file.write(header.getvalue().encode())
-        flat = pa.table([_flat(column) for column in table.columns], table.column_names)
-        try:
-            file.write(_text(flat, delimiter, "none"))
-        except pa.ArrowInvalid:
-            # Arrow quotes all text or none, and refuses none where a value needs it.
-            file.write(_text(flat, delimiter, "needed"))
+        header = [[pa.array([text]) for text in table.column_names]] if number == 0 else []
+        for columns in (*header, map(_flat, table.columns)):
+            cells = [escaped(column) for column in columns]
+            changed += sum(count for _, count in cells)
+            flat = pa.table([column for column, _ in cells], table.column_names)
+            try:
+                file.write(_text(flat, delimiter, "none"))
+            except pa.ArrowInvalid:
+                # Arrow quotes all text or none, and refuses none where a value needs it.
+                file.write(_text(flat, delimiter, "needed"))
+    if changed:
+        logger.warning(
+            "%s: %s changed. An apostrophe stands before text that a spreadsheet would run as a formula.",
+            name,
+            "1 cell was" if changed == 1 else f"{changed:,} cells were",
+        )
 
 
-def _flat(column: pa.ChunkedArray) -> Any:
+def _flat(column: pa.ChunkedArray) -> pa.Array:
     if not pa.types.is_nested(column.type):
         return plain(one_array(column))
     with duck.connect() as connection:
-        return _select(connection, pa.table([column], ["c0"]), "to_json(c0)")
+        return one_array(_select(connection, pa.table([column], ["c0"]), "to_json(c0)"))
 
 
 def _text(table: pa.Table, delimiter: str, quoting: str) -> bytes:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from monolith_torch.data import duck
 from monolith_torch.data.blocks import RowNumbers, naming
 from monolith_torch.data.file import File
+from monolith_torch.data.formulas import unescaped
 from monolith_torch.data.pages import Dialect, Page, Wanted
 from monolith_torch.errors import InputError, first_line
 from monolith_torch.features import BadValueError
@@ -102,7 +103,7 @@ def _explain(error: Exception) -> str:
 
 
 def _page(origin: str, rows: range, written: pa.Table, wanted: Wanted, dialect: Dialect) -> Page:
-    columns = [pc.utf8_trim_whitespace(column) for column in written.columns]
+    columns = [pc.utf8_trim_whitespace(unescaped(column)) for column in written.columns]
     filled = np.zeros(len(written), bool)
     for column in columns:
         filled |= to_mask(pc.not_equal(column, ""))

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
+from monolith_torch.data.outputs import write_text
 from monolith_torch.training.metrics import Metrics, in_words, mean_of, nested_if_several
 from monolith_torch.training.run_folder import RunFolder
 
@@ -69,7 +72,9 @@ class Replay:
         self.plot(figure.add_subplot())
         figure.savefig(image, format="png", dpi=120)
         folder.write("replay.png", image.getvalue())
-        folder.write("replay.csv", self.to_frame().to_csv(index=False).encode())
+        text = io.BytesIO()
+        write_text(text, [pa.Table.from_pandas(self.to_frame(), preserve_index=False)], ",", "replay.csv")
+        folder.write("replay.csv", text.getvalue())
 
     def __repr__(self) -> str:
         return f"<Replay of {self.title} in {len(self.slices)} slices: {in_words(self.metrics)}>"
