@@ -19,6 +19,7 @@ NO_CLOCK = np.iinfo(np.int64).min  # times are milliseconds
 COUNT_BITS = 24
 MAX_COUNT = 2**COUNT_BITS - 1
 MAX_SEGMENTS = 8
+SUM, SQRTN, MEAN = range(3)  # a bag's sum is divided by its length to the power of half of this
 
 _INTEGERS = (
     "index_at",

@@ -10,17 +10,19 @@ import numpy as np
 
 from monolith_torch.kernels.compiler import inlined
 from monolith_torch.kernels.lanes import LANES, load, splat, store
+from monolith_torch.kernels.layout import SQRTN, SUM
 from monolith_torch.kernels.memory import AHEAD, part, prefetch_row
 from monolith_torch.kernels.team import team_kernel
 
 
 @inlined
-def _members(bag_offsets: np.ndarray, bag: np.uint64, mean: bool) -> tuple[np.uint64, np.uint64, float]:
+def _members(bag_offsets: np.ndarray, bag: np.uint64, mode: int) -> tuple[np.uint64, np.uint64, float]:
     """Where a bag's ids begin and end, and what their sum is scaled by."""
     if len(bag_offsets) == 0:
         return bag, bag + np.uint64(1), 1.0
     begin, end = bag_offsets[bag], bag_offsets[bag + np.uint64(1)]
-    return np.uint64(begin), np.uint64(end), 1.0 / max(end - begin, 1) if mean else 1.0
+    scale = 1.0 if mode == SUM or end - begin <= 1 else 1.0 / (end - begin)
+    return np.uint64(begin), np.uint64(end), np.sqrt(scale) if mode == SQRTN else scale
 
 
 @team_kernel
@@ -28,7 +30,7 @@ def pool(
     first: int,
     last: int,
     table_features: np.ndarray,
-    means: np.ndarray,
+    modes: np.ndarray,
     row_offsets: np.ndarray,
     feature_bags: np.ndarray,
     bag_offsets: np.ndarray,
@@ -44,10 +46,10 @@ def pool(
     for table in range(first, last):
         own_rows = rows[row_offsets[table] : row_offsets[table + 1]]
         for feature in range(table_features[table], table_features[table + 1]):
-            place, mean = places[feature], means[table]
+            place, mode = places[feature], modes[table]
             for bag in range(feature_bags[feature], feature_bags[feature + 1]):
                 prefetch_row(vectors, place + AHEAD * stride)
-                begin, end, scale = _members(bag_offsets, np.uint64(bag), mean)
+                begin, end, scale = _members(bag_offsets, np.uint64(bag), mode)
                 for start in range(0, dim, LANES):
                     summed = splat(0.0)
                     for member in range(begin, end):
@@ -61,7 +63,7 @@ def unpool(
     first: int,
     last: int,
     table_features: np.ndarray,
-    means: np.ndarray,
+    modes: np.ndarray,
     row_offsets: np.ndarray,
     feature_bags: np.ndarray,
     bag_offsets: np.ndarray,
@@ -77,10 +79,10 @@ def unpool(
         own_rows = row_gradients[row_offsets[table] : row_offsets[table + 1]]
         own_rows.reshape(-1)[:] = 0.0
         for feature in range(table_features[table], table_features[table + 1]):
-            place, mean = places[feature], means[table]
+            place, mode = places[feature], modes[table]
             for bag in range(feature_bags[feature], feature_bags[feature + 1]):
                 prefetch_row(vector_gradients, place + AHEAD * stride)
-                begin, end, scale = _members(bag_offsets, np.uint64(bag), mean)
+                begin, end, scale = _members(bag_offsets, np.uint64(bag), mode)
                 for start in range(0, dim, LANES):
                     gradient = load(part(vector_gradients[np.uint64(place)], 0, dim), start) * scale
                     for member in range(begin, end):

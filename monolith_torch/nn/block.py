@@ -9,7 +9,7 @@ import torch
 from monolith_torch.errors import InputError
 from monolith_torch.nn.packing import Packed, pack, pack_jagged, unpack_jagged
 from monolith_torch.nn.row_parameter import RowParameter
-from monolith_torch.table.config import TableConfig
+from monolith_torch.table.config import MODES, TableConfig
 from monolith_torch.table.store import Pulled, TableIds
 
 InitRows = Callable[[str, torch.Tensor], torch.Tensor]
@@ -23,7 +23,7 @@ class Block:
         self.keys = tuple(config.name for config in configs)
         self.features = [feature for config in configs for feature in config.features]
         self.table_features = np.cumsum([0, *(len(config.features) for config in configs)])
-        self.means = np.array([config.mode == "mean" for config in configs])
+        self.modes = np.array([MODES[config.mode] for config in configs])
         self.dims = [segment.dim for segment in configs[0].segments]
         self.parameters = [
             RowParameter(segment.name, number, segment.dim, configs[0].group)

@@ -77,6 +77,8 @@ class DynamicEmbeddingBag(_OneTable):
     def __init__(
         self, dim: int, mode: str = "mean", *, include_last_offset: bool = False, **options: Any
     ) -> None:
+        if mode not in ("mean", "sum", "max"):
+            raise InputError(f"mode={mode!r} must be one of 'mean', 'sum', 'max'")
         super().__init__(dim, mode="sum" if mode == "max" else mode, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
 

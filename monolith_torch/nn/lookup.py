@@ -25,7 +25,7 @@ class Lookup:
 
     packed: Packed
     table_features: np.ndarray
-    means: np.ndarray
+    modes: np.ndarray
     id_offsets: np.ndarray
     inverse: np.ndarray
     touched: Touched
@@ -42,7 +42,7 @@ class Lookup:
             self._kernel_shape = self.shape
             places = (np.arange(features), features) if self.side_by_side else (packed.feature_bags, 1)
             bags = (packed.feature_bags, packed.bag_offsets, self.inverse, *places)
-        self._route = (self.table_features, self.means, self.touched.batch.offsets, *bags)
+        self._route = (self.table_features, self.modes, self.touched.batch.offsets, *bags)
 
     def pool(self, rows: np.ndarray, dims: Sequence[int]) -> list[torch.Tensor]:
         """The vectors of each segment, not yet part of the graph."""
@@ -81,8 +81,8 @@ class Lookup:
         packed = self.packed
         assert packed.weights is not None
         lengths = np.diff(packed.bag_offsets)
-        is_mean = np.repeat(self.means, np.diff(packed.feature_bags[self.table_features]))
-        divisors = torch.from_numpy(np.where(is_mean, np.maximum(lengths, 1), 1)).to(vectors)
+        modes = np.repeat(self.modes, np.diff(packed.feature_bags[self.table_features]))
+        divisors = torch.from_numpy(np.maximum(lengths, 1) ** (modes / 2)).to(vectors)
         bags = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths)).to(vectors.device)
         weighted = vectors * packed.weights.to(vectors)[:, None]
         pooled = (

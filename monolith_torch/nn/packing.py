@@ -11,7 +11,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.features.bags import Bags
 from monolith_torch.nn.collisions import collide
 from monolith_torch.table import buffers
-from monolith_torch.table.config import TableConfig
+from monolith_torch.table.config import MODES, TableConfig
 from monolith_torch.table.ids import as_ids
 
 ONE_ID_EACH = np.empty(0, np.int64)
@@ -119,9 +119,11 @@ def _rewrite(feature: _Feature, config: TableConfig) -> _Feature:
         rows = collide(feature.ids, config)
         parts = rows.shape[1]
         weights = None if feature.weights is None else feature.weights.repeat_interleave(parts)
-        if config.mode == "mean" and parts > 1:
+        if config.mode != "sum" and parts > 1:
             # The mean is over ids, and each id is the sum of its parts.
-            weights = (torch.ones(rows.size) if weights is None else weights) * parts
+            weights = (torch.ones(rows.size) if weights is None else weights) * parts ** (
+                MODES[config.mode] / 2
+            )
         feature = _Feature(rows.reshape(-1), feature.bag_offsets() * parts, weights, feature.shape)
     return feature
 

@@ -106,7 +106,7 @@ class Rows(nn.Module):
                 block.first_values(distinct, pulled, init_rows) if init_rows and self.training else None
             )
             touched = Touched(self.binding, distinct, counts, ~pulled.found, first_values)
-            lookup = Lookup(packed, block.table_features, block.means, batch.offsets, inverse, touched)
+            lookup = Lookup(packed, block.table_features, block.modes, batch.offsets, inverse, touched)
             vectors = lookup.pool(pulled.rows, block.dims)
             embedded.append(
                 Embedded(block, lookup, [v.to(self._output) for v in vectors] if deliver else vectors)

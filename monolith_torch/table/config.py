@@ -7,12 +7,13 @@ from numbers import Integral, Real
 
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
-from monolith_torch.kernels.layout import MAX_SEGMENTS
+from monolith_torch.kernels.layout import MAX_SEGMENTS, MEAN, SQRTN, SUM
 from monolith_torch.table.codec import record
 from monolith_torch.table.ids import as_ids
 
 MAX_DIM = 2**16
 EXACT = "statistics"  # the group of tables that hold counts, which half precision would spoil
+MODES = {"sum": SUM, "mean": MEAN, "sqrtn": SQRTN}
 _INITIALIZERS = ("normal", "uniform", "constant", "zeros")
 
 
@@ -49,7 +50,7 @@ class TableConfig:
         features: The inputs that look ids up here. The default is one, named as the table is.
         segments: The parts of a row, in order. The default is one, named "vector".
         init, init_scale: The initializer of that default segment: see `Segment`.
-        mode: How a bag of ids is pooled: "sum" or "mean".
+        mode: How a bag of ids is pooled: "sum", "mean", or "sqrtn" for the sum over the root of its length.
         padding_idx: An id that reads as zeros, never gets a row, and does not count in a mean.
         group: Tables of one group can be given optimizer settings of their own.
         min_count: An id gets a row once it has occurred this often.
@@ -113,7 +114,7 @@ class TableConfig:
         _check_whole("seed", self.seed, -(2**63), 2**64 - 1)
         _check_whole("min_count", self.min_count, 1, 2**32 - 1)
         _check_whole("sketch_bytes", self.sketch_bytes, 64, 2**36)
-        _check_choice("mode", self.mode, ("sum", "mean"))
+        _check_choice("mode", self.mode, MODES)
         _check_choice("eviction", self.eviction, ("lru", "lfu"))
         _check_choice("hashing", self.hashing, (None, "hash", "qr"))
         if self.max_rows is not None:

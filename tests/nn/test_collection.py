@@ -46,6 +46,18 @@ def test_features_that_share_tables_match_torch(other_dim, shape):
     assert tables.stats()["user"]["rows"] == len(tables["user"]) == len(user.unique())
 
 
+@pytest.mark.parametrize("options", [{}, {"hashing": "qr", "buckets": 10}])
+def test_sqrtn_divides_a_bags_sum_and_its_gradient_by_the_root_of_its_length(options):
+    bags = mt.Bags(torch.tensor([7, 1, 2, 3, 14]), torch.tensor([0, 1, 1, 5]))
+    outcomes = []
+    for mode, divisors in [("sqrtn", [1, 1, 1]), ("sum", [1, 1, 2])]:
+        tables = mt.DynamicEmbeddingCollection([mt.TableConfig("a", 4, mode=mode, seed=1, **options)])
+        pooled = tables({"a": bags})["a"] / torch.tensor(divisors)[:, None]
+        loss_of(pooled).backward()
+        outcomes.append((pooled, mt.sparse_parameters(tables)[0].grad))
+    assert_close(*outcomes)
+
+
 @pytest.mark.parametrize("group", ["default", "other"])
 def test_stack_gives_features_side_by_side(group):
     configs = [
