@@ -23,6 +23,7 @@ class Config:
     seed: int = 0
     grace: Any = None
     idle_timeout: Any = None
+    max_silence: Any = None
     dead_letter: str | None = None
     memory_mb: float = 128
     state_dir: str | None = None

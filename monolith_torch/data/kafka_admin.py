@@ -4,6 +4,7 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
 
 from monolith_torch.data.kafka_client import CONNECT_SECONDS, Options, connect_admin, explained
 from monolith_torch.data.kafka_topic import Topic
@@ -27,6 +28,7 @@ class TopicAdmin:
     """For the topics on the brokers of `topic`."""
 
     def __init__(self, topic: Topic, options: Options) -> None:
+        self._topic = topic
         self._client = connect_admin(topic, options)
 
     def describe(self, topic: Topic, seconds: float = CONNECT_SECONDS) -> TopicDescription:
@@ -45,6 +47,11 @@ class TopicAdmin:
         with explained(topic):
             configs = self._client.describe_configs([resource], config_filter="all")["topic"][topic.name]
         return configs.get("cleanup.policy", {}).get("value")
+
+    def group_offsets(self, group: str) -> dict[Any, Any]:
+        """The offset and metadata that `group` has committed in each partition."""
+        with explained(self._topic):
+            return self._client.list_group_offsets(group)[group]
 
     def close(self) -> None:
         self._client.close()

@@ -1,56 +1,133 @@
-"""How far event time has come, in partitions that may be busy, behind or idle."""
+"""How far event time has come in a partition, and in a topic. Only records move it, never the wall clock."""
 
 import math
-import statistics
 import time
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+_LEAST_WITNESSES = 15
+_LAST_WORDS = 3
+_SKEW_SECONDS = 60
+_MOST_AHEAD_IN_A_ROW = 1000
+_MOST_SECONDS_TO_WAKE = 600
+
+
+class Reading(NamedTuple):
+    """A partition's event time, and when by the wall clock it last had a new record. 0 stands for none."""
+
+    time: float = 0.0
+    heard_at: float = 0.0
 
 
 class PartitionClock:
-    def __init__(self, idle_timeout: float) -> None:
-        self.is_at_end = False
-        self.is_idle = False
-        self._idle_timeout = idle_timeout
-        self._newest = self._typical = -math.inf
-        self._read_at = time.monotonic()
-        self._at_end_since: float | None = None
+    """The time is that of the latest records, so a wrong date is forgotten once others have followed it."""
 
-    def saw(self, times: Sequence[float]) -> None:
-        if times:
-            # Event time cannot be ahead of the wall clock, whatever a device says.
-            self._newest = min(max(self._newest, *times), time.time())
-            self._typical = min(statistics.median_low(times), self._newest)
-            self._read_at, self._at_end_since = time.monotonic(), None
+    def __init__(self, idle_timeout: float, grace: float, start: Reading) -> None:
+        self.is_at_end = False
+        self._idle_timeout, self._pause = idle_timeout, min(grace, 1)
+        self._typical, self._heard_at = start
+        self.newest = start.time
+        self._polls: deque[tuple[float, np.ndarray]] = deque()
+        self._ahead = 0
+        self._at_end_since = math.inf
+
+    def saw(self, times: Sequence[float], written: Sequence[float], *, is_new: bool = True) -> None:
+        """Hear of records: their event times, and when Kafka says they were written, if it does."""
+        if not times:
+            return
+        self._at_end_since = math.inf
+        if is_new:
+            self._heard_at = time.time()
+        if not len(witnesses := self._believable(np.array(times), np.array(written))):
+            return
+        now, polls = time.monotonic(), self._polls
+        polls.append((now, witnesses))
+        count = sum(len(poll) for _, poll in polls)
+        while polls[0][0] < now - self._pause and count - len(polls[0][1]) >= _LEAST_WITNESSES:
+            count -= len(polls.popleft()[1])
+        fresh = sum(len(poll) for read_at, poll in polls if read_at >= now - self._pause)
+        latest = np.concatenate([poll for _, poll in polls])[-max(fresh, _LEAST_WITNESSES) :]
+        self._typical = float(np.quantile(latest, 0.5, method="lower"))
+        self.newest = float(latest[-_LAST_WORDS:].max())
 
     def checked(self, is_at_end: bool) -> None:
         """Hear whether the broker has just said that nothing is unread. Silence from it is not idleness."""
-        now = time.monotonic()
         self.is_at_end = is_at_end
-        self._at_end_since = (self._at_end_since or now) if is_at_end else None
-        self.is_idle = self._at_end_since is not None and now - self._at_end_since >= self._idle_timeout
+        self._at_end_since = min(self._at_end_since, time.monotonic()) if is_at_end else math.inf
 
     @property
-    def time(self) -> float:
-        # Within a backlog, one record from the future must not speak for those behind it.
-        return self._newest if self.is_at_end else self._typical
+    def is_idle(self) -> bool:
+        return time.monotonic() - self._at_end_since >= self._idle_timeout
 
     @property
-    def projected_time(self) -> float:
-        """The time by now, if it has gone on passing since the last record."""
-        return min(self._newest + time.monotonic() - self._read_at, time.time())
+    def reading(self) -> Reading:
+        # While records flow, a few from the future must not speak for those behind them.
+        has_paused = time.monotonic() - self._at_end_since >= self._pause
+        return Reading(self.newest if has_paused else self._typical, self._heard_at)
+
+    def _believable(self, times: np.ndarray, written: np.ndarray) -> np.ndarray:
+        """Nothing happens after it is written. Records that say so count only where all of them do."""
+        latest = np.minimum(np.where(written > 0, written, math.inf), time.time())
+        sound = np.flatnonzero(times <= latest + _SKEW_SECONDS)
+        self._ahead = len(times) - 1 - sound[-1] if len(sound) else self._ahead + len(times)
+        capped = np.minimum(times, latest)
+        return capped if self._ahead >= _MOST_AHEAD_IN_A_ROW else capped[sound]
 
 
-def event_times(pairs: Sequence[Sequence[PartitionClock]]) -> list[float]:
-    """For each pair of partitions, the time that both have reached.
+@dataclass
+class _Waking:
+    """The end of a silence that began at `silent_from` by the wall clock."""
 
-    An idle partition does not count. Where both are idle, time passes as on the wall, or as in the others.
+    silent_from: float
+    patience: float
+    began: float
+    until: float = math.inf
+    awake: int = 0
+
+
+class TopicClock:
+    """The time that an idle partition is given: the one which its topic had reached `idle_timeout` ago.
+
+    After a silence of the whole topic, partitions wake one after another, each with its backlog. So that
+    time then stands still until none has woken for as long as the silence lasted.
     """
-    clocks = [clock for pair in pairs for clock in pair]
-    busy = [clock.time for clock in clocks if not clock.is_idle]
-    others = min(busy) if busy else max((clock.projected_time for clock in clocks), default=-math.inf)
-    return [
-        max(others, *(clock.projected_time for clock in pair))
-        if all(clock.is_idle for clock in pair)
-        else min(clock.time for clock in pair if not clock.is_idle)
-        for pair in pairs
-    ]
+
+    def __init__(self, idle_timeout: float) -> None:
+        self.time = 0.0
+        self._idle_timeout = idle_timeout
+        self._heard_at = time.time()
+        # (since when, the time that the topic has not been below), ascending in both.
+        self._reached: deque[tuple[float, float]] = deque()
+        self._wakings: list[_Waking] = []
+
+    @property
+    def silence(self) -> float:
+        """The seconds since any partition had a record."""
+        return time.time() - self._heard_at
+
+    def update(self, readings: Sequence[Reading]) -> None:
+        """`readings` are those of all the topic's partitions, whoever reads them."""
+        now = time.monotonic()
+        self._follow_waking(readings, now)
+        since, newest, reached = now, max(reading.time for reading in readings), self._reached
+        while reached and reached[-1][1] >= newest:
+            since = reached.pop()[0]
+        reached.append((since, newest))
+        due = min([now - self._idle_timeout, *(waking.began for waking in self._wakings)])
+        while len(reached) > 1 and reached[1][0] < due:
+            reached.popleft()
+        self.time = reached[0][1] if reached[0][0] < due else 0.0
+
+    def _follow_waking(self, readings: Sequence[Reading], now: float) -> None:
+        before = self._heard_at
+        self._heard_at = max(reading.heard_at for reading in readings) or before
+        if (gap := self._heard_at - before) > self._idle_timeout:
+            self._wakings.append(_Waking(before, min(gap, _MOST_SECONDS_TO_WAKE), now))
+        for waking in self._wakings:
+            if (awake := sum(reading.heard_at > waking.silent_from for reading in readings)) != waking.awake:
+                waking.awake, waking.until = awake, now + waking.patience
+        self._wakings = [waking for waking in self._wakings if now < waking.until]

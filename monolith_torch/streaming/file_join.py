@@ -74,7 +74,7 @@ class FileJoiner:
             for messages in read_log(file, fields):
                 events, faults = self._join.add(side, messages)
                 if columns:
-                    columns.observe([record for _, record in events])
+                    columns.observe([record for _, record, _ in events])
                 has_events |= bool(events)
                 first_fault = first_fault or next(iter(faults), None)
                 self._take()

@@ -1,5 +1,6 @@
 """The joiner: features and actions in, labelled examples out."""
 
+import math
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -30,6 +31,7 @@ def join(
     seed: int = 0,
     grace: Duration | None = None,
     idle_timeout: Duration | None = None,
+    max_silence: Duration | None = None,
     dead_letter: Location | None = None,
     memory_mb: float = 128,
     state_dir: Location | None = None,
@@ -42,10 +44,11 @@ def join(
     """Give each request one example, with 1 for each of `labels` whose action came within `window`.
 
     The logs are two topics, or two files. `grace` is how far out of order a topic may be (a tenth of the
-    window, at most a minute), and `idle_timeout` how long a partition must sit at its end before it stops
-    holding event time back (half the window, at most a minute). Requests past `memory_mb` wait on disk, under
-    `state_dir`. Topics are joined until `stop` is set or, with `drain`, until they are read to their ends,
-    which then closes every window.
+    window, at most a minute), and `idle_timeout` how long a partition must sit at its end before it follows
+    the others (half the window, at most a minute). A whole topic that is silent holds event time back, for
+    `max_silence` if that is given. Requests past `memory_mb` wait on disk, under `state_dir`. Topics are
+    joined until `stop` is set or, with `drain`, until they are read to their ends, which then closes every
+    window.
 
     Two checks guard topics. `from_beginning` lets a group that has no offsets start although `output` has
     been written to. `custom_partitioner` lets keys lie where no common client would put them.
@@ -54,6 +57,7 @@ def join(
     rules = Rules(to_seconds(window, "window"), names, negative_rate, seed)
     grace = min(rules.window / 10, 60) if grace is None else to_seconds(grace, "grace")
     idle = min(rules.window / 2, 60) if idle_timeout is None else to_seconds(idle_timeout, "idle_timeout")
+    silence = math.inf if max_silence is None else to_seconds(max_silence, "max_silence")
     if not memory_mb > 0:
         raise InputError(f"memory_mb={memory_mb} must be above 0")
     if is_topic(feature_log) != is_topic(action_log):
@@ -96,6 +100,7 @@ def join(
             rules=rules,
             grace=grace,
             idle_timeout=idle,
+            max_silence=silence,
             from_beginning=from_beginning,
             custom_partitioner=custom_partitioner,
         )

@@ -1,5 +1,6 @@
 """One partition of the features topic joined with its twin of actions."""
 
+import dataclasses
 import time
 from typing import Any
 
@@ -7,12 +8,13 @@ from monolith_torch.data.kafka_sink import Sink
 from monolith_torch.errors import InputError, TransientError
 from monolith_torch.streaming.clocks import PartitionClock
 from monolith_torch.streaming.plan import Plan
+from monolith_torch.streaming.reports import Report
 from monolith_torch.streaming.rules import JoinCounts
 from monolith_torch.streaming.transactions import Transactor
 from monolith_torch.streaming.waiting import Waiting
 from monolith_torch.streaming.window import Output, Progress, WindowJoin
 
-# With nothing to send, a commit only shortens the next replay.
+# With nothing to send, a commit only shortens the next replay and reports to the other joiners.
 _QUIET_COMMIT_SECONDS = 2
 
 
@@ -21,13 +23,15 @@ class Lane:
 
     def __init__(self, plan: Plan, number: int, consumer: Any, waiting: Waiting, totals: JoinCounts) -> None:
         self.partitions = plan.partitions(number)
-        self.clocks = [PartitionClock(plan.idle_timeout) for _ in plan.inputs]
         self._plan = plan
         self._totals = totals
         self._connect = lambda: Transactor(plan, number, consumer)
         transactor = self._connect()
         self._transactor: Transactor | None = transactor
         self._committed, self._committed_at = transactor.found, time.monotonic()
+        self.report = transactor.found.report
+        self.clocks = [PartitionClock(plan.idle_timeout, plan.grace, each) for each in self.report.readings]
+        self._quiet_seconds = min(max(plan.idle_timeout / 4, 0.1), _QUIET_COMMIT_SECONDS)
         self._counts, self._committed_counts = JoinCounts(), JoinCounts()
         self._unsettled: tuple[Output, Progress, JoinCounts] | None = None
         self.join = WindowJoin(plan.rules, waiting, self._counts, self._committed)
@@ -42,11 +46,17 @@ class Lane:
         """Whether windows may close, and be committed."""
         return self.is_connected and not self.join.is_replaying
 
+    def note(self, reached: float, partitioners: tuple[str, ...]) -> None:
+        """Bring `report` up to date, for the next commit."""
+        readings, checked = tuple(clock.reading for clock in self.clocks), tuple(self.join.offsets)
+        self.report = Report(readings, checked, reached, partitioners if self.join.open_count else None)
+
     def commit(self, *, eagerly: bool = False) -> None:
         """Send what the join has put out, with its progress. With `eagerly`, even if nothing is new."""
-        output, progress = self.join.take(), self.join.progress()
-        is_due = time.monotonic() - self._committed_at > _QUIET_COMMIT_SECONDS
-        if eagerly or output.examples or output.dead_letters or (is_due and progress != self._committed):
+        output, progress = self.join.take(), dataclasses.replace(self.join.progress(), report=self.report)
+        is_due = time.monotonic() - self._committed_at > self._quiet_seconds
+        is_new = progress != self._committed or self.report != self._committed.report
+        if eagerly or output.examples or output.dead_letters or (is_due and is_new):
             self._unsettled = (output, progress, JoinCounts(**vars(self._counts)))
             self._settle()
 

@@ -3,10 +3,13 @@
 Brokers forget the offsets of a group that has been empty for a week. The header outlasts them.
 """
 
+import dataclasses
 import json
 import logging
+from collections.abc import Iterable
 from typing import Any
 
+from monolith_torch.data.kafka_admin import TopicAdmin
 from monolith_torch.data.kafka_client import (
     CONNECT_SECONDS,
     TopicPartition,
@@ -17,6 +20,7 @@ from monolith_torch.data.kafka_client import (
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
 from monolith_torch.streaming.plan import Plan
+from monolith_torch.streaming.reports import Report
 from monolith_torch.streaming.window import Progress
 
 with needs_extra("kafka"):
@@ -37,6 +41,7 @@ def to_offsets(plan: Plan, number: int, progress: Progress) -> Offsets:
         "watermark": progress.watermark,
         "ids": {topic.name: plan.descriptions[topic].id for topic in plan.inputs},
         "partitions": plan.partition_count,
+        "report": dataclasses.asdict(progress.report),
     }
     return {
         partition: OffsetAndMetadata(needed, json.dumps({**shared, "read": read}))
@@ -63,6 +68,7 @@ def fetch_progress(plan: Plan, number: int, consumer: Any) -> Progress:
     watermark = max((tuple(note["watermark"]) for note in notes.values()), default=Progress.watermark)
     beginnings = fetch_offsets(consumer.beginning_offsets, partitions)
     needed, read = [], []
+    report = Report.from_json(notes.get(partitions[0], {}).get("report"))
     for topic, partition in zip(plan.inputs, partitions, strict=True):
         ids = {note.get("ids", {}).get(topic.name) for note in notes.values()} | {plan.descriptions[topic].id}
         is_replaced = len(ids - {None}) > 1 and (partition in notes or partition not in offsets)
@@ -72,6 +78,7 @@ def fetch_progress(plan: Plan, number: int, consumer: Any) -> Progress:
                 "were waiting in it are gone. Say from_beginning=true once to go on with the new topic"
             )
         found, note = (None, None) if is_replaced else (offsets.get(partition), notes.get(partition))
+        report = report if note else Report()
         needed.append(found.offset if found else beginnings[partition])
         read.append(note["read"] if note else needed[-1])
         if note and needed[-1] < read[-1] and note.get("partitions") not in (None, plan.partition_count):
@@ -80,7 +87,17 @@ def fetch_progress(plan: Plan, number: int, consumer: Any) -> Progress:
                 "were waiting, so those can no longer meet their actions. To go on without them, set the "
                 f"offsets of group {plan.group} past the change, with kafka-consumer-groups --reset-offsets"
             )
-    return Progress(tuple(needed), tuple(read), watermark)
+    return Progress(tuple(needed), tuple(read), watermark, report)
+
+
+def fetch_reports(plan: Plan, numbers: Iterable[int], admin: TopicAdmin) -> dict[int, Report]:
+    """The last that their owners committed."""
+    found = admin.group_offsets(plan.group)
+    notes = {number: getattr(found.get(plan.partitions(number)[0]), "metadata", None) for number in numbers}
+    return {
+        number: Report.from_json(_parse(plan, note).get("report") if note else None)
+        for number, note in notes.items()
+    }
 
 
 def _committed(consumer: Any, partitions: list[TopicPartition]) -> Offsets:

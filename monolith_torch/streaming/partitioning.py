@@ -2,12 +2,13 @@
 
 import logging
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from monolith_torch.data.kafka_admin import TopicAdmin
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
 from monolith_torch.streaming.plan import Plan
+from monolith_torch.streaming.reports import Report
 
 with needs_extra("kafka"):
     from kafka.partitioner import murmur2
@@ -37,21 +38,37 @@ class Placement:
         self._partitions = partitions
         self._possible = dict(_PARTITIONERS)
 
+    @property
+    def possible(self) -> tuple[str, ...]:
+        return tuple(self._possible)
+
     def check(self, source: str, number: int, ids: Iterable[str]) -> None:
         """`ids` are keys that were read from partition `number`, which `source` names."""
-        keys, before = [id.encode() for id in ids], " or ".join(self._possible)
+        keys, before = [id.encode() for id in ids], self.possible
         self._possible = {
             name: hash_of
             for name, hash_of in self._possible.items()
             if all(hash_of(key) % self._partitions == number for key in keys)
         }
         if not self._possible:
-            raise InputError(
-                f"{source} has records that {before} partitioner would put elsewhere, so requests would miss "
-                "their actions. Either partitions were added after they were written, or the producers' "
-                "partitioners differ (librdkafka needs partitioner=murmur2_random to agree with Java). If "
-                "all use one of your own, say custom_partitioner=true"
-            )
+            raise _misplaced(source, before)
+
+    def compare(self, others: Mapping[int, Report]) -> None:
+        """A request and its stray action may each look right to the joiner that reads only one of them."""
+        possible = self.possible
+        for number, report in others.items():
+            if not (shared := tuple(name for name in possible if name in (report.partitioners or possible))):
+                raise _misplaced(f"partition {number}, which another joiner reads,", possible)
+            possible = shared
+
+
+def _misplaced(source: str, partitioners: Iterable[str]) -> InputError:
+    return InputError(
+        f"{source} has records that {' or '.join(partitioners)} partitioner would put elsewhere, so requests "
+        "would miss their actions. Either partitions were added after they were written, or the producers' "
+        "partitioners differ (librdkafka needs partitioner=murmur2_random to agree with Java). If all use "
+        "one of your own, say custom_partitioner=true"
+    )
 
 
 def check_inputs(plan: Plan, admin: TopicAdmin) -> None:

@@ -1,5 +1,6 @@
 """What all the parts of a joiner of topics have in common."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ class Plan:
     idle_timeout: float
     from_beginning: bool = False
     custom_partitioner: bool = False
+    max_silence: float = math.inf
 
     @property
     def partition_count(self) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,7 +16,10 @@ with needs_extra("kafka"):
 
 @dataclass
 class JoinCounts:
-    """Records read, and what became of them. `ignored` are actions that are not among the labels."""
+    """Records read, and what became of them. `ignored` are actions that are not among the labels.
+
+    `held_seconds` is how long a silent topic has kept windows from closing.
+    """
 
     requests: int = 0
     actions: int = 0
@@ -28,6 +31,7 @@ class JoinCounts:
     late: int = 0
     orphaned: int = 0
     malformed: int = 0
+    held_seconds: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,25 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from monolith_torch.data.kafka_admin import TopicAdmin
-from monolith_torch.data.kafka_client import BrokerError, connect_consumer, explained, fetch_offsets
+from monolith_torch.data.kafka_client import (
+    BrokerError,
+    TopicPartition,
+    connect_consumer,
+    explained,
+    fetch_offsets,
+)
 from monolith_torch.data.kafka_decoding import Decoder, FirstRecords
 from monolith_torch.errors import TransientError
-from monolith_torch.streaming.clocks import event_times
+from monolith_torch.streaming.event_time import EventTime
 from monolith_torch.streaming.lane import Lane
 from monolith_torch.streaming.membership import Membership
+from monolith_torch.streaming.offsets import fetch_reports
 from monolith_torch.streaming.partitioning import Placement, check_inputs, check_unchanged
 from monolith_torch.streaming.plan import Plan
+from monolith_torch.streaming.reports import Report
 from monolith_torch.streaming.rules import JoinCounts
 from monolith_torch.streaming.waiting import Disk, Waiting
 
@@ -41,6 +49,10 @@ class TopicJoiner:
         self._decoder = Decoder(plan.options)
         self._first_records = [FirstRecords(topic, plan.options) for topic in plan.inputs]
         self._placement = Placement(plan.partition_count)
+        self._time = EventTime(plan)
+        # Of the partitions that have no lane here.
+        self._others: dict[int, Report] = {}
+        self._drain_to: dict[TopicPartition, int] = {}
 
     def run(self, drain: bool, stop: threading.Event) -> JoinCounts:
         plan = self._plan
@@ -56,14 +68,16 @@ class TopicJoiner:
             while not stop.is_set():
                 is_settled = self._follow_group()
                 self._read(_ROUND_SECONDS if has_closed_all else 0)
-                has_answered = self._ask_brokers()
+                has_answered = self._ask_brokers() and self._tell_time()
                 is_drained = drain and is_settled and has_answered and self._is_at_end()
                 for first in self._first_records:
                     first.check(is_last=is_drained)
                 may_commit = has_answered and not any(first.are_unreadable for first in self._first_records)
                 if may_commit:
+                    is_drained = is_drained and self._have_others_drained()
                     has_closed_all = self._close_windows(is_drained)
                     if self._commit(eagerly=is_drained) and is_drained and has_closed_all:
+                        self._time.warn_of_an_early_end([lane.clocks for lane in self._lanes.values()])
                         break
                 if time.monotonic() - reported_at > _REPORT_SECONDS:
                     logger.info("%s", self._counts)
@@ -85,6 +99,8 @@ class TopicJoiner:
                     self._open_lane(number)
         if self._lanes != before:
             self._assign()
+            # Before anything is read, so that a silence which ended while no joiner ran is known for one.
+            self._tell_time()
             logger.info("joining partitions %s", sorted(self._lanes))
         return numbers == {number for number, lane in self._lanes.items() if lane.is_connected}
 
@@ -110,11 +126,13 @@ class TopicJoiner:
         for number, lane in self._lanes.items():
             for side, partition in enumerate(lane.partitions):
                 if messages := polled.get(partition):
+                    is_new = lane.join.is_new(side, messages[-1].offset)
                     events, faults = lane.join.add(side, messages, keyed=is_keyed)
                     self._first_records[side].add(len(messages), faults)
-                    lane.clocks[side].saw([time for time, _ in events])
+                    written = [(message.timestamp or 0) / 1000 for _, _, message in events]
+                    lane.clocks[side].saw([time for time, _, _ in events], written, is_new=is_new)
                     if is_keyed and not self._plan.custom_partitioner:
-                        ids = (str(record["request_id"]) for _, record in events)
+                        ids = (str(record["request_id"]) for _, record, _ in events)
                         self._placement.check(lane.join.sources[side], number, ids)
                 # Past the markers of transactions too.
                 lane.join.offsets[side] = self._reader.position(partition, timeout_ms=0)
@@ -143,16 +161,49 @@ class TopicJoiner:
                 clock.checked(is_prompt and offset >= end)
         return ends is not None
 
+    def _tell_time(self) -> bool:
+        """Hear from the other joiners, and renew each lane's report. False if the brokers did not answer."""
+        numbers = set(range(self._plan.partition_count)) - self._lanes.keys()
+        try:
+            self._others = fetch_reports(self._plan, numbers, self._admin) if numbers else {}
+        except TransientError as error:
+            logger.warning("%s (still trying)", error)
+            return False
+        if not self._plan.custom_partitioner:
+            self._placement.compare(self._others)
+        lanes = self._lanes.values()
+        self._time.update({number: lane.clocks for number, lane in self._lanes.items()}, self._others)
+        for lane in lanes:
+            lane.note(self._time.reached(lane.clocks), self._placement.possible)
+        self._time.watch([lane.clocks for lane in lanes], sum(lane.join.open_count for lane in lanes))
+        self._counts.held_seconds = math.ceil(self._time.held_seconds)
+        return True
+
     def _is_at_end(self) -> bool:
         return all(clock.is_at_end for lane in self._lanes.values() for clock in lane.clocks)
 
+    def _have_others_drained(self) -> bool:
+        """Whether the other joiners have checked all that their partitions held when we first asked."""
+        checked = {
+            partition: offset
+            for number, report in self._others.items()
+            for partition, offset in zip(self._plan.partitions(number), report.checked, strict=True)
+        }
+        if unknown := list(checked.keys() - self._drain_to.keys()):
+            with suppress(TransientError), explained(self._plan.inputs[0]):
+                self._drain_to |= fetch_offsets(self._offsets.end_offsets, unknown, 3)
+        return all(offset >= self._drain_to.get(partition, math.inf) for partition, offset in checked.items())
+
     def _close_windows(self, is_drained: bool) -> bool:
         """False if more windows are due than fit one transaction."""
-        lanes, has_closed_all = self._lanes.values(), True
-        for lane, clock in zip(lanes, event_times([lane.clocks for lane in lanes]), strict=True):
+        reports = [*self._others.values(), *(lane.report for lane in self._lanes.values())]
+        until = math.inf if is_drained else min(report.reached for report in reports) - self._plan.grace
+        has_closed_all = True
+        for lane in self._lanes.values():
             if lane.is_ready:
-                until = math.inf if is_drained else clock - self._plan.grace
                 has_closed_all &= lane.join.close(until, _MOST_A_TRANSACTION)
+                if is_drained:
+                    lane.join.rewind(max(clock.newest for clock in lane.clocks), self._plan.grace)
         return has_closed_all
 
     def _commit(self, eagerly: bool) -> bool:

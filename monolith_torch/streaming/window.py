@@ -8,11 +8,13 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from monolith_torch.data.kafka_records import Record, report_skipped
 from monolith_torch.extras import needs_extra
 from monolith_torch.streaming.events import MOST_RECORD_BYTES, Message, read_events, to_dead_letter
 from monolith_torch.streaming.holds import Holds
+from monolith_torch.streaming.reports import Report
 from monolith_torch.streaming.rules import JoinCounts, Rules
 from monolith_torch.streaming.waiting import Entry, Waiting
 
@@ -27,6 +29,7 @@ MOST_ID_CHARACTERS = 256
 # is None and it stays for one more window, to tell late actions from orphans.
 # Under "a" + id wait the unclaimed actions, as [the earliest time, a heap of _Action].
 _TIMER, _OFFSET, _TIME, _LABELS, _RECORD = range(5)
+_LAST_KEY = "z"
 # (time, offset, label bit, record)
 _Action = tuple[float, int, int, bytes]
 
@@ -38,6 +41,7 @@ class Progress:
     needed: tuple[int, ...] = (0, 0)
     read: tuple[int, ...] = (0, 0)
     watermark: tuple[float, str] = (-1.0, "")
+    report: Report = field(default=Report(), compare=False)
 
 
 @dataclass
@@ -72,12 +76,17 @@ class WindowJoin:
     def is_replaying(self) -> bool:
         return any(offset < read for offset, read in zip(self.offsets, self._start.read, strict=True))
 
+    @property
+    def open_count(self) -> int:
+        """The requests whose windows are open, and the request ids with actions that none has claimed."""
+        return len(self.waiting) - self._remembered
+
     def add(
         self, side: int, messages: Sequence[Message], *, keyed: bool = False
-    ) -> tuple[list[tuple[float, Record]], list[str]]:
+    ) -> tuple[list[tuple[float, Record, Any]], list[str]]:
         """Take in the next messages of one input.
 
-        Returns the time and fields of the well-formed ones, and what is wrong with each of the others.
+        Returns the time, fields and message of the well-formed ones, and what is wrong with the others.
         """
         records, times, reasons = read_events([message.value for message in messages], "timestamp")
         events, faults = [], []
@@ -86,7 +95,7 @@ class WindowJoin:
                 events.append((float(times[row]), record, message))
                 continue
             faults.append(reason)
-            if self._is_new(side, message.offset):
+            if self.is_new(side, message.offset):
                 self._refuse("malformed", reason, side, message.offset, message.value)
         if events:
             self._holds[side].add(messages[0].offset, max(event[0] for event in events))
@@ -94,7 +103,7 @@ class WindowJoin:
         for time, record, message in events:
             add(str(record["request_id"]), time, record, message)
         self.offsets[side] = messages[-1].offset + 1
-        return [event[:2] for event in events], faults
+        return events, faults
 
     def close(self, clock: float, limit: int) -> bool:
         """End up to `limit` of the windows that close before event time `clock`. True if that was all."""
@@ -119,22 +128,30 @@ class WindowJoin:
         self._counts.sampled_out += len(requests) - len(examples)
         return first is None
 
+    def rewind(self, clock: float, grace: float) -> None:
+        """Once nothing waits, take back a watermark that wrongly dated records have put past `clock`.
+
+        It would make every request late until then. Nothing is read again, so nothing can leave twice.
+        """
+        if not len(self.waiting) and self._watermark[0] > clock + grace:
+            self._watermark = max(self._start.watermark, (clock, _LAST_KEY))
+
     def take(self) -> Output:
         output, self._output = self._output, Output()
         return output
 
     def progress(self) -> Progress:
         """Where a new owner would start, once everything taken so far is committed."""
-        passed = self._watermark[0] if len(self.waiting) > self._remembered else math.inf
+        passed = self._watermark[0] if self.open_count else math.inf
         held = [holds.release(passed) for holds in self._holds]
         needed = [read if oldest is None else oldest for oldest, read in zip(held, self.offsets, strict=True)]
         return Progress(tuple(needed), tuple(self.offsets), self._watermark)
 
-    def _is_new(self, side: int, offset: int) -> bool:
+    def is_new(self, side: int, offset: int) -> bool:
         return offset >= self._start.read[side]
 
     def _add_request(self, request_id: str, time: float, record: Record, message: Message) -> None:
-        is_new = self._is_new(FEATURES, message.offset)
+        is_new = self.is_new(FEATURES, message.offset)
         self._counts.requests += is_new
         key, value = "r" + request_id, message.value
         first = self.waiting.get(key)
@@ -162,7 +179,7 @@ class WindowJoin:
         self._remembered += 1
 
     def _add_action(self, request_id: str, time: float, record: Record, message: Message) -> None:
-        is_new = self._is_new(ACTIONS, message.offset)
+        is_new = self.is_new(ACTIONS, message.offset)
         self._counts.actions += is_new
         if (bit := self._bits.get(record["action"])) is None:
             if is_new:
@@ -189,7 +206,7 @@ class WindowJoin:
         # An action may seem to come before its request, since the two are timed by different clocks.
         if time < request[_TIME] - self._rules.window:
             return False
-        is_new = self._is_new(ACTIONS, offset) or self._is_new(FEATURES, request[_OFFSET])
+        is_new = self.is_new(ACTIONS, offset) or self.is_new(FEATURES, request[_OFFSET])
         if time <= closing_time and request[_RECORD] is not None:
             self._counts.duplicates += is_new and bool(request[_LABELS] & bit)
             request[_LABELS] |= bit

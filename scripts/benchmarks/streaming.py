@@ -157,7 +157,7 @@ def online(data: mt.data.Dataset, new_topic: NewTopic, folder: Path) -> Iterator
 def latency(new_topic: NewTopic, clicks: int = 60) -> Iterator[Row]:
     """Sparse traffic is the hard case, since time must pass in idle partitions."""
     urls, stop = {name: new_topic() for name in ("feature_log", "action_log", "output")}, threading.Event()
-    joiner = threading.Thread(target=join, kwargs={**urls, "window": 1, "stop": stop})
+    joiner = threading.Thread(target=join, kwargs={**urls, "window": 1, "max_silence": 0.5, "stop": stop})
 
     def click() -> None:
         with open_sink(urls["feature_log"]) as features, open_sink(urls["action_log"]) as actions:

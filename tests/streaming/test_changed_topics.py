@@ -1,10 +1,13 @@
 """What operators and time do to topics and groups: each job goes on rightly, or stops before any harm."""
 
 import json
+import time
+import zlib
+from contextlib import ExitStack
 
 import confluent_kafka
 import pytest
-from kafka import KafkaConsumer, TopicPartition
+from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.partitioner import Partitioner
 from kafka.structs import OffsetAndMetadata
 
@@ -15,7 +18,15 @@ from monolith_torch.streaming import dump, join
 from scripts.services.kafka import create_topics
 from tests.streaming.cases import action, request
 from tests.streaming.jobs import call
-from tests.streaming.joiners import group_of, in_a_thread, joining, labels, new_topics
+from tests.streaming.joiners import (
+    group_of,
+    in_a_thread,
+    joining,
+    labels,
+    new_topics,
+    partition_of,
+    two_joiners,
+)
 from tests.streaming.tally import check_trained_once, examples, metrics_of, tallying
 from tests.streaming.topics import (
     add_partitions,
@@ -246,6 +257,53 @@ def test_partitioners_that_differ_give_no_wrong_example(new_topic):
     send_with_librdkafka(urls.action_log, clicks(range(200)), "consistent_random")
     with pytest.raises(InputError, match="partitioners differ"):
         join(**vars(urls), drain=True)
+    assert labels(urls) == []
+
+
+def send_as(client, url, records):
+    send(url, records) if client == "Java" else send_with_librdkafka(url, records, "consistent_random")
+
+
+def placed(client, id):
+    return partition_of(id, 2) if client == "Java" else zlib.crc32(id.encode()) % 2
+
+
+@pytest.mark.parametrize(("usual", "other"), [("Java", "librdkafka"), ("librdkafka", "Java")])
+def test_a_partitioner_that_changes_in_a_partition_that_lags_gives_no_wrong_example(new_topic, usual, other):
+    urls = new_topics(new_topic, 2)
+    servers, name = split(urls.action_log)
+    strays = [n for n in range(100, 200) if (placed(usual, f"r{n}"), placed(other, f"r{n}")) == (0, 1)]
+    send_as(usual, urls.feature_log, requests(range(300)))
+    send_as(usual, urls.action_log, clicks(range(100)))
+    with (
+        KafkaProducer(bootstrap_servers=servers, transactional_id=name) as blocker,
+        pytest.raises(InputError, match="partitioners differ"),
+        joining(urls, window=10, idle_timeout="1h") as job,
+    ):
+        wait_until(lambda: len(labels(urls)) > 50)
+        # An open transaction keeps what follows it unread.
+        blocker.init_transactions()
+        blocker.begin_transaction()
+        blocker.send(name, b"", partition=1).get()
+        send_as(other, urls.action_log, clicks(strays))
+        send_as(usual, urls.action_log, clicks(n for n in range(100, 300) if n not in strays))
+        time.sleep(2)
+        blocker.abort_transaction()
+        job.exception()
+    assert [id for id, click in labels(urls) if not click] == []
+
+
+@pytest.mark.parametrize(("usual", "other"), [("Java", "librdkafka"), ("librdkafka", "Java")])
+def test_partitioners_that_differ_between_two_joiners_give_no_wrong_example(new_topic, caplog, usual, other):
+    urls = new_topics(new_topic, 2)
+    stray = next(n for n in range(99) if placed(usual, f"r{n}") != placed(other, f"r{n}"))
+    # Under either partitioner, these are where they belong.
+    later = [n for n in range(1000, 1099) if placed(usual, f"r{n}") == placed(other, f"r{n}")]
+    with pytest.raises(InputError, match="partitioners differ"), ExitStack() as stack:
+        jobs = two_joiners(stack, urls, caplog, window=10, idle_timeout="1h")
+        send_as(usual, urls.feature_log, requests([stray, *later]))
+        send_as(other, urls.action_log, clicks([stray, *later]))
+        wait_until(lambda: any(job.done() for job in jobs) or (f"r{stray}", 0) in labels(urls))
     assert labels(urls) == []
 
 

@@ -189,7 +189,7 @@ def test_a_few_bad_records_at_the_start_wait_for_a_good_one(new_topic, tmp_path,
     send(urls.action_log, [b"junk"])
     with joining(urls, window=10, idle_timeout=0):
         wait_until(lambda: "is malformed" in caplog.text)
-        send(urls.action_log, [action("a", 1)])
+        send(urls.action_log, [action("a", 1), action("b", 100)])
         assert wait_until(lambda: labels(urls)) == [("a", 1)]
     assert len(read(urls.dead_letter)) == 1
 
