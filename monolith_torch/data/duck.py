@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from monolith_torch.data.blocks import BLOCK_ROWS
-from monolith_torch.data.file import File
+from monolith_torch.data.file import MOST_LINE_BYTES, File
 from monolith_torch.errors import InputError
 
 
@@ -39,7 +39,14 @@ def plain_copy(file: File, encoding: str) -> Iterator[str | None]:
         try:
             codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
             with file.open() as stream, io.TextIOWrapper(stream, codec) as text:
-                while lines := text.read(1 << 20) + text.readline(1 << 20):
+                is_array = None
+                while start := text.read(1 << 20):
+                    lines = start + (rest := text.readline(MOST_LINE_BYTES))
+                    if is_array is None:
+                        # One JSON array may be a whole file's records on one line.
+                        is_array = file.format == "json" and start.lstrip().startswith("[")
+                    if len(rest) == MOST_LINE_BYTES and not is_array:
+                        raise file.too_long_a_line()
                     # A line of spaces looks blank, and DuckDB would take it for a short row.
                     copy.write(re.sub(r"\n +(?=\n)", "\n", "\n" + lines)[1:])
         except LookupError:

@@ -23,6 +23,8 @@ FORMATS = {
     **dict.fromkeys([".parquet", ".parq", ".pq"], "parquet"),
 }
 PARQUET_MAGIC = b"PAR1"
+# What DuckDB allows a JSON record. A small compressed file may hold a line of gigabytes.
+MOST_LINE_BYTES = 16 << 20
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"')
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
 _UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
@@ -68,6 +70,11 @@ class File:
     def head(self, size: int = 4096) -> bytes:
         with self.open() if self.compression or self.member else self.open_unbuffered() as stream:
             return stream.read(size)
+
+    def too_long_a_line(self) -> InputError:
+        return InputError(
+            f"{self.name} has a line of more than {MOST_LINE_BYTES >> 20} MB, which is the limit"
+        )
 
     def members(self) -> list["File"]:
         """The files in this zip archive."""
