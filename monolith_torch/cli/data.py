@@ -34,6 +34,7 @@ class DataConfig(DialectConfig):
     numbers: list[Any] | None = None
     statistics: list[Any] | None = None
     timestamp: str | None = None
+    time_format: str | None = None
     side_features: bool | None = None
     rows: int | None = None
     days: float | None = None
@@ -69,4 +70,4 @@ class DataConfig(DialectConfig):
         if self.kind != "files" or not (self.ids or self.numbers):
             return None
         named = (self.ids or (), self.numbers or (), self.labels or (), self.timestamp, self.statistics or ())
-        return Features(*named)
+        return Features(*named, self.time_format)

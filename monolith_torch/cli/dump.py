@@ -18,6 +18,7 @@ class Config:
     output: str = MISSING
     partition_by: str = "date"
     timestamp: str = "timestamp"
+    time_format: str | None = None
     interval: Any = "5m"
     max_records: int = 250_000
     dead_letter: str | None = None

@@ -18,6 +18,7 @@ class Config:
     action_log: str = MISSING
     output: str = MISSING
     window: Any = "1h"
+    time_format: str | None = None
     labels: list[str] = field(default_factory=lambda: ["click"])
     negative_rate: float = 1.0
     seed: int = 0

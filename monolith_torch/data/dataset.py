@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,8 @@ from monolith_torch.data.source import Chunk, Position, Share
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.cells import Cells
-from monolith_torch.features.values import NEGATIVE_RATE, read_numbers, read_times
+from monolith_torch.features.times import read_times
+from monolith_torch.features.values import NEGATIVE_RATE, read_numbers
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -123,7 +125,9 @@ class Dataset:
             return self
         latest = -math.inf
         for window in self.windows():
-            times = self._column(window, timestamp, read_times)
+            times = self._column(
+                window, timestamp, partial(read_times, time_format=self.features.time_format)
+            )
             if times[0] < latest or (times[1:] < times[:-1]).any():
                 keyed = ((raw, encoded[timestamp].to_numpy()) for _, raw, encoded in self._checked())
                 return dataclasses.replace(self._rewritten(sort(keyed), "in time order"), is_shuffled=False)

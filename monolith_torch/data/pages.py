@@ -40,6 +40,8 @@ class Wanted:
     delimiters: Mapping[str, str] = field(default_factory=dict)
     # Columns of ids in which a fraction is a sign that they were saved as floats.
     no_fractions: Collection[str] = ()
+    # A time with a pattern of its own, whose points and commas are no decimal marks.
+    patterned: str | None = None
 
     @classmethod
     def by(cls, features: Features, *, labelled: bool = True) -> "Wanted":
@@ -48,7 +50,8 @@ class Wanted:
             s.column for s in features.column_specs if isinstance(s, Bag) or getattr(s, "decimals", False)
         }
         if labelled:
-            return cls(features.labelled_columns, features.id_columns, features.delimiters, strict)
+            patterned = features.timestamp if "%" in (features.time_format or "") else None
+            return cls(features.labelled_columns, features.id_columns, features.delimiters, strict, patterned)
         return cls(features.columns, features.id_columns, features.delimiters)
 
     def absent(self, names: Sequence[str]) -> str | None:
@@ -58,7 +61,8 @@ class Wanted:
 
     @property
     def numeric(self) -> list[str]:
-        return [name for name in dict.fromkeys([*self.columns, NEGATIVE_RATE]) if name not in self.ids]
+        names = dict.fromkeys([*self.columns, NEGATIVE_RATE])
+        return [name for name in names if name not in self.ids and name != self.patterned]
 
 
 @dataclass(frozen=True)

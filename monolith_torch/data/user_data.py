@@ -1,5 +1,6 @@
 """Data sets from your own files and frames."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,6 +35,7 @@ def files(
     ids: Entries = (),
     numbers: Entries = (),
     timestamp: str | None = None,
+    time_format: str | None = None,
     statistics: Entries = (),
     features: Features | Mapping[str, Any] | None = None,
     delimiter: str | None = None,
@@ -50,9 +52,7 @@ def files(
     if not paths:
         raise InputError("there are no files to read")
     found = [file for each in paths for file in _committed_files(each)]
-    chosen = _chosen(
-        features, ids=ids, numbers=numbers, labels=labels, timestamp=timestamp, statistics=statistics
-    )
+    chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format)
     stored = _stored_features(found[0])
     loader = Loader(chosen or stored or Features())
     for file in found:
@@ -67,13 +67,12 @@ def frame(
     ids: Entries = (),
     numbers: Entries = (),
     timestamp: str | None = None,
+    time_format: str | None = None,
     statistics: Entries = (),
     features: Features | Mapping[str, Any] | None = None,
 ) -> Dataset:
     """A pandas DataFrame, a mapping of columns, or anything that Arrow takes as a table."""
-    chosen = _chosen(
-        features, ids=ids, numbers=numbers, labels=labels, timestamp=timestamp, statistics=statistics
-    )
+    chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format)
     loader, name = Loader(chosen or Features()), "the frame"
     if isinstance(data, Mapping) or hasattr(data, "iloc"):
         if len({len(values) for _, values in data.items()}) > 1 or len(set(data.keys())) < len(data.keys()):
@@ -100,7 +99,9 @@ def _committed_files(path: str) -> list[File]:
     return [found[url] for url in dump.files]
 
 
-def _chosen(features: Features | Mapping[str, Any] | None, **named: Any) -> Features | None:
+def _chosen(features: Features | Mapping[str, Any] | None, *parts: Any) -> Features | None:
+    """`parts` are the arguments of `Features`, in their order."""
+    named = dict(zip((field.name for field in dataclasses.fields(Features)), parts, strict=True))
     if features is None:
         return Features(**named) if any(named.values()) else None
     if given := [key for key, value in named.items() if value]:

@@ -16,6 +16,7 @@ from monolith_torch.encoding.folder import OutputFolder
 from monolith_torch.encoding.index import FeatureIndex, HotCache, feature_keys
 from monolith_torch.features import Bag, Features
 from monolith_torch.features.ragged import Ragged, offsets_of
+from monolith_torch.features.times import SECONDS
 
 FORMATS = ("parquet", "libsvm")
 
@@ -64,7 +65,11 @@ def _one_hot(part: Dataset, index: FeatureIndex, caches: Mapping[str, HotCache])
 def _write_parquet(file: IO[bytes], tables: Iterable[pa.Table], features: Features) -> None:
     # Whatever made them, the columns are now plain bags and numbers.
     as_written = Features(
-        map(Bag, features.id_names), features.number_names, features.labels, features.timestamp
+        map(Bag, features.id_names),
+        features.number_names,
+        features.labels,
+        features.timestamp,
+        time_format=features.time_format and SECONDS,
     )
     tables = iter(tables)
     first = next(tables)

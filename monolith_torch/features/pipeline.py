@@ -17,13 +17,8 @@ from monolith_torch.features.plain_form import ID_KINDS, NUMBER_KINDS, STATISTIC
 from monolith_torch.features.specs import Bag, ColumnSpec, Id, IdSpec, Number, Spec
 from monolith_torch.features.statistics import Statistic, amount_name
 from monolith_torch.features.tabulation import tabulate
-from monolith_torch.features.values import (
-    NEGATIVE_RATE,
-    read_labels,
-    read_negative_rates,
-    read_numbers,
-    read_times,
-)
+from monolith_torch.features.times import check_time_format, read_times
+from monolith_torch.features.values import NEGATIVE_RATE, read_labels, read_negative_rates, read_numbers
 
 Entries = Iterable[str | Mapping[str, Any] | Spec]
 
@@ -38,7 +33,8 @@ def _listed(entries: Any) -> list[Any]:
 class Features:
     """What a model reads from each row, and what it predicts.
 
-    An entry is a column's name, a spec such as `Bag("genres")`, or a spec as a dict.
+    An entry is a column's name, a spec such as `Bag("genres")`, or a spec as a dict. `time_format` says how
+    the timestamp is written: a pattern such as "%y%m%d%H", "spreadsheet" or "seconds".
 
     >>> features = Features(ids=["user", {"kind": "bag", "name": "tags"}], labels=["click"])
     >>> features.encode(features.tabulate({"user": 7, "tags": ["1|2", None]}), labelled=False).to_pydict()
@@ -50,6 +46,7 @@ class Features:
     labels: tuple[str, ...]
     timestamp: str | None
     statistics: tuple[Statistic, ...]
+    time_format: str | None
 
     def __init__(
         self,
@@ -58,6 +55,7 @@ class Features:
         labels: Iterable[str] = (),
         timestamp: str | None = None,
         statistics: Entries = (),
+        time_format: str | None = None,
     ) -> None:
         fields = vars(self)
         fields["ids"] = tuple(to_spec(entry, ID_KINDS) for entry in _listed(ids))
@@ -65,6 +63,7 @@ class Features:
         fields["labels"] = tuple(_listed(labels))
         fields["timestamp"] = timestamp
         fields["statistics"] = tuple(self._statistic(entry) for entry in _listed(statistics))
+        fields["time_format"] = time_format
         self._check()
 
     def __repr__(self) -> str:
@@ -93,6 +92,9 @@ class Features:
     def _check(self) -> None:
         if not self.ids and not self.numbers:
             raise InputError("there are no features: name at least one column in `ids` or `numbers`")
+        check_time_format(self.time_format)
+        if self.time_format and not self.timestamp:
+            raise InputError("time_format needs a column to read: name it in `timestamp`")
         targets = [*self.labels, *filter(None, [self.timestamp])]
         if not all(isinstance(name, str) and name for name in targets):
             raise InputError(f"labels and the timestamp are named by text, not {targets}")
@@ -165,6 +167,7 @@ class Features:
             self.labels,
             self.timestamp,
             [*self.statistics, *_listed(statistics)],
+            self.time_format,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -175,7 +178,7 @@ class Features:
             "labels": list(self.labels),
             "timestamp": self.timestamp,
             "statistics": [to_plain(spec) for spec in self.statistics],
-        }
+        } | ({"time_format": self.time_format} if self.time_format else {})
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The side tables, which are too bulky for `to_json`."""
@@ -235,7 +238,7 @@ class Features:
         if labelled:
             floats |= {name: read_labels(cells, name) for name in self.labels}
             if self.timestamp:
-                floats[self.timestamp] = read_times(cells, self.timestamp)
+                floats[self.timestamp] = read_times(cells, self.timestamp, self.time_format)
             for name in self.amounts:
                 floats[amount_name(name)] = np.nan_to_num(read_numbers(cells, name)).astype(np.float32)
             floats[NEGATIVE_RATE] = read_negative_rates(cells)

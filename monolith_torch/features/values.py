@@ -1,4 +1,4 @@
-"""Numbers, labels and times from columns of any type."""
+"""Numbers and labels from columns of any type."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,6 @@ NEGATIVE_RATE = "negative_rate"
 _DECIMAL = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
 _MISSING = ["", "na", "n/a", "nan", "none", "null", "\\n"]
 _LARGEST = float(np.finfo(np.float32).max)
-_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -42,7 +41,7 @@ def to_mask(flags: pa.Array) -> np.ndarray:
     return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
 
 
-def _parse(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+def parse_numbers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Float64 values, NaN where missing or unreadable, and which are unreadable."""
     kind = values.type
     if not (pa.types.is_temporal(kind) or pa.types.is_nested(kind)):
@@ -65,7 +64,7 @@ def _parse(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 def read_numbers(cells: Cells, name: str) -> np.ndarray:
     """Float64 values, NaN where missing."""
     values = plain(cells.column(name))
-    numbers, unreadable = _parse(values)
+    numbers, unreadable = parse_numbers(values)
     reason = "{} is not a number such as 1234.5"
     if is_text(values.type) and unreadable.any():
         has_comma = to_mask(pc.match_substring_regex(values, r"^\s*[+-]?\d+,\d+\s*$"))
@@ -80,7 +79,7 @@ def read_numbers(cells: Cells, name: str) -> np.ndarray:
 
 def read_labels(cells: Cells, name: str) -> np.ndarray:
     values = plain(cells.column(name))
-    labels, _ = _parse(values)
+    labels, _ = parse_numbers(values)
     cells.reject(name, (labels != 0) & (labels != 1), "a label is 0, 1, true or false, not {}", values)
     return (labels == 1).astype(np.float32)
 
@@ -89,39 +88,7 @@ def read_negative_rates(cells: Cells) -> np.ndarray:
     if NEGATIVE_RATE not in cells:
         return np.ones(len(cells.raw), np.float32)
     values = plain(cells.column(NEGATIVE_RATE))
-    rates, unreadable = _parse(values)
+    rates, unreadable = parse_numbers(values)
     bad = unreadable | (rates < np.finfo(np.float32).tiny) | (rates > 1)
     cells.reject(NEGATIVE_RATE, bad, "a rate is above 0 and at most 1, not {}", values)
     return np.where(np.isnan(rates) | bad, 1, rates).astype(np.float32)
-
-
-def read_times(cells: Cells, name: str) -> np.ndarray:
-    """Unix seconds. A time without a zone is in UTC."""
-    values = plain(cells.column(name))
-    if pa.types.is_date(values.type):
-        values = values.cast(pa.timestamp("ms"))
-    if pa.types.is_timestamp(values.type):
-        seconds = _parse(values.cast(pa.int64()))[0] / _TICKS_A_SECOND[values.type.unit]
-    else:
-        ticks, unreadable = _parse(values)
-        seconds = _in_seconds(ticks)
-        if is_text(values.type) and unreadable.any():
-            seconds[unreadable] = _from_iso(values.filter(unreadable))
-    reason = "a time is in unix seconds, milliseconds or ISO 8601 (2024-01-31T09:30:00Z), not {}"
-    cells.reject(name, ~(np.abs(seconds) < 1e11), reason, values)
-    return seconds
-
-
-def _in_seconds(ticks: np.ndarray) -> np.ndarray:
-    """10^11 seconds reach the year 5138 and 10^11 milliseconds only 1973, so size tells the unit."""
-    return ticks / np.array(list(_TICKS_A_SECOND.values()))[np.digitize(np.abs(ticks), [1e11, 1e14, 1e17])]
-
-
-def _from_iso(text: pa.Array) -> np.ndarray:
-    import pandas as pd
-
-    # Without this test pandas also reads "now" and "today".
-    dated = pc.if_else(pc.match_substring_regex(text, r"^\s*\d{4}[ -~]*\s*$"), text, None)
-    trimmed = pc.ascii_trim_whitespace(dated.cast(pa.large_string())).to_pandas()
-    times = pa.array(pd.to_datetime(trimmed, format="ISO8601", utc=True, errors="coerce"))
-    return _parse(times.cast(pa.timestamp("us", "UTC"), safe=False).cast(pa.int64()))[0] / 1e6

@@ -68,7 +68,7 @@ def create_app(
             content = query.answer(predictor)
         if log:
             query.prepare_for_log(predictor.features)
-            log.add(query, predictor.features.timestamp)
+            log.add(query, predictor.features.timestamp, predictor.features.time_format)
         return _json(200, content | {"version": version.number})
 
     def authorize(request: Request) -> None:

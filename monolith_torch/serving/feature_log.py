@@ -15,7 +15,7 @@ from monolith_torch.data.kafka_sink import Sink
 from monolith_torch.errors import InputError
 from monolith_torch.features.cells import Cells, show
 from monolith_torch.features.tabulation import tabulate
-from monolith_torch.features.values import read_times
+from monolith_torch.features.times import read_times
 from monolith_torch.serving.query import Query, Record
 
 logger = logging.getLogger(__name__)
@@ -40,12 +40,12 @@ class FeatureLog:
     def dropped(self) -> int:
         return self._refused + self._failed
 
-    def add(self, query: Query, time_field: str | None) -> None:
+    def add(self, query: Query, time_field: str | None, time_format: str | None = None) -> None:
         """Log the rows that have a `request_id`. `time_field` is where the model's examples have the time."""
         if not (named := query.given("request_id")):
             return
         _check_ids(query, named)
-        _check_times(query)
+        _check_times(query, time_format)
         if self._bytes_added - self._bytes_written > _MOST_WAITING_BYTES:
             self._refused += len(named)
             self._report(len(named), "the log takes them too slowly")
@@ -99,10 +99,10 @@ def _check_ids(query: Query, ids: Mapping[int, Any]) -> None:
         seen.add(str(id))
 
 
-def _check_times(query: Query) -> None:
+def _check_times(query: Query, time_format: str | None) -> None:
     if given := query.given("timestamp"):
         cells = Cells(tabulate({"timestamp": list(given.values())}, ["timestamp"], (), {}))
-        seconds, faults = read_times(cells, "timestamp"), cells.reasons()
+        seconds, faults = read_times(cells, "timestamp", time_format), cells.reasons()
         unusable = ~((seconds >= 0) & (seconds < time.time() + _MOST_SECONDS_AHEAD))
         for place in sorted({*faults, *np.flatnonzero(unusable).tolist()}):
             row = list(given)[place]

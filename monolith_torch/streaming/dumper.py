@@ -20,6 +20,7 @@ from monolith_torch.data.kafka_topic import Topic, is_topic
 from monolith_torch.data.source import Position, Share
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
+from monolith_torch.features.times import check_time_format
 from monolith_torch.io import Location
 from monolith_torch.streaming.columns import Columns
 from monolith_torch.streaming.dump_folder import TIME_UNITS, DumpFolder
@@ -46,6 +47,7 @@ def dump(
     output: Location,
     partition_by: str = "date",
     timestamp: str = "timestamp",
+    time_format: str | None = None,
     interval: Duration = "5m",
     max_records: int = 250_000,
     dead_letter: Location | None = None,
@@ -66,12 +68,13 @@ def dump(
         raise InputError(f"max_records={max_records} must be at least 1")
     if is_topic(output):
         raise InputError(f"output={output} is a topic, and a dump goes to a folder")
+    check_time_format(time_format)
     check_exists(topic, kafka)
     group = group_of(kafka, f"monolith-dump-{topic.name}")
     with ExitStack() as stack:
         sink = stack.enter_context(open_sink(dead_letter, kafka)) if dead_letter else None
         folder = DumpFolder(output, topic.name, partition_by)
-        writer = _Writer(folder, topic, timestamp, sink)
+        writer = _Writer(folder, topic, timestamp, time_format, sink)
         reader = stack.enter_context(closing(TopicReader(topic, kafka, folder.position, Share())))
         first = FirstRecords(topic, kafka)
         messages: list[Any] = []
@@ -82,7 +85,7 @@ def dump(
             size += sum(len(message.value or b"") for message in polled)
             is_drained = drain and reader.is_drained()
             if not first.is_settled:
-                *_, reasons = read_events([message.value for message in polled], timestamp)
+                *_, reasons = read_events([message.value for message in polled], timestamp, time_format)
                 first.add(len(polled), [reasons[row] for row in sorted(reasons)])
                 first.check(is_last=is_drained)
             is_over = is_drained or stop.is_set()
@@ -97,17 +100,21 @@ def dump(
 
 
 class _Writer:
-    def __init__(self, folder: DumpFolder, topic: Topic, timestamp: str, sink: Sink | None) -> None:
+    def __init__(
+        self, folder: DumpFolder, topic: Topic, timestamp: str, time_format: str | None, sink: Sink | None
+    ) -> None:
         self.counts = DumpCounts()
         self._folder = folder
         self._topic = topic
-        self._timestamp = timestamp
+        self._timestamp, self._time_format = timestamp, time_format
         self._sink = sink
         self._columns = Columns()
         self._columns.observe([dict.fromkeys(folder.fields)])
 
     def commit(self, messages: Sequence[Any], position: Position) -> None:
-        records, times, reasons = read_events([message.value for message in messages], self._timestamp)
+        records, times, reasons = read_events(
+            [message.value for message in messages], self._timestamp, self._time_format
+        )
         rows = [row for row in range(len(messages)) if row not in reasons]
         self._columns.observe(well_formed := [records[row] for row in rows])
         table, misfits = self._columns.tabulate(well_formed)

@@ -8,7 +8,7 @@ from monolith_torch.data.kafka_records import Record, parse_records
 from monolith_torch.extras import needs_extra
 from monolith_torch.features.cells import Cells
 from monolith_torch.features.tabulation import tabulate
-from monolith_torch.features.values import read_times
+from monolith_torch.features.times import read_times
 
 with needs_extra("kafka"):
     import orjson
@@ -27,16 +27,20 @@ class Message(NamedTuple):
     value: bytes
 
 
-def read_events(values: Sequence[bytes], field: str) -> tuple[list[Record], list[float], dict[int, str]]:
+def read_events(
+    values: Sequence[bytes], field: str, time_format: str | None = None
+) -> tuple[list[Record], list[float], dict[int, str]]:
     """Each value's record and its time in unix seconds, and the reason for each that lacks either."""
     records, reasons = parse_records(values)
     times: list = [record.get(field) for record in records]
     latest = time.time() + _MOST_SECONDS_AHEAD
-    unusual = [row for row, t in enumerate(times) if type(t) not in (int, float) or not 0 < t < latest]
+    unusual = [
+        row for row, t in enumerate(times) if time_format or type(t) not in (int, float) or not 0 < t < latest
+    ]
     if unusual:
         # Milliseconds and ISO 8601 mean here what they mean in training.
         cells = Cells(tabulate({field: [times[row] for row in unusual]}, [field], (), {}))
-        seconds, faults = read_times(cells, field).tolist(), cells.reasons()
+        seconds, faults = read_times(cells, field, time_format).tolist(), cells.reasons()
         for place, row in enumerate(unusual):
             if place in faults:
                 reasons.setdefault(row, faults[place] if field in records[row] else f"it has no {field}")

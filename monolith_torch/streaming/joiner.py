@@ -26,6 +26,7 @@ def join(
     action_log: Location,
     output: Location,
     window: Duration = "1h",
+    time_format: str | None = None,
     labels: Sequence[str] = ("click",),
     negative_rate: float = 1.0,
     seed: int = 0,
@@ -50,11 +51,13 @@ def join(
     joined until `stop` is set or, with `drain`, until they are read to their ends, which then closes every
     window.
 
+    `time_format` says how timestamps are written, as for `mt.data.files`.
+
     Two checks guard topics. `from_beginning` lets a group that has no offsets start although `output` has
     been written to. `custom_partitioner` lets keys lie where no common client would put them.
     """
     names = (labels,) if isinstance(labels, str) else tuple(labels)
-    rules = Rules(to_seconds(window, "window"), names, negative_rate, seed)
+    rules = Rules(to_seconds(window, "window"), names, negative_rate, seed, time_format)
     grace = min(rules.window / 10, 60) if grace is None else to_seconds(grace, "grace")
     idle = min(rules.window / 2, 60) if idle_timeout is None else to_seconds(idle_timeout, "idle_timeout")
     silence = math.inf if max_silence is None else to_seconds(max_silence, "max_silence")

@@ -9,6 +9,7 @@ import numpy as np
 from monolith_torch.data.sampling import check_rate, keep_negatives
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
+from monolith_torch.features.times import check_time_format
 
 with needs_extra("kafka"):
     import orjson
@@ -40,9 +41,11 @@ class Rules:
     labels: tuple[str, ...]
     negative_rate: float = 1.0
     seed: int = 0
+    time_format: str | None = None
 
     def __post_init__(self) -> None:
         check_rate(self.negative_rate)
+        check_time_format(self.time_format)
         if not self.window:
             raise InputError("the window must be longer than 0")
         names = [*self.labels, "request_id", "timestamp", "negative_rate"]

@@ -14,6 +14,7 @@ from monolith_torch.data.kafka_records import to_json
 from monolith_torch.data.kafka_sink import open_sink
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
+from monolith_torch.features.times import refuse_dates_as_seconds
 from monolith_torch.io import Location
 
 # The clock of data that has none.
@@ -119,6 +120,8 @@ def _traffic(
             times = _FIRST_TIME + (played + np.arange(len(raw))) / _REQUESTS_A_SECOND
             if features.timestamp:
                 times = encoded[features.timestamp].to_numpy()
+                if not played and not features.time_format:
+                    refuse_dates_as_seconds(times, f"the times in {features.timestamp!r}", "simulate")
             ids = [f"{seed}-{played + row}" for row in range(len(raw))]
             reactions: list[list[tuple[float, bytes]]] = [[] for _ in ids]
             for label, name in zip(features.labels, names, strict=True):

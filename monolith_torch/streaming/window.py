@@ -10,8 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from monolith_torch.data.kafka_records import Record, report_skipped
 from monolith_torch.extras import needs_extra
+from monolith_torch.features.times import refuse_dates_as_seconds
 from monolith_torch.streaming.events import MOST_RECORD_BYTES, Message, read_events, to_dead_letter
 from monolith_torch.streaming.holds import Holds
 from monolith_torch.streaming.reports import Report
@@ -70,6 +73,8 @@ class WindowJoin:
         self._bits = {name: 1 << place for place, name in enumerate(rules.labels)}
         self._added_fields = rules.outcome(0).keys()
         self._remembered = 0
+        # The sources whose first times have been looked at.
+        self._in_seconds: set[str] = set()
         self._output = Output()
 
     @property
@@ -88,7 +93,14 @@ class WindowJoin:
 
         Returns the time, fields and message of the well-formed ones, and what is wrong with the others.
         """
-        records, times, reasons = read_events([message.value for message in messages], "timestamp")
+        records, times, reasons = read_events(
+            [message.value for message in messages], "timestamp", self._rules.time_format
+        )
+        if not self._rules.time_format and self.sources[side] not in self._in_seconds:
+            refuse_dates_as_seconds(
+                np.array(times, float), f"the times in {self.sources[side]}", "the window"
+            )
+            self._in_seconds |= {self.sources[side]} if len(reasons) < len(messages) else set()
         events, faults = [], []
         for row, (message, record) in enumerate(zip(messages, records, strict=True)):
             if not (reason := reasons.get(row) or _fault(side, message, record, keyed)):

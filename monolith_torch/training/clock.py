@@ -1,11 +1,17 @@
 """Event time as the trainer tells it, and the sweeps that it sets off."""
 
+import itertools
 import logging
 import math
+import time
+from collections.abc import Iterable
 
 import numpy as np
 from torch import nn
 
+from monolith_torch.features import Features
+from monolith_torch.features.batch import Batch
+from monolith_torch.features.times import refuse_dates_as_seconds
 from monolith_torch.nn.model_tables import rows_in, set_clock
 
 logger = logging.getLogger(__name__)
@@ -14,11 +20,19 @@ NO_TIME = -math.inf
 
 _LEAST_WITNESSES = 15
 _SWEEPS_PER_LIFETIME = 16
-_YEAR_1980 = 315_532_800
+_LEAPS_PER_LIFETIME = 4
+_SHARE_TO_CONFIRM = 0.1
+_MANY_EXAMPLES = 10_000
+_YEAR = 365 * 86_400
+_TICK = 0.01
 
 
 class EventClock:
-    """The time is the median of the latest records, so that a wrongly dated one cannot empty a table."""
+    """The time is the median of the latest records, so that a wrongly dated one cannot empty a table.
+
+    Nor can a cluster of them. A leap is believed once a tenth as many examples have followed it as came
+    before it or, in a long run, as many as come in a lifetime: by then the idle rows would have gone anyway.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.now = NO_TIME
@@ -30,6 +44,19 @@ class EventClock:
             if isinstance(config.expire_after, float)
         }
         self._recent = np.empty(0)
+        # The latest time that was believed, the step to it, and the last two leaps.
+        self._latest, self._step, self._leaps = NO_TIME, 0.0, [0.0, 0.0]
+        # Examples: all, those of about the last lifetime, and those past a leap that is in doubt.
+        self._seen = self._traffic = self._doubted = 0.0
+        # For each leap that was doubted: the stamp that rows got meanwhile, and the time that it led to.
+        self._amnesties: list[list[float]] = []
+
+    def check(self, features: Features, batches: Iterable[Batch]) -> None:
+        """Before rows begin to age, refuse times that are not seconds at all. Reads the first batch."""
+        if self.lifetimes and self.now == NO_TIME and not features.time_format:
+            for batch in itertools.islice(batches, 1):
+                if (times := batch.timestamps) is not None:
+                    refuse_dates_as_seconds(times, f"the times in {features.timestamp!r}", "expire_after")
 
     def witness(self, timestamps: np.ndarray | None) -> float:
         """The time by this worker's records."""
@@ -39,25 +66,62 @@ class EventClock:
         self._recent, middle = times[-_LEAST_WITNESSES:], (len(times) - 1) // 2
         return float(np.partition(times, middle)[middle])
 
-    def set(self, now: float) -> list[str]:
+    def set(self, now: float, examples: int) -> list[str]:
         """Move to the time that the workers agree on. Returns the tables that are due for a sweep."""
+        if self.lifetimes and now != NO_TIME:
+            now = self._believed(now, examples)
         if now in (NO_TIME, self.now):
             return []
         before, self.now = self.now, now
-        if before == NO_TIME and self.lifetimes and now < _YEAR_1980:
-            logger.warning(
-                "expire_after takes the timestamp %s as unix seconds, before 1980. If it is a spreadsheet's "
-                "day number or a date such as 20240131, write it as 2024-01-31.",
-                now,
-            )
         set_clock(self._modules, now)
         ticks = {
             name: max(lifetime / _SWEEPS_PER_LIFETIME, 1e-3) for name, lifetime in self.lifetimes.items()
         }
         return [name for name, tick in ticks.items() if before != NO_TIME and now // tick > before // tick]
 
+    def sweep_time(self, table: str) -> float:
+        """The time to expire by. Rows that were used while a leap was in doubt age from its far side."""
+        lifetime = self.lifetimes[table]
+        limits = [stamp + lifetime - _TICK / 2 for stamp, to in self._amnesties if self.now < to + lifetime]
+        return min([self.now, *limits])
+
     def state_dict(self) -> dict[str, list[float]]:
-        return {"now": [] if self.now == NO_TIME else [self.now], "recent": self._recent.tolist()}
+        return {
+            "now": [] if self.now == NO_TIME else [self.now],
+            "recent": self._recent.tolist(),
+            "latest": [] if self._latest == NO_TIME else [self._latest],
+            "steps": [self._step, *self._leaps],
+            "examples": [self._seen, self._traffic, self._doubted],
+            "amnesties": [time for amnesty in self._amnesties for time in amnesty],
+        }
 
     def load_state_dict(self, state: dict[str, list[float]]) -> None:
         self.now, self._recent = next(iter(state["now"]), NO_TIME), np.array(state["recent"], float)
+        self._latest = next(iter(state.get("latest", ())), self.now)
+        self._step, *self._leaps = state.get("steps", [0.0, 0.0, 0.0])
+        self._seen, self._traffic, self._doubted = state.get("examples", [10.0 * _MANY_EXAMPLES, 0.0, 0.0])
+        self._amnesties = np.reshape(state.get("amnesties", []), (-1, 2)).tolist()
+
+    def _believed(self, now: float, examples: int) -> float:
+        shortest, longest = min(self.lifetimes.values()), max(self.lifetimes.values())
+        step = 0.0 if self._latest == NO_TIME else max(now - self._latest, 0.0)
+        is_leap = step > shortest / _LEAPS_PER_LIFETIME
+        # Where time always comes in such steps, as in a log of dates, one more is no surprise.
+        if is_leap and step > 2 * max(min(self._leaps), self._step):
+            needed = min(self._seen * _SHARE_TO_CONFIRM, max(self._traffic, _MANY_EXAMPLES))
+            is_impossible = self._latest < time.time() + _YEAR < now
+            if is_impossible or self._doubted + examples < max(needed, _LEAST_WITNESSES):
+                if not self._doubted and step > shortest:
+                    logger.warning(
+                        "Event time leaps by %.0f s: no row expires until more examples agree.", step
+                    )
+                self._doubted += examples
+                return self._latest + _TICK
+        if is_leap:
+            self._leaps = [self._leaps[1], step]
+            self._amnesties += [[self._latest + _TICK, now]] if self._doubted else []
+        self._amnesties = [[stamp, to] for stamp, to in self._amnesties if now < to + longest]
+        self._traffic = self._traffic * math.exp(-step / longest) + self._doubted + examples
+        self._seen += self._doubted + examples
+        self._latest, self._step, self._doubted = max(self._latest, now), step, 0.0
+        return now

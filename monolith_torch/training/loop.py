@@ -71,12 +71,14 @@ class Loop:
             while True:
                 started = time.perf_counter()
                 delivery = feed.take(patience if is_stream else None)
+                if is_stream and delivery.batch is not None:
+                    state.clock.check(state.features, [delivery.batch])
                 own_lag = own_lag if delivery.lag is None else delivery.lag
                 agreed = self._agree(delivery, own_lag, time.monotonic() > deadline)
                 if self.overlap and (upcoming := feed.peek().batch) is not None:
                     state.learner.prefetch(upcoming, prefetcher.submit)
                 if agreed.examples:
-                    self._step(delivery.batch, agreed.clock, monitor, scores)
+                    self._step(delivery.batch, agreed, monitor, scores)
                     ledger.count_step(int(agreed.examples), time.perf_counter() - started)
                 advance(position, delivery.position)
                 self.lag = int(agreed.lag)
@@ -109,9 +111,9 @@ class Loop:
             raise Stopped
         return Scores.merged(parts).metrics()
 
-    def _step(self, batch: Batch | None, now: float, monitor: Monitor, scores: Scores | None) -> None:
+    def _step(self, batch: Batch | None, agreed: Round, monitor: Monitor, scores: Scores | None) -> None:
         state = self.state
-        stale_tables = state.clock.set(now)
+        stale_tables = state.clock.set(agreed.clock, int(agreed.examples))
         logits = state.learner.step(batch)
         if stale_tables:
             state.sweep(stale_tables)

@@ -59,6 +59,7 @@ class RunState:
             raise InputError(f"{data.name}: training needs a label")
         if any(map(is_unfitted, data.features.ids)):
             data = data.fitted()
+        self.clock.check(data.features, data.batches())
         self._set_features(data.features)
         self.data_kind = data.kind
         return data
@@ -80,7 +81,8 @@ class RunState:
         """Expire rows, once every worker has pushed."""
         if tables and self.clock.now != NO_TIME:
             self.team.wait_for_all()
-            self.team.on_leader(lambda: self.store.expire(tables, math.floor(1000 * self.clock.now)))
+            times = {table: math.floor(1000 * self.clock.sweep_time(table)) for table in tables}
+            self.team.on_leader(lambda: [self.store.expire([table], times[table]) for table in tables])
 
     def recipe(self) -> Recipe:
         return Recipe.of(self.model, self.features)

@@ -4,7 +4,7 @@ import pytest
 from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 
 from monolith_torch.errors import InputError
-from monolith_torch.streaming import join
+from monolith_torch.streaming import dump, join
 from tests.streaming import cases
 from tests.streaming.cases import action, request
 from tests.streaming.joiners import joining, labels, new_topics
@@ -124,6 +124,21 @@ def test_topics_that_are_not_partitioned_alike_are_refused(new_topic):
     with pytest.raises(InputError, match="its key is not its request_id"):
         join(**vars(urls), drain=True)
     assert read(urls.output) == read(urls.dead_letter) == []
+
+
+def test_dates_as_digits_are_refused_until_their_format_is_named(new_topic, tmp_path):
+    urls = new_topics(new_topic)
+    send(urls.feature_log, [request(id) | {"timestamp": 2024013110} for id in "ab"])
+    send(
+        urls.action_log,
+        [action("a", 0) | {"timestamp": 2024020109}, action("b", 0) | {"timestamp": 2024020111}],
+    )
+    with pytest.raises(InputError, match="time_format=%Y%m%d%H"):
+        join(**vars(urls), window="1d", drain=True)
+    join(**vars(urls), window="1d", time_format="%Y%m%d%H", drain=True)
+    assert labels(urls) == [("a", 1), ("b", 0)]
+    dump(input=urls.output, output=tmp_path, time_format="%Y%m%d%H", drain=True)
+    assert (tmp_path / "date=2024-01-31").is_dir()
 
 
 @pytest.mark.parametrize("name", ["feature_log", "action_log", "output", "dead_letter"])

@@ -111,13 +111,6 @@ def test_a_record_from_the_far_future_does_not_empty_the_table(place, batch_size
     assert len(model.tables["user"]) == 101
 
 
-@pytest.mark.parametrize(("start", "warns"), [(45364.4, True), (20240131, True), (1.7e9, False)])
-def test_expiry_warns_of_times_that_may_not_be_seconds(caplog, start, warns):
-    _, data = visits(start + np.arange(10))
-    trainer_of(deepfm(data, expire_after="1d")).fit(data)
-    assert ("as unix seconds" in caplog.text) == warns
-
-
 def test_an_interval_in_steps_is_exact(tmp_path):
     data = stream(700)
     trainer_of(deepfm(data), run_dir=tmp_path, snapshot_every=6).fit(data)
