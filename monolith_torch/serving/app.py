@@ -20,6 +20,7 @@ from starlette.types import Receive, Scope, Send
 from monolith_torch.errors import InputError
 from monolith_torch.features.cells import show
 from monolith_torch.serving import model_description, openapi
+from monolith_torch.serving.connections import MOST_CONNECTIONS
 from monolith_torch.serving.feature_log import FeatureLog
 from monolith_torch.serving.metrics import Metrics
 from monolith_torch.serving.predictor import Predictor
@@ -31,6 +32,7 @@ from monolith_torch.serving.version import Version
 logger = logging.getLogger(__name__)
 
 _LINGER_SECONDS = 2
+_MOST_WAITING = MOST_CONNECTIONS * 3 // 4  # the rest are left for health checks
 
 
 def create_app(
@@ -44,6 +46,7 @@ def create_app(
     app = FastAPI(title="monolith_torch", version=metadata.version("monolith-torch"), redoc_url=None)
     # Predictions take turns anyway. Off the event loop, a long one leaves the other routes answering.
     scorer = ThreadPoolExecutor(1, thread_name_prefix="predict")
+    waiting: list[int] = []  # the size of each body that it has been given
 
     model = f"/v1/models/{name}"
 
@@ -71,6 +74,15 @@ def create_app(
             log.add(query, predictor.features.timestamp, predictor.features.time_format)
         return _json(200, content | {"version": version.number})
 
+    async def score(request: Request, body: bytes) -> Response:
+        if len(waiting) >= _MOST_WAITING or sum(waiting) + len(body) > limits.buffered_bytes:
+            raise HTTPException(503, "too many requests wait to be scored: try again")
+        waiting.append(len(body))
+        try:
+            return await asyncio.get_running_loop().run_in_executor(scorer, answer, request, body)
+        finally:
+            waiting.remove(len(body))
+
     def authorize(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if token and not (
@@ -84,7 +96,7 @@ def create_app(
         try:
             authorize(request)
             body = await _read_body(request, limits)
-            response = await asyncio.get_running_loop().run_in_executor(scorer, answer, request, body)
+            response = await score(request, body)
         except Exception as error:
             response = _refusal(error)
             response = response if body is not None else _BeforeTheBody(response)

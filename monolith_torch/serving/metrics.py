@@ -15,10 +15,15 @@ _BUCKETS = (0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.
 
 class Metrics:
     def __init__(
-        self, name: str, replica: ServedReplica, sync_failures: Callable[[], int], log: FeatureLog | None
+        self,
+        name: str,
+        replica: ServedReplica,
+        sync_failures: Callable[[], int],
+        log: FeatureLog | None,
+        dropped: Counter[str],
     ) -> None:
         self._replica, self._sync_failures, self._log = replica, sync_failures, log
-        self._name = name
+        self._name, self._dropped = name, dropped
         self._registry = prometheus.CollectorRegistry()
         self._registry.register(self)
         prometheus.ProcessCollector(registry=self._registry)
@@ -44,9 +49,10 @@ class Metrics:
             age = max(time.time() - version.time, 0)
             yield GaugeMetricFamily("monolith_staleness_seconds", "Since the trainer published it.", age)
         yield CounterMetricFamily("monolith_sync_failures", "Failures to catch up.", self._sync_failures())
+        yield _by("reason", "monolith_dropped_connections", "Slow or idle clients cut off.", self._dropped)
         looked_up, unknown = self._replica.ids_by_table()
-        yield _by_table("monolith_ids", "Ids looked up, each counted once for a request.", looked_up)
-        yield _by_table("monolith_unknown_ids", "Those of them that have no row.", unknown)
+        yield _by("table", "monolith_ids", "Ids looked up, each counted once for a request.", looked_up)
+        yield _by("table", "monolith_unknown_ids", "Those of them that have no row.", unknown)
         share = unknown.total() / max(looked_up.total(), 1)
         yield GaugeMetricFamily("monolith_unknown_id_share", "Their share, since the start.", share)
         if log := self._log:
@@ -54,8 +60,8 @@ class Metrics:
             yield CounterMetricFamily("monolith_dropped_records", "Lost on the way there.", log.dropped)
 
 
-def _by_table(name: str, meaning: str, counts: Counter[str]) -> Metric:
-    family = CounterMetricFamily(name, meaning, labels=["table"])
-    for table, count in counts.items():
-        family.add_metric([table], count)
+def _by(label: str, name: str, meaning: str, counts: Counter[str]) -> Metric:
+    family = CounterMetricFamily(name, meaning, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
     return family

@@ -29,8 +29,9 @@ _ERRORS = {
     "400": "The request is malformed. The error names the field.",
     "401": "The bearer token is missing or wrong.",
     "404": "That version is not the one being served.",
+    "408": "The request came too slowly.",
     "413": "The body or the batch is over its limit.",
-    "503": "There is no model yet, or a serving shard does not answer.",
+    "503": "There is no model yet, a serving shard does not answer, or the server is overloaded.",
 }
 
 PREDICT = {

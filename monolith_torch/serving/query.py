@@ -17,6 +17,7 @@ from monolith_torch.serving.predictor import Predictor
 Record = dict[str, Any]
 
 _SPREAD = 4  # values that stand for every row may make a request this many times the largest body
+_BUFFERED_BODIES, _LEAST_BUFFERED_BYTES = 8, 64 << 20
 _LOG_FIELDS = ("request_id", "timestamp")
 
 
@@ -32,6 +33,11 @@ class Limits:
     def __post_init__(self) -> None:
         if self.body_bytes < 1 or self.batch < 1:
             raise InputError("max_body_mb and max_batch must be above 0")
+
+    @property
+    def buffered_bytes(self) -> int:
+        """For requests that are still arriving, and as much again for those that wait to be scored."""
+        return max(_BUFFERED_BODIES * self.body_bytes, _LEAST_BUFFERED_BYTES)
 
     def check_body(self, size: int) -> None:
         if size > self.body_bytes:

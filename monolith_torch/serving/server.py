@@ -1,5 +1,6 @@
 """The model server: a replica that keeps current, behind uvicorn."""
 
+import functools
 import logging
 import os
 import re
@@ -25,13 +26,18 @@ with needs_extra("serve"):
     import uvicorn
 
     from monolith_torch.serving.app import create_app
+    from monolith_torch.serving.connections import (
+        KEEP_ALIVE_SECONDS,
+        MOST_CONNECTIONS,
+        Connection,
+        Connections,
+    )
     from monolith_torch.serving.feature_log import FeatureLog
     from monolith_torch.serving.metrics import Metrics
     from monolith_torch.serving.query import Limits
 
 logger = logging.getLogger(__name__)
 
-_MOST_CONNECTIONS = 1024
 _SHARD_TIMEOUT_SECONDS = 5.0
 
 
@@ -74,9 +80,11 @@ def model_server(
         if feature_log:
             # The joiner drops a repeated request, and one rejected record must not end the log.
             log = stack.enter_context(closing(FeatureLog(open_sink(feature_log, kafka, idempotent=False))))
-        metrics = Metrics(model_name, replica, lambda: poller.failures, log)
+        connections = Connections(limits)
+        metrics = Metrics(model_name, replica, lambda: poller.failures, log, connections.dropped)
+        app = create_app(model_name, replica, metrics, log, limits, token)
         # Before the model is loaded, so that health checks have an answer meanwhile.
-        stack.enter_context(_running(create_app(model_name, replica, metrics, log, limits, token), listener))
+        stack.enter_context(_running(app, listener, connections))
         poller.start()
         if replica.version is None:
             logger.warning("There is no model in %s yet. Requests get 503 until there is.", source)
@@ -87,7 +95,7 @@ def _listen(host: str, port: int) -> socket.socket:
     """`host` is as in a URL, where an IPv6 address stands in brackets."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=_MOST_CONNECTIONS)
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=MOST_CONNECTIONS)
     except OSError as error:
         raise InputError(f"host={host} port={port} cannot be listened on: {error}") from None
     # Connections inherit this. Without it, an answer's body waits 40 ms behind its headers.
@@ -96,17 +104,18 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def _running(app: Any, listener: socket.socket) -> Iterator[None]:
+def _running(app: Any, listener: socket.socket, connections: Connections) -> Iterator[None]:
+    protocol: Any = functools.partial(Connection, connections)
     config = uvicorn.Config(
         app,
+        http=protocol,
         lifespan="off",
         ws="none",
         log_config=None,
         log_level="warning",
         access_log=False,
         proxy_headers=False,
-        limit_concurrency=_MOST_CONNECTIONS,
-        timeout_keep_alive=75,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=5,
     )
     server = uvicorn.Server(config)
