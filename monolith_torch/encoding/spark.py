@@ -50,6 +50,9 @@ def spark_session(master: str | None) -> Iterator[Any]:
         if master.startswith("local"):
             os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
             builder = builder.config(map=dict(ON_LOOPBACK))
+        if re.fullmatch(r"local(\[.*\])?", master):
+            # Loopback is open to the host's other users. Spark makes the secret itself.
+            builder = builder.config("spark.authenticate", "true")
     try:
         session = builder.getOrCreate()
     except PySparkRuntimeError as error:

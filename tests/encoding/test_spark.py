@@ -43,6 +43,11 @@ def test_criteo(tmp_path, real_data, name, monkeypatch):
     check_against_a_counter(dataset, tmp_path / "spark", check_both_engines(dataset, tmp_path, min_count=2))
 
 
+def test_a_local_session_asks_its_peers_for_a_secret_of_its_own(spark):
+    settings = spark.sparkContext.getConf()
+    assert (settings.get("spark.authenticate"), settings.get("spark.authenticate.secret")) == ("true", None)
+
+
 def test_libsvm(tmp_path):
     assert check_both_engines(data.synthetic(70_000), tmp_path, format="libsvm").rows == 70_000
 
