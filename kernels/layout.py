@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.kernels.compiler import accessor, inlined
+from monolith_torch.kernels.counts import HEADER as COUNTS_HEADER
 from monolith_torch.kernels.cuckoo import HEADER as INDEX_HEADER
 from monolith_torch.kernels.memory import array_at, prefetch_row
 
@@ -33,8 +34,10 @@ _INTEGERS = (
     "seed",
     "initializers_at",
     "min_count",
-    "sketch_at",
+    "counts_at",
+    "sketch_at",  # a count-min sketch, if the table was loaded with one
     "sketch_words",
+    "sketch_alone",  # it takes all of `sketch_bytes`, so counting goes on in it
     "sketch_bits",  # in each counter
     "sketch_additions",  # since it was last aged
     "admitted",
@@ -68,6 +71,11 @@ def table_in_turn(tables: np.ndarray, number: int) -> Any:
 @inlined
 def index_of(table: Any) -> Any:
     return array_at(table.index_at, 1, INDEX_HEADER)[0]
+
+
+@inlined
+def counts_of(table: Any) -> Any:
+    return array_at(table.counts_at, 1, COUNTS_HEADER)[0]
 
 
 @accessor

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from monolith_torch.kernels.admission import admits, forget_count, has_filter, prefetch_count
+from monolith_torch.kernels.admission import admits, can_count, forget_count, has_filter, prefetch_count
 from monolith_torch.kernels.compiler import inlined, kernel, subroutine
 from monolith_torch.kernels.cuckoo import (
     ABSENT,
@@ -98,6 +98,7 @@ def find_unprepared(
         table, incoming = table_in_turn(tables, number), offsets[number + 1] - offsets[number]
         ready = index_of(table).size + incoming <= table.room
         ready &= table.log_before == 0 or table.log_size + incoming <= table.log_room
+        ready &= can_count(table, incoming)
         for segment in range(len(rules)):
             ready &= rules[segment] == ANY_RULE or rules[segment] == table.rules[segment]
         if not ready:

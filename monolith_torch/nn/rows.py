@@ -165,12 +165,18 @@ class Rows(nn.Module):
             f"{prefix}clock",
             *(f"{prefix}{name}.{part}" for name in tables for part in table_state.PARTS),
         }
+        known = expected | {
+            f"{prefix}{name}.{part}" for name in tables for part in table_state.OPTIONAL_PARTS
+        }
         missing_keys += sorted(expected - state_dict.keys())
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in expected]
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in known]
         self.binding.clock = int(state_dict.get(f"{prefix}clock", self.binding.clock))
         for name, key in tables.items():
-            tensors = {part: state_dict.get(f"{prefix}{name}.{part}") for part in table_state.PARTS}
-            if all(tensor is not None for tensor in tensors.values()):
+            paths = {
+                part: f"{prefix}{name}.{part}" for part in table_state.PARTS + table_state.OPTIONAL_PARTS
+            }
+            tensors = {part: state_dict[path] for part, path in paths.items() if path in state_dict}
+            if tensors.keys() >= set(table_state.PARTS):
                 try:
                     self.store.load(table_state.from_tensors(key, tensors))
                 except InputError as error:

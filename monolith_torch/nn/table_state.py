@@ -13,6 +13,7 @@ from monolith_torch.table.ids import as_ids
 _BY_ROW = ("ids", "weights", "state", "history")
 _TOTALS = ("admitted", "refused", "expired", "evicted")
 PARTS = (*_BY_ROW, "rules", "counters", "sketch")
+OPTIONAL_PARTS = ("counts",)  # which stored format 1 lacks
 
 
 def to_tensors(records: Iterable[Change | Progress]) -> dict[str, torch.Tensor]:
@@ -27,9 +28,10 @@ def to_tensors(records: Iterable[Change | Progress]) -> dict[str, torch.Tensor]:
     first = shards[0]
     arrays["rules"] = np.array(changes[0].rules)
     arrays["counters"] = np.array([first.step, *totals, first.sketch_bits, first.sketch_additions])
+    arrays["counts"] = np.sort(np.concatenate([s.counts for s in shards if s.counts is not None]))
     # The sketches of several shards do not add up to one. All that is kept is whether they held counts.
-    counted = [int(any(shard.sketch.any() for shard in shards))]
-    arrays["sketch"] = first.sketch if len(shards) == 1 else np.array(counted[: len(first.sketch)], np.int64)
+    counted = [1] if any(shard.sketch.any() for shard in shards) else []
+    arrays["sketch"] = first.sketch if len(shards) == 1 else np.array(counted, np.int64)
     return {part: torch.from_numpy(array) for part, array in arrays.items()}
 
 
@@ -43,10 +45,8 @@ def from_tensors(table: str, tensors: Mapping[str, Any]) -> list[Change | Progre
     if not np.diff(np.sort(arrays["ids"].reshape(-1))).all():
         raise InputError("an id is there twice")
     by_row = {part: arrays[part] for part in _BY_ROW}
-    step, admitted, refused, expired, evicted, bits, additions = arrays["counters"].tolist()
+    counts = arrays["counts"].reshape(-1) if "counts" in arrays else None
     return [
         Change(table, **by_row, rules=tuple(arrays["rules"].tolist()), replaces=Shard()),
-        Progress(
-            table, Shard(), step, admitted, refused, expired, evicted, bits, additions, arrays["sketch"]
-        ),
+        Progress(table, Shard(), *arrays["counters"].tolist(), sketch=arrays["sketch"], counts=counts),
     ]

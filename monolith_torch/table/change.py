@@ -67,7 +67,11 @@ class Change:
 @record
 @dataclass(frozen=True)
 class Progress:
-    """All that a shard of a table knows besides its rows."""
+    """All that a shard of a table knows besides its rows.
+
+    `counts` are entries of `kernels/counts.py`: all, or those changed since the record before. The `sketch`
+    is empty unless the table was loaded from stored format 1.
+    """
 
     table: str
     shard: Shard
@@ -79,3 +83,5 @@ class Progress:
     sketch_bits: int
     sketch_additions: int
     sketch: np.ndarray
+    counts: np.ndarray | None = None
+    has_all_counts: bool = True

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
+from monolith_torch.kernels.counts import MAX_THRESHOLD
 from monolith_torch.kernels.layout import MAX_SEGMENTS, MEAN, SQRTN, SUM
 from monolith_torch.table.codec import record
 from monolith_torch.table.ids import as_ids
@@ -55,7 +56,7 @@ class TableConfig:
         group: Tables of one group can be given optimizer settings of their own.
         min_count: An id gets a row once it has occurred this often.
         admit_probability: The chance that an occurrence, past `min_count`, earns the row.
-        sketch_bytes: The memory in which ids without a row are counted.
+        sketch_bytes: The most memory in which ids without a row are counted. Only what they need is taken.
         expire_after: A row unseen for longer than this, in event time, is removed by the next sweep.
         max_rows: The cap, kept by evicting the least recently ("lru") or frequently ("lfu") used rows.
         hashing, buckets: For comparison only, let ids collide: "hash" keeps `buckets` rows, and "qr" sums
@@ -75,7 +76,7 @@ class TableConfig:
     group: str = "default"
     min_count: int = 1
     admit_probability: float = 1.0
-    sketch_bytes: int = 4 << 20
+    sketch_bytes: int = 256 << 20
     expire_after: Duration | None = None
     max_rows: int | None = None
     eviction: str = "lru"
@@ -112,7 +113,7 @@ class TableConfig:
         if not isinstance(self.admit_probability, Real) or not 0 < float(self.admit_probability) <= 1:
             raise InputError(f"admit_probability={self.admit_probability!r} must be above 0 and at most 1")
         _check_whole("seed", self.seed, -(2**63), 2**64 - 1)
-        _check_whole("min_count", self.min_count, 1, 2**32 - 1)
+        _check_whole("min_count", self.min_count, 1, MAX_THRESHOLD)
         _check_whole("sketch_bytes", self.sketch_bytes, 64, 2**36)
         _check_choice("mode", self.mode, MODES)
         _check_choice("eviction", self.eviction, ("lru", "lfu"))

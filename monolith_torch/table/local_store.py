@@ -79,21 +79,23 @@ class LocalStore:
 
     def export(self, table: str) -> Iterator[Change | Progress]:
         with self._lock:
-            records = [*self._table(table).export(table, None, weights_only=False)]
-            progress = self._table(table).progress(table)
-            return iter([*records, dataclasses.replace(progress, sketch=progress.sketch.copy())])
+            source = self._table(table)
+            changes = source.export(table, None, weights_only=False)
+            return iter([*changes, source.progress(table, source.counts.entries(), True)])
 
     def load(self, records: Iterable[Change | Progress]) -> None:
-        latest: dict[str, dict[Shard, Progress]] = {}
+        progress: dict[str, list[Progress]] = {}
         for item in records:
-            with self._lock:
-                if isinstance(item, Change):
+            if isinstance(item, Change):
+                with self._lock:
                     self._table(item.table).apply(item.within(self.shard))
-                else:
-                    latest.setdefault(item.table, {})[item.shard] = item
+            else:
+                earlier = progress.get(item.table, [])
+                kept = [each for each in earlier if each.shard != item.shard or not item.has_all_counts]
+                progress[item.table] = [*kept, item]
         with self._lock:
-            for name, by_shard in latest.items():
-                self._table(name).resume(list(by_shard.values()))
+            for name, of_table in progress.items():
+                self._table(name).resume(of_table)
 
     def stage(self, consumer: str, name: str, full: bool, precision: str | None) -> None:
         file_name = f"{name}.rows-{self.shard.index}-of-{self.shard.count}.arrow"
@@ -109,6 +111,7 @@ class LocalStore:
         with self._lock:
             for table in self.tables.values():
                 table.journal.forget(consumer)
+                table.counts.forget(consumer)
 
     def restore(self, folder: str, files: Sequence[RowFile]) -> None:
         self.load(item for file in files if file.shard.overlaps(self.shard) for item in file.read(folder))
@@ -119,7 +122,7 @@ class LocalStore:
             for change in table.export(name, None if full else changed, weights_only=precision is not None):
                 yield _halved(change) if precision == "float16" and table.config.group != EXACT else change
             if precision is None:
-                yield table.progress(name)
+                yield table.progress(name, *table.counts.take(consumer, full))
 
     def _table(self, name: str) -> Table:
         if name not in self.tables:

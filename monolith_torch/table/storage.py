@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from monolith_torch.kernels import admission, first_values, layout, updates
+from monolith_torch.kernels import count_min, first_values, layout, updates
 from monolith_torch.table.config import TableConfig
+from monolith_torch.table.counts import Counts
 from monolith_torch.table.cuckoo_map import CuckooMap
 from monolith_torch.table.region import Region
 
@@ -22,9 +23,8 @@ class Storage:
         self.index = CuckooMap()
         self._meta, self._weights, self._state = Region(), Region(), Region()
         self._initializers = _initializers(config)
-        sketch_lines = config.sketch_bytes // (8 * admission.LINE_WORDS) if config.min_count > 1 else 0
-        self._sketch = Region()
-        self._sketch.reserve(sketch_lines * 8 * admission.LINE_WORDS)
+        self.counts = Counts(config.min_count, config.sketch_bytes)
+        self._sketch = np.empty(0, np.int64)
         self._most_rows = 0
 
         headers = np.zeros(1, layout.HEADER)
@@ -35,11 +35,7 @@ class Storage:
         identity = hashlib.sha256(f"{config.seed}:{config.name}".encode()).digest()
         header["seed"] = int.from_bytes(identity[:8], "little", signed=True)
         header["min_count"], header["admit_probability"] = config.min_count, config.admit_probability
-        header["sketch_at"], header["sketch_words"] = (
-            self._sketch.address,
-            sketch_lines * admission.LINE_WORDS,
-        )
-        header["sketch_bits"] = next(bits for bits in (4, 8, 16, 32) if config.min_count < 2**bits)
+        header["counts_at"] = self.counts.header.ctypes.data
         self.reserve(1)
 
     def __len__(self) -> int:
@@ -59,7 +55,7 @@ class Storage:
 
     @property
     def sketch(self) -> np.ndarray:
-        return self._sketch.view((int(self.header["sketch_words"]),), np.int64)
+        return self._sketch[: self.header["sketch_words"]]
 
     @property
     def rules(self) -> tuple[int, ...]:
@@ -70,12 +66,23 @@ class Storage:
         """The memory written so far. That of freed rows counts, since it is kept for the next ones."""
         self._most_rows = max(self._most_rows, len(self))
         row_bytes = 8 * layout.META_COLUMNS + 4 * (self.config.dim + int(self.header["state_dim"]))
-        return self._most_rows * row_bytes + self.index.nbytes + self.sketch.nbytes
+        return self._most_rows * row_bytes + self.index.nbytes + self.counts.nbytes + self.sketch.nbytes
 
     def reserve(self, incoming: int) -> None:
         """Make sure that kernels can add `incoming` rows."""
         if len(self) + incoming > self.header["room"]:
             self._set_room((len(self) + incoming) * 5 // 4)
+
+    def set_sketch(self, words: np.ndarray, bits: int, additions: int) -> bool:
+        """Take over a stored count-min sketch, and say so, if it holds counts and suits this table."""
+        config, header, line_bytes = self.config, self.header, 8 * count_min.LINE_WORDS
+        suits = bits in (4, 8, 16, 32) and 1 < config.min_count < 2**bits and words.nbytes % line_bytes == 0
+        is_kept = suits and words.nbytes <= config.sketch_bytes and bool(words.any())
+        self._sketch = words.flatten() if is_kept else np.empty(0, np.int64)
+        header["sketch_at"], header["sketch_words"] = self._sketch.ctypes.data, len(self._sketch)
+        header["sketch_bits"], header["sketch_additions"] = (bits, additions) if is_kept else (0, 0)
+        header["sketch_alone"] = is_kept and config.sketch_bytes - words.nbytes < line_bytes
+        return is_kept
 
     def state_sizes(self, rules: Sequence[int]) -> list[int]:
         """The floats of optimizer state that each segment of a row has under these rules."""

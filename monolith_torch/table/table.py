@@ -39,6 +39,8 @@ class Table(Storage):
         """Get ready for a push of `incoming` ids."""
         self.reserve(incoming)
         self.journal.reserve(incoming, len(self))
+        if not self.header["sketch_alone"]:
+            self.counts.reserve(incoming)
         self.set_rules(
             [old if new == rows.ANY_RULE else new for old, new in zip(self.rules, rules, strict=True)]
         )
@@ -87,9 +89,7 @@ class Table(Storage):
             )
 
     def stats(self) -> dict[str, float]:
-        progress = self.progress(self.config.name)
-        counters = {name: getattr(progress, name) for name in ("admitted", "refused", "expired", "evicted")}
-        return {"rows": len(self), "bytes": self.held_bytes(), "load": self.index.load, **counters}
+        return {"rows": len(self), "bytes": self.held_bytes(), "load": self.index.load, **self._totals()}
 
     def export(self, name: str, changed: np.ndarray | None, *, weights_only: bool) -> Iterator[Change]:
         """The `changed` ids, or all rows for None, in chunks of bounded size."""
@@ -129,43 +129,50 @@ class Table(Storage):
             self.header["step"] = max(self.header["step"], change.history[:, -1].max(initial=0) >> COUNT_BITS)
         self._queue.reset()
 
-    def progress(self, name: str) -> Progress:
+    def progress(self, name: str, counts: np.ndarray, has_all_counts: bool) -> Progress:
         header = self.header
         return Progress(
             name,
             self.shard,
             step=int(header["step"]),
-            admitted=int(header["admitted"]),
-            refused=int(header["refused"]),
-            expired=self._expired,
-            evicted=self._evicted,
+            **self._totals(),
             sketch_bits=int(header["sketch_bits"]),
             sketch_additions=int(header["sketch_additions"]),
-            sketch=self.sketch,
+            sketch=self.sketch.copy(),
+            counts=counts,
+            has_all_counts=has_all_counts,
         )
 
-    def resume(self, stored: Sequence[Progress]) -> None:
-        """Carry on from what each shard knew when the rows just applied were exported."""
-        header = self.header
+    def resume(self, records: Sequence[Progress]) -> None:
+        """Carry on from what each shard knew when the rows just applied were exported. Later records win."""
+        header, stored = self.header, list({progress.shard: progress for progress in records}.values())
         header["step"] = max(progress.step for progress in stored)
         # After resharding the totals stay right: each old shard's counters go to one new shard.
         own = [progress for progress in stored if progress.shard.index % self.shard.count == self.shard.index]
         header["admitted"], header["refused"] = sum(p.admitted for p in own), sum(p.refused for p in own)
         self._expired, self._evicted = sum(p.expired for p in own), sum(p.evicted for p in own)
-        shape = (self.shard, len(self.sketch), header["sketch_bits"])
-        if own and (own[0].shard, len(own[0].sketch), own[0].sketch_bits) == shape:
-            self.sketch[:], header["sketch_additions"] = own[0].sketch, own[0].sketch_additions
-        elif len(self.sketch):
-            self.sketch[:], header["sketch_additions"] = 0, 0
-            if self.shard.index == 0 and any(progress.sketch.any() for progress in stored):
-                logger.warning(
-                    "Table %r has other shards or another sketch: admission counts restart.", stored[0].table
-                )
+        self.counts.load(records, self.shard)
+        self._resume_sketch(stored)
         if self.cap is not None and len(self) > self.cap:
             logger.warning(
                 "Table %r: evicting %d stored rows over the cap.", stored[0].table, len(self) - self.cap
             )
             self.keep_cap(new_from=len(self))
+
+    def _resume_sketch(self, stored: Sequence[Progress]) -> None:
+        """The sketches of several shards do not add up to one."""
+        own = next((progress for progress in stored if progress.shard in (self.shard, Shard())), None)
+        sketch = (own.sketch, own.sketch_bits, own.sketch_additions) if own else (np.empty(0), 0, 0)
+        is_lost = not self.set_sketch(*sketch) and any(p.sketch.any() for p in ([own] if own else stored))
+        if is_lost and self.config.min_count > 1 and self.shard.index == 0:
+            logger.warning(
+                "Table %r has other shards or settings: the counts in its stored count-min sketch restart.",
+                stored[0].table,
+            )
+
+    def _totals(self) -> dict[str, int]:
+        admission = {name: int(self.header[name]) for name in ("admitted", "refused")}
+        return {**admission, "expired": self._expired, "evicted": self._evicted}
 
     def _check_fit(self, change: Change) -> None:
         rules, count = self.rules if change.rules is None else change.rules, change.ids.size

@@ -1,10 +1,14 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from monolith_torch.table.change import Progress
+from monolith_torch.training.snapshots import require_snapshot
 from tests.table.stores import held, make_store, train
 
 
-@pytest.mark.parametrize("threshold", [2, 3, 15, 16, 255, 256, 70_000])
+@pytest.mark.parametrize("threshold", [2, 3, 15, 16, 255, 256, 70_000, 300_000])
 def test_an_id_is_admitted_at_exactly_the_threshold(threshold):
     store = make_store(min_count=threshold)
     train(store, [7] * (threshold // 2) + [8] * threshold)
@@ -14,7 +18,7 @@ def test_an_id_is_admitted_at_exactly_the_threshold(threshold):
     assert held(store) == {7, 8}
 
 
-def test_counts_follow_exact_ones_while_the_sketch_is_roomy():
+def test_counts_follow_exact_ones():
     store, random, seen = make_store(min_count=5), np.random.default_rng(0), np.zeros(4000, int)
     for _ in range(20):
         ids = random.integers(0, 4000, 1000)
@@ -23,15 +27,76 @@ def test_counts_follow_exact_ones_while_the_sketch_is_roomy():
         assert held(store) == set((np.flatnonzero(seen >= 5) << 32).tolist())
 
 
-@pytest.mark.parametrize(("threshold", "occurrences"), [(2, 1), (3, 1), (100, 10)])
-def test_an_endless_stream_does_not_saturate_the_sketch(threshold, occurrences):
-    store, sizes = make_store(min_count=threshold, sketch_bytes=1 << 14), []
-    for start in range(0, 200_000, 2000):  # six times as many ids as there are counters
-        train(store, np.arange(start, start + 2000).repeat(occurrences))
-        sizes.append(len(held(store)))
-    assert sizes[-1] - sizes[-51] < 0.002 * 100_000
-    train(store, [-5] * threshold)
-    assert -5 in held(store)
+def counting_bytes(store):
+    return store.tables["t"].counts.nbytes
+
+
+@pytest.mark.parametrize(
+    ("ids", "threshold", "visits"),
+    [(600_000, 2, 2), (300_000, 5, 5), pytest.param(4_000_000, 2, 5, marks=pytest.mark.slow)],
+)
+def test_many_ids_get_their_rows_and_those_that_come_once_do_not(ids, threshold, visits):
+    store = make_store(dim=1, min_count=threshold)
+    stream = np.concatenate([np.arange(ids).repeat(visits), -1 - np.arange(ids)])
+    for batch in np.array_split(np.random.default_rng(0).permutation(stream), 100):
+        train(store, batch)
+    admitted = store.ids("t")
+    assert (admitted >= 0).sum() > 0.9999 * ids and (admitted < 0).sum() < 0.0001 * ids
+
+
+@pytest.mark.parametrize("threshold", [2, 20])
+def test_memory_follows_the_ids_that_wait(threshold):
+    store = make_store(min_count=threshold)
+    for stop in range(500, 200_001, 500):
+        train(store, np.arange(stop - 500, stop))
+        assert 5 * stop < counting_bytes(store) < 8 * stop + 100
+    assert store.stats(["t"])["t"]["bytes"] < make_store().stats(["t"])["t"]["bytes"] + 8 * stop
+
+
+@pytest.mark.parametrize(("threshold", "batch"), [(2, 100), (3, 100), (100, 100), (2, 20_000)])
+def test_an_endless_stream_stays_within_the_bound_and_admits_nobody(threshold, batch):
+    store = make_store(min_count=threshold, sketch_bytes=1 << 16)
+    for start in range(0, 60_000, batch):
+        train(store, np.arange(start, start + batch))
+        assert counting_bytes(store) <= 1 << 16
+    assert not held(store)
+    train(store, [-5] * (threshold - 1))
+    train(store, [-5])
+    assert held(store) == {-5}
+
+
+def test_at_the_bound_the_ids_unseen_for_longest_are_forgotten():
+    store, regular = make_store(min_count=30, sketch_bytes=1 << 16), -1
+    for start in range(0, 60_000, 100):
+        train(store, [*range(start, start + 100), *[regular] * (start % 2000 == 0)])
+    recent = range(60_000 - (1 << 16) // 11, 60_000)
+    for ids in [*np.array_split(recent, 60), np.arange(100)]:
+        train(store, ids.repeat(29))
+    assert held(store) == {regular, *recent}
+
+
+def test_the_counts_in_a_count_min_sketch_of_format_1_go_on_until_it_has_faded():
+    snapshot = require_snapshot(Path(__file__).parents[1] / "saved/format_1/run")
+    records = [item for item in snapshot.rows[-1].read(snapshot.folder) if isinstance(item, Progress)]
+    stored = Progress(**vars(next(item for item in records if item.table == "user_id")) | {"table": "t"})
+
+    def opened(**options):
+        (store := make_store(min_count=2, **options)).load([stored])
+        (copy := make_store(min_count=2, **options)).load(store.export("t"))
+        return copy
+
+    def is_admitted_at_once(id_, **options):
+        train(store := opened(**options), [id_])
+        return id_ in held(store)
+
+    # At its own size the sketch goes on as it was, which tests/saved pins.
+    counted = [id_ for id_ in range(60) if is_admitted_at_once(id_, sketch_bytes=256)]
+    assert 5 < len(counted) <= 30
+    assert [id_ for id_ in range(60) if is_admitted_at_once(id_)] == counted
+    store = opened()
+    for _ in range(2):
+        train(store, np.arange(1000, 9000))
+    assert len(held(store)) == 8000 and not store.tables["t"].sketch.size
 
 
 def test_probability_is_for_each_occurrence():

@@ -136,7 +136,63 @@ def test_resharding_routes_every_row_anew(tmp_path, caplog, before, after):
         assert shard.shard.owns(shard.ids("t")).all()
     assert contents(*new) == contents(*old)
     assert sum(shard.stats(["t"])["t"]["admitted"] for shard in new) == 320
-    assert caplog.text.count("admission counts restart") == (before != after)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 1), (2, 3), (2, 29), (29, 2)])
+def test_resharding_keeps_every_count(tmp_path, before, after):
+    old, new = shards_of(make_store(min_count=3), before), shards_of(make_store(min_count=3), after)
+    files = []
+    for step, ids in enumerate([np.arange(900), np.arange(600), np.arange(30)]):
+        for shard in old:
+            train(shard, ids[shard.shard.owns(ids)])
+            files += save(shard, tmp_path, str(step))
+    for shard in new:
+        shard.restore(str(tmp_path), files)
+    if after < 29:
+        assert sum(len(shard.tables["t"].counts) for shard in new) == 870
+    for shard in new:
+        train(shard, np.flatnonzero(shard.shard.owns(np.arange(1200))))
+    assert set().union(*map(held, new)) == set(range(600))
+
+
+def test_counts_load_into_a_smaller_bound_or_another_threshold():
+    store, small = make_store(min_count=9), make_store(min_count=2, sketch_bytes=4000)
+    train(store, np.arange(5000).repeat(8))
+    small.load(store.export("t"))
+    assert small.tables["t"].counts.nbytes <= 4000
+    assert len(small.tables["t"].counts) == 600
+    train(small, np.arange(5000))
+    assert len(held(small)) == 450  # the oldest quarter made room for this step
+
+
+def test_an_increment_holds_only_the_counts_that_changed(tmp_path):
+    store, restored = make_store(min_count=2), make_store(min_count=2)
+    train(store, np.arange(100_000))
+    files = save(store, tmp_path, "0")
+    train(store, [5, -1])
+    save(store, tmp_path, "delta", "serving", precision="float32")
+    list(store.export("t"))
+    files += save(store, tmp_path, "1")
+    assert files[0].size > 400_000 > 4000 > files[1].size
+    restored.restore(str(tmp_path), files)
+    assert set(restored.tables["t"].counts.entries()) == set(store.tables["t"].counts.entries())
+
+
+def test_counts_resume_exactly_from_any_increment_while_old_ones_are_forgotten(tmp_path):
+    options = {"min_count": 3, "sketch_bytes": 8000, "max_rows": 40}
+    store, files, copies = make_store(**options), [], []
+    for step, ids in enumerate(np.random.default_rng(0).zipf(1.1, (150, 40))):
+        for each in (store, *copies):
+            train(each, ids)
+        files += save(store, tmp_path, str(step))
+        if step % 20 == 19:
+            copies.append(make_store(**options))
+            copies[-1].restore(str(tmp_path), files)
+    counts = sorted(store.tables["t"].counts.entries())
+    assert 800 < len(counts) < 1200
+    for copy in copies:
+        assert (contents(copy), sorted(copy.tables["t"].counts.entries())) == (contents(store), counts)
 
 
 def test_resharding_an_untrained_table_says_nothing(caplog):
