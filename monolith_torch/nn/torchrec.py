@@ -4,7 +4,7 @@ A config's `num_embeddings` is not a limit here. `options` are those of `TableCo
 `table_options` gives them for single tables by name.
 """
 
-import math
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,12 +13,18 @@ import torch
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
 from monolith_torch.nn.collection import DynamicEmbeddingCollection, Embeddings
+from monolith_torch.nn.init_fn import initializer_of
 from monolith_torch.table.config import TableConfig
 
 with needs_extra("torchrec"):
     from torchrec import EmbeddingBagConfig, EmbeddingConfig, JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 __all__ = ["EmbeddingBagCollection", "EmbeddingCollection"]
+
+_HONOURED = {
+    *("name", "num_embeddings", "embedding_dim", "feature_names", "pooling"),
+    *("init_fn", "weight_init_min", "weight_init_max"),  # TorchRec makes the default `init_fn` of those two
+}
 
 
 class _TorchRecTables(DynamicEmbeddingCollection):
@@ -34,8 +40,9 @@ class _TorchRecTables(DynamicEmbeddingCollection):
             raise InputError(f"table_options names no such table: {', '.join(sorted(unknown))}")
         for table in tables:
             table.feature_names = table.feature_names or [table.name]  # TorchRec's models read this back
+        own_rows = type(self).init_rows is not DynamicEmbeddingCollection.init_rows
         super().__init__(
-            [_convert(table, {**options, **table_options.get(table.name, {})}) for table in tables]
+            [_convert(table, {**options, **table_options.get(table.name, {})}, own_rows) for table in tables]
         )
         self._torchrec_configs = list(tables)
         # TorchRec users say "meta" to put off allocating, and nothing is allocated here anyway.
@@ -118,16 +125,17 @@ class EmbeddingCollection(_TorchRecTables):
         return self._need_indices
 
 
-def _convert(table: Any, options: Mapping[str, Any]) -> TableConfig:
-    # As in TorchRec, rows start uniform within 1 / sqrt(num_embeddings) unless the config says otherwise.
-    bound = 1 / math.sqrt(max(table.num_embeddings, 1))
-    low = -bound if table.weight_init_min is None else table.weight_init_min
-    high = bound if table.weight_init_max is None else table.weight_init_max
-    if low not in (high, -high):
+def _convert(table: Any, options: Mapping[str, Any], has_init_rows: bool) -> TableConfig:
+    for field in dataclasses.fields(table):
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if field.name not in _HONOURED and (value := getattr(table, field.name)) != default:
+            raise InputError(f"table {table.name!r}: a dynamic table cannot honour {field.name}={value}")
+    first_values = initializer_of(table.init_fn, (max(table.num_embeddings, 1), table.embedding_dim))
+    if first_values is None and not has_init_rows and "init" not in options:
         raise InputError(
-            f"table {table.name!r}: weight_init_min and weight_init_max must be opposite or equal; "
-            "for other first values, override init_rows"
+            f"table {table.name!r}: init_fn, or weight_init_min and weight_init_max, must give a constant, "
+            "or a uniform or normal distribution around zero; for other first values, override init_rows"
         )
     mode = table.pooling.name.lower() if hasattr(table, "pooling") else "sum"
-    settings = {"init": "constant" if low == high else "uniform", "init_scale": high, "mode": mode, **options}
+    settings = {**(first_values or {}), "mode": mode, **options}
     return TableConfig(table.name, table.embedding_dim, table.feature_names, **settings)

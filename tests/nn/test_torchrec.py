@@ -1,9 +1,11 @@
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 import torchrec
+from torch.nn import init
 from torch.testing import assert_close
 from torchrec import EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 from torchrec.models.deepfm import SimpleDeepFMNN
@@ -112,8 +114,63 @@ def test_policies_and_first_values_come_from_the_arguments():
         EmbeddingBagCollection(tables, table_options={"usr": {}})
 
 
+@pytest.mark.parametrize(
+    "init_fn",
+    [
+        None,
+        init.zeros_,
+        init.ones_,
+        init.normal_,
+        init.xavier_uniform_,
+        init.kaiming_normal_,
+        partial(init.uniform_, a=-1, b=1),
+        partial(init.constant_, val=-0.5),
+        lambda weights: weights.data.normal_(std=3),
+    ],
+)
+def test_first_values_are_distributed_as_init_fn_has_them_in_torchrec(init_fn):
+    torch.manual_seed(0)
+    config = EmbeddingBagConfig(name="t", embedding_dim=16, num_embeddings=4000, init_fn=init_fn)
+    theirs = torchrec.EmbeddingBagCollection([config]).embedding_bags["t"].weight.detach()
+    ours = EmbeddingBagCollection([config])(
+        KeyedJaggedTensor(["t"], torch.arange(4000), None, torch.ones(4000).int())
+    )
+    levels = torch.tensor([0.02, 0.2, 0.5, 0.8, 0.98])
+    assert_close(ours.values().quantile(levels), theirs.quantile(levels), atol=0.06 * theirs.std(), rtol=0)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"init_fn": init.uniform_},
+        {"init_fn": init.orthogonal_},
+        {"init_fn": init.trunc_normal_},
+        {"init_fn": partial(init.normal_, mean=1)},
+        {"init_fn": lambda weights: weights.normal_().mul_(2)},
+        {"init_fn": lambda weights: weights[0].zero_()},
+        {"init_fn": lambda weights: weights.copy_(torch.ones(len(RAW), 4))},
+        {"weight_init_min": 0.0},
+        {"data_type": torchrec.DataType.FP16},
+        {"num_embeddings_post_pruning": 3},
+        {"need_pos": True},
+    ],
+)
+def test_a_field_that_cannot_be_honoured_is_refused(field):
+    with pytest.raises(mt.InputError, match=f"table 'item'.*{next(iter(field))}"):
+        EmbeddingCollection(configs(EmbeddingConfig, **field))
+
+
+def test_init_rows_takes_the_place_of_init_fn():
+    class Own(EmbeddingBagCollection):
+        def init_rows(self, table, ids):
+            return torch.ones(len(ids), 4)
+
+    tables = Own(configs(EmbeddingBagConfig, init_fn=init.orthogonal_))
+    assert (tables(inputs(lengths=torch.ones(8).int())[0]).values() == 1).all()
+
+
 def test_changing_the_input_before_backward_does_not_move_the_gradient():
-    ours, expected = (EmbeddingBagCollection(configs(EmbeddingBagConfig)) for _ in range(2))
+    ours, expected = (EmbeddingBagCollection(configs(EmbeddingBagConfig), seed=0) for _ in range(2))
     for tables in (ours, expected):
         loss = loss_of(tables(raw := inputs()[0]).values())
         if tables is ours:
