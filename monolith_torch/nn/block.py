@@ -19,7 +19,7 @@ class Block:
     """`features` are the inputs that it takes, table by table. `keys` are its tables' names in the store."""
 
     def __init__(self, configs: Sequence[TableConfig]) -> None:
-        self.configs = configs
+        self.configure(configs)
         self.keys = tuple(config.name for config in configs)
         self.features = [feature for config in configs for feature in config.features]
         self.table_features = np.cumsum([0, *(len(config.features) for config in configs)])
@@ -29,6 +29,9 @@ class Block:
             RowParameter(segment.name, number, segment.dim, configs[0].group)
             for number, segment in enumerate(configs[0].segments)
         ]
+
+    def configure(self, configs: Sequence[TableConfig]) -> None:
+        self.configs = configs
         rewrites = any(config.padding_idx is not None or config.hashing for config in configs)
         self._feature_configs = [config for config in configs for _ in config.features] if rewrites else None
 

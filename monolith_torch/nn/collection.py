@@ -145,8 +145,8 @@ class DynamicEmbeddingCollection(nn.Module):
             self.rows.prefetch(features, self._own_init_rows(), submit)
 
     def _own_init_rows(self) -> InitRows | None:
-        is_default = getattr(self.init_rows, "__func__", None) is DynamicEmbeddingCollection.init_rows
-        return None if is_default else self.init_rows
+        is_default = type(self).init_rows is DynamicEmbeddingCollection.init_rows
+        return None if is_default and "init_rows" not in vars(self) else self.init_rows
 
 
 def _output_places(tables: Sequence[TableConfig], blocks: Sequence[Block]) -> dict[str, tuple[int, int]]:

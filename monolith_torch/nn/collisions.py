@@ -8,7 +8,7 @@ from monolith_torch.table.config import TableConfig
 
 def collide(ids: np.ndarray, config: TableConfig) -> np.ndarray:
     """For each id, the keys of the rows whose sum stands for it: [ids, 1] or [ids, 2]."""
-    assert config.buckets is not None
+    assert config.buckets is not None and config.seed is not None
     if config.hashing == "hash":
         keys = np.empty(len(ids), np.int64)
         hash_into(ids, config.seed % 2**63, config.buckets, keys)

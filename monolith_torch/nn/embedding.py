@@ -20,10 +20,10 @@ from monolith_torch.table.storage import draw_first_values
 class _OneTable(TableAccess, nn.Module):
     def __init__(self, dim: int, *, name: str = "table", **options: Any) -> None:
         super().__init__()
-        self.config = TableConfig(name, dim, **options)
+        self.rows, self._name = Rows([TableConfig(name, dim, **options)]), name
         self.dim = self.embedding_dim = self.config.dim
-        self.rows = Rows([self.config])
 
+    @torch._disable_dynamo
     def lookup(self, ids: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The vectors of `ids`, as [..., dim], and which of them have a row, as [...]."""
         vectors, lookup = self._embed(ids)
@@ -43,8 +43,9 @@ class _OneTable(TableAccess, nn.Module):
         return describe(self.config, self.stats())
 
     def _overrides(self, hook: str) -> bool:
-        return getattr(getattr(self, hook), "__func__", None) is not getattr(_OneTable, hook)
+        return hook in vars(self) or getattr(type(self), hook) is not getattr(_OneTable, hook)
 
+    @torch._disable_dynamo
     def _embed(self, ids: Any) -> tuple[torch.Tensor, Lookup]:
         init_rows = (lambda _, ids: self.init_rows(ids)) if self._overrides("init_rows") else None
         (embedded,) = self.rows({self.config.features[0]: ids}, init_rows)

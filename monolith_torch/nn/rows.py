@@ -1,8 +1,8 @@
 """The part that every embedding module has: its tables' place in a store, and the lookups in them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -36,12 +36,14 @@ class Rows(nn.Module):
 
     def __init__(self, configs: Sequence[TableConfig]) -> None:
         super().__init__()
-        self.configs = {config.name: config for config in configs}
+        self.configs = {config.name: _seeded(config) for config in configs}
+        # Stored format 1 has no seeds: they were the program's, and by default zero.
+        self._unstored_seeds = {config.name: config.seed or 0 for config in configs}
         if not configs or len(self.configs) != len(configs):
             raise InputError("a module needs at least one table, and each table a name of its own")
         self.binding = Binding(LocalStore(self.configs))
         self.keys = {name: name for name in self.configs}
-        self.blocks = Block.of(configs)
+        self.blocks = Block.of(list(self.configs.values()))
         self.in_state_dict = True
         self._output = torch.empty(0)  # has the device and the dtype that vectors are delivered in
         self._prefetched: list[tuple[Any, Future[list[Embedded]]]] = []
@@ -60,6 +62,27 @@ class Rows(nn.Module):
     def device(self) -> torch.device:
         """Where vectors arrive."""
         return self._output.device
+
+    @property
+    def seeds(self) -> dict[str, int]:
+        return {name: int(config.seed or 0) for name, config in self.configs.items()}
+
+    def reseed(self, seeds: Mapping[str, int]) -> None:
+        """Give these tables other seeds, here and in the store. Their rows stay."""
+        changed = {
+            name: replace(self.configs[name], seed=seed)
+            for name, seed in seeds.items()
+            if seed != self.configs[name].seed
+        }
+        # A replica's tables have no seed, since they make no rows.
+        seeded = {key for key, config in self.store.configs.items() if config.seed is not None}
+        if stored := {
+            self.keys[name]: config for name, config in changed.items() if self.keys[name] in seeded
+        }:
+            self.store.create(stored)
+        self.configs |= changed
+        for block in self.blocks:
+            block.configure([self.configs[config.name] for config in block.configs])
 
     def rebind(self, store: Store, keys: dict[str, str]) -> None:
         """From now on find the tables in `store`, under these names. Pending gradients are dropped."""
@@ -146,6 +169,8 @@ class Rows(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}clock"] = torch.tensor(self.binding.clock, device="cpu")
+        for name, seed in self.seeds.items():
+            destination[f"{prefix}{name}.seed"] = table_state.seed_to_tensor(seed)
         for name, key in self.keys.items() if self.in_state_dict else ():
             tensors = table_state.to_tensors(self.store.export(key))
             destination.update({f"{prefix}{name}.{part}": tensor for part, tensor in tensors.items()})
@@ -165,19 +190,35 @@ class Rows(nn.Module):
             f"{prefix}clock",
             *(f"{prefix}{name}.{part}" for name in tables for part in table_state.PARTS),
         }
-        known = expected | {
-            f"{prefix}{name}.{part}" for name in tables for part in table_state.OPTIONAL_PARTS
-        }
+        optional = [(name, part) for name in tables for part in table_state.OPTIONAL_PARTS]
+        optional += [(name, "seed") for name in self.keys]
+        known = expected | {f"{prefix}{name}.{part}" for name, part in optional}
         missing_keys += sorted(expected - state_dict.keys())
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in known]
         self.binding.clock = int(state_dict.get(f"{prefix}clock", self.binding.clock))
-        for name, key in tables.items():
-            paths = {
-                part: f"{prefix}{name}.{part}" for part in table_state.PARTS + table_state.OPTIONAL_PARTS
-            }
-            tensors = {part: state_dict[path] for part, path in paths.items() if path in state_dict}
-            if tensors.keys() >= set(table_state.PARTS):
-                try:
-                    self.store.load(table_state.from_tensors(key, tensors))
-                except InputError as error:
-                    error_msgs.append(f"{prefix}{name}: {error}")
+        seeds = {}
+        for name in self.keys:
+            try:
+                seeds |= self._load_table(name, f"{prefix}{name}.", state_dict)
+            except InputError as error:
+                error_msgs.append(f"{prefix}{name}: {error}")
+        self.reseed(seeds)
+
+    def _load_table(self, name: str, prefix: str, state_dict: Mapping[str, Any]) -> dict[str, int]:
+        """Load the table's rows, if they are there and wanted, and return the seed that goes with them."""
+        parts = (*table_state.PARTS, *table_state.OPTIONAL_PARTS)
+        tensors = {part: state_dict[prefix + part] for part in parts if prefix + part in state_dict}
+        if self.in_state_dict and not tensors.keys() >= set(table_state.PARTS):
+            return {}
+        stored = state_dict.get(f"{prefix}seed")
+        seed = self._unstored_seeds[name] if stored is None else table_state.seed_from_tensor(stored)
+        if self.in_state_dict:
+            self.store.load(table_state.from_tensors(self.keys[name], tensors))
+        return {name: seed}
+
+
+def _seeded(config: TableConfig) -> TableConfig:
+    """Draw a missing seed from the generator from which `nn.Embedding` draws its weights."""
+    if config.seed is not None:
+        return config
+    return replace(config, seed=int(torch.randint(2**63 - 1, (), device="cpu")))

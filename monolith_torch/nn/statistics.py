@@ -35,9 +35,11 @@ class RunningStatistics(nn.Module):
         configs = []
         for spec in self.specs:
             policies = {key: value for key, value in options(spec.name).items() if key in _POLICIES}
-            configs.append(TableConfig(f"{spec.name}.totals", 2, init="zeros", group=EXACT, **policies))
+            configs.append(
+                TableConfig(f"{spec.name}.totals", 2, init="zeros", seed=0, group=EXACT, **policies)
+            )
             if spec.kind == "rate":
-                configs.append(TableConfig(f"{spec.name}.prior", 2, init="zeros", group=EXACT))
+                configs.append(TableConfig(f"{spec.name}.prior", 2, init="zeros", seed=0, group=EXACT))
         self.rows = Rows(configs).requires_grad_(False)
 
     @torch._disable_dynamo

@@ -50,3 +50,15 @@ def from_tensors(table: str, tensors: Mapping[str, Any]) -> list[Change | Progre
         Change(table, **by_row, rules=tuple(arrays["rules"].tolist()), replaces=Shard()),
         Progress(table, Shard(), *arrays["counters"].tolist(), sketch=arrays["sketch"], counts=counts),
     ]
+
+
+def seed_to_tensor(seed: int) -> torch.Tensor:
+    """In two halves, since a seed may be signed or unsigned."""
+    return torch.tensor(divmod(seed, 2**32), device="cpu")
+
+
+def seed_from_tensor(tensor: torch.Tensor) -> int:
+    halves = as_ids(tensor)
+    if halves.shape != (2,):
+        raise InputError(f"a seed cannot have shape {list(halves.shape)}")
+    return int(halves[0]) * 2**32 + int(halves[1])

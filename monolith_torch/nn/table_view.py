@@ -21,7 +21,11 @@ class TableAccess:
     """The methods that a one-table module shares with a table of a collection."""
 
     rows: Rows
-    config: TableConfig
+    _name: str
+
+    @property
+    def config(self) -> TableConfig:
+        return self.rows.configs[self._name]
 
     def __len__(self) -> int:
         return int(self.stats()["rows"])
@@ -66,14 +70,14 @@ class TableAccess:
 
     @property
     def _key(self) -> str:
-        return self.rows.keys[self.config.name]
+        return self.rows.keys[self._name]
 
 
 class TableView(TableAccess):
     """One table of a collection."""
 
     def __init__(self, rows: Rows, name: str) -> None:
-        self.rows, self.config = rows, rows.configs[name]
+        self.rows, self._name = rows, rows.configs[name].name
 
     def __repr__(self) -> str:
         return f"Table({self.config.name!r}, {describe(self.config, self.stats())})"

@@ -51,6 +51,7 @@ class TableConfig:
         features: The inputs that look ids up here. The default is one, named as the table is.
         segments: The parts of a row, in order. The default is one, named "vector".
         init, init_scale: The initializer of that default segment: see `Segment`.
+        seed: By default the module draws one from torch's generator. It is saved with the table.
         mode: How a bag of ids is pooled: "sum", "mean", or "sqrtn" for the sum over the root of its length.
         padding_idx: An id that reads as zeros, never gets a row, and does not count in a mean.
         group: Tables of one group can be given optimizer settings of their own.
@@ -70,7 +71,7 @@ class TableConfig:
     segments: Sequence[Segment] = ()
     init: str = "normal"
     init_scale: float = 0.01
-    seed: int = 0
+    seed: int | None = None
     mode: str = "sum"
     padding_idx: int | None = None
     group: str = "default"
@@ -112,12 +113,13 @@ class TableConfig:
             raise InputError(f"a row has at most {MAX_SEGMENTS} segments, each with a name of its own")
         if not isinstance(self.admit_probability, Real) or not 0 < float(self.admit_probability) <= 1:
             raise InputError(f"admit_probability={self.admit_probability!r} must be above 0 and at most 1")
-        _check_whole("seed", self.seed, -(2**63), 2**64 - 1)
         _check_whole("min_count", self.min_count, 1, MAX_THRESHOLD)
         _check_whole("sketch_bytes", self.sketch_bytes, 64, 2**36)
         _check_choice("mode", self.mode, MODES)
         _check_choice("eviction", self.eviction, ("lru", "lfu"))
         _check_choice("hashing", self.hashing, (None, "hash", "qr"))
+        if self.seed is not None:
+            _check_whole("seed", self.seed, -(2**63), 2**64 - 1)
         if self.max_rows is not None:
             _check_whole("max_rows", self.max_rows, 1, 2**62)
         if self.hashing is not None:

@@ -45,7 +45,9 @@ class LocalStore:
             for name, config in configs.items():
                 if name not in self.tables:
                     self.tables[name] = Table(config, self.shard)
-                elif self.tables[name].config != config:
+                elif dataclasses.replace(self.tables[name].config, seed=config.seed) == config:
+                    self.tables[name].reseed(config.seed)
+                else:
                     raise InputError(f"table {name!r} exists already, with other settings")
 
     def pull(self, batches: Sequence[TableIds], training: bool) -> Sequence[Pulled]:

@@ -1,5 +1,6 @@
 """The memory of one table, as `kernels/layout.py` describes it."""
 
+import dataclasses
 import hashlib
 import logging
 from collections.abc import Sequence
@@ -32,8 +33,7 @@ class Storage:
         self.header = header = headers[0]
         header["index_at"], header["dim"] = self.index.header.ctypes.data, config.dim
         header["initializers_at"] = self._initializers.ctypes.data
-        identity = hashlib.sha256(f"{config.seed}:{config.name}".encode()).digest()
-        header["seed"] = int.from_bytes(identity[:8], "little", signed=True)
+        self.reseed(config.seed)
         header["min_count"], header["admit_probability"] = config.min_count, config.admit_probability
         header["counts_at"] = self.counts.header.ctypes.data
         self.reserve(1)
@@ -72,6 +72,11 @@ class Storage:
         """Make sure that kernels can add `incoming` rows."""
         if len(self) + incoming > self.header["room"]:
             self._set_room((len(self) + incoming) * 5 // 4)
+
+    def reseed(self, seed: int | None) -> None:
+        self.config = dataclasses.replace(self.config, seed=seed)
+        identity = hashlib.sha256(f"{seed or 0}:{self.config.name}".encode()).digest()
+        self.header["seed"] = int.from_bytes(identity[:8], "little", signed=True)
 
     def set_sketch(self, words: np.ndarray, bits: int, additions: int) -> bool:
         """Take over a stored count-min sketch, and say so, if it holds counts and suits this table."""

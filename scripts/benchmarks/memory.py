@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 
 import monolith_torch as mt
 from monolith_torch.data.sampling import scramble
+from monolith_torch.table.local_store import LocalStore
 
 DIM = 16
 BATCH = 4000
@@ -62,10 +64,23 @@ def churn(eviction: str, cap: int) -> str:
     return f"| {eviction} | {' | '.join(cells)} | {rates[9] / rates[1]:.2f} |"
 
 
-def early_admission(min_count: int, ids: int) -> str:
-    """Each id occurs once, so every row is a mistake. The sketch ages many times over."""
-    train(table := mt.DynamicEmbedding(DIM, min_count=min_count), 0, ids)
-    return f"| {min_count} | {len(table):,} of {ids:,} | {len(table) / ids:.4%} |"
+def admission(min_count: int, recurring: int, visits: int, single: int) -> str:
+    """Ids from zero up recur, and the negative ones come once."""
+    stream = np.concatenate([np.arange(recurring).repeat(visits), -1 - np.arange(single)])
+    np.random.default_rng(0).shuffle(stream)
+    table, most = mt.DynamicEmbedding(1, min_count=min_count), 0
+    optimizer, counts = (
+        mt.optim.SGD(table.parameters()),
+        cast(LocalStore, table.rows.store).tables["table"].counts,
+    )
+    for ids in np.array_split(stream, max(len(stream) // 20_000, 1)):
+        table(ids).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        most = max(most, counts.nbytes)
+    early = int((table.ids() < 0).sum())
+    cells = [f"{recurring:,} x {visits}", f"{len(table) - early:,}", f"{single:,}", f"{early / single:.4%}"]
+    return f"| {min_count} | {' | '.join(cells)} | {most / 2**20:.0f} MiB |"
 
 
 def in_a_new_process(measure: Callable[..., str], *arguments: object) -> None:
@@ -87,9 +102,11 @@ def main() -> None:
     print_header("Eviction", "Second tenth", "Last tenth", "Speed, last over second")
     for eviction in ("lru", "lfu"):
         in_a_new_process(churn, eviction, rows)
-    print_header("`min_count`", "Admitted early", "Rate")
+    print_header("`min_count`", "Ids that recur", "With a row", "Ids that come once", "With a row", "Memory")
     for min_count in (2, 3, 5):
-        print(early_admission(min_count, 10 * rows))
+        in_a_new_process(admission, min_count, 4 * rows, 5, 4 * rows)
+    in_a_new_process(admission, 20, rows // 2, 20, rows // 2)
+    in_a_new_process(admission, 2, 0, 0, 70 * rows)
 
 
 if __name__ == "__main__":

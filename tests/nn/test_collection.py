@@ -104,6 +104,7 @@ def test_each_segment_can_have_its_own_optimizer(combined):
 def test_the_result_is_the_same_on_any_number_of_threads():
     def state_after_training(threads):
         torch.set_num_threads(threads)
+        torch.manual_seed(0)
         tables = mt.DynamicEmbeddingCollection([mt.TableConfig(name, 5, min_count=2) for name in "abcdefg"])
         optimizer = mt.optim.Adagrad(tables.parameters())
         for ids in torch.randint(9000, (3, 7, 8000), generator=torch.Generator().manual_seed(0)):
@@ -147,7 +148,7 @@ def test_joining_a_models_tables_keeps_their_rows_apart():
     assert set(store_of(model).configs) == {"user", "item", "left.user", "lefts", "right.user", "rights"}
     assert_same_state(model, before)
     with without_rows(model):
-        assert all(key.endswith("clock") for key in model.state_dict())
+        assert all(key.endswith(("clock", "seed")) for key in model.state_dict())
     attach(model, LocalStore(), move_rows=False)
     assert len(trained(model["user"], [1])) == 1
 

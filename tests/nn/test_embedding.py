@@ -181,7 +181,7 @@ def test_forward_goes_through_an_overridden_lookup(base):
             vectors, found = super().lookup(ids)
             return 2 * vectors, found
 
-    assert_close(Doubled(3)(RAW.view(4, 5)), 2 * base(3)(RAW.view(4, 5)))
+    assert_close(Doubled(3, seed=0)(RAW.view(4, 5)), 2 * base(3, seed=0)(RAW.view(4, 5)))
 
 
 def test_the_hashing_trick_shares_rows():

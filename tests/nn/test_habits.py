@@ -182,6 +182,29 @@ def test_torch_compile_on_bags_and_collections():
         assert_close(torch.compile(score, backend="eager")(ids), score(ids))
 
 
+BAGS = mt.Bags(RAW[:4], torch.tensor([0, 1, 1, 4]))
+
+
+@pytest.mark.parametrize(
+    ("table", "use"),
+    [
+        (mt.DynamicEmbedding(3), lambda table: table(BAGS)),
+        (mt.DynamicEmbedding(3), lambda table: table(mt.Bags(BAGS.ids, BAGS.offsets, torch.arange(4.0)))),
+        (mt.DynamicEmbedding(3, padding_idx=0), lambda table: table.lookup(RAW)),
+        (mt.DynamicEmbeddingBag(3, "max", padding_idx=0), lambda table: table(BAGS)),
+        (
+            mt.DynamicEmbeddingCollection([mt.TableConfig("a", 2), mt.TableConfig("b", 3)]),
+            lambda tables: tables({"a": BAGS, "b": [1, 2, 3]}).concat(),
+        ),
+    ],
+    ids=["bags", "weighted", "lookup", "max", "collection"],
+)
+def test_torch_compile_on_each_kind_of_input(table, use, monkeypatch):
+    for module in ("embedding", "collection"):  # the slow way, which is for an `init_rows` of one's own
+        monkeypatch.delattr(f"monolith_torch.nn.{module}.draw_first_values")
+    assert_close(torch.compile(use, backend="eager")(table), use(table))
+
+
 def test_parameter_groups():
     configs = [mt.TableConfig(name, 2, group=name, init="zeros") for name in ("slow", "fast")]
     tables = mt.DynamicEmbeddingCollection(configs)

@@ -81,7 +81,8 @@ def test_orders_that_would_leak_labels_are_refused(leak):
 
 def test_statistics_are_capped_saved_and_resumed_as_other_rows(tmp_path):
     data = mt.data.frame(log(), features=FEATURES)
-    whole, first, second = (mt.models.LogisticRegression(FEATURES, table={"max_rows": 7}) for _ in range(3))
+    table = {"max_rows": 7, "seed": 0}
+    whole, first, second = (mt.models.LogisticRegression(FEATURES, table=table) for _ in range(3))
     assert trainer_of(whole).fit(data).metrics["tables"]["rate.totals"]["rows"] == 7
     trainer_of(first, run_dir=tmp_path, stop=stopping_after(first, 3)).fit(data)
     trainer_of(second, run_dir=tmp_path, resume=True).fit(data)

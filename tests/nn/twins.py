@@ -55,4 +55,4 @@ class Model(nn.Module):
 
 
 def dynamic_model(**options):
-    return Model(mt.DynamicEmbedding(4, init_scale=0.3, **options))
+    return Model(mt.DynamicEmbedding(4, init_scale=0.3, seed=0, **options))

@@ -19,7 +19,7 @@ def gradients(seed):
 
 
 def rows_after_training(kind, **options):
-    table = mt.DynamicEmbedding(DIM)
+    table = mt.DynamicEmbedding(DIM, seed=0)
     optimizer = kind(table.parameters(), **options)
     for rows, gradient in map(gradients, range(8)):
         step(optimizer, (table(RAW[rows]) * gradient).sum())
@@ -43,7 +43,7 @@ def rows_after_training(kind, **options):
     ids=str,
 )
 def test_each_row_follows_torchs_optimizer_over_the_steps_that_use_it(name, options):
-    weights = [row.clone().requires_grad_() for row in mt.DynamicEmbedding(DIM).init_rows(RAW)]
+    weights = [row.clone().requires_grad_() for row in mt.DynamicEmbedding(DIM, seed=0).init_rows(RAW)]
     theirs = {"lr": inspect.signature(getattr(mt.optim, name)).parameters["lr"].default} | options
     kind = "AdamW" if theirs.pop("decoupled_weight_decay", False) else name
     optimizer = getattr(torch.optim, kind)(weights, **theirs)
@@ -53,7 +53,7 @@ def test_each_row_follows_torchs_optimizer_over_the_steps_that_use_it(name, opti
 
 
 def test_row_wise_adagrad():
-    weights, sums = mt.DynamicEmbedding(DIM).init_rows(RAW), torch.full((len(RAW), 1), 0.2)
+    weights, sums = mt.DynamicEmbedding(DIM, seed=0).init_rows(RAW), torch.full((len(RAW), 1), 0.2)
     for count, (rows, gradient) in enumerate(map(gradients, range(8))):
         sums[rows] += gradient.square().mean(dim=1, keepdim=True)
         weights[rows] -= 0.1 / (1 + 0.5 * count) * gradient / (sums[rows].sqrt() + 0.01)
@@ -63,7 +63,7 @@ def test_row_wise_adagrad():
 
 def test_ftrl_follows_algorithm_1_of_its_paper():
     alpha, beta, l1, l2 = 0.3, 0.5, 0.8, 0.2
-    w = mt.DynamicEmbedding(DIM).init_rows(RAW).double()
+    w = mt.DynamicEmbedding(DIM, seed=0).init_rows(RAW).double()
     z, n = -w * (beta / alpha + l2), torch.zeros_like(w)  # the paper starts from weights of zero
     for i, g in map(gradients, range(8)):
         z[i] += g - ((n[i] + g**2).sqrt() - n[i].sqrt()) / alpha * w[i]
@@ -89,7 +89,7 @@ def assigned(table):
 
 
 def loaded(table):
-    table.load_state_dict(trained(mt.DynamicEmbedding(DIM)).state_dict())
+    table.load_state_dict(trained(mt.DynamicEmbedding(DIM, seed=0)).state_dict())
     return table
 
 
@@ -106,7 +106,7 @@ def loaded(table):
     ],
 )
 def test_ftrl_goes_on_from_the_weights_that_it_finds(history, options):
-    table = history(mt.DynamicEmbedding(DIM))
+    table = history(mt.DynamicEmbedding(DIM, seed=0))
     before = table(RAW).detach()
     step(mt.optim.FTRL(table.parameters(), **options), table(RAW).sum() * 1e-6)
     assert before.abs().mean() > 0.05
@@ -143,7 +143,7 @@ def test_a_row_optimizer_refuses_dense_parameters():
 
 
 def test_another_kind_of_optimizer_starts_afresh_and_says_so(caplog):
-    table, fresh = trained(mt.DynamicEmbedding(DIM)), mt.DynamicEmbedding(DIM)
+    table, fresh = trained(mt.DynamicEmbedding(DIM, seed=0)), mt.DynamicEmbedding(DIM, seed=0)
     fresh.assign(RAW, table(RAW))
     for each in (table, fresh):
         step(mt.optim.Adam(each.parameters(), lr=0.1), loss_of(each(RAW)))
