@@ -41,6 +41,19 @@ def test__dynamo_can_be_preloaded():
     assert importlib.import_module("torch._dynamo").optimize
 
 
+def test__python_dispatch_shows_the_operations_of_an_initializer():
+    seen, weights = [], torch.empty(3, 2, device="meta")
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append((func, *args[1:]))
+            return args[0]
+
+    with Watch():
+        nn.init.normal_(weights, std=2)
+    assert seen == [(torch.ops.aten.normal_.default, 0, 2)]
+
+
 def test__make_subclass_makes_a_leaf_of_the_class():
     class Own(nn.Parameter):
         pass

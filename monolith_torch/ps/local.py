@@ -67,6 +67,8 @@ def local_cluster(
     config = ClusterConfig(
         launcher="local", servers=servers, workers=ranks, transport=transport, recovery=recovery or "replay"
     )
+    if ranks > 1:
+        _share_seeds(model)
     with ExitStack() as stack:
         plan, store = _connect(config, rank, stack)
         try:
@@ -84,6 +86,14 @@ def local_cluster(
             raise
         attach(model, LocalStore())
         _wait_for_all(config)
+
+
+def _share_seeds(model: nn.Module) -> None:
+    """Each rank has drawn its own, and those of rank 0 go with its rows."""
+    seeds = [rows.seeds for rows in rows_in(model)]
+    dist.broadcast_object_list(seeds, group=_all_ranks())
+    for rows, own in zip(rows_in(model), seeds, strict=True):
+        rows.reseed(own)
 
 
 def _connect(config: ClusterConfig, rank: int, stack: ExitStack) -> tuple[Plan, ShardedStore]:

@@ -40,8 +40,10 @@ def read_manifest(folder: str, name: str, version: int) -> dict[str, Any]:
     if _name(number_of(name), text) != name:
         raise CorruptFileError(f"{folder}/{name} is corrupt: it fails its checksum")
     content = json.loads(text)
-    if (found := content.pop("format")) != version:
-        raise InputError(f"{folder}/{name} has format {found}, and this version reads {version}: upgrade")
+    if (found := content.pop("format")) not in range(1, version + 1):
+        raise InputError(
+            f"{folder}/{name} has format {found}, and this version reads up to {version}: upgrade"
+        )
     return content
 
 

@@ -18,7 +18,7 @@ from monolith_torch.training.manifests import list_manifests, number_of, read_ma
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)

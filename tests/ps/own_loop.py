@@ -33,6 +33,7 @@ with mt.local_cluster(ranker, transport=transport):
 result = {
     "rows": table(torch.tensor([0, 1, 7])).flatten().tolist(),
     "dense": [parameter.tolist() for parameter in mt.dense_parameters(ranker)],
+    "unseen": ranker.tables.train()(dict.fromkeys(ranker.tables, torch.tensor([-5]))).concat().tolist(),
     "examples": trainer.metrics["examples"],
 }
 torch.save(result, f"{folder}/{rank}.pt")

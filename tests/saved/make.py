@@ -1,6 +1,6 @@
-"""`python -m tests.saved.make NAME` stores a small run on synthetic data, for every later version to open.
+"""`python -m tests.saved.make NAME run encoded dump` stores those parts, for every later version to open.
 
-Add one whenever a format changes, and never remake an old one.
+Add a part whenever its format changes, and never remake an old one.
 """
 
 import json
@@ -34,15 +34,21 @@ FEATURES = mt.Features(
 )
 
 
-def make(folder: Path) -> None:
+def make(folder: Path, parts: list[str]) -> None:
     rows = mt.data.synthetic(300, world=mt.data.World(users=30, items=20, new_items_a_day=1)).to_frame()
     rows["name"] = "ítem " + rows.item_id.astype(str)
     rows["tags"] = (rows.item_id % 3).astype(str) + "|all"
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     rows.to_csv(folder / "rows.csv", index=False)
-    encode(mt.data.frame(rows, features=FEATURES), folder / "encoded")
-    make_dump(folder)
+    for part in parts:
+        {"run": make_run, "encoded": make_encoded, "dump": make_dump}[part](folder, rows)
 
+
+def make_encoded(folder: Path, rows: pd.DataFrame) -> None:
+    encode(mt.data.frame(rows, features=FEATURES), folder / "encoded")
+
+
+def make_run(folder: Path, rows: pd.DataFrame) -> None:
     data = mt.data.frame(rows, features=FEATURES.plus(statistics=[Statistic("rate", key="name")]))
     torch.manual_seed(0)
     table = {"min_count": 2, "sketch_bytes": 256, "expire_after": "5d", "max_rows": 20}
@@ -58,7 +64,7 @@ def make(folder: Path) -> None:
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
-def make_dump(folder: Path) -> None:
+def make_dump(folder: Path, rows: pd.DataFrame) -> None:
     with tempfile.TemporaryDirectory() as scratch, Noida(Path(scratch)) as broker:
         [url] = create_topics(broker.address, "saved")
         send(url, pd.read_csv(folder / "rows.csv").to_dict("records"))
@@ -66,7 +72,7 @@ def make_dump(folder: Path) -> None:
 
 
 def trained_further(run: Path, rows) -> Path:
-    """Resuming needs the optimizers' state, the sketches and the clock, which predicting does not."""
+    """Resuming needs the optimizers' state, the admission counts and the clock, which predicting does not."""
     saved = mt.load(run).model
     more = mt.data.frame(rows.tail(100), features=saved.features)
     mt.Trainer(saved, batch_size=20, run_dir=run, resume=True, progress=False).fit(more)
@@ -74,4 +80,4 @@ def trained_further(run: Path, rows) -> Path:
 
 
 if __name__ == "__main__":
-    make(Path(__file__).with_name(sys.argv[1]))
+    make(Path(__file__).with_name(sys.argv[1]), sys.argv[2:])

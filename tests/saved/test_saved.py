@@ -16,36 +16,44 @@ from scripts.services.noida import Noida
 from tests.saved.make import trained_further
 from tests.streaming.topics import send
 
-pytestmark = pytest.mark.parametrize("folder", [Path(__file__).with_name("format_1")], ids=lambda f: f.name)
+
+def for_each(part):
+    folders = sorted(path.parent for path in Path(__file__).parent.glob(f"format_*/{part}"))
+    return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
 
 
 def expected(folder, name):
     return pytest.approx(json.loads((folder / "expected.json").read_text())[name], abs=1e-4)
 
 
+@for_each("run")
 def test_the_snapshots_predict(folder):
     predictions = mt.load(folder / "run").predict(pd.read_csv(folder / "rows.csv"))
     assert predictions == expected(folder, "predictions")
 
 
+@for_each("run")
 def test_the_deltas_predict(folder, tmp_path):
     shutil.copytree(folder / "run/sync", tmp_path / "sync")
     with mt.load(tmp_path, follow=True) as follower:
         assert follower.predict(pd.read_csv(folder / "rows.csv")) == expected(folder, "predictions")
 
 
+@for_each("run")
 def test_the_run_resumes(folder, tmp_path):
     rows = pd.read_csv(folder / "rows.csv")
     run = trained_further(shutil.copytree(folder / "run", tmp_path / "run"), rows)
     assert mt.load(run).predict(rows) == expected(folder, "after_more")
 
 
+@for_each("encoded")
 def test_the_encoded_rows_and_their_index_agree(folder):
     names = pd.read_csv(folder / "rows.csv").name.tolist()
     positions = FeatureIndex.open(folder / "encoded").positions("name", names)
     assert mt.data.files(folder / "encoded").to_frame().name.explode().tolist() == positions.tolist()
 
 
+@for_each("dump")
 def test_the_dump_holds_its_records_and_a_job_goes_on_from_it(folder, tmp_path):
     rows, copy = pd.read_csv(folder / "rows.csv"), shutil.copytree(folder / "dump", tmp_path / "dump")
     longer = pd.concat([rows, rows.tail(7)], ignore_index=True)

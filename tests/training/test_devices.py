@@ -142,7 +142,7 @@ def test_tables_work_under_a_default_device(device, mode):
     ids, offsets, rows = torch.tensor([1, 2, 0, 3]), torch.tensor([0, 1]), []
     for place in ("cpu", device):
         with torch.device(place):
-            table = mt.DynamicEmbeddingBag(2, mode=mode, padding_idx=0)
+            table = mt.DynamicEmbeddingBag(2, mode=mode, padding_idx=0, seed=0)
             optimizer = mt.optim.SGD(table.parameters(), lr=1.0)
             (vectors := table(ids.to(place), offsets.to(place))).sum().backward()
             optimizer.step()

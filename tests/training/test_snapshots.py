@@ -99,8 +99,8 @@ def test_a_full_disk_fails_the_snapshot_and_loses_nothing(tmp_path, hidden):
 
 
 def test_a_later_format_asks_for_an_upgrade(run):
-    write_manifest(f"{run}/snapshots", 99, 2, {})
-    with pytest.raises(mt.InputError, match=r"format 2.*upgrade"):
+    write_manifest(f"{run}/snapshots", 99, 3, {})
+    with pytest.raises(mt.InputError, match=r"format 3.*upgrade"):
         mt.load(run)
 
 
