@@ -38,6 +38,8 @@ class TableOptions:
 def build_model(
     model: Mapping[str, Any], table: TableOptions, features: "Features", seed: int
 ) -> "nn.Module":
+    from monolith_torch.models import Model
+    from monolith_torch.nn.model_tables import rows_in
     from monolith_torch.training.saved_model import Recipe
 
     arguments = dict(model)
@@ -48,15 +50,21 @@ def build_model(
     if next(iter(parameters), None) not in ("features", "args"):
         raise InputError(f"{target} must take `features` as its first argument")
     if "table" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        arguments["table"] = {"seed": seed, **(arguments.get("table") or {}), **given(table)}
+        # A Model's tables differ by name. Another model's may not, and one seed would start them identical.
+        kind = pkgutil.resolve_name(target)
+        shared = {"seed": seed} if inspect.isclass(kind) and issubclass(kind, Model) else {}
+        arguments["table"] = {**shared, **(arguments.get("table") or {}), **given(table)}
     elif given(table):
         raise InputError(
             f"table.{min(given(table))} has no effect on {target}, which takes no `table` argument"
         )
     try:
-        return Recipe(target, checked(factory, arguments, "model", target), features).build(trust=True)
+        built = Recipe(target, checked(factory, arguments, "model", target), features).build(trust=True)
     except TypeError as error:
         raise InputError(f"{target} cannot be built from {arguments}: {error}") from error
+    for rows in rows_in(built) if "table" in arguments else ():
+        rows.unstored_seed = seed
+    return built
 
 
 def _imported(target: str) -> Any:

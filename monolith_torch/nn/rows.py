@@ -37,8 +37,9 @@ class Rows(nn.Module):
     def __init__(self, configs: Sequence[TableConfig]) -> None:
         super().__init__()
         self.configs = {config.name: _seeded(config) for config in configs}
-        # Stored format 1 has no seeds: they were the program's, and by default zero.
-        self._unstored_seeds = {config.name: config.seed or 0 for config in configs}
+        # Stored format 1 has no seeds: they were those that the program gives, or else this one.
+        self._given_seeds = {config.name: config.seed for config in configs if config.seed is not None}
+        self.unstored_seed = 0
         if not configs or len(self.configs) != len(configs):
             raise InputError("a module needs at least one table, and each table a name of its own")
         self.binding = Binding(LocalStore(self.configs))
@@ -196,7 +197,7 @@ class Rows(nn.Module):
         missing_keys += sorted(expected - state_dict.keys())
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in known]
         self.binding.clock = int(state_dict.get(f"{prefix}clock", self.binding.clock))
-        seeds = {}
+        seeds: dict[str, int] = {}
         for name in self.keys:
             try:
                 seeds |= self._load_table(name, f"{prefix}{name}.", state_dict)
@@ -210,8 +211,9 @@ class Rows(nn.Module):
         tensors = {part: state_dict[prefix + part] for part in parts if prefix + part in state_dict}
         if self.in_state_dict and not tensors.keys() >= set(table_state.PARTS):
             return {}
-        stored = state_dict.get(f"{prefix}seed")
-        seed = self._unstored_seeds[name] if stored is None else table_state.seed_from_tensor(stored)
+        seed = self._given_seeds.get(name, self.unstored_seed)
+        if f"{prefix}seed" in state_dict:
+            seed = table_state.seed_from_tensor(state_dict[f"{prefix}seed"])
         if self.in_state_dict:
             self.store.load(table_state.from_tensors(self.keys[name], tensors))
         return {name: seed}

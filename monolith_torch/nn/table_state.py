@@ -45,10 +45,11 @@ def from_tensors(table: str, tensors: Mapping[str, Any]) -> list[Change | Progre
     if not np.diff(np.sort(arrays["ids"].reshape(-1))).all():
         raise InputError("an id is there twice")
     by_row = {part: arrays[part] for part in _BY_ROW}
-    counts = arrays["counts"].reshape(-1) if "counts" in arrays else None
+    step, admitted, refused, expired, evicted, bits, additions = arrays["counters"].tolist()
+    waiting = arrays["sketch"], arrays["counts"].reshape(-1) if "counts" in arrays else None
     return [
         Change(table, **by_row, rules=tuple(arrays["rules"].tolist()), replaces=Shard()),
-        Progress(table, Shard(), *arrays["counters"].tolist(), sketch=arrays["sketch"], counts=counts),
+        Progress(table, Shard(), step, admitted, refused, expired, evicted, bits, additions, *waiting),
     ]
 
 

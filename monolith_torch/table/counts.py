@@ -32,6 +32,7 @@ class Counts:
         # A secret salt means that no set of ids can be chosen to crowd one place.
         self.header[["width", "mask", "salt"]] = width, 2**bits - 1, secrets.randbits(63)
         self.header["generation"] = self._generation
+        self._consumer: str | None = None  # for whom changes are marked
         self._allocate(_LEAST_SLOTS)
 
     def __len__(self) -> int:
@@ -90,7 +91,7 @@ class Counts:
         self._memory = np.zeros(slots * int(self.header["width"][0]) // 8 + 8, np.uint8)
         self.header[["slots_at", "slots", "room"]] = self._memory.ctypes.data, slots, int(_FULL * slots)
         self.header[["used", "size", "young"]] = 0, 0, 0
-        self._consumer: str | None = None
+        self._consumer = None
 
     def _rebuild(self, slots: int, ageing: int) -> None:
         header, _kept_alive = self.header.copy(), self._memory

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import monolith_torch as mt
+from monolith_torch.cli.model import TableOptions, build_model
 from tests.nn.twins import RAW, step, trained
 from tests.training.runs import stream, trainer_of
 
@@ -55,6 +56,17 @@ def test_a_product_of_two_default_tables_learns_to_be_negative():
         scores = (user(RAW) * item(RAW)).sum(dim=1)
         step(optimizer, (scores + 1).square().sum())
     assert (scores < -0.9).all()
+
+
+def two_tables(features, table):
+    return nn.ModuleList([mt.DynamicEmbedding(4, **table), mt.DynamicEmbedding(4, **table)])
+
+
+def test_the_command_line_starts_no_two_tables_identical_and_gives_format_1_the_runs_seed():
+    model = build_model({"_target_": f"{__name__}.two_tables"}, TableOptions(), stream().features, seed=3)
+    assert unseen(model[0]) != unseen(model[1])
+    model.load_state_dict({key: value for key, value in model.state_dict().items() if "seed" not in key})
+    assert unseen(model[0]) == unseen(mt.DynamicEmbedding(4, seed=3))
 
 
 def through_a_state_dict(table):
