@@ -26,7 +26,7 @@ def run(config: Config) -> None:
     from monolith_torch.training.snapshots import Snapshot, require_snapshot
 
     latest, folder = require_snapshot(config.run_dir), RunFolder(config.run_dir)
-    recipe = Recipe.from_bytes(latest.read("recipe"))
+    recipe = Recipe.from_bytes(latest.read("recipe"), to_run=False)
     features = recipe.features
     facts = {
         "model": f"{recipe.target} {json.dumps(recipe.arguments or {})}",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.errors import InputError
+from monolith_torch.features import subclasses
 from monolith_torch.features.buckets import Buckets, LogBuckets, QuantileBuckets
 from monolith_torch.features.derived import Cross, Lookup, SideTable
 from monolith_torch.features.ragged import Ragged
@@ -29,15 +30,16 @@ _KIND_OF = {cls: kind for kind, cls in (ID_KINDS | NUMBER_KINDS).items()}
 
 
 def to_plain(spec: Spec) -> dict[str, Any]:
-    plain: dict[str, Any] = {"kind": _KIND_OF.get(type(spec))}
-    for field in dataclasses.fields(spec):
+    base = next((cls for cls in type(spec).__mro__ if cls in _KIND_OF or cls is Statistic), Spec)
+    plain: dict[str, Any] = {"kind": _KIND_OF.get(base, "id")}
+    for field in dataclasses.fields(base):
         value = getattr(spec, field.name)
         if isinstance(value, Spec):
             value = to_plain(value)
         elif isinstance(value, SideTable):
             value = value.digest
         plain[field.name] = list(value) if isinstance(value, tuple) else value
-    return plain
+    return plain | subclasses.describe(spec, base)
 
 
 def to_spec(
@@ -51,7 +53,7 @@ def to_spec(
             f"{entry!r} is neither a column's name nor a feature of the kinds {', '.join(kinds)}"
         )
     settings: dict[str, Any] = {"name": entry} if isinstance(entry, str) else dict(entry)
-    kind = settings.pop("kind", next(iter(kinds)))
+    kind, subclass = settings.pop("kind", next(iter(kinds))), settings.pop(subclasses.KEY, None)
     if kind not in list(kinds):
         raise InputError(f"feature {entry!r}: kind is one of {', '.join(kinds)}")
     cls = kinds[kind]
@@ -64,7 +66,7 @@ def to_spec(
     _check_keys(entry, cls, settings)
     if isinstance(settings.get("table"), str):
         settings["table"] = _side_table(settings["name"], settings["table"], arrays or {})
-    return cls(**settings)
+    return cls(**settings) if subclass is None else subclasses.rebuild(cls(**settings), subclass)
 
 
 def _check_keys(entry: Any, cls: type[Spec], settings: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.nn.row_parameter import RowParameter
 from monolith_torch.nn.rows import Rows
 from monolith_torch.table.local_store import LocalStore
+from monolith_torch.table.names import uncompiled
 from monolith_torch.table.store import Store
 
 
@@ -93,7 +94,8 @@ def without_rows(model: nn.Module) -> Iterator[None]:
 
 def _store_keys(model: nn.Module) -> dict[Rows, dict[str, str]]:
     """A table goes by its own name, or by its module's where it has none or shares it with another."""
-    paths = {rows: path.rpartition(".")[0] for path, rows in model.named_modules() if isinstance(rows, Rows)}
+    modules = [(rows, path) for path, rows in model.named_modules() if isinstance(rows, Rows)]
+    paths = {rows: uncompiled(path).rpartition(".")[0] for rows, path in modules}
     uses = Counter(name for rows in paths for name in rows.configs)
 
     def key(path: str, name: str) -> str:

@@ -48,7 +48,7 @@ def load(
         follower = Follower(run_dir, replica, Shard())
         return LivePredictor(replica, follower.refresh, to_seconds(poll_every, "poll_every"))
     snapshot = require_snapshot(run_dir)
-    recipe = Recipe.from_bytes(snapshot.read("recipe"))
+    recipe = Recipe.from_bytes(snapshot.read("recipe"), trust=trust)
     built = recipe.build(model, trust=trust)
     store = store_of(built)
     snapshot.check_tables(list(store.configs))

@@ -49,7 +49,7 @@ class Replica:
         if old and old[0].recipe == version.recipe:
             model, features = old[1].model, old[1].features
         else:
-            recipe = Recipe.from_bytes(version.recipe)
+            recipe = Recipe.from_bytes(version.recipe, trust=self._trust)
             model, features = recipe.build(self._model, trust=self._trust).eval(), recipe.features
         is_serving = old is not None and old[1].model is model
         with self.turn():

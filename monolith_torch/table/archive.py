@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO
 
 import pyarrow as pa
@@ -12,6 +12,7 @@ from monolith_torch.errors import CorruptFileError
 from monolith_torch.io import StoragePath, temporary_file
 from monolith_torch.table import codec
 from monolith_torch.table.change import Change, Progress, Shard
+from monolith_torch.table.names import uncompiled
 
 _COPY_BYTES = 4 << 20
 
@@ -58,7 +59,8 @@ class RowFile(StoredFile):
 
     def read(self, folder: str) -> Iterator[Change | Progress]:
         with self._present(folder), self.open(folder) as stream:
-            yield from map(codec.from_arrow, pa.ipc.open_stream(stream))
+            for item in map(codec.from_arrow, pa.ipc.open_stream(stream)):
+                yield replace(item, table=uncompiled(item.table))
 
 
 class StagedFile:

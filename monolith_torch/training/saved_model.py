@@ -12,8 +12,9 @@ from torch import nn
 
 from monolith_torch import models
 from monolith_torch.errors import InputError, first_line
-from monolith_torch.features import Features
+from monolith_torch.features import Features, subclasses
 from monolith_torch.nn.model_tables import without_rows
+from monolith_torch.table.names import uncompiled
 from monolith_torch.training import tensor_file
 
 ModelOrFactory = nn.Module | Callable[..., nn.Module]
@@ -40,12 +41,18 @@ class Recipe:
         return cls(next(iter(names), f"{kind.__module__}.{kind.__qualname__}"), arguments, features)
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> "Recipe":
+    def from_bytes(cls, content: bytes, *, trust: bool = False, to_run: bool = True) -> "Recipe":
+        """With `trust`, the classes of the user's own feature specs are imported."""
         stored = tensor_file.from_bytes(content)
+        if not to_run:
+            subclasses.drop_classes(stored["features"])
+        elif trust:
+            subclasses.import_classes(stored["features"])
         arrays = {name: tensor.numpy() for name, tensor in stored["arrays"].items()}
         return cls(stored["_target_"], stored["arguments"], Features.from_json(stored["features"], arrays))
 
     def to_bytes(self) -> bytes:
+        subclasses.check_storable(self.features.to_json())
         arrays = {name: torch.tensor(array) for name, array in self.features.arrays().items()}
         parts = {"arguments": self.arguments, "features": self.features.to_json(), "arrays": arrays}
         return tensor_file.to_bytes({"_target_": self.target, **parts})
@@ -89,19 +96,22 @@ class Recipe:
 
 
 def original(model: nn.Module) -> nn.Module:
-    """The model within `torch.compile`'s wrapper, whose names are the ones to store."""
+    """The model within `torch.compile`'s wrapper."""
     return getattr(model, "_orig_mod", model)
 
 
 def dense_to_bytes(model: nn.Module) -> bytes:
     with without_rows(model):
-        return tensor_file.to_bytes(original(model).state_dict())
+        return tensor_file.to_bytes({uncompiled(name): value for name, value in model.state_dict().items()})
 
 
 def load_dense(model: nn.Module, content: bytes) -> None:
     try:
         with without_rows(model):
-            original(model).load_state_dict(tensor_file.from_bytes(content))
+            own = {uncompiled(name): name for name in original(model).state_dict()}
+            stored = tensor_file.from_bytes(content)
+            named = {own.get(uncompiled(name), name): value for name, value in stored.items()}
+            original(model).load_state_dict(named)
     except RuntimeError as error:
         raise InputError(f"the saved weights are another model's: {' '.join(str(error).split())}") from None
 

@@ -13,6 +13,7 @@ from monolith_torch.ps.client import ShardedStore
 from monolith_torch.ps.server import verify_files
 from monolith_torch.table.archive import RowFile, StoredFile
 from monolith_torch.table.change import Shard
+from monolith_torch.table.names import uncompiled
 from monolith_torch.table.store import Store
 from monolith_torch.training.manifests import list_manifests, number_of, read_manifest
 
@@ -57,7 +58,7 @@ class Snapshot:
         return self.parts[part].read_bytes(self.folder)
 
     def check_tables(self, names: Sequence[str]) -> None:
-        if set(names) != set(stored := self.summary["tables"]):
+        if set(names) != set(stored := list(map(uncompiled, self.summary["tables"]))):
             raise InputError(
                 f"the saved model has the tables {', '.join(stored)}, and this one has {', '.join(names)}"
             )
