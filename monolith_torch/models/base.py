@@ -1,6 +1,7 @@
 """What the built-in models share: a table for each id feature, and the way from a batch to its vectors."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -9,9 +10,11 @@ import torch
 from torch import nn
 
 from monolith_torch.errors import InputError
-from monolith_torch.features import Features
+from monolith_torch.features import Features, Lookup, specs
 from monolith_torch.features.batch import Batch
-from monolith_torch.models.layers import Standardize
+from monolith_torch.models.base_rate import BaseRate
+from monolith_torch.models.migration import from_format_1
+from monolith_torch.models.standardize import Standardize
 from monolith_torch.nn.collection import DynamicEmbeddingCollection, Embeddings
 from monolith_torch.nn.statistics import RunningStatistics
 from monolith_torch.table.config import Segment, TableConfig
@@ -33,11 +36,18 @@ class Model(nn.Module):
             `{"min_count": 2, "per_feature": {"user_id": {"max_rows": 1_000_000}}}`.
         without_vectors: Features that have first-order weights alone.
 
-    The arguments of a subclass's constructor are remembered, so that `mt.load` can build it again.
+    Each label's base rate is added to what `forward` returns. The arguments of a subclass's constructor are
+    remembered, so that `mt.load` can build it again.
     """
 
     linear_optimizer: ClassVar[Mapping[str, Any] | None] = None  # where the vectors' does not suit
     arguments: dict[str, Any] | None
+    sums_sequences: torch.Tensor  # as weights of format 1 were trained to
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not hasattr(cls.forward, "adds_base_rate"):
+            cls.forward = _with_base_rate(cls.forward)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         model = super().__new__(cls)
@@ -64,17 +74,25 @@ class Model(nn.Module):
         options = _options_by_feature(table or {}, names)
         first_order = [Segment("linear", len(features.labels), init="zeros")] if linear else []
 
+        self._sequences = [
+            spec.name for spec in features.ids if _is_sequence(spec) and "mode" not in options(spec.name)
+        ]
+
         def config(name: str) -> TableConfig:
             own = options(name)
+            if name in self._sequences:
+                own["mode"] = "sqrtn"  # a sum of 50 vectors would drown the other features
             init = {key: own.pop(key) for key in ("init", "init_scale") if key in own}
             vector = [] if dim is None or name in without_vectors else [Segment("vector", dim, **init)]
             return TableConfig(name, segments=vector + first_order, **own)
 
         self.features = features
-        self.vector_count = len(set(names) - set(without_vectors))
+        self.table_count, self.vector_count = len(names), len(set(names) - set(without_vectors))
         self.tables = DynamicEmbeddingCollection([config(name) for name in names])
         self.statistics = RunningStatistics(features, options) if features.statistics else None
         self.standardize = Standardize(len(features.numbers))
+        self.base_rate = BaseRate(len(features.labels))
+        self.register_buffer("sums_sequences", torch.tensor(False))
 
     def embed(self, batch: Batch) -> tuple[Embeddings, torch.Tensor]:
         """The rows of each feature, and the standardized numbers as [batch, numbers].
@@ -84,6 +102,34 @@ class Model(nn.Module):
         """
         ids = batch.ids if self.statistics is None else batch.ids | self.statistics(batch)
         return self.tables(ids), self.standardize(batch.numbers)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        from_format_1(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        for name in self._sequences:
+            self.tables.rows.pool_by(name, "sum" if self.sums_sequences else "sqrtn")
+
+
+def _with_base_rate(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Not a hook, which a direct call of `forward` would pass by."""
+
+    @functools.wraps(forward)
+    def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:
+        logits, batch = forward(self, *args, **kwargs), next(iter([*args, *kwargs.values()]), None)
+        # A parent's `forward`, called through `super`, gives only a part of the logits.
+        is_whole = type(self).forward is wrapper and isinstance(logits, torch.Tensor)
+        if is_whole and isinstance(batch, Batch):
+            shape = (len(batch), len(self.base_rate.offset))
+            if logits.shape == shape or (*logits.shape, 1) == shape:
+                return self.base_rate(logits.reshape(shape), batch).reshape(logits.shape)
+        return logits
+
+    wrapper.adds_base_rate = True  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _is_sequence(spec: specs.Spec) -> bool:
+    return isinstance(spec.value if isinstance(spec, Lookup) else spec, specs.Sequence)
 
 
 def _options_by_feature(table: Mapping[str, Any], names: Sequence[str]) -> Callable[[str], dict[str, Any]]:

@@ -7,7 +7,7 @@ import torch
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.base import Model, TableOptions
-from monolith_torch.models.layers import FirstOrder, perceptron
+from monolith_torch.models.layers import FirstOrder, Scale, perceptron
 
 
 class DeepFM(Model):
@@ -23,7 +23,8 @@ class DeepFM(Model):
     ) -> None:
         super().__init__(features, dim, linear=True, table=table)
         numbers, labels = len(features.numbers), len(features.labels)
-        self.first_order = FirstOrder(numbers, labels)
+        self.first_order = FirstOrder(self.table_count, numbers, labels)
+        self.pair_scale = Scale(self.vector_count, 2)
         self.deep = perceptron(self.vector_count * dim + numbers, hidden, labels)
 
     def forward(self, batch: Batch) -> torch.Tensor:
@@ -33,4 +34,4 @@ class DeepFM(Model):
         # The sum of the dot products of all pairs, at a cost linear in the number of features.
         pairs = (vectors.sum(dim=1).square().sum(dim=1) - torch.linalg.vecdot(flat, flat)) / 2
         deep = self.deep(torch.cat([flat, numbers], dim=1))
-        return self.first_order(rows.stack("linear"), numbers) + pairs[:, None] + deep
+        return self.first_order(rows.stack("linear"), numbers) + self.pair_scale(pairs)[:, None] + deep

@@ -7,7 +7,7 @@ import torch
 from monolith_torch.features import Cross, Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.base import Model, TableOptions
-from monolith_torch.models.layers import BaseRate, FirstOrder, perceptron
+from monolith_torch.models.layers import FirstOrder, perceptron
 
 # Gradients are means over a batch, so beta is far below the 1 that suits single examples.
 _FTRL = {"name": "ftrl", "lr": 0.1, "beta": 1e-3}
@@ -20,12 +20,11 @@ class LogisticRegression(Model):
 
     def __init__(self, features: Features, *, table: TableOptions = None) -> None:
         super().__init__(features, None, linear=True, table=table)
-        self.first_order = FirstOrder(len(features.numbers), len(features.labels))
-        self.base_rate = BaseRate(len(features.labels))
+        self.first_order = FirstOrder(self.table_count, len(features.numbers), len(features.labels))
 
     def forward(self, batch: Batch) -> torch.Tensor:
         rows, numbers = self.embed(batch)
-        return self.first_order(rows.stack("linear"), numbers) + self.base_rate(batch)
+        return self.first_order(rows.stack("linear"), numbers)
 
 
 class WideAndDeep(Model):
@@ -47,7 +46,7 @@ class WideAndDeep(Model):
             features, dim, linear=True, table=table, without_vectors=() if only_crosses else crosses
         )
         numbers, labels = len(features.numbers), len(features.labels)
-        self.wide = FirstOrder(numbers, labels)
+        self.wide = FirstOrder(self.table_count, numbers, labels)
         self.deep = perceptron(self.vector_count * dim + numbers, hidden, labels)
 
     def forward(self, batch: Batch) -> torch.Tensor:

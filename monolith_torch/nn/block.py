@@ -23,7 +23,6 @@ class Block:
         self.keys = tuple(config.name for config in configs)
         self.features = [feature for config in configs for feature in config.features]
         self.table_features = np.cumsum([0, *(len(config.features) for config in configs)])
-        self.modes = np.array([MODES[config.mode] for config in configs])
         self.dims = [segment.dim for segment in configs[0].segments]
         self.parameters = [
             RowParameter(segment.name, number, segment.dim, configs[0].group)
@@ -31,7 +30,7 @@ class Block:
         ]
 
     def configure(self, configs: Sequence[TableConfig]) -> None:
-        self.configs = configs
+        self.configs, self.modes = configs, np.array([MODES[config.mode] for config in configs])
         rewrites = any(config.padding_idx is not None or config.hashing for config in configs)
         self._feature_configs = [config for config in configs for _ in config.features] if rewrites else None
 

@@ -92,6 +92,12 @@ class Rows(nn.Module):
             block.keys = tuple(keys[config.name] for config in block.configs)
         self.zero_grad()
 
+    def pool_by(self, table: str, mode: str) -> None:
+        """Change a table's `mode`, which is no concern of the store's."""
+        config = self.configs[table] = replace(self.configs[table], mode=mode)
+        for block in self.blocks:
+            block.configure([config if each.name == table else each for each in block.configs])
+
     @torch._disable_dynamo
     def forward(self, inputs: Any, init_rows: InitRows | None, weighted: bool = True) -> list[Embedded]:
         self._refuse_replication()

@@ -147,7 +147,7 @@ class Keeper:
             if wait:
                 self._publisher.finish()
 
-        self._state.team.wait_for_all()
+        self._state.prepare_to_store()
         self._state.team.on_leader(on_leader)
 
     def close(self) -> None:

@@ -1,21 +1,28 @@
 """What happens to a model on one batch."""
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.batch import Batch
+from monolith_torch.models.base_rate import BaseRate, held
 from monolith_torch.models.scoring import logits_of
 from monolith_torch.nn.collection import DynamicEmbeddingCollection
 from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
 from monolith_torch.nn.sampling import corrected_loss
 from monolith_torch.nn.statistics import RunningStatistics
+from monolith_torch.training.calibration import Calibration
 from monolith_torch.training.devices import device_of, usable
+from monolith_torch.training.divergence import Divergence, diverged
 from monolith_torch.training.optimizers import Optimizers, combine, load_state
 from monolith_torch.training.team import Team
 
@@ -46,19 +53,33 @@ class Learner:
                 load_state(each, each.state_dict()["state"])
         self.statistics = [module for module in model.modules() if isinstance(module, RunningStatistics)]
         self._collections = [each for each in model.modules() if isinstance(each, DynamicEmbeddingCollection)]
+        self._base_rates = [module for module in model.modules() if isinstance(module, BaseRate)]
+        self._batch_norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+        self._calibration, self._divergence = Calibration(model, team), Divergence()
         self._team, self._clip_norm = team, clip_norm
+        self._last_batch: Batch | None = None
+        self._own_examples = 0
         # Not the mean of each batch: a slow topic's few examples would then count as much as a full batch.
         self._scale = 1 / (batch_size * team.size)
-        team.copy_from_leader([*self._dense, *model.buffers()])
+        team.copy_from(0, [*self._dense, *model.buffers()])
 
     def step(self, batch: Batch | None) -> torch.Tensor | None:
         """Train, and return the logits from before. A worker with no batch still takes the team's step."""
         self.optimizer.zero_grad()
         logits = None
         if batch is not None:
-            batch = batch.to(self.device)
-            logits = self.logits(batch)
-            (corrected_loss(logits, batch) * self._scale).backward()
+            self._last_batch = batch = batch.to(self.device)
+            self._own_examples += len(batch)
+            # One example has no variance of its own, so it is normalized by the running one.
+            with held(self._base_rates), _evaluating(self._batch_norms if len(batch) == 1 else ()):
+                logits = self.logits(batch)
+            self._divergence.watch(*_on_host(logits, batch))
+        for_loss = self._calibration.learn(logits, batch)
+        if batch is not None and for_loss is not None:
+            (corrected_loss(for_loss, batch) * self._scale).backward()
+            # A row that is spoiled may not be read again before it is saved.
+            if not all(p.grad is None or math.isfinite(p.grad.sum()) for p in self._rows):
+                diverged("its gradients are not finite")
         self._team.sum_gradients([parameter for parameter in self._dense if parameter.requires_grad])
         if self._clip_norm is not None:
             self._clip(self._clip_norm)
@@ -68,6 +89,12 @@ class Learner:
         for statistics in self.statistics:
             statistics.update(batch)
         return logits.detach()
+
+    def check_sound(self) -> None:
+        """Before the model is saved or published, since no later step has yet shown what the last one did."""
+        if self._last_batch is not None:
+            with torch.no_grad(), _evaluating([self.model]):
+                self._divergence.check(*_on_host(self.logits(self._last_batch), self._last_batch))
 
     def logits(self, batch: Batch) -> torch.Tensor:
         assert batch.labels is not None
@@ -79,15 +106,17 @@ class Learner:
             collection._prefetch(batch.ids, submit)
 
     def align(self) -> None:
-        """Buffers, such as running means, follow each worker's own data until this is called."""
-        self._team.copy_from_leader(self.model.buffers())
+        """Buffers, such as running means, follow each worker's own data. Now all take the busiest one's."""
+        examples = [own for (own,) in self._team.gather_numbers([self._own_examples])]
+        self._team.copy_from(examples.index(max(examples)), self.model.buffers())
 
     def state_dict(self) -> dict[str, Any]:
         """Not the optimizers' settings: a resumed run may have another learning rate."""
-        optimizers = self.optimizer.optimizers
-        return {"kinds": self._kinds(), "states": [each.state_dict()["state"] for each in optimizers]}
+        states = [each.state_dict()["state"] for each in self.optimizer.optimizers]
+        return {"kinds": self._kinds(), "states": states, "calibration": self._calibration.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._calibration.load_state_dict(state.get("calibration"))
         if state["kinds"] != self._kinds():
             logger.warning("The optimizers are not those of the snapshot, so their state starts afresh.")
             return
@@ -107,3 +136,20 @@ class Learner:
         # Dense gradients are the team's already, and row gradients each worker's own.
         norm = (squared_norm(self._dense) + self._team.sum(squared_norm(self._rows))).sqrt()
         nn.utils.clip_grads_with_norm_([*self._dense, *self._rows], limit, norm)
+
+
+@contextmanager
+def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+    training = [each for module in modules for each in module.modules() if each.training]
+    for each in training:
+        each.training = False
+    try:
+        yield
+    finally:
+        for each in training:
+            each.training = True
+
+
+def _on_host(logits: torch.Tensor, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    assert batch.labels is not None
+    return logits.numpy(force=True), batch.labels.numpy(force=True)

@@ -87,8 +87,14 @@ class RunState:
     def recipe(self) -> Recipe:
         return Recipe.of(self.model, self.features)
 
+    def prepare_to_store(self) -> None:
+        """Every worker calls this, and waits for the others, before a snapshot or a delta is written."""
+        self.learner.check_sound()
+        self.learner.align()
+
     def gather(self) -> dict[str, Any]:
         """The trainer's own part of a snapshot. Every worker calls this, at one step boundary."""
+        self.prepare_to_store()
         own = self.ledger, torch.get_rng_state(), generator_state(self.learner.device)
         ledgers, generators, device_generators = zip(*self.team.gather(own), strict=True)
         self.ledger.merge(ledgers)

@@ -69,9 +69,9 @@ class Team:
             parameter.grad = part.view_as(parameter).to(parameter.dtype)
 
     @torch.no_grad()
-    def copy_from_leader(self, tensors: Iterable[torch.Tensor]) -> None:
+    def copy_from(self, worker: int, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
-            dist.broadcast(tensor, group=self._group_for(tensor), group_src=0)
+            dist.broadcast(tensor, group=self._group_for(tensor), group_src=worker)
 
     def _group_for(self, tensor: torch.Tensor) -> dist.ProcessGroup | None:
         return self._host_group if tensor.is_cpu else self._group

@@ -17,6 +17,7 @@ from monolith_torch.data.source import Position, Source
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
+from monolith_torch.features.subclasses import check_storable
 from monolith_torch.io import Location
 from monolith_torch.training.interrupts import interrupts_deferred
 from monolith_torch.training.interval import Every
@@ -268,6 +269,8 @@ class Trainer:
         """Around every call that trains. It ends, or is stopped, with the run saved as it stands."""
         state, keeper, was_training = self._state, self._keeper, self.model.training
         self._results.pop("test", None)
+        if keeper:
+            check_storable(self.features.to_json())
         with ExitStack() as stack:
             stack.enter_context(interrupts_deferred(self._loop.stop))
             stack.enter_context(keeper.writing() if keeper else nullcontext())
@@ -282,7 +285,7 @@ class Trainer:
                 self.stopped = False
                 state.sweep(list(state.clock.lifetimes))
             monitor.report(state.ledger.step)
-            state.learner.align()
+            state.prepare_to_store()
             if keeper and keeper.syncs:
                 keeper.sync(dense=True)
             (snapshot or self._snapshot)(wait=True)

@@ -8,7 +8,6 @@ import torch
 
 import monolith_torch as mt
 from monolith_torch.features import Cross
-from monolith_torch.models.layers import Standardize
 from tests.training.runs import trainer_of
 
 
@@ -30,20 +29,3 @@ def test_logistic_regression_learns_exclusive_or_only_from_a_cross(crosses, auc)
     data = mt.data.frame(rows, ids=["a", "b", *crosses], labels=["y"])
     trainer = trainer_of(mt.models.LogisticRegression(data.features)).fit(data)
     assert trainer.evaluate(data)["auc"] == auc
-
-
-@pytest.mark.parametrize("negative_rate", [1, 0.2])
-def test_logistic_regression_predicts_a_rare_labels_rate_for_new_ids(negative_rate):
-    rows = pd.DataFrame({"id": range(20_000), "y": [1, *[0] * 49] * 400})
-    data = mt.data.frame(rows, ids=["id"], labels=["y"])
-    model = mt.models.LogisticRegression(data.features)
-    mt.Trainer(model, progress=False).fit(data.head(19_000).sample_negatives(negative_rate))
-    assert model.eval()(list(data.batches(1000))[-1]).sigmoid().mean().item() == pytest.approx(0.02, rel=0.05)
-
-
-def test_standardize_keeps_the_mean_and_variance_of_all_that_it_trained_on():
-    numbers, layer = torch.rand(101, 3, generator=torch.Generator().manual_seed(0)) * 1e4, Standardize(3)
-    for part in numbers.split([1, 60, 40]):
-        layer(part)
-    layer.eval()(numbers * 9)
-    torch.testing.assert_close((layer.variance, layer.mean), torch.var_mean(numbers.asinh(), 0, correction=0))

@@ -9,9 +9,9 @@ import torch
 
 import monolith_torch as mt
 from monolith_torch.features import Bag, Cross, LogBuckets, QuantileBuckets, Sequence, Statistic
+from tests.models.own import MODELS
 from tests.training.runs import assert_same_weights, trainer_of
 
-MODELS = [getattr(mt.models, name) for name in mt.models.__all__ if name != "Model"]
 pytestmark = pytest.mark.parametrize("kind", MODELS)
 
 EVERY_KIND = mt.Features(

@@ -1,0 +1,60 @@
+"""Bringing numbers of any scale to about mean 0 and deviation 1."""
+
+import torch
+from torch import nn
+
+_MOST_DEVIATIONS = 10.0
+# A value counts for no more than this many deviations, and the slack lets a constant column begin to move.
+_FENCE, _SLACK = 5.0, 0.02
+_FEW = 32  # values, which are too few to tell an outlier by
+_LEAST_MEMORY, _MOST_MEMORY = 1 << 10, 1 << 20
+
+
+class Standardize(nn.Module):
+    """Draws long tails in by asinh, and then scales by a running mean and variance, also in a batch of one.
+
+    These follow about the latest quarter of training, and an outlier counts only as far as a fence. So wrong
+    values, scattered or in a burst, leave the scale of the others alone. The fence stands around the values
+    that are not 0, or a column that is mostly missing would consist of outliers.
+    """
+
+    count: torch.Tensor
+    mean: torch.Tensor
+    variance: torch.Tensor
+    nonzero: torch.Tensor  # their share, mean and variance
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+        self.register_buffer("nonzero", torch.zeros(3, size))
+
+    def forward(self, numbers: torch.Tensor) -> torch.Tensor:
+        if not numbers.numel():
+            return numbers
+        numbers = numbers.asinh()
+        if self.training and torch.is_grad_enabled():
+            self._take_in(numbers.detach())
+        scaled = (numbers - self.mean) * (self.variance + 1e-12).rsqrt()
+        return scaled.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+
+    def _take_in(self, numbers: torch.Tensor) -> None:
+        share, mean, variance = self.nonzero
+        reach = torch.where(share * self.count < _FEW, torch.inf, _FENCE * variance.sqrt() + _SLACK)
+        self.count += len(numbers)
+        memory = torch.minimum(self.count, (self.count // 4).clamp(_LEAST_MEMORY, _MOST_MEMORY))
+        rate = (len(numbers) / memory).clamp(max=1)
+
+        present = (numbers != 0).to(numbers.dtype)
+        own_share, weights = present.mean(dim=0), present / present.sum(dim=0).clamp(min=1)
+        fenced = numbers.clamp(mean - reach, mean + reach)
+        own_mean = (fenced * weights).sum(dim=0)
+        own_variance = ((fenced - own_mean).square() * weights).sum(dim=0)
+
+        share.lerp_(own_share, rate)
+        rate = (rate * own_share / share).nan_to_num()
+        variance.lerp_(own_variance + (1 - rate) * (own_mean - mean).square(), rate)
+        mean.lerp_(own_mean, rate)
+        self.mean.copy_(share * mean)
+        self.variance.copy_(share * (variance + (1 - share) * mean.square()))

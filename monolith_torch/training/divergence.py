@@ -1,0 +1,55 @@
+"""Telling a model that has diverged from one that is merely wrong."""
+
+from typing import NoReturn
+
+import numpy as np
+
+from monolith_torch.errors import InputError
+
+_WILD = 50.0  # odds of 10^21, which a sound model gives only where it is right
+_ABSURD = 1e4
+_WINDOW = 256  # examples at least, so that a few odd records end no run
+_WILD_SHARE, _LEAST_WRONG = 0.05, 3
+
+
+class Divergence:
+    """Logits that are not finite end a run. So do wild ones, in a model that has had tame ones before.
+
+    A module that reads raw numbers may begin wild, and come right.
+    """
+
+    def __init__(self) -> None:
+        self._was_tame = False
+        self._recent = np.empty(0, np.float32)
+
+    def watch(self, logits: np.ndarray, labels: np.ndarray) -> None:
+        """Take in a step's [examples, labels]."""
+        errors = _errors(logits, labels)
+        self._recent = np.concatenate([self._recent, errors])[-max(len(errors), _WINDOW) :]
+        self._judge(self._recent)
+
+    def check(self, logits: np.ndarray, labels: np.ndarray) -> None:
+        """Judge by these alone."""
+        self._judge(_errors(logits, labels))
+
+    def _judge(self, errors: np.ndarray) -> None:
+        sizes = np.abs(errors)
+        if not np.isfinite(largest := sizes.max()):
+            diverged("its logits are not finite")
+        if np.count_nonzero(sizes > _WILD) < _WILD_SHARE * len(sizes):
+            self._was_tame = True
+        elif self._was_tame and np.count_nonzero((errors > _WILD) | (sizes > _ABSURD)) >= _LEAST_WRONG:
+            diverged(f"its logits have grown to {largest:.0e}")
+
+
+def _errors(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The logits, signed so that a wrong one is positive."""
+    return (logits * (1 - 2 * labels)).reshape(-1)
+
+
+def diverged(sign: str) -> NoReturn:
+    raise InputError(
+        f"the model has diverged: {sign}. The likely cause is a learning rate that is too high "
+        "(optimizer.rows.lr, optimizer.linear.lr or optimizer.dense.lr) or, in a module of your own, a huge "
+        "number in the data. It was not saved or published in this state"
+    )
