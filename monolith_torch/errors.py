@@ -9,6 +9,10 @@ class CorruptFileError(InputError):
     """A stored file is missing, or does not match its manifest."""
 
 
+class TakenOverError(InputError):
+    """Another trainer or dump job has written to the same folder."""
+
+
 class TransientError(OSError):
     """A broker or a file system cannot be used just now. The same call may work later."""
 

@@ -12,17 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from monolith_torch.data.source import Position
-from monolith_torch.errors import CorruptFileError, InputError, StorageError
+from monolith_torch.errors import CorruptFileError, StorageError, TakenOverError
 from monolith_torch.io import Location, StoragePath
 
 MANIFESTS = "_manifests"
 DATA_FILE = re.compile(r"\w+=[\dT-]+/part-(?P<number>\d+)-[0-9a-f]+\.parquet")
 
 _FORMAT = 1
-
-
-class TakenOverError(InputError):
-    """A later dump job has committed to the same folder."""
 
 
 @dataclass(frozen=True)

@@ -175,6 +175,19 @@ class ObjectStore(Backend):
         source.seek(0)
         self.filesystem.put_file(f"/dev/fd/{source.fileno()}", path)
 
+    def upload_if_absent(self, source: IO[bytes], path: str) -> None:
+        """The store decides between two writers: on S3, by `If-None-Match`."""
+        # Asked first, for a store that passes over the condition.
+        if self.exists(path):
+            return
+        source.seek(0)
+        try:
+            self.filesystem.put_file(f"/dev/fd/{source.fileno()}", path, mode="create")
+        except Exception:
+            # Each client has an error of its own for a name that is taken.
+            if not self.exists(path):
+                raise
+
 
 class S3(ObjectStore):
     def status(self, path: str) -> Status:

@@ -31,7 +31,10 @@ _NETWORK_ERRORS = {
     *("ChunkedEncodingError", "Timeout"),
 }
 _BUSY_STATUSES = {408, 429, 500, 502, 503, 504}
-_PASSING_S3_CODES = {"RequestTimeout", "OperationAborted", "NoSuchUpload", "IncompleteBody"}
+_PASSING_S3_CODES = {
+    *("RequestTimeout", "OperationAborted", "ConditionalRequestConflict"),
+    *("NoSuchUpload", "IncompleteBody"),
+}
 # Hadoop's errors arrive as text: the name of a Java class, or of a kind of the native client's.
 _PASSING_HADOOP_TEXT = re.compile(
     r"(SafeMode|Standby|Retriable|NotReplicatedYet|RecoveryInProgress|AlreadyBeingCreated|LeaseExpired"

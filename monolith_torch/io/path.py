@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeVar
 
 from monolith_torch.errors import InputError
-from monolith_torch.io.backends import Local, Status
+from monolith_torch.io.backends import Local, ObjectStore, Status
 from monolith_torch.io.failures import explained, retried
 from monolith_torch.io.streams import Appender, LocalWriter, Reader
 from monolith_torch.io.urls import resolve
@@ -124,8 +124,8 @@ class StoragePath:
     def create(self, *, replace: bool = True) -> Iterator[IO[bytes]]:
         """A file that takes its name only once it is whole and stored. Its folder is made.
 
-        Without `replace`, a file that has the name stays as it is. A remote file waits in a temporary one,
-        so that a broken upload can begin again.
+        Without `replace`, a file that has the name stays as it is, even if it came a moment before. A remote
+        file waits in a temporary one, so that a broken upload can begin again.
         """
         if not self.is_local:
             with temporary_file() as file:
@@ -146,16 +146,11 @@ class StoragePath:
             source.seek(0)
             with self.create(replace=replace) as file:
                 shutil.copyfileobj(source, file, _BUFFER_BYTES)
-        elif self._backend.has_folders:
+        elif isinstance(store := self._backend, ObjectStore):
+            self._written(lambda: (store.upload if replace else store.upload_if_absent)(source, self.path))
+        else:
             with self._draft(replace) as draft:
                 self._written(lambda: self._backend.upload(source, draft))
-        else:
-
-            def put() -> None:
-                if replace or not self._backend.exists(self.path):
-                    self._backend.upload(source, self.path)
-
-            self._written(put)
 
     @contextmanager
     def append(self, *, truncate: bool = False) -> Iterator[IO[bytes]]:

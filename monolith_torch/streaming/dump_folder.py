@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from monolith_torch.data.file import File
-from monolith_torch.data.kafka_dump import DATA_FILE, MANIFESTS, Manifests, TakenOverError
+from monolith_torch.data.kafka_dump import DATA_FILE, MANIFESTS, Manifests
 from monolith_torch.data.parquet import read_schema
 from monolith_torch.data.source import Position
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, TakenOverError
 from monolith_torch.io import Location, is_draft
 
 TIME_UNITS = {"hour": "h", "date": "D", "month": "M", "year": "Y"}

@@ -3,8 +3,9 @@ import socket
 
 import pytest
 
-from monolith_torch.data.kafka_dump import Manifests, TakenOverError, pin_dump
-from monolith_torch.errors import CorruptFileError, TransientError
+from monolith_torch.data.kafka_dump import Manifests, pin_dump
+from monolith_torch.errors import CorruptFileError, TakenOverError, TransientError
+from monolith_torch.io.backends import S3
 
 
 def name(number):
@@ -68,3 +69,18 @@ def test_of_two_writers_of_a_local_manifest_the_second_fails(tmp_path):
 
 def test_of_two_writers_of_a_remote_manifest_the_second_fails(remote):
     check_the_second_writer_fails(f"{remote}/dump[1]")
+
+
+def test_a_bucket_decides_between_two_writers_that_both_found_the_name_free(bucket, monkeypatch):
+    exists = S3.exists
+
+    def overtaken(backend, path):
+        monkeypatch.undo()
+        found = exists(backend, path)
+        write_manifests(bucket, 1)
+        return found
+
+    monkeypatch.setattr(S3, "exists", overtaken)
+    with pytest.raises(TakenOverError):
+        Manifests(bucket).commit(1, "examples", {"examples/0": 99}, [])
+    assert pin_dump(bucket).position == {"examples/0": 10}
