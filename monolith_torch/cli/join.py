@@ -3,6 +3,7 @@
 monolith-torch join feature_log=URL action_log=URL output=URL window=1h 'labels=[click]'
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,7 +36,9 @@ class Config:
 
 
 def run(config: Config) -> None:
-    with stop_on_signals() as stop:
-        from monolith_torch.streaming import join
+    from monolith_torch.data.kafka_topic import is_topic
+    from monolith_torch.streaming import join
 
+    # A join of files has nothing to commit, so a signal just interrupts it.
+    with stop_on_signals() if is_topic(config.feature_log) else nullcontext() as stop:
         print(join(**given(config), stop=stop))

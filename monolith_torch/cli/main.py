@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from importlib import import_module, metadata
 from importlib.resources import files
@@ -20,6 +21,7 @@ from yaml import YAMLError
 
 from monolith_torch.cli.arguments import for_hydra
 from monolith_torch.cli.messages import one_line, show_logs
+from monolith_torch.cli.signals import INTERRUPTED, interrupted_by_signals
 from monolith_torch.errors import InputError, MissingExtraError
 from monolith_torch.garbage import COLLECTOR_THRESHOLD
 
@@ -43,7 +45,6 @@ _USER_ERRORS = (
     OmegaConfBaseException,
     YAMLError,
 )
-_INTERRUPTED = 130
 
 
 class _PastHydra(BaseException):
@@ -63,9 +64,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         gc.set_threshold(COLLECTOR_THRESHOLD)
         wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
         try:
-            _run(name, rest)
+            with interrupted_by_signals(threading.Event()):
+                _run(name, rest)
         except KeyboardInterrupt:
-            sys.exit(_INTERRUPTED)
+            sys.exit(INTERRUPTED)
         except _USER_ERRORS as error:
             if wants_traceback:
                 raise

@@ -52,7 +52,9 @@ def run(config: Config) -> None:
     _check(config)
     with _server(config) as address, stop_on_signals() as stop:
         print(f"Serving at {address}", flush=True)
-        stop.wait()
+        # A signal that another thread takes does not end a wait.
+        while not stop.wait(0.5):
+            pass
 
 
 def _server(config: Config) -> AbstractContextManager[str]:

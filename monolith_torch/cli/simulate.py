@@ -32,6 +32,6 @@ def run(config: Config) -> None:
 
     if config.data.negative_rate != 1:
         raise InputError("simulate plays every row: give negative_rate to join")
-    data = config.data.load()
+    data = config.data.load().in_time_order()  # here, where a signal still interrupts
     with stop_on_signals() as stop:
         print(simulate(**given(config, but=("data",)), data=data, stop=stop))

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import logging
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
@@ -19,6 +19,7 @@ from monolith_torch.cli.data import DataConfig
 from monolith_torch.cli.messages import show_logs
 from monolith_torch.cli.model import TableOptions, build_model
 from monolith_torch.cli.schedule import ScheduleConfig
+from monolith_torch.cli.signals import interrupted_by_signals
 from monolith_torch.cli.summary import summarize
 from monolith_torch.errors import InputError
 from monolith_torch.ps import torchrun
@@ -65,26 +66,46 @@ class Config:
     kafka: dict[str, Any] = field(default_factory=dict)
 
 
+class Outcome(NamedTuple):
+    metrics: dict[str, Any]
+    is_finished: bool  # false if a schedule with an end was stopped before it
+    is_replacing: bool  # whether the run that is to be overwritten still stands
+
+
 def run(config: Config) -> None:
     if HydraConfig.initialized() and (hydra := HydraConfig.get()).mode == RunMode.MULTIRUN:
         config.run_dir = f"{config.run_dir.rstrip('/')}/{hydra.job.num}"
     _check(config)
-    if config.cluster.launcher != "torchrun" and not config.resume:
+    earlier_snapshot = 0
+    if not config.resume:
         from monolith_torch.training.run_folder import RunFolder
 
-        # Before any data is read.
-        RunFolder(config.run_dir).claim(overwrite=config.overwrite, clear=False)
-    if (outcome := run_workers(functools.partial(work, config), config.cluster)) is None:
+        folder = RunFolder(config.run_dir)
+        if config.cluster.launcher != "torchrun":
+            folder.open(resume=False, overwrite=config.overwrite)  # a refusal comes before any data is read
+        earlier_snapshot = folder.last_snapshot
+    if (outcome := run_workers(functools.partial(work, config, earlier_snapshot), config.cluster)) is None:
         return
-    metrics, is_unfinished = outcome
-    print(summarize(metrics), f"Saved in {config.run_dir}", sep="\n")
-    if is_unfinished:
-        logger.warning("Stopped before the end. The same command with resume=true goes on from here.")
+    print(summarize(outcome.metrics))
+    if not outcome.metrics["examples"]:
+        logger.warning("Nothing was trained on, so no model is saved in %s.", config.run_dir)
+    elif outcome.is_replacing:
+        logger.warning("Stopped early, so the old run stands. With resume=true this one goes on from here.")
+    else:
+        print(f"Saved in {config.run_dir}")
+        if not outcome.is_finished:
+            logger.warning("Stopped before the end. The same command with resume=true goes on from here.")
+    if not outcome.is_finished:
         raise KeyboardInterrupt
 
 
-def work(config: Config, worker: Worker) -> tuple[dict[str, Any], bool]:
-    """One worker's part. Returns the metrics, and whether a schedule with an end was stopped before it."""
+def work(config: Config, earlier_snapshot: int, worker: Worker) -> Outcome:
+    """One worker's part. Snapshots up to the number `earlier_snapshot` are those of another run."""
+    with interrupted_by_signals(worker.stop):
+        return _train(config, earlier_snapshot, worker)
+
+
+def _train(config: Config, earlier_snapshot: int, worker: Worker) -> Outcome:
     import torch
 
     from monolith_torch.nn.model_tables import attach
@@ -97,8 +118,9 @@ def work(config: Config, worker: Worker) -> tuple[dict[str, Any], bool]:
     if config.threads is not None:
         torch.set_num_threads(config.threads)
     take_gpu(config.device, worker.local_rank)
-    folder, resume = RunFolder(config.run_dir), worker.is_restart or config.resume
-    is_resumed = resume is True and folder.has_snapshots
+    has_own_snapshot = RunFolder(config.run_dir).last_snapshot > earlier_snapshot
+    resume = (worker.is_restart and (has_own_snapshot or not config.overwrite)) or config.resume
+    is_resumed = resume is True and has_own_snapshot
     features, follow = config.schedule.plan(config.data, config.kafka, config.seed, is_resumed=is_resumed)
     torch.manual_seed(config.seed)
     model = build_model(config.model, config.table, features, config.seed)
@@ -115,12 +137,14 @@ def work(config: Config, worker: Worker) -> tuple[dict[str, Any], bool]:
         stop=worker.stop,
         **{key: getattr(config, key) for key in _TRAINER_KEYS},
     )
+    assert trainer._keeper is not None
+    folder = trainer._keeper.folder
+    # Kafka's settings may hold a password.
+    folder.settings = OmegaConf.to_yaml(dataclasses.replace(config, kafka={})).encode()
     if rank == 0:
         worker.mark_begun()
-        # Kafka's settings may hold a password.
-        folder.write("settings.yaml", OmegaConf.to_yaml(dataclasses.replace(config, kafka={})).encode())
     is_finished = follow(trainer)
-    return trainer.metrics, not is_finished
+    return Outcome(trainer.metrics, is_finished, folder.is_replacing)
 
 
 def _check(config: Config) -> None:

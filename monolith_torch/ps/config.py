@@ -97,7 +97,7 @@ class Worker:
         group: The process group of all workers, or None if there is one worker.
         stop: Set when the run should take a snapshot and end.
         is_restart: Whether an earlier worker has called `mark_begun`, so that this one should resume.
-        mark_begun: To be called once the run's folder holds nothing of another run.
+        mark_begun: To be called once the run's folder has been opened.
         local_rank: Its number among the processes of its host.
     """
 

@@ -48,7 +48,19 @@ class Follower:
 
     def _take_snapshot(self, name: str) -> None:
         if not self._held or self._held.lineage != name:
-            self._replace(*self._load(Snapshot.named(self._snapshots, name)), "snapshot")
+            snapshot = Snapshot.named(self._snapshots, name)
+            if snapshot.is_settled or not self._holds_settled:
+                self._replace(*self._load(snapshot), "snapshot")
+
+    @property
+    def _holds_settled(self) -> bool:
+        """Then a run that begins anew, as in a folder that was emptied, must first settle too."""
+        return self._held is not None and self._held.is_settled
+
+    def _has_settled(self, base: Snapshot) -> bool:
+        log = self._log
+        later = [name for name in list_manifests(log.deltas) if number_of(name) > base.number]
+        return base.is_settled or any(log.read(log.deltas, name).is_settled for name in later[-1:])
 
     def _follow_base(self, name: str, is_newest: bool) -> None:
         base = self._log.read(self._log.bases, name)
@@ -56,12 +68,12 @@ class Follower:
             try:
                 self._advance(self._held)
             except CorruptFileError as fault:
-                if self._held.number >= base.number:
+                if self._held.place >= base.number:
                     raise
-                logger.warning("%s. Reloading from the base of version %d.", fault, base.number)
-            if self._held.number < base.number:
+                logger.warning("%s. Reloading from the newest base.", fault)
+            if self._held.place < base.number:
                 self._reload(base)
-        elif is_newest or not self._held:
+        elif (is_newest or not self._held) and (not self._holds_settled or self._has_settled(base)):
             self._reload(base)
 
     def _advance(self, held: Version) -> None:
@@ -88,6 +100,8 @@ class Follower:
         return version, store
 
     def _replace(self, version: Version, store: ReplicaStore, source: str) -> None:
+        if not version.step and store.tables and not any(map(len, store.tables.values())):
+            return  # it is untrained
         self._replica.replace(version, store)
         self._held = version
         logger.info("Loaded version %d, of step %d, from the %s.", version.number, version.step, source)
@@ -95,13 +109,13 @@ class Follower:
     def _deltas_after(self, version: Version) -> Iterator[tuple[Version, list[Change]]]:
         log = self._log
         for name in list_manifests(log.deltas):
-            if number_of(name) <= version.number:
+            if number_of(name) <= version.place:
                 continue
             delta = log.read(log.deltas, name)
             if delta.summary["lineage"] != version.lineage:
                 continue
-            if delta.number != version.number + 1:
-                raise CorruptFileError(f"{log.deltas} lacks delta {version.number + 1}")
+            if delta.number != version.place + 1:
+                raise CorruptFileError(f"{log.deltas} lacks delta {version.place + 1}")
             version = Version.of(delta, version)
             yield version, list(read_changes(delta, self._shard))
 

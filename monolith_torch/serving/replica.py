@@ -1,5 +1,6 @@
 """A model whose weights change between predictions, and never during one."""
 
+import dataclasses
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ class Replica:
         self._source, self._model, self._trust = source, model, trust
         self._held: tuple[Version, Predictor, Store] | None = None
         self._queue, self._lock = threading.Lock(), threading.Lock()
+        self._offset = 0
 
     @property
     def version(self) -> Version | None:
@@ -62,7 +64,10 @@ class Replica:
                     attach(model, old[2], move_rows=False)
                     load_dense(model, old[0].dense)
                 raise
-            self._held = version, Predictor(model, features, version.data_kind), store
+            if old and version.time > old[0].time and version.number + self._offset <= old[0].number:
+                # The folder has been made anew, and counts from the start.
+                self._offset = old[0].number + 1 - version.number
+            self._held = self._numbered(version), Predictor(model, features, version.data_kind), store
 
     def advance(self, version: Version, changes: Sequence[Change]) -> None:
         before, predictor, store = self.held
@@ -70,4 +75,7 @@ class Replica:
             store.load(changes)
             if version.dense is not before.dense:
                 load_dense(predictor.model, version.dense)
-            self._held = version, predictor, store
+            self._held = self._numbered(version), predictor, store
+
+    def _numbered(self, version: Version) -> Version:
+        return dataclasses.replace(version, number=version.number + self._offset)

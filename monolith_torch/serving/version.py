@@ -5,19 +5,24 @@ from datetime import datetime
 
 from monolith_torch.training.snapshots import Snapshot
 
-Key = tuple[str, int]  # lineage and number
+Key = tuple[str, int]  # lineage and place
 PARTS = ("recipe", "dense")
 
 
 @dataclass(frozen=True)
 class Version:
-    """`number` counts deltas or snapshots. `time` is when the trainer had these weights, in unix seconds."""
+    """`number` is what clients see: a run gives no two states the same. `place` is that of its manifest.
+
+    `time` is when the trainer had these weights, in unix seconds. A run has settled after its first pass.
+    """
 
     lineage: str
+    place: int
     number: int
     step: int
     time: float
     data_kind: str
+    is_settled: bool
     recipe: bytes = field(repr=False)
     dense: bytes = field(repr=False)
 
@@ -31,8 +36,9 @@ class Version:
         summary = stored.summary
         lineage = summary.get("lineage", stored.name)
         time = datetime.fromisoformat(summary["time"]).timestamp()
-        return cls(lineage, stored.number, stored.step, time, summary["data"], recipe, dense)
+        number, kind = summary.get("version", stored.number), summary["data"]
+        return cls(lineage, stored.number, number, stored.step, time, kind, stored.is_settled, recipe, dense)
 
     @property
     def key(self) -> Key:
-        return self.lineage, self.number
+        return self.lineage, self.place

@@ -11,7 +11,7 @@ from typing import Any
 
 from monolith_torch.io import Location
 from monolith_torch.table.archive import RowFile, write_file
-from monolith_torch.training.manifests import list_manifests, number_of, remove_numbered, write_manifest
+from monolith_torch.training.manifests import last_number, number_of, remove_numbered, write_manifest
 from monolith_torch.training.snapshots import FORMAT, Snapshot, manifest_of
 
 
@@ -23,7 +23,7 @@ class DeltaLog:
         self.bases, self.deltas, self.files = f"{folder}/bases", f"{folder}/deltas", f"{folder}/files"
 
     def last_number(self) -> int:
-        return max(map(number_of, list_manifests(self.bases) + list_manifests(self.deltas)), default=0)
+        return max(last_number(self.bases), last_number(self.deltas))
 
     def read(self, folder: str, name: str) -> Snapshot:
         return dataclasses.replace(Snapshot.named(folder, name), folder=self.files)
@@ -41,7 +41,7 @@ class DeltaLog:
         write_manifest(folder, number_of(stem), FORMAT, manifest_of(rows, files, summary))
         return sum(file.size for file in (*rows, *files.values()))
 
-    def remove(self, is_unwanted: Callable[[str], bool] = lambda _: True) -> None:
-        """Remove files by name, or the whole log. Manifests go first, so that none names what is gone."""
+    def remove(self, is_unwanted: Callable[[str], bool]) -> None:
+        """Remove files by name. Manifests go first, so that none names what is gone."""
         for folder in (self.bases, self.deltas, self.files):
             remove_numbered(folder, is_unwanted)

@@ -47,7 +47,7 @@ class EventLog:
     def _append(self) -> None:
         """TensorBoard keeps a local file open, and would not notice one that replaced it."""
         try:
-            with (self._folder.root / self._name).append() as file:
+            with (self._folder.home / self._name).append() as file:
                 file.write(self._content[file.tell() :])
         except StorageError as error:
             if not self._is_failing:

@@ -10,6 +10,7 @@ from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 
 _DEPTH = 16
+_SECONDS_BETWEEN_LOOKS = 2.0  # at `stop`, while a source stalls
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,10 @@ class Delivery:
 class Feed:
     """With `drain`, a stream ends the first time that it has nothing unread."""
 
-    def __init__(self, chunks: Iterator[Chunk], features: Features, *, drain: bool = False) -> None:
+    def __init__(
+        self, chunks: Iterator[Chunk], features: Features, stop: threading.Event, *, drain: bool = False
+    ) -> None:
+        self._stop = stop
         self._queue: queue.Queue[Delivery | BaseException] = queue.Queue(_DEPTH)
         self._closed = threading.Event()
         self._next: Delivery | None = None
@@ -33,17 +37,19 @@ class Feed:
         self._reader.start()
 
     def take(self, patience: float | None = None) -> Delivery:
-        """The next delivery, or an empty one after `patience` seconds. The end is delivered for ever."""
+        """The next delivery, or an empty one after `patience` seconds or `stop`. The end comes for ever."""
         delivery = self.peek(patience)
         if not delivery.is_end:
             self._next = None
         return delivery
 
     def peek(self, patience: float | None = 0) -> Delivery:
-        if self._next is None:
+        while self._next is None:
             try:
-                item = self._queue.get(timeout=patience)
+                item = self._queue.get(timeout=_SECONDS_BETWEEN_LOOKS if patience is None else patience)
             except queue.Empty:
+                if patience is None and not self._stop.is_set():
+                    continue
                 return Delivery()
             if isinstance(item, BaseException):
                 raise item

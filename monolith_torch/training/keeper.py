@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from monolith_torch.data.source import Position
@@ -10,12 +10,13 @@ from monolith_torch.errors import InputError
 from monolith_torch.table.store import Store
 from monolith_torch.training.deltas import DeltaLog
 from monolith_torch.training.interval import Every, Interval
+from monolith_torch.training.manifests import number_of
 from monolith_torch.training.publishing import Publisher
 from monolith_torch.training.run_folder import RunFolder
 from monolith_torch.training.run_state import RunState
 from monolith_torch.training.saved_model import dense_to_bytes
 from monolith_torch.training.snapshot_writer import SnapshotWriter
-from monolith_torch.training.snapshots import latest_snapshot
+from monolith_torch.training.snapshots import Snapshot, latest_snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,10 @@ OnCommit = Callable[[Mapping[str, Position]], None]  # is given the streams' off
 
 
 class Keeper:
-    """The leader does the writing. Every worker calls `snapshot` and `sync`, and waits out the pause."""
+    """The leader does the writing. Every worker calls `snapshot` and `sync`, and waits out the pause.
+
+    `syncs` is whether replicas follow deltas, which must then keep up with the snapshots.
+    """
 
     def __init__(
         self,
@@ -48,7 +52,8 @@ class Keeper:
         self._store: Store | None = None
         self._writer: SnapshotWriter | None = None
         self._publisher: Publisher | None = None
-        self._has_no_log = False
+        self._has_no_log = self._has_tried_to_switch = False
+        self._has_interval = self.syncs
         self._saved_ledger: dict[str, Any] | None = None
 
     def open(self, *, resume: bool | str, overwrite: bool) -> None:
@@ -56,11 +61,19 @@ class Keeper:
         state = self._state
         if resume not in (False, True, "model") or (resume and overwrite):
             raise InputError("resume is true, false or model, and cannot be combined with overwrite")
-        if not resume:
-            state.team.on_leader(lambda: self.folder.claim(overwrite=overwrite))
-            return
-        if (snapshot := state.team.on_leader(lambda: latest_snapshot(self.folder.url, state.store))) is None:
-            logger.warning("%s has no snapshot yet, so the run starts from the beginning.", self.folder.url)
+
+        def find_snapshot() -> Snapshot | None:
+            folder = self.folder
+            folder.open(resume=bool(resume), overwrite=overwrite)
+            if folder.is_replacing and resume:
+                logger.info("Going on with the run that is to replace the one in %s.", folder.root)
+            return latest_snapshot(folder.home.url, state.store) if resume else None
+
+        if (snapshot := state.team.on_leader(find_snapshot)) is None:
+            if resume:
+                logger.warning(
+                    "%s has no snapshot yet, so the run starts from the beginning.", self.folder.root
+                )
             return
         state.restore(snapshot)
         logger.info("Resumed at step %d, after %s examples.", snapshot.step, f"{state.ledger.examples:,}")
@@ -90,10 +103,13 @@ class Keeper:
 
     def due(self, step: int) -> tuple[bool, bool]:
         """Whether the leader wants a snapshot, and a delta, after `step`. Neither waits for an upload."""
-        is_leader = self._state.team.is_leader
+        if not self._state.team.is_leader:
+            return False, False
+        is_lost = self.folder.tickets.loss is not None  # by way of a snapshot, all workers learn of it
+        is_urgent = is_lost or (self._state.is_settled and self._can_switch and not self._has_tried_to_switch)
         return (
-            is_leader and self._snapshots.is_due(step) and not (self._writer and self._writer.is_busy),
-            is_leader and self._deltas.is_due(step) and not (self._publisher and self._publisher.is_busy),
+            (is_urgent or self._snapshots.is_due(step)) and not (self._writer and self._writer.is_busy),
+            self._deltas.is_due(step) and not (self._publisher and self._publisher.is_busy),
         )
 
     def snapshot(self, *, wait: bool, always: bool = False, then: OnCommit = lambda _: None) -> None:
@@ -101,24 +117,18 @@ class Keeper:
         gathered = self._state.gather()
 
         def on_leader() -> None:
-            self._snapshots.restart(self._state.ledger.step)
-            writer = self._bound_writer()
-            _succeeds(writer.finish)
-            is_behind = self._publisher is None or (wait and not _succeeds(self._publisher.finish))
-            if is_behind:
-                with suppress(OSError):  # the snapshot matters more
-                    self._remove_log()
-            if always or gathered["ledger"] != self._saved_ledger:
-                self._begin(writer, gathered, then)
-            elif wait:
-                # The run that took the last snapshot may have died before it could tell.
-                then(gathered["ledger"]["offsets"])
-            if wait and not _succeeds(writer.finish):
-                # The cause may have passed, as when a server was being replaced.
-                self._begin(writer, gathered, then)
-                writer.finish()
-            if wait and is_behind:
-                self._remove_log()
+            self.folder.tickets.raise_if_lost()
+            self._snapshots.restart(step := self._state.ledger.step)
+            if not (step or always):
+                return
+            if self._can_switch:
+                with suppress(*() if wait else (OSError,)):
+                    self._switch(gathered, then)
+                self._publish_beside_snapshot(wait)
+            else:
+                self._publish_beside_snapshot(wait)
+                self._save(gathered, then, wait=wait, always=always)
+            self.folder.tickets.raise_if_lost()
 
         self._state.team.on_leader(on_leader)
 
@@ -129,25 +139,17 @@ class Keeper:
         """
 
         def on_leader() -> None:
-            state, step = self._state, self._state.ledger.step
-            self._rebind()
-            self._has_no_log = False
-            with_dense = self._publisher is None or (
-                self._dense_deltas.is_due(step) if dense is None else dense
-            )
-            if self._publisher is None:
-                recipe = state.recipe().to_bytes()
-                self._publisher = Publisher(
-                    state.store, self.folder.url, recipe, state.data_kind, self._precision
-                )
-            self._deltas.restart(step)
-            if with_dense:
-                self._dense_deltas.restart(step)
-            self._publisher.publish(dense_to_bytes(state.model) if with_dense else None, step)
-            if wait:
+            self.folder.tickets.raise_if_lost()
+            if wait and not self._state.is_trained:
+                logger.warning("The model has not been trained, so nothing is published yet.")
+            self._publish(dense, is_asked=wait)
+            if wait and self._publisher:
                 self._publisher.finish()
 
+        self.syncs = True
         self._state.prepare_to_store()
+        if wait and self._state.team.on_leader(lambda: self._can_switch):
+            self.snapshot(wait=True, always=True)
         self._state.team.on_leader(on_leader)
 
     def close(self) -> None:
@@ -155,10 +157,73 @@ class Keeper:
             part.close()
         self._writer = self._publisher = None
 
-    def _remove_log(self) -> None:
+    @property
+    def _can_switch(self) -> bool:
+        return self.folder.is_replacing and self._state.may_replace
+
+    def _switch(self, gathered: dict[str, Any], then: OnCommit) -> None:
+        """Take the old run's place. Training waits for this one upload."""
+        self._has_tried_to_switch = True
+        _succeeds(self._bound_writer().finish)
+        writer = SnapshotWriter(self._state.store, self.folder.url, self._kept, self.folder.tickets)
+        with closing(writer), self.folder.switching():
+            self._begin(writer, gathered, lambda _: None)
+            self._finish(writer, gathered, lambda _: None)
+        logger.info("This run has replaced the one in %s.", self.folder.root)
+        self.folder.tidy()
+        then(gathered["ledger"]["offsets"])
+
+    def _save(self, gathered: dict[str, Any], then: OnCommit, *, wait: bool, always: bool) -> None:
+        writer = self._bound_writer()
+        _succeeds(writer.finish)
+        is_behind = self._publisher is None or (wait and not _succeeds(self._publisher.finish))
+        self.folder.tickets.raise_if_lost()
+        with suppress(OSError):  # the snapshot matters more
+            self._tidy(is_behind)
+        if always or gathered["ledger"] != self._saved_ledger:
+            self._begin(writer, gathered, then)
+        elif wait:
+            # The run that took the last snapshot may have died before it could tell.
+            then(gathered["ledger"]["offsets"])
+        if wait:
+            self._finish(writer, gathered, then)
+            self._tidy(is_behind)
+
+    def _finish(self, writer: SnapshotWriter, gathered: dict[str, Any], then: OnCommit) -> None:
+        if not _succeeds(writer.finish):
+            self.folder.tickets.raise_if_lost()
+            # The cause may have passed, as when a server was being replaced.
+            self._begin(writer, gathered, then)
+            writer.finish()
+
+    def _publish_beside_snapshot(self, wait: bool) -> None:
+        is_due = not self._has_interval and not (self._publisher and self._publisher.is_busy)
+        if self.syncs and (wait or is_due):
+            self._publish(dense=True, is_asked=wait)
+
+    def _publish(self, dense: bool | None, is_asked: bool) -> None:
+        """Before the first step only if `is_asked`: rows may have been assigned to an untrained network."""
+        state, step = self._state, self._state.ledger.step
+        self._deltas.restart(step)
+        if self.folder.is_replacing or not (step or (is_asked and state.is_trained)):
+            return
+        self._rebind()
+        self._has_no_log = False
+        with_dense = self._publisher is None or (self._dense_deltas.is_due(step) if dense is None else dense)
+        if self._publisher is None:
+            recipe = state.recipe().to_bytes()
+            self._publisher = Publisher(
+                state.store, self.folder.url, recipe, state.data_kind, self._precision, self.folder.tickets
+            )
+        if with_dense:
+            self._dense_deltas.restart(step)
+        self._publisher.publish(dense_to_bytes(state.model) if with_dense else None, step, state.may_replace)
+
+    def _tidy(self, is_log_behind: bool) -> None:
         """Replicas prefer a delta log to snapshots, so one that has fallen behind must go."""
-        if not self._has_no_log:
-            DeltaLog(self.folder.url).remove()
+        self.folder.tidy()
+        if is_log_behind and not (self._has_no_log or self.folder.is_replacing):
+            DeltaLog(self.folder.url).remove(lambda name: number_of(name) <= self.folder.tickets.taken)
             self._has_no_log = True
 
     def _uploaders(self) -> list[SnapshotWriter | Publisher]:
@@ -173,7 +238,13 @@ class Keeper:
 
     def _bound_writer(self) -> SnapshotWriter:
         self._rebind()
-        self._writer = self._writer or SnapshotWriter(self._state.store, self.folder.url, self._kept)
+        folder = self.folder
+        if self._writer and self._writer.run_dir != folder.home.url:
+            self._writer.close()
+            self._writer = None
+        self._writer = self._writer or SnapshotWriter(
+            self._state.store, folder.home.url, self._kept, folder.tickets
+        )
         return self._writer
 
     def _rebind(self) -> None:

@@ -102,11 +102,11 @@ class Loop:
         state.model.eval()
         try:
             with closing(self._feed(source, _SCORING_BATCH, {}, drain=False)) as feed:
-                while (batch := feed.take().batch) is not None and not self.stop.is_set():
+                while (batch := (delivery := feed.take()).batch) is not None and not self.stop.is_set():
                     scores.add(*_scored(state.learner.logits(batch), batch))
         finally:
             state.model.train(was_training)
-        parts, were_cut_short = zip(*state.team.gather((scores, batch is not None)), strict=True)
+        parts, were_cut_short = zip(*state.team.gather((scores, not delivery.is_end)), strict=True)
         if any(were_cut_short):
             raise Stopped
         return Scores.merged(parts).metrics()
@@ -125,7 +125,7 @@ class Loop:
 
     def _feed(self, source: Source, batch_size: int, position: Position, drain: bool) -> Feed:
         chunks = source.read(batch_size, dict(position), self.state.team.share)
-        return Feed(chunks, self.state.features, drain=drain)
+        return Feed(chunks, self.state.features, self.stop, drain=drain)
 
     def _agree(self, delivery: Delivery, lag: int, is_over: bool) -> Round:
         batch = delivery.batch

@@ -25,6 +25,11 @@ def number_of(name: str) -> int:
     return int(name[:10])
 
 
+def last_number(folder: str) -> int:
+    """0 where there is no manifest."""
+    return max(map(number_of, list_manifests(folder)), default=0)
+
+
 def write_manifest(folder: str, number: int, version: int, content: Mapping[str, Any]) -> str:
     text = json.dumps({"format": version, **content}, indent=1).encode()
     name = _name(number, text)

@@ -13,6 +13,7 @@ from typing import Any
 from monolith_torch.table.store import Store
 from monolith_torch.training.deltas import DeltaLog
 from monolith_torch.training.manifests import number_of
+from monolith_torch.training.tickets import Tickets
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +42,12 @@ class _Lineage:
 class Publisher:
     """Publishes a base and then deltas. A failure is logged, and mended by starting a new lineage."""
 
-    def __init__(self, store: Store, run_dir: str, recipe: bytes, data_kind: str, precision: str) -> None:
-        self._store, self._log = store, DeltaLog(run_dir)
+    def __init__(
+        self, store: Store, run_dir: str, recipe: bytes, data_kind: str, precision: str, tickets: Tickets
+    ) -> None:
+        self._store, self._log, self._tickets = store, DeltaLog(run_dir), tickets
         self._model, self._data_kind, self._precision = {"recipe": recipe}, data_kind, precision
-        self._number = self._log.last_number()
+        self._number = 0
         self._lineage: _Lineage | None = None
         # Later bases have a thread of their own, so that deltas keep flowing during their long upload.
         self._uploaders = ThreadPoolExecutor(2, thread_name_prefix="sync")
@@ -58,17 +61,20 @@ class Publisher:
         """Whether to put the next delta off: the last is still on its way, or has just failed."""
         return not self._upload.done() or time.monotonic() < self._rest_until
 
-    def publish(self, dense: bytes | None, step: int) -> None:
+    def publish(self, dense: bytes | None, step: int, is_settled: bool = True) -> None:
         """Call it at a step boundary, the first time with `dense`. It returns once training may go on."""
         self._upload.result()
-        self._number += 1
+        version = self._tickets.issue()
+        # Snapshots take versions too, and the numbers within a lineage have no gaps.
+        self._number = self._number + 1 if self._lineage else version
         parts = {} if dense is None else {"dense": dense}
         self._model = self._model | parts
         lineage = self._lineage or _Lineage(secrets.token_hex(8), self._number)
         is_first, self._lineage = self._lineage is None, lineage
         needs_base = lineage.needs_base and self._base_upload.done()
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        summary = {"lineage": lineage.name, "step": step, "time": now, "data": self._data_kind}
+        summary = {"lineage": lineage.name, "version": version, "step": step, "time": now}
+        summary |= {"data": self._data_kind, "settled": is_settled}
         stem = self._stem()
         try:
             self._store.stage(self._log.deltas, stem, is_first, self._precision)
@@ -109,6 +115,7 @@ class Publisher:
         log = self._log
         try:
             rows = self._store.upload(log.deltas, log.files)
+            self._tickets.take(summary["version"])
             size = log.commit(log.bases if is_first else log.deltas, stem, rows, parts, summary)
         except Exception as error:
             self._fail(stem, error)
@@ -130,6 +137,7 @@ class Publisher:
                 self._store.forget(log.bases)
                 # A replica that saw the base before its delta would think that it had fallen behind.
                 delta.result()
+                self._tickets.take(summary["version"])
                 self._adopt_base(lineage, number_of(stem), log.commit(log.bases, stem, rows, model, summary))
             except Exception as error:
                 self._discard(stem, error)
@@ -157,7 +165,8 @@ class Publisher:
         self._discard(stem, error)
 
     def _discard(self, stem: str, error: Exception) -> None:
-        logger.error("Publishing to %s failed, and will be tried again: %s", self._log.files, error)
+        if not self._tickets.loss:
+            logger.error("Publishing to %s failed, and will be tried again: %s", self._log.files, error)
         with suppress(OSError):
             self._log.remove(lambda name: name.startswith(stem))
 

@@ -32,6 +32,7 @@ class RunState:
         self._store = store_of(self.model)
         self.clock, self.ledger = EventClock(self.model), Ledger()
         self.data_kind = "files"
+        self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot
         self._features = None if features is None else with_side_tables(features)
 
     @property
@@ -46,6 +47,21 @@ class RunState:
         if self._features is None:
             raise InputError("the model has no `features`, and has seen no data: give the Trainer features=")
         return self._features
+
+    @property
+    def is_trained(self) -> bool:
+        """A model that has rows before the first step has been trained elsewhere."""
+        if self.ledger.step or not (tables := list(self.store.configs)):
+            return True
+        return any(stats["rows"] for stats in self.store.stats(tables).values())
+
+    @property
+    def may_replace(self) -> bool:
+        """Whether the model is fit to take another's place."""
+        return self.is_settled if self.ledger.step else self.is_trained
+
+    def settle(self) -> None:
+        self.is_settled = self.ledger.step > 0
 
     def adopt(self, data: Dataset) -> Dataset:
         """The data under the model's features. The first data fills in what those leave open."""
@@ -117,9 +133,10 @@ class RunState:
         return {
             "model": self.recipe().target,
             "data": self.data_kind,
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "step": self.ledger.step,
             "examples": self.ledger.examples,
+            "settled": self.may_replace,
             "tables": self.store.stats(list(self.store.configs)),
         }
 
@@ -133,6 +150,7 @@ class RunState:
         state = tensor_file.from_bytes(snapshot.read("trainer"))
         self._set_features(stored)
         self.data_kind, self.ledger = snapshot.summary["data"], Ledger(**state["ledger"])
+        self.is_settled = snapshot.is_settled and snapshot.step > 0
         self.clock.load_state_dict(state["clock"])
         self.learner.load_state_dict(state["optimizer"])
         if (worker := self.team.share.index) < len(state["generators"]):

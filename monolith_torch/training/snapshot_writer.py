@@ -13,6 +13,7 @@ from monolith_torch.table.archive import write_file
 from monolith_torch.table.store import Store
 from monolith_torch.training.manifests import list_manifests, number_of, remove_numbered, write_manifest
 from monolith_torch.training.snapshots import FORMAT, Snapshot, manifest_of, snapshot_folder
+from monolith_torch.training.tickets import Tickets
 
 logger = logging.getLogger(__name__)
 
@@ -22,9 +23,9 @@ _LONGEST_CHAIN = 8  # a full snapshot and seven increments
 class SnapshotWriter:
     """Writes one snapshot at a time. The first is full, and so is the one after a failure."""
 
-    def __init__(self, store: Store, run_dir: str, keep: int) -> None:
+    def __init__(self, store: Store, run_dir: str, keep: int, tickets: Tickets) -> None:
         self._store, self._folder, self._keep = store, snapshot_folder(run_dir), keep
-        self._number = max(map(number_of, list_manifests(self._folder)), default=0)
+        self.run_dir, self._tickets = run_dir, tickets
         self._previous: Snapshot | None = None
         self._chain = 0
         self._uploader = ThreadPoolExecutor(1, thread_name_prefix="snapshots")
@@ -39,9 +40,8 @@ class SnapshotWriter:
         with suppress(Exception):
             self.finish()
         base, self._previous = (self._previous if self._chain < _LONGEST_CHAIN else None), None
-        self._number += 1
         # The random part keeps clear of whatever a killed run left under this number.
-        stem, started = f"{self._number:010}-{secrets.token_hex(3)}", time.perf_counter()
+        stem, started = f"{self._tickets.issue():010}-{secrets.token_hex(3)}", time.perf_counter()
         try:
             self._store.stage(self._folder, stem, base is None, None)
         except OSError as error:
@@ -73,6 +73,7 @@ class SnapshotWriter:
         try:
             rows = [*(base.rows if base else ()), *self._store.upload(folder, folder)]
             files = {part: write_file(folder, f"{stem}.{part}.safetensors", parts[part]) for part in parts}
+            self._tickets.take(number_of(stem))
             name = write_manifest(folder, number_of(stem), FORMAT, manifest_of(rows, files, summary))
         except Exception as error:
             raise self._failed(stem, error) from None
@@ -82,6 +83,7 @@ class SnapshotWriter:
         message = "%s snapshot of step %d saved; training paused for %.3f s."
         logger.info(message, kind, summary["step"], summary["pause_seconds"])
         try:
+            self._tickets.note_snapshot()
             self._prune(self._previous)
         except OSError as error:
             logger.warning("Old snapshots in %s could not be removed: %s", folder, error)
@@ -103,4 +105,5 @@ class SnapshotWriter:
                 if len(kept) < self._keep or is_spare:
                     kept.append(snapshot)
         needed = {name for snapshot in kept for name in (snapshot.name, *(f.name for f in snapshot.files))}
-        remove_numbered(self._folder, lambda name: name not in needed)
+        # Higher numbers are those of a trainer that has taken over.
+        remove_numbered(self._folder, lambda name: name not in needed and number_of(name) <= newest.number)

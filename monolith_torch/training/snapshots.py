@@ -51,6 +51,11 @@ class Snapshot:
         return self.summary["step"]
 
     @property
+    def is_settled(self) -> bool:
+        """Whether the run had made its first pass, or was otherwise fit to replace another."""
+        return self.summary.get("settled", True)
+
+    @property
     def files(self) -> list[StoredFile]:
         return [*self.rows, *self.parts.values()]
 

@@ -46,7 +46,7 @@ class Trainer:
         run_dir: A folder or URL for snapshots, deltas, metrics and TensorBoard events.
         resume: Load the run's last whole snapshot. Calls then skip what the run has done, so a program that
             is run again ends as if it had never stopped. "model" forgets the place in the data instead.
-        overwrite: Replace the run that `run_dir` holds.
+        overwrite: Replace the run that `run_dir` holds, once this one has made its first pass.
         snapshot_every, sync_every, dense_sync_every: A number of steps, a time such as "5m", or None.
         overlap: Pull the next batch's rows during this step. By default only on a GPU.
         seed: Decides the order of reshuffled epochs.
@@ -106,7 +106,7 @@ class Trainer:
         self.model, self.optimizer, self.stopped = model, learner.optimizer, False
         self._seed, self._progress = seed, progress
         self._results: dict[str, Any] = {}
-        self._saved_to: set[str] = set()
+        self._saved_to: dict[str, RunFolder] = {}
 
     @property
     def features(self) -> Features:
@@ -134,7 +134,10 @@ class Trainer:
             refuse_statistics(data.features, "several epochs")
         self._state.check_trainable(is_shuffled=data.is_shuffled or bool(shuffle))
         with self._session("batch", epochs * len(data)) as monitor:
-            made = [self._pass(data, monitor, shuffle) for _ in range(epochs)]
+            made = []
+            for _ in range(epochs):
+                made.append(self._pass(data, monitor, shuffle))
+                self._state.settle()
             if not any(made):
                 logger.warning("The run has made its passes over %s already.", data.name)
         return self
@@ -168,6 +171,8 @@ class Trainer:
         def snapshot(*, wait: bool = False) -> None:
             merged = Scores.merged(self._team.gather(scores))
             self._results["online"] = nested_if_several(merged.metrics()) | {"lag": self._loop.lag}
+            if not (wait and self.stopped and self._loop.lag > self._state.ledger.examples):
+                self._state.settle()  # unless it was stopped with most of the stream unread
             self._snapshot(wait=wait, stream=source)
 
         with self._session("online", None, snapshot) as monitor:
@@ -201,6 +206,7 @@ class Trainer:
                     monitor.record("online", notes["scores"][-1], ledger.step)
                 self._pass(part, monitor, shuffle=False)
             ledger.end_pass(name)
+            self._state.settle()
             self._results["online"] = replay.metrics
             if self._keeper and self._team.is_leader:
                 replay.save(self._keeper.folder)
@@ -209,7 +215,7 @@ class Trainer:
     def evaluate(self, data: Dataset) -> dict[str, Any]:
         """AUC and log loss, which also become `metrics["test"]`. The model does not change."""
         data = self._state.adopt(data)
-        with suppress(Stopped), interrupts_deferred(self._loop.stop):
+        with self._interrupts_deferred(), suppress(Stopped):
             self.stopped = True
             metrics = self._loop.score(data)
             self.stopped, self._results["test"] = False, nested_if_several(metrics)
@@ -220,23 +226,33 @@ class Trainer:
 
     def save(self, run_dir: Location | None = None, *, overwrite: bool = False) -> None:
         """A snapshot and `metrics.json`, in the trainer's own `run_dir` or in a new one."""
-        if run_dir is None and self._keeper is None:
+        state, keeper = self._state, self._keeper
+        if run_dir is not None:
+            target = RunFolder(run_dir)
+        elif keeper is not None:
+            target = keeper.folder
+        else:
             raise InputError("the trainer has no run_dir: name a folder to save to")
-        folder = None if run_dir is None else RunFolder(run_dir)
         with ExitStack() as stack:
-            keeper = self._keeper
-            if folder is not None and (keeper is None or keeper.folder.url != folder.url):
-                keeper = stack.enter_context(closing(Keeper(self._state, folder)))
-                if folder.url not in self._saved_to:
+            if keeper is None or keeper.folder.url != target.url:
+                folder = target if overwrite else self._saved_to.get(target.url, target)
+                keeper = stack.enter_context(closing(Keeper(state, folder)))
+                if folder is target:
                     keeper.open(resume=False, overwrite=overwrite)
-                    self._saved_to.add(folder.url)
-            assert keeper is not None
+                if self._team.on_leader(lambda: folder.is_replacing and not state.may_replace):
+                    raise InputError(
+                        "the model has yet to finish a pass, so it does not replace the run in "
+                        f"{folder.root}: train it, or name another folder"
+                    )
+                self._saved_to[folder.url] = folder
             with keeper.writing():
                 keeper.snapshot(wait=True, always=True)
                 self._write_metrics(keeper)
+            if keeper.folder.is_replacing:
+                logger.warning("The old run in %s stands until this one has made a pass.", keeper.folder.root)
 
     def sync(self, *, dense: bool = True) -> None:
-        """Publish what has changed, for replicas that follow `run_dir`."""
+        """Publish what has changed, for replicas that follow `run_dir`. Each snapshot then does so too."""
         if self._keeper is None:
             raise InputError("sync needs a run_dir")
         with self._keeper.writing():
@@ -272,7 +288,7 @@ class Trainer:
         if keeper:
             check_storable(self.features.to_json())
         with ExitStack() as stack:
-            stack.enter_context(interrupts_deferred(self._loop.stop))
+            stack.enter_context(self._interrupts_deferred())
             stack.enter_context(keeper.writing() if keeper else nullcontext())
             stack.callback(self.model.train, was_training)
             monitor = stack.enter_context(self._monitor(title, total, self._progress))
@@ -286,8 +302,6 @@ class Trainer:
                 state.sweep(list(state.clock.lifetimes))
             monitor.report(state.ledger.step)
             state.prepare_to_store()
-            if keeper and keeper.syncs:
-                keeper.sync(dense=True)
             (snapshot or self._snapshot)(wait=True)
             self._write_metrics(keeper)
 
@@ -302,6 +316,9 @@ class Trainer:
         self._keeper.snapshot(wait=wait, then=committed)
         if stream is not None and not wait:
             self._write_metrics(self._keeper)
+
+    def _interrupts_deferred(self) -> AbstractContextManager[None]:
+        return interrupts_deferred(self._loop.stop, lambda: self.stopped)
 
     def _monitor(self, title: str, total: int | None, progress: bool) -> AbstractContextManager[Monitor]:
         is_leader = self._team.is_leader

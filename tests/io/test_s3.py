@@ -87,7 +87,7 @@ def test_a_file_that_may_be_listed_but_not_read_is_not_taken_for_absent(bucket, 
 
 def test_an_outage_that_lasts_is_transient_and_never_an_empty_folder(bucket, s3_proxy, no_retries):
     data = stream(100)
-    with s3_proxy.outage(), pytest.raises(TransientError, match=f"{bucket}/run/snapshots cannot be listed"):
+    with s3_proxy.outage(), pytest.raises(TransientError, match=f"{bucket}/run/tickets cannot be listed"):
         trainer_of(deepfm(data), run_dir=f"{bucket}/run", resume=True)
 
 

@@ -7,6 +7,7 @@ import monolith_torch as mt
 from monolith_torch.nn.model_tables import store_of
 from monolith_torch.training.publishing import Publisher
 from monolith_torch.training.saved_model import Recipe, dense_to_bytes
+from monolith_torch.training.tickets import Tickets
 
 IDS = np.arange(2000)
 FEATURES = mt.Features(["a", "b"], labels=["whole"])
@@ -32,7 +33,9 @@ class TelltaleRun:
 
     def restart(self):
         recipe = Recipe.of(self._model, FEATURES).to_bytes()
-        self._publisher = Publisher(self._store, self._run_dir, recipe, "files", "float32")
+        self._publisher = Publisher(
+            self._store, self._run_dir, recipe, "files", "float32", Tickets(self._run_dir)
+        )
         self.advance()
 
     def advance(self):

@@ -127,7 +127,7 @@ def test_a_damaged_base_gives_way_to_the_one_before(tmp_path):
     while len(list((tmp_path / "sync/bases").iterdir())) < 2:
         trainer.sync()
     damage(newest(tmp_path, "files/*.recipe.safetensors"))
-    assert following(tmp_path).version.number == int(newest(tmp_path, "deltas/*").name[:10])
+    assert following(tmp_path).version.place == int(newest(tmp_path, "deltas/*").name[:10])
 
 
 def test_a_trainer_that_went_back_takes_its_replicas_along(tmp_path):
