@@ -135,9 +135,6 @@ def _plan_passes(
 
             return KafkaSource(online.stream, trainer.features, options=kafka, wait=online.wait)
 
-        def sampled(place: Any) -> "Dataset":
-            return load(place).sample_negatives(data.negative_rate, seed)
-
-        return Passes(trainer, sampled, connect).run(passes)
+        return Passes(trainer, load, connect, data.negative_rate, seed).run(passes)
 
     return features, run

@@ -5,7 +5,7 @@ import os
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -43,6 +43,13 @@ def select(table: pa.Table, columns: Sequence[str]) -> pa.Table:
     """Those of `columns` that the table has, however it spells them."""
     found = match_columns(table.column_names, columns)
     return table.select(list(found.values())).rename_columns(list(found))
+
+
+def with_columns(table: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """The table, with nulls for those of `columns` that it lacks."""
+    for name in [name for name in columns if name not in table.column_names]:
+        table = table.append_column(name, pa.nulls(len(table)))
+    return table
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +149,10 @@ class Window:
         return self.stop - self.start
 
     @property
+    def rows(self) -> range:
+        return range(self.row, self.row + len(self))
+
+    @property
     def row_numbers(self) -> RowNumbers:
         return self.block.row_numbers[self.start : self.stop]
 
@@ -149,12 +160,25 @@ class Window:
         return naming(self.block.origin, self.row_numbers)
 
 
-class Blocks:
-    """A sequence of blocks. `fingerprint` stands for their contents and order."""
+@dataclass(frozen=True)
+class Lineage:
+    """`source` has the rows as they were loaded, and `origins` says which of them each row is."""
 
-    def __init__(self, blocks: Iterable[Block], fingerprint: str) -> None:
+    source: "Blocks"
+    origins: "Blocks"
+
+
+class Blocks:
+    """A sequence of blocks. `fingerprint` stands for their contents and order.
+
+    Blocks as they were loaded have no `lineage`. `heads` has the fingerprint of their first so many rows.
+    """
+
+    def __init__(self, blocks: Iterable[Block], fingerprint: str, lineage: Lineage | None = None) -> None:
         self.blocks = [block for block in blocks if len(block)]
-        self.fingerprint = fingerprint
+        self.fingerprint, self.lineage = fingerprint, lineage
+        self.heads: dict[int, str] = {}
+        self.watchers: dict[Block, Callable[[Block, Sequence[str], pa.Table], None]] = {}  # hear of reads
         self._starts = offsets_of(np.array([len(block) for block in self.blocks], np.int64))
         self._last: tuple[Block, Sequence[str], pa.Table] | None = None
 
@@ -162,7 +186,7 @@ class Blocks:
         return int(self._starts[-1])
 
     def __reduce__(self) -> Any:
-        return Blocks, (self.blocks, self.fingerprint)
+        return Blocks, (self.blocks, self.fingerprint, self.lineage)
 
     def windows(self, rows: range) -> Iterator[Window]:
         """Cut `rows` at the ends of blocks, and into at most `BLOCK_ROWS`."""
@@ -179,4 +203,6 @@ class Blocks:
         last = self._last
         if last is None or last[0] is not window.block or last[1] != columns:
             last = self._last = (window.block, columns, window.block.read(columns))
+            if watcher := self.watchers.get(window.block):
+                watcher(*last)
         return last[2].slice(window.start, len(window))

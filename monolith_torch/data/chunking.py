@@ -1,5 +1,7 @@
 """Dealing a data set out to workers in full batches, and going on from a position."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
@@ -27,17 +29,25 @@ def unread_splits(
     encode: Callable[[Window], pa.Table],
 ) -> Iterator[tuple[str, int, pa.Table]]:
     """The name, the rows already read and the remaining examples of each of the share's splits."""
-    size = max(_SMALLEST_SPLIT, -(-rows // _SPLITS))
-    number = 0
+    encoded = functools.lru_cache(1)(encode)
+    for number, (name, window, part) in enumerate(_splits(windows, rows)):
+        done = position.get(name, 0)
+        if number % share.count == share.index and done < len(part):
+            yield name, done, encoded(window).slice(part.start + done, len(part) - done)
+
+
+def read_spans(windows: Iterable[Window], rows: int, position: Position, before: Position) -> Iterator[range]:
+    """The rows of the blocks that lie between two positions."""
+    for name, window, part in _splits(windows, rows):
+        if read := part[before.get(name, 0) : position.get(name, 0)]:
+            yield window.rows[read.start : read.stop]
+
+
+def _splits(windows: Iterable[Window], rows: int) -> Iterator[tuple[str, Window, range]]:
+    size, numbers = max(_SMALLEST_SPLIT, -(-rows // _SPLITS)), itertools.count()
     for window in windows:
-        examples = None
         for start in range(0, len(window), size):
-            name, length = f"split {number}", min(size, len(window) - start)
-            done = position.get(name, 0)
-            if number % share.count == share.index and done < length:
-                examples = encode(window) if examples is None else examples
-                yield name, done, examples.slice(start + done, length - done)
-            number += 1
+            yield f"split {next(numbers)}", window, range(len(window))[start : start + size]
 
 
 def full_chunks(splits: Iterable[tuple[str, int, pa.Table]], batch_size: int) -> Iterator[Chunk]:

@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.data.batches import Batches
-from monolith_torch.data.blocks import Blocks, Spool, Window, digest
+from monolith_torch.data.blocks import Blocks, Window, digest
 from monolith_torch.data.chunking import check_batch_size, full_chunks, unread_splits
+from monolith_torch.data.lineage import ORIGINS, lineage_of, read_origins, selected, spooled, thinned
 from monolith_torch.data.preparation import checkable, is_unfitted, with_side_tables
 from monolith_torch.data.sampling import check_rate, keep_negatives, scramble
 from monolith_torch.data.sorting import sort
@@ -129,14 +130,14 @@ class Dataset:
                 window, timestamp, partial(read_times, time_format=self.features.time_format)
             )
             if times[0] < latest or (times[1:] < times[:-1]).any():
-                keyed = ((raw, encoded[timestamp].to_numpy()) for _, raw, encoded in self._checked())
+                keyed = ((raw, encoded[timestamp].to_numpy()) for _, raw, encoded in self._traced())
                 return dataclasses.replace(self._rewritten(sort(keyed), "in time order"), is_shuffled=False)
             latest = times[-1]
         return self
 
     def shuffled(self, seed: int = 0) -> "Dataset":
         refuse_statistics(self.features, "a random order")
-        keyed = ((raw, scramble(numbers, seed).astype(np.float64)) for numbers, raw, _ in self._checked())
+        keyed = ((raw, scramble(numbers, seed).astype(np.float64)) for numbers, raw, _ in self._traced())
         return dataclasses.replace(
             self._rewritten(sort(keyed), f"shuffled with seed {seed}"), is_shuffled=True
         )
@@ -152,17 +153,17 @@ class Dataset:
         """Keep `rate` of the rows whose labels are all 0, and record it for the loss to correct."""
         check_rate(rate)
 
-        def kept() -> Iterator[pa.Table]:
-            for numbers, raw, encoded in self._checked():
+        def kept() -> Iterator[tuple[pa.Table, np.ndarray]]:
+            for numbers, raw, encoded in self._traced():
                 # Not the shuffle's hashes, or one seed would make the two decide alike.
                 keep = keep_negatives(~numbers, rate, seed)
                 for label in self.features.labels:
                     keep |= encoded[label].to_numpy() == 1
                 rates = pa.array(encoded[NEGATIVE_RATE].to_numpy() * np.float32(rate))
                 columns = [name for name in raw.column_names if name != NEGATIVE_RATE]
-                yield raw.select(columns).append_column(NEGATIVE_RATE, rates).filter(keep)
+                yield raw.select(columns).append_column(NEGATIVE_RATE, rates), keep
 
-        return self if rate == 1 else self._rewritten(kept(), f"sampled at {rate} with seed {seed}")
+        return self if rate == 1 else self._rewritten(thinned(kept()), f"sampled at {rate} with seed {seed}")
 
     def with_features(self, features: Features) -> "Dataset":
         """The same rows under other features. Call it before reordering, which drops the unread columns."""
@@ -213,15 +214,32 @@ class Dataset:
         for window in self.windows():
             yield self._numbers(window), self._raw(window), trial.encode(window)
 
+    def _traced(self) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:
+        """As `_checked`, with the rows' origins as one more raw column."""
+        lineage = lineage_of(self.blocks)
+        for numbers, raw, encoded in self._checked():
+            if len(numbers):
+                origins = read_origins(lineage, [self.span[numbers[0] : numbers[-1] + 1]]).to_arrow()
+                yield numbers, raw.append_column(ORIGINS, origins.take(numbers - numbers[0])), encoded
+
     def _rewritten(self, tables: Iterable[pa.Table], how: str) -> "Dataset":
-        blocks = Blocks(Spool().extend(tables, f"{self.name} {how}"), digest(self.fingerprint, how))
+        source = lineage_of(self.blocks).source
+        blocks = spooled(tables, f"{self.name} {how}", digest(self.fingerprint, how), source)
         return dataclasses.replace(self, blocks=blocks, span=range(len(blocks)))
+
+    def _where(self, keep: np.ndarray) -> "Dataset":
+        """The rows that the mask keeps, which may be none."""
+        first, count = int(keep.argmax()) if len(keep) else 0, np.count_nonzero(keep)
+        if keep[first : first + count].all():
+            return dataclasses.replace(self, span=self.span[first : first + count])
+        fingerprint = digest(self.fingerprint, np.packbits(keep).tobytes())
+        blocks = selected(self.blocks, self.span, keep, fingerprint)
+        return dataclasses.replace(self, blocks=blocks, span=range(count))
 
     def _first_size(self, fraction: float) -> int:
         if not 0 < fraction < 1:
             raise InputError(f"the fraction of a split is between 0 and 1, not {fraction}")
-        # Rounded first so that 0.29 of 100 rows is 29.
-        size = math.floor(round(len(self) * fraction, 6))
+        size = share_of(len(self), fraction)
         if not 0 < size < len(self):
             raise InputError(f"{self.name}: {len(self)} rows are too few to split at {fraction:.3g}")
         return size
@@ -230,6 +248,11 @@ class Dataset:
         return dataclasses.replace(self, span=self.span[:size]), dataclasses.replace(
             self, span=self.span[size:]
         )
+
+
+def share_of(rows: int, fraction: float) -> int:
+    # Rounded first so that 0.29 of 100 rows is 29.
+    return math.floor(round(rows * fraction, 6))
 
 
 def refuse_statistics(features: Features, what: str) -> None:

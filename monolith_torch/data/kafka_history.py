@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from monolith_torch.data.blocks import Window
+from monolith_torch.data.blocks import Window, with_columns
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.file import File
 from monolith_torch.data.kafka_dump import PinnedDump
@@ -71,10 +71,7 @@ class _History(Dataset):
         return read(Cells(self._raw(window)), name)
 
     def _raw(self, window: Window) -> pa.Table:
-        raw = super()._raw(window)
-        for name in [name for name in self.features.labelled_columns if name not in raw.column_names]:
-            raw = raw.append_column(name, pa.nulls(len(raw)))
-        return raw
+        return with_columns(super()._raw(window), self.features.labelled_columns)
 
     def _sorted_out(self, window: Window, features: Features) -> tuple[np.ndarray, pa.Table, pa.Table]:
         raw, is_good = self._raw(window), np.ones(len(window), bool)

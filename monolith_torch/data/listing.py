@@ -31,6 +31,10 @@ _BOOKKEEPING = re.compile(
 _NAMES_SHOWN = 5
 
 
+class NoFilesError(InputError):
+    """There is no data at a path."""
+
+
 def list_files(url: Location) -> list[File]:
     """In natural order: day_2 before day_10. Folders give their data files, at any depth."""
     location, search = StoragePath(url), _Search()
@@ -46,7 +50,7 @@ def list_files(url: Location) -> list[File]:
     search.report(name)
     if not files:
         problem = "the folder has no data files" if exists else "no such file or folder"
-        raise InputError(f"{name}: {problem}")
+        raise NoFilesError(f"{name}: {problem}")
     return files
 
 

@@ -1,7 +1,7 @@
 """From files to a data set."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
@@ -27,11 +27,13 @@ class Loader:
         self.wanted = Wanted.by(features)
         self.spool = Spool()
         self._blocks: list[Block] = []
-        self._contents = ""
+        self._contents, self._rows = "", 0
+        self._heads: dict[int, str] = {}
 
-    def add_blocks(self, blocks: Iterable[Block], contents: object) -> None:
+    def add_blocks(self, blocks: Sequence[Block], contents: object) -> None:
         self._blocks += blocks
-        self._contents = digest(self._contents, contents)
+        self._rows += sum(map(len, blocks))
+        self._contents = self._heads[self._rows] = digest(self._contents, contents)
 
     def add_file(self, file: File, dialect: Dialect) -> None:
         if file.format == "parquet":
@@ -57,6 +59,7 @@ class Loader:
 
     def dataset(self, name: str, kind: str) -> Dataset:
         blocks = Blocks(self._blocks, self._contents)
+        blocks.heads = self._heads
         if len(blocks) == 0:
             raise InputError(f"{name} is empty: it has no rows of data")
         return Dataset.of(name, kind, self.features, blocks)

@@ -25,6 +25,7 @@ class RowGroup(Block):
     index: int
     # Kept, because parsing the footer again for each row group would cost their number squared.
     metadata: pq.FileMetaData
+    stamp: str  # the same for as long as the file is left alone
 
     def read(self, columns: Sequence[str]) -> pa.Table:
         with _opened(self.file) as stream:
@@ -46,12 +47,14 @@ def row_groups(file: File, wanted: Wanted) -> tuple[list[RowGroup], pa.Schema, s
         parquet = _checked(file, _footer(stream), wanted)
         footer = pa.BufferOutputStream()
         parquet.metadata.write_metadata_file(footer)
+        contents = digest(footer.getvalue().to_pybytes())
+        stamp = digest(str(file.location), stream.version, contents) if isinstance(stream, Reader) else ""
     groups, rows = [], 0
     for index in range(parquet.num_row_groups):
         count = parquet.metadata.row_group(index).num_rows
-        groups.append(RowGroup(file.name, range(rows, rows + count), file, index, parquet.metadata))
+        groups.append(RowGroup(file.name, range(rows, rows + count), file, index, parquet.metadata, stamp))
         rows += count
-    return groups, parquet.schema_arrow, digest(footer.getvalue().to_pybytes())
+    return groups, parquet.schema_arrow, contents
 
 
 def parquet_pages(file: File, wanted: Wanted) -> Iterator[Page]:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.data.blocks import Spool, SpooledBlock
+from monolith_torch.data.lineage import ORIGINS
 from monolith_torch.data.schemas import concatenate
 
 # The size of the tables that are sorted at once. A sort holds a few of them.
@@ -40,7 +41,8 @@ def _sorted_runs(keyed: Iterable[tuple[pa.Table, np.ndarray]]) -> Iterator[pa.Ta
     held, size = [], 0
     for table, keys in keyed:
         held.append(table.append_column(_KEY, pa.array(keys)))
-        size += held[-1].nbytes
+        # Where runs end decides the blocks, and so what a saved position means: origins must not move it.
+        size += held[-1].nbytes - (table[ORIGINS].nbytes if ORIGINS in table.column_names else 0)
         if size >= MEMORY_BYTES:
             yield _in_order(held)
             held, size = [], 0

@@ -51,7 +51,8 @@ def files(
     paths = [os.fspath(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
     if not paths:
         raise InputError("there are no files to read")
-    found = [file for each in paths for file in _committed_files(each)]
+    # Patterns may overlap.
+    found = list({file.location.url: file for each in paths for file in _committed_files(each)}.values())
     chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format)
     stored = _stored_features(found[0])
     loader = Loader(chosen or stored or Features())

@@ -17,7 +17,7 @@ class Reader(io.RawIOBase):
 
     def __init__(self, backend: Backend, path: str, status: Status, retried: Retried) -> None:
         self._backend, self._path, self._status, self._retried = backend, path, status, retried
-        self.is_remote = not isinstance(backend, Local)
+        self.is_remote, self.version = not isinstance(backend, Local), status.version
         self._file: IO[bytes] | None = None
         self._position, self._has_failed = 0, False
         self._held: list[tuple[int, bytes]] = []

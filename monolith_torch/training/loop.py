@@ -78,6 +78,7 @@ class Loop:
                 if self.overlap and (upcoming := feed.peek().batch) is not None:
                     state.learner.prefetch(upcoming, prefetcher.submit)
                 if agreed.examples:
+                    state.classes.witness(delivery.batch, state.features.labels, state.team)
                     self._step(delivery.batch, agreed, monitor, scores)
                     ledger.count_step(int(agreed.examples), time.perf_counter() - started)
                 advance(position, delivery.position)
@@ -86,10 +87,11 @@ class Loop:
                 if not agreed.has_more or agreed.is_over:
                     return
                 if agreed.stop:
+                    ledger.share()
                     raise Stopped
-                if self.keeper and agreed.wants_sync:
+                if self.keeper and agreed.wants_sync and state.classes.are_complete:
                     self.keeper.sync()
-                if snapshot and agreed.wants_snapshot:
+                if snapshot and agreed.wants_snapshot and state.classes.are_complete:
                     snapshot()
                 patience = _PATIENCE_WHEN_BUSY if agreed.examples else _PATIENCE_WHEN_IDLE
 

@@ -1,5 +1,6 @@
 """Everything that a snapshot holds, and the way into and out of one."""
 
+import dataclasses
 import logging
 import math
 from datetime import UTC, datetime
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.preparation import is_unfitted, with_side_tables
+from monolith_torch.data.preparation import checkable, is_unfitted, with_side_tables
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.nn.model_tables import rows_in, store_of
@@ -17,6 +18,7 @@ from monolith_torch.table.store import Store
 from monolith_torch.training import tensor_file
 from monolith_torch.training.clock import NO_TIME, EventClock
 from monolith_torch.training.devices import generator_state, restore_generator
+from monolith_torch.training.label_classes import LabelClasses
 from monolith_torch.training.learner import Learner
 from monolith_torch.training.ledger import Ledger
 from monolith_torch.training.saved_model import Recipe, dense_to_bytes, load_dense
@@ -30,10 +32,11 @@ class RunState:
     def __init__(self, learner: Learner, team: Team, features: Features | None) -> None:
         self.learner, self.model, self.team = learner, learner.model, team
         self._store = store_of(self.model)
-        self.clock, self.ledger = EventClock(self.model), Ledger()
+        self.clock, self.ledger, self.classes = EventClock(self.model), Ledger(team=team), LabelClasses()
         self.data_kind = "files"
         self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot
         self._features = None if features is None else with_side_tables(features)
+        self._are_borrowed = False  # from data that was only scored, until there is data to train on
 
     @property
     def store(self) -> Store:
@@ -63,22 +66,37 @@ class RunState:
     def settle(self) -> None:
         self.is_settled = self.ledger.step > 0
 
-    def adopt(self, data: Dataset) -> Dataset:
-        """The data under the model's features. The first data fills in what those leave open."""
+    def viewed(self, data: Dataset) -> Dataset:
+        """The data under the model's features, which learn nothing from it."""
         if not isinstance(data, Dataset):
             raise InputError(
                 f"expected a data set from mt.data, such as mt.data.frame, not {type(data).__name__}"
             )
-        if self._features is not None and self._features.to_json() != data.features.to_json():
+        if self._features and not self._are_borrowed and self._features.to_json() != data.features.to_json():
             data = data.with_features(self._features)
         if not data.features.labels:
             raise InputError(f"{data.name}: training needs a label")
-        if any(map(is_unfitted, data.features.ids)):
-            data = data.fitted()
+        return data
+
+    def adopt(self, data: Dataset) -> Dataset:
+        """For data to train on. The first fills in what the model's features leave open."""
+        data = self.viewed(data).fitted()
         self.clock.check(data.features, data.batches())
         self._set_features(data.features)
-        self.data_kind = data.kind
+        self.data_kind, self._are_borrowed = data.kind, False
         return data
+
+    def for_scoring(self, data: Dataset) -> Dataset:
+        """Quantiles that training has yet to fit are the data's own if it has any, or else one bucket."""
+        viewed = self.viewed(data)
+        if self._features is None or self._are_borrowed:
+            self._features, self._are_borrowed = viewed.features, True
+        self.data_kind = self.data_kind if self.ledger.step else data.kind
+        given = {spec.name: spec for spec in data.features.ids}
+        features = viewed.features.replacing(
+            lambda spec: given.get(spec.name, spec) if is_unfitted(spec) else spec
+        )
+        return dataclasses.replace(viewed, features=checkable(features))
 
     def check_trainable(self, *, is_shuffled: bool) -> None:
         if self.features.statistics and not self.learner.statistics:
@@ -111,9 +129,9 @@ class RunState:
     def gather(self) -> dict[str, Any]:
         """The trainer's own part of a snapshot. Every worker calls this, at one step boundary."""
         self.prepare_to_store()
-        own = self.ledger, torch.get_rng_state(), generator_state(self.learner.device)
-        ledgers, generators, device_generators = zip(*self.team.gather(own), strict=True)
-        self.ledger.merge(ledgers)
+        self.ledger.share()
+        own = torch.get_rng_state(), generator_state(self.learner.device)
+        generators, device_generators = zip(*self.team.gather(own), strict=True)
         return {
             "ledger": self.ledger.state_dict(),
             "clock": self.clock.state_dict(),
@@ -149,7 +167,8 @@ class RunState:
         self.team.on_leader(lambda: self.store.restore(snapshot.folder, snapshot.rows))
         state = tensor_file.from_bytes(snapshot.read("trainer"))
         self._set_features(stored)
-        self.data_kind, self.ledger = snapshot.summary["data"], Ledger(**state["ledger"])
+        self.data_kind, self.ledger = snapshot.summary["data"], Ledger(**state["ledger"], team=self.team)
+        self.classes.are_complete = self.ledger.step > 0
         self.is_settled = snapshot.is_settled and snapshot.step > 0
         self.clock.load_state_dict(state["clock"])
         self.learner.load_state_dict(state["optimizer"])

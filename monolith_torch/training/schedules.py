@@ -5,12 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.kafka_dump import pin_dump
+import numpy as np
+
+from monolith_torch.data.dataset import Dataset, share_of
+from monolith_torch.data.kafka_dump import Manifests, pin_dump
 from monolith_torch.data.kafka_topic import Topic
+from monolith_torch.data.listing import NoFilesError
 from monolith_torch.data.source import Source
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
+from monolith_torch.training.coverage import Coverage
+from monolith_torch.training.holdout import Holdout
 from monolith_torch.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -27,20 +32,37 @@ def batch(
     epochs: int = 1,
     shuffle: bool | None = None,
 ) -> None:
-    """Train on all but the `holdout`, and score that."""
+    """Hold out a share of the newest rows, train on all others that are due, and score the holdout."""
     if split not in ("time", "random", "none"):
         raise InputError(f"schedule.split={split} must be time, random or none")
     if not 0 <= holdout < 1:
         raise InputError(f"schedule.holdout={holdout} must be at least 0 and below 1")
-    if split == "none" or not holdout:
-        train, test = data.shuffled(seed) if split == "random" else data.in_time_order(), None
-    else:
-        train, test = (
-            data.split_by_time(1 - holdout) if split == "time" else data.split_randomly(1 - holdout, seed)
+    state, store, settings = trainer._state, _holdout_of(trainer), [split, holdout, seed]
+    data, coverage = _met(trainer, data), state.ledger.coverage
+    ordered = data.shuffled(seed) if split == "random" else data.in_time_order()
+    # With nothing new, the same rows stay held out, whichever of the old files are named.
+    kept = store.held(settings) if len(coverage) == coverage.known else None
+    if kept:
+        numbers = np.sort(np.concatenate([each.ids for each in coverage.numbers(kept)]))
+        is_test = coverage.mask(
+            ordered, lambda each: numbers.take(numbers.searchsorted(each), mode="clip") == each
         )
-    trainer.fit(train.sample_negatives(negative_rate, seed), epochs, shuffle=shuffle)
-    if test is not None and not trainer.stopped:
-        trainer.evaluate(test)
+    elif split == "none" or not holdout:
+        is_test = np.zeros(len(ordered), bool)
+    else:
+        is_test = _newest_after(coverage, ordered, 1 - holdout)
+        is_test &= coverage.mask(ordered, lambda each: coverage.times(each) == 0)
+    train = state.adopt(ordered._where(~is_test).sample_negatives(negative_rate, seed))
+    state.classes.require_in(train)
+    test = kept or state.adopt(ordered._where(is_test))
+    if not kept:
+        store.hold(test, settings)
+    if not _catch_up(trainer, store, negative_rate, seed, epochs, shuffle, data):
+        return
+    if not trainer.fit(train, epochs, shuffle=shuffle).stopped:
+        store.tidy()
+        if test:
+            trainer.evaluate(test)
 
 
 def replay(
@@ -54,11 +76,57 @@ def replay(
     epochs: int = 1,
     shuffle: bool | None = None,
 ) -> None:
-    """Train on the earliest part, the `history`, and replay the rest."""
-    earlier, stream = data.sample_negatives(negative_rate, seed).split_by_time(history)
-    stream.slices(slices)  # too many are refused before any training
-    if not trainer.fit(earlier, epochs, shuffle=shuffle).stopped:
-        trainer.replay(stream, slices)
+    """Replay the newest rows but for their earliest part, the `history`. First train on all others."""
+    data, store, coverage = _met(trainer, data), _holdout_of(trainer), trainer._state.ledger.coverage
+    ordered = data.sample_negatives(negative_rate, seed).in_time_order()
+    is_stream = _newest_after(coverage, ordered, history)
+    stream = ordered._where(is_stream)
+    if not coverage.known:
+        stream.slices(slices)  # too many are refused before any training
+    store.hold(None)
+    if not _catch_up(trainer, store, negative_rate, seed, epochs, shuffle, data):
+        return
+    if not trainer.fit(ordered._where(~is_stream), epochs, shuffle=shuffle).stopped:
+        store.tidy()
+        if stream:
+            trainer.replay(stream, min(slices, len(stream)))
+
+
+def _met(trainer: Trainer, data: Dataset) -> Dataset:
+    data = trainer._state.viewed(data)
+    trainer._state.ledger.meet(data, trainer._seed)
+    return data
+
+
+def _newest_after(coverage: Coverage, data: Dataset, fraction: float) -> np.ndarray:
+    """A mask of the rows that came last to the run, less the first `fraction` of them."""
+    if not (coverage.known and 0 < fraction < 1):
+        data._first_size(fraction)  # a first run has rows on both sides
+    mask = coverage.mask(data, lambda numbers: numbers >= coverage.newest)
+    skipped = share_of(int(np.count_nonzero(mask)), fraction)
+    mask[: skipped if mask.all() else np.searchsorted(mask.cumsum(), skipped, side="right")] = False
+    return mask
+
+
+def _holdout_of(trainer: Trainer) -> Holdout:
+    return Holdout(trainer._state, trainer._keeper.folder.root if trainer._keeper else None)
+
+
+def _catch_up(
+    trainer: Trainer,
+    store: Holdout,
+    negative_rate: float,
+    seed: int,
+    epochs: int,
+    shuffle: bool | None,
+    data: Dataset | None = None,
+) -> bool:
+    """Train on what earlier runs held out, unless `data` has it too. False if that was stopped."""
+
+    def fit(rows: Dataset) -> bool:
+        return not trainer.fit(rows.sample_negatives(negative_rate, seed), epochs, shuffle=shuffle).stopped
+
+    return store.train_on_owed(fit, epochs, but=data)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,28 +188,35 @@ class Passes:
     """Batch and online passes in any order. After a dump, its topic goes on at the very next offsets.
 
     The ledger keeps a note on each pass, so that a resumed run pins the same manifest and repeats nothing.
+    Files are history to the topics after them. Once the run has gone on to one of those, finished history is
+    not opened again: what has been added to it since may well be that topic's records.
     """
 
     trainer: Trainer
     load: Callable[[Any], Dataset]
     connect: Callable[[OnlinePass], Source]
+    negative_rate: float = 1.0
+    seed: int = 0
     _dumped: dict[str, Any] = field(default_factory=dict)
 
     def run(self, passes: Sequence[BatchPass | OnlinePass]) -> bool:
         """False if the trainer was stopped with work left. An endless last pass has none."""
-        streams = [each for each in passes if isinstance(each, OnlinePass)]
-        topics = {each.topic for each in streams}
+        ledger, store = self.trainer._state.ledger, _holdout_of(self.trainer)
         # A mistyped broker or topic is found now, and not after hours of history.
-        for online in streams:
-            self.connect(online)
+        sources = {each: self.connect(each) for each in passes if isinstance(each, OnlinePass)}
+        topics = {each.topic for each in sources}
+        begun = {each for each in sources if any(ledger.offsets.get(sources[each].fingerprint, {}).values())}
+        store.hold(None)
+        if not _catch_up(self.trainer, store, self.negative_rate, self.seed, 1, None):
+            return False
         for number, each in enumerate(passes):
             name, is_last = (
                 each.topic if isinstance(each, OnlinePass) else each.path,
                 number == len(passes) - 1,
             )
-            note = self.trainer._state.ledger.notes.setdefault(f"pass {number} {name}", {})
+            note = ledger.notes.setdefault(f"pass {number} {name}", {})
             if isinstance(each, BatchPass):
-                self._batch(each, note, topics)
+                self._batch(each, note, topics, {later.topic for later in begun if later in passes[number:]})
             elif is_last or not note.get("ended"):
                 # Connected anew, since history may have settled the features.
                 source, start = self.connect(each), self._dumped.get(name)
@@ -149,33 +224,52 @@ class Passes:
                 note["ended"] = not self.trainer.stopped
             if self.trainer.stopped:
                 return is_last and isinstance(each, OnlinePass) and each.is_endless
+        store.tidy()
         return True
 
-    def _batch(self, settings: BatchPass, note: dict[str, Any], topics: set[str]) -> None:
+    def _batch(self, settings: BatchPass, note: dict[str, Any], topics: set[str], begun: set[str]) -> None:
+        """`begun` are the topics after this pass that the run has gone on to."""
         state = self.trainer._state
-        ledger = state.ledger
-        if "dump" not in note:
-            note["dump"] = dump = state.team.on_leader(lambda: _pin(settings.path))
-            read = {key for position in ledger.offsets.values() for key in position if position[key]}
-            if dump and any(dump["position"].get(key) for key in read):
-                logger.warning("%s holds records that this run has trained on already.", settings.path)
+        ledger, known = state.ledger, note.get("fingerprint")
+        is_done = known and ledger.passes.get(known, 0) >= ledger.visits[known] + settings.epochs
+        if "dump" not in note or (not begun and (is_done or not known)):
+            dump = state.team.on_leader(lambda: _pin(settings.path)) or note.get("dump")
+            if dump and dump["topic"] in begun:
+                logger.info("%s is passed over: the run reads its records from the topic.", settings.path)
+                return
+            note["dump"] = dump
         if dump := note["dump"]:
             if topics and dump["topic"] not in topics:
                 raise InputError(
                     f"{settings.path} is a dump of the topic {dump['topic']}, not of {min(topics)}"
                 )
             self._dumped[dump["topic"]] = dump["position"]
-        known = note.get("fingerprint")
-        if known and ledger.passes.get(known, 0) >= ledger.visits[known] + settings.epochs:
-            # Not even opened: by now its files may have been removed, or joined by others.
-            ledger.visits[known] += settings.epochs
-        elif not dump:
-            self._fit(self.load(settings.path).in_time_order(), settings, note)
-        elif (pinned := pin_dump(settings.path, dump["manifest"])) and pinned.files:
-            self._fit(self.load(pinned), settings, note)
+        if is_done and begun:
+            logger.info("The run has gone on from %s to a topic, and does not open it again.", settings.path)
+        else:
+            try:
+                self._fit(settings, note)
+                return
+            except NoFilesError as error:
+                if not is_done:
+                    raise
+                logger.warning("%s. The run has made this pass, and goes on.", error)
+        ledger.visits[note["fingerprint"]] += settings.epochs
+        ledger.coverage.ask_unopened(note.get("rows", ()), settings.epochs)
 
-    def _fit(self, data: Dataset, settings: BatchPass, note: dict[str, Any]) -> None:
-        note["fingerprint"] = data.fingerprint
+    def _fit(self, settings: BatchPass, note: dict[str, Any]) -> None:
+        dump = note["dump"]
+        if not dump or not Manifests(settings.path).latest():
+            data = self.load(settings.path).sample_negatives(self.negative_rate, self.seed).in_time_order()
+        elif (pinned := pin_dump(settings.path, dump["manifest"])) and pinned.files:
+            data = self.load(pinned).sample_negatives(self.negative_rate, self.seed)
+        else:
+            return
+        data = _met(self.trainer, data)
+        note["fingerprint"], note["rows"] = (
+            data.fingerprint,
+            self.trainer._state.ledger.coverage.spans_of(data),
+        )
         self.trainer.fit(data, settings.epochs, shuffle=settings.shuffle)
 
 

@@ -133,6 +133,8 @@ class Trainer:
         if epochs > 1 or self._state.ledger.visits[data.fingerprint]:
             refuse_statistics(data.features, "several epochs")
         self._state.check_trainable(is_shuffled=data.is_shuffled or bool(shuffle))
+        self._state.ledger.meet(data, self._seed)
+        self._state.classes.require_in(data)
         with self._session("batch", epochs * len(data)) as monitor:
             made = []
             for _ in range(epochs):
@@ -187,8 +189,13 @@ class Trainer:
         The model as it is now scores all slices too, as the frozen baseline.
         """
         _check_count("slices", slices)
-        stream = self._state.adopt(stream).in_time_order()
+        stream = self._state.viewed(stream).in_time_order()
+        # Any quantiles come from the first slice: the others are scored before the model may know of them.
+        self._state.adopt(stream.slices(slices)[0])
+        stream = self._state.adopt(stream)
         self._state.check_trainable(is_shuffled=stream.is_shuffled)
+        self._state.ledger.meet(stream, self._seed)
+        self._state.classes.require_in(stream)
         ledger, parts, name = (
             self._state.ledger,
             stream.slices(slices),
@@ -198,11 +205,12 @@ class Trainer:
             refuse_statistics(stream.features, "several epochs")
         notes = ledger.notes.setdefault(f"{name} {ledger.visits[name]}", {"frozen": [], "scores": []})
         replay = Replay(posixpath.basename(stream.name.rstrip("/")), self.features.labels, notes["scores"])
+        unseen = ledger.coverage.unseen
         with self._session("replay", len(stream)) as monitor:
-            notes["frozen"] = notes["frozen"] or [self._loop.score(part) for part in parts]
+            notes["frozen"] = notes["frozen"] or [self._loop.score(unseen(part)) for part in parts]
             for number, part in enumerate(parts):
                 if number == len(notes["scores"]):
-                    notes["scores"].append(beside(self._loop.score(part), notes["frozen"][number]))
+                    notes["scores"].append(beside(self._loop.score(unseen(part)), notes["frozen"][number]))
                     monitor.record("online", notes["scores"][-1], ledger.step)
                 self._pass(part, monitor, shuffle=False)
             ledger.end_pass(name)
@@ -213,12 +221,24 @@ class Trainer:
         return replay
 
     def evaluate(self, data: Dataset) -> dict[str, Any]:
-        """AUC and log loss, which also become `metrics["test"]`. The model does not change."""
-        data = self._state.adopt(data)
+        """AUC and log loss, which also become `metrics["test"]`. The model does not change.
+
+        A resumed run leaves out the rows that it has trained on, unless this program has asked for that too.
+        """
+        data = self._state.for_scoring(data)
+        unseen = self._state.ledger.coverage.unseen(data)
+        if len(unseen) < len(data):
+            left = "the others are scored" if unseen else "these are no test figures"
+            logger.warning(
+                "The run has trained on %s of these rows: %s.", f"{len(data) - len(unseen):,}", left
+            )
         with self._interrupts_deferred(), suppress(Stopped):
             self.stopped = True
-            metrics = self._loop.score(data)
-            self.stopped, self._results["test"] = False, nested_if_several(metrics)
+            metrics = self._loop.score(unseen or data)
+            self.stopped = False
+            if not unseen:
+                return nested_if_several(metrics)
+            self._results["test"] = nested_if_several(metrics)
             with self._monitor("test", None, progress=False) as monitor:
                 monitor.record("test", metrics, self._state.ledger.step)
             self._write_metrics(self._keeper)
@@ -226,6 +246,7 @@ class Trainer:
 
     def save(self, run_dir: Location | None = None, *, overwrite: bool = False) -> None:
         """A snapshot and `metrics.json`, in the trainer's own `run_dir` or in a new one."""
+        self._state.classes.check()
         state, keeper = self._state, self._keeper
         if run_dir is not None:
             target = RunFolder(run_dir)
@@ -264,19 +285,18 @@ class Trainer:
         return f"<Trainer of {type(self.model).__name__}: {trained}>"
 
     def _pass(self, data: Dataset, monitor: Monitor, shuffle: bool | None) -> bool:
-        """One pass, unless the run had made it before it was resumed."""
-        ledger, ordered = self._state.ledger, data
-        visit = ledger.visits[data.fingerprint]
-        if ledger.skip_pass(data.fingerprint):
-            monitor.skip(len(data))
-            return False
-        if (visit and data.is_shuffled and shuffle is not False) or (shuffle and not data.is_shuffled):
-            ordered = data.shuffled(self._seed + 1 + visit)
-        monitor.skip(sum(ledger.position_in(ordered).values()))
-        self._loop.train(ordered, monitor, snapshot=self._snapshot)
-        del ledger.places[ordered.fingerprint]
-        ledger.end_pass(data.fingerprint)
-        return True
+        """One pass, less the rows that the run had done before it was resumed. False if none is left."""
+        visit = self._state.ledger.visits[data.fingerprint]
+        reorders = (visit and data.is_shuffled and shuffle is not False) or (shuffle and not data.is_shuffled)
+
+        def order() -> Dataset:
+            return data.shuffled(self._seed + 1 + visit) if reorders else data
+
+        with self._state.ledger.passing(data, order, self._state.clock.now) as rest:
+            monitor.skip(len(data) - len(rest or ()))
+            if rest:
+                self._loop.train(rest, monitor, snapshot=self._snapshot)
+        return bool(rest)
 
     @contextmanager
     def _session(
@@ -300,6 +320,7 @@ class Trainer:
                 yield monitor
                 self.stopped = False
                 state.sweep(list(state.clock.lifetimes))
+            state.classes.check()
             monitor.report(state.ledger.step)
             state.prepare_to_store()
             (snapshot or self._snapshot)(wait=True)

@@ -75,7 +75,7 @@ def trained_further(run: Path, rows) -> Path:
     """Resuming needs the optimizers' state, the admission counts and the clock, which predicting does not."""
     saved = mt.load(run).model
     more = mt.data.frame(rows.tail(100), features=saved.features)
-    mt.Trainer(saved, batch_size=20, run_dir=run, resume=True, progress=False).fit(more)
+    mt.Trainer(saved, batch_size=20, run_dir=run, resume="model", progress=False).fit(more)
     return run
 
 

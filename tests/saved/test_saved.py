@@ -13,7 +13,7 @@ from monolith_torch.encoding import FeatureIndex
 from monolith_torch.streaming import dump
 from scripts.services.kafka import create_topics
 from scripts.services.noida import Noida
-from tests.saved.make import trained_further
+from tests.saved.make import FEATURES, trained_further
 from tests.streaming.topics import send
 
 
@@ -44,6 +44,15 @@ def test_the_run_resumes(folder, tmp_path):
     rows = pd.read_csv(folder / "rows.csv")
     run = trained_further(shutil.copytree(folder / "run", tmp_path / "run"), rows)
     assert mt.load(run).predict(rows) == expected(folder, "after_more")
+
+
+@for_each("run")
+def test_the_run_resumes_on_its_rows_and_more_without_a_repeat(folder, tmp_path):
+    rows, run = pd.read_csv(folder / "rows.csv"), shutil.copytree(folder / "run", tmp_path / "run")
+    rows.assign(timestamp=rows.timestamp + 1e7)[:70].to_csv(tmp_path / "more.csv")
+    saved = mt.load(run).model
+    data = mt.data.files([folder / "rows.csv", tmp_path / "more.csv"], features=FEATURES)
+    assert mt.Trainer(saved, run_dir=run, resume=True, progress=False).fit(data).metrics["examples"] == 370
 
 
 @for_each("encoded")

@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from monolith_torch.data.kafka import KafkaSource
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.serving.predictor import Predictor
+from monolith_torch.training import label_classes
 from tests.streaming.tally import examples, saved_examples
 from tests.streaming.topics import committed, send
 from tests.waiting import wait_until
@@ -46,13 +48,31 @@ def test_a_slow_topic_is_trained_on_and_saved_as_it_comes(new_topic, tmp_path):
     with ThreadPoolExecutor() as pool:
         training = pool.submit(trainer.fit_online, url)
         try:
-            for count in 1, 2:
-                send(url, examples([count]))
+            for count, numbers in (2, [2, 3]), (3, [4]):
+                send(url, examples(numbers))
                 wait_until(lambda count=count: training.done() or committed(url, "monolith-train") == count)
                 assert saved_examples(tmp_path) == count
         finally:
             stop.set()
     assert training.result().stopped
+
+
+def test_a_stream_is_not_saved_or_published_until_it_has_had_both_classes(new_topic, tmp_path):
+    def run(**options):
+        model = mt.models.LogisticRegression(FEATURES)
+        often = {"batch_size": 2, "snapshot_every": 1, "sync_every": 1, "resume": True}
+        return mt.Trainer(model, run_dir=tmp_path, **often).fit_online(url, **options)
+
+    send(url := new_topic(), examples(range(1, 30, 3)))
+    with pytest.raises(InputError, match="'click' is 0 in all 10 training examples"):
+        run(drain=True)
+    with mock.patch.object(label_classes, "STREAM_PATIENCE", 6), pytest.raises(InputError, match="constant"):
+        run()
+    assert not [*tmp_path.glob("snapshots/*"), *tmp_path.glob("sync/*/*")]
+    for numbers in [0], [2, 5]:
+        send(url, examples(numbers))
+        run(drain=True)
+    assert saved_examples(tmp_path) == 13
 
 
 def test_a_run_that_resumes_with_nothing_to_read_still_shows_its_offsets(new_topic, tmp_path):

@@ -123,15 +123,30 @@ def test_passes_come_in_any_order_and_are_made_once(new_topic, run_dir, tmp_path
     check_trained_once(run_dir, examples(range(150)))
 
 
-def test_a_dump_of_what_was_trained_on_online_is_trained_on_with_a_warning(
-    url, run_dir, train, tmp_path, capsys
-):
+def test_a_dump_of_what_was_trained_on_online_is_not_trained_on_again(url, run_dir, train, tmp_path, capsys):
     send(url, examples(range(10)))
     train()
     dump(input=url, output=tmp_path / "dump", drain=True)
     train({"data.path": tmp_path / "dump", "resume": True})
-    assert metrics_of(run_dir)["examples"] == 20
-    assert "has trained on already" in capsys.readouterr().err
+    check_trained_once(run_dir, examples(range(10)))
+    with pytest.raises(SystemExit):
+        call("train", tallying(run_dir) | {"data.path": tmp_path / "dump", "resume": True})
+    assert "records that the run has trained on from the topic" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("first", [{}, {"schedule": "passes", "schedule.passes": "[{}]"}])
+def test_a_dump_that_grows_gives_its_new_files_and_then_its_topic(url, run_dir, train, tmp_path, first):
+    settings = {"data.path": tmp_path / "dump", "resume": True}
+    for start in 0, 50:
+        send(url, examples(range(start, start + 50)))
+        dump(input=url, output=tmp_path / "dump", drain=True)
+        call("train", tallying(run_dir) | settings | first)
+    assert metrics_of(run_dir)["examples"] == (100 if first else 90)
+    send(url, examples(range(100, 120)))
+    dump(input=url, output=tmp_path / "dump", drain=True)
+    send(url, examples(range(120, 130)))
+    train(settings)
+    check_trained_once(run_dir, examples(range(130)))
 
 
 def test_wrong_history_and_lost_records_are_errors(url, new_topic, train, tmp_path, capsys):

@@ -1,0 +1,181 @@
+"""Knowing rows again by their values, wherever their file lies and whatever its name or format.
+
+A *stretch* is the rows of a file, or those that were added to one. Its *marks* are the hashes of its first
+and last rows, so a file is recognised from a few reads however long it is.
+"""
+
+import itertools
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from monolith_torch.data.blocks import Block, Blocks, with_columns
+from monolith_torch.data.parquet import RowGroup
+from monolith_torch.data.sampling import scramble
+from monolith_torch.features import Buckets, Features, LogBuckets, Number, QuantileBuckets
+from monolith_torch.features.cells import Cells
+from monolith_torch.features.ragged import offsets_of
+from monolith_torch.features.specs import IdSpec
+from monolith_torch.features.times import read_times
+from monolith_torch.features.values import read_numbers
+
+_MARKED_ROWS = 32
+# Fewer rows than this, or rows of fewer kinds, may well be met again by chance.
+_TELLING_ROWS, _TELLING_KINDS = 16, 8
+_NUMERIC = (Number, Buckets, LogBuckets, QuantileBuckets)
+_READERS = 4
+
+Marks = tuple[bytes, ...]
+
+
+@dataclass(eq=False)
+class Stretch:
+    """One that is a whole Parquet file has its `stamp`, and may lack `marks` until the file has been read."""
+
+    name: str
+    rows: int
+    marks: Marks = ()
+    stamp: str = ""
+
+
+class FileRows:
+    """The rows of one file. `hashed` has the hashes of some spans of them."""
+
+    def __init__(self, blocks: Sequence[Block], features: Features) -> None:
+        self.blocks, self._features = blocks, features
+        self.name, self.rows = posixpath.basename(blocks[0].origin), range(sum(map(len, blocks)))
+        self.stamp = blocks[0].stamp if isinstance(blocks[0], RowGroup) else ""
+        self.hashed: dict[range, bytes] = {}
+
+    def marks(self, rows: range) -> Marks:
+        reader, ends = Blocks(self.blocks, ""), (rows[:_MARKED_ROWS], rows[-_MARKED_ROWS:])
+        for end in ends:
+            if end not in self.hashed:
+                tables = (
+                    reader.read(window, self._features.labelled_columns) for window in reader.windows(end)
+                )
+                self.hashed[end] = b"".join(_hashes(table, self._features).tobytes() for table in tables)
+        return tuple(self.hashed[end] for end in ends)
+
+    def notice(self, block: Block, columns: Sequence[str], table: pa.Table) -> None:
+        """Take marks from a block that was read for another purpose, so that it is not fetched twice."""
+        count = min(_MARKED_ROWS, len(self.rows))
+        if len(table) >= count and set(columns) >= set(self._features.labelled_columns):
+            if block is self.blocks[0]:
+                self.hashed[self.rows[:count]] = _hashes(table[:count], self._features).tobytes()
+            if block is self.blocks[-1]:
+                self.hashed[self.rows[-count:]] = _hashes(table[-count:], self._features).tobytes()
+
+
+def files_of(source: Blocks, features: Features) -> list[FileRows]:
+    """Each file numbers its rows anew."""
+    files: list[list[Block]] = []
+    for block in source.blocks:
+        last = files[-1][-1] if files else None
+        if last is None or last.origin != block.origin or last.row_numbers[-1] >= block.row_numbers[0]:
+            files.append([])
+        files[-1].append(block)
+    return [FileRows(blocks, features) for blocks in files]
+
+
+def recognise(files: Iterable[FileRows], known: Sequence[Stretch]) -> list[tuple[int | None, Stretch]]:
+    """All the rows as stretches, each with its place in `known` if it has one.
+
+    A file is any known stretches that it begins with, and then a new one.
+    """
+    by_stamp = {each.stamp: each for each in known if each.stamp}
+    by_first_row = defaultdict(list)
+    for each in sorted((each for each in known if each.marks), key=lambda each: -each.rows):
+        by_first_row[each.marks[0][:4]].append(each)
+
+    def cut(file: FileRows) -> list[Stretch]:
+        if file.stamp and (file.stamp in by_stamp or not known):
+            return [by_stamp.get(file.stamp, Stretch(file.name, len(file.rows), stamp=file.stamp))]
+        found, rest = [], file.rows
+        while rest:
+            alike = (each for each in by_first_row.get(file.marks(rest)[0][:4], ()) if each.rows <= len(rest))
+            rows = next(
+                (each.rows for each in alike if file.marks(rest[: each.rows]) == each.marks), len(rest)
+            )
+            found.append(
+                Stretch(file.name, rows, file.marks(rest[:rows]), file.stamp * (rows == len(file.rows)))
+            )
+            rest = rest[rows:]
+        return found
+
+    # Opening a remote file is mostly waiting.
+    with ThreadPoolExecutor(_READERS) as pool:
+        stretches = list(itertools.chain(*pool.map(cut, files)))
+    # Rows that the data has twice are two stretches.
+    places = defaultdict(list)
+    for place, each in enumerate(known):
+        places[each.rows, each.marks or each.stamp].append(place)
+    return [
+        (left.pop(0) if (left := places[each.rows, each.marks or each.stamp]) else None, each)
+        for each in stretches
+    ]
+
+
+def find_repeat(
+    source: Blocks, spans: Iterable[range], features: Features, known: Iterable[Stretch]
+) -> tuple[str, Stretch] | None:
+    """A file that has an end of a known stretch within `spans`, and that stretch.
+
+    Equal rows prove nothing where the columns have few values. So an end must be there row after row, or
+    with most of its rows there just once, which by chance each is at most 37% of the time. Rows with a time,
+    in a file of the same name, are no chance: a quarter of them will do.
+    """
+    ends = [(each, np.frombuffer(end, "<u4")) for each in known for end in each.marks]
+    if not ends:
+        return None
+    wanted = np.concatenate([marks for _, marks in ends])
+    varied = [(each, marks) for each, marks in ends if len(set(marks)) >= _TELLING_KINDS]
+    chains = {chain: each for each, marks in varied for chain in _chained(marks).tolist()}
+    counts, files, before = Counter[int](), dict[int, str](), np.empty(0, "<u4")
+    for window in itertools.chain(*map(source.windows, spans)):
+        hashes = _hashes(source.read(window, features.labelled_columns), features)
+        before = np.concatenate([before[-_MARKED_ROWS:], hashes])
+        if len(met := _among(_chained(before), np.array(list(chains), np.int64))):
+            return window.block.origin, chains[int(met[0])]
+        counts.update(met := _among(hashes, wanted).tolist())
+        files |= dict.fromkeys(met, window.block.origin)
+    for each, marks in ends:
+        single = [mark for mark in set(marks.tolist()) if counts[mark] == 1]
+        is_rewritten = features.timestamp and single and posixpath.basename(files[single[0]]) == each.name
+        if len(single) >= (len(marks) / 4 if is_rewritten else max(_TELLING_ROWS, 0.8 * len(marks))):
+            return files[single[0]], each
+    return None
+
+
+def _among(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    return values[pc.is_in(pa.array(values), pa.array(wanted)).to_numpy(zero_copy_only=False)]
+
+
+def _chained(hashes: np.ndarray) -> np.ndarray:
+    """A hash of every `_MARKED_ROWS` consecutive rows."""
+    chained, width = hashes.astype(np.int64), 1
+    while width < _MARKED_ROWS:
+        chained, width = scramble(chained[:-width], width) + chained[width:], 2 * width
+    return chained
+
+
+def _hashes(raw: pa.Table, features: Features) -> np.ndarray:
+    """Of the values as they are read. Side tables, quantiles and logarithms may differ from run to run."""
+    cells, hashes = Cells(with_columns(raw, features.labelled_columns)), np.zeros(len(raw), np.int64)
+    numbers = [read_numbers(cells, label) for label in features.labels]
+    numbers += [read_times(cells, features.timestamp, features.time_format)] if features.timestamp else []
+    for spec in features.column_specs:
+        if isinstance(spec, IdSpec) and not isinstance(spec, _NUMERIC):
+            ids = spec.encode(cells)
+            hashes = scramble(hashes + np.diff(offsets_of(scramble(ids.ids, 0))[ids.offsets]), 1)
+        else:
+            numbers.append(read_numbers(cells, spec.column).astype(np.float32))
+    for values in numbers:
+        hashes = scramble(hashes + np.nan_to_num(values.astype(np.float64)).view(np.int64), 1)
+    return hashes.astype("<u4")
