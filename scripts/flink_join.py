@@ -6,43 +6,57 @@
 
 The same command goes on from the job's newest checkpoint. Topics need Apache's flink-sql-connector-kafka, in
 Flink's lib/ or given with --jar. A file is JSON Lines, and an output that is not a topic is a folder of them.
-Times are in seconds, in the records and in the options. @FILE stands for the arguments in it, one a line.
+Times are in seconds, but see --time-format. @FILE stands for the arguments in it, one a line.
 """
 
 import argparse
 import hashlib
 import json
+import logging
 import math
 import os
+import statistics
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from py4j.protocol import Py4JJavaError
 from pyflink.common import Configuration, Row, Types
-from pyflink.datastream import DataStream, FlatMapFunction, KeyedCoProcessFunction, StreamExecutionEnvironment
+from pyflink.datastream import (
+    DataStream,
+    FlatMapFunction,
+    KeyedCoProcessFunction,
+    KeyedProcessFunction,
+    StreamExecutionEnvironment,
+)
 from pyflink.datastream.state import ValueStateDescriptor
 from pyflink.java_gateway import get_gateway
 from pyflink.table import DataTypes, Schema, StreamTableEnvironment, TableConfig, TableDescriptor
-from pyflink.table.expressions import col
+from pyflink.table.expressions import call_sql, col
 from pyflink.util.java_utils import get_field_value
 
+logger = logging.getLogger("monolith-flink-join")
+
+# The last two are the record's partition, and the unix second in which it was written there.
 EVENT = Types.ROW_NAMED(
-    ["request_id", "time", "action", "line", "fault"],
-    [Types.STRING(), Types.DOUBLE(), Types.STRING(), Types.STRING(), Types.STRING()],
+    ["request_id", "time", "action", "line", "fault", "partition", "written"],
+    [Types.STRING(), Types.DOUBLE(), *[Types.STRING()] * 3, Types.LONG(), Types.LONG()],
+)
+TIMED_EVENT = Types.ROW_NAMED(
+    [*EVENT.get_field_names()[:5], "reached"], [*EVENT.get_field_types()[:5], Types.LONG()]
 )
 RESULT = Types.ROW_NAMED(
     ["is_example", "request_id", "line"], [Types.BOOLEAN(), Types.STRING(), Types.STRING()]
 )
-# In SQL, because only there does Flink keep a watermark for each partition from a field of the records.
-SECONDS = "TRY_CAST(JSON_VALUE(CAST(line AS STRING), '$.timestamp') AS DOUBLE)"
-EVENT_TIME = (
-    f"TO_TIMESTAMP_LTZ(CAST(1000 * CASE WHEN {SECONDS} BETWEEN 0 AND UNIX_TIMESTAMP() + 86400 "
-    f"THEN LEAST({SECONDS}, CAST(UNIX_TIMESTAMP() + 1 AS DOUBLE)) ELSE 0 END AS BIGINT), 3)"
-)
+DIGIT_FORMATS = ["%Y%m%d", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S", "%y%m%d", "%y%m%d%H", "%y%m%d%H%M%S"]
+DIGIT_FORMATS += ["%Y%m", "%d%m%Y", "%m%d%Y"]
+# The fault of a row that only carries a watermark.
+TICK = "tick"
+MOST_SECONDS_TO_WAKE = 600
 # Unreadable records have no request_id, so they meet under this key.
 NO_ID = ""
 MOST_UNREADABLE = 100
@@ -67,7 +81,38 @@ ADVICE = {
 }
 
 
-def read_event(data: bytes, is_action: bool) -> Row:
+def read_time(value: Any, time_format: str | None) -> float:
+    """Unix seconds, or NaN. Under a format they are still read as they are, since servers write them."""
+    is_number = type(value) in (int, float) and abs(value) < 1e18
+    if time_format in (None, "seconds"):
+        return float(value) if is_number else math.nan
+    with suppress(TypeError, ValueError):
+        if time_format == "spreadsheet" and 0 < float(value) < 1e6:
+            return round((float(value) - 25_569) * 86_400, 3)
+        text, example = str(value), time.strftime(time_format, (2024, 11, 30, 9, 45, 50, 5, 335, 0))
+        if example.isdigit():
+            # A number has lost any leading zero.
+            text = text.removesuffix(".0").zfill(len(example))
+        moment = datetime.strptime(text, time_format)
+        if 1970 <= moment.year < 2100:
+            return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()  # noqa: UP017
+    return float(value) if is_number and value > 1e8 and time_format != "%y%m%d%H%M" else math.nan
+
+
+def refuse_date_as_seconds(value: Any) -> None:
+    """For the first time of a log."""
+    if type(value) not in (int, float) or 315_532_800 < value < time.time() + 86_400:
+        return
+    likely = ["spreadsheet"] if 30_000 < value < 55_000 else []
+    likely += [each for each in DIGIT_FORMATS if value > 99_999 and 0 < read_time(value, each) != value]
+    if likely:
+        raise ValueError(
+            f"The timestamp {value} seems to be a date, and the window would take it for seconds. Say how it "
+            f"is written with --time-format {' or '.join(likely)}; if it is seconds, --time-format seconds."
+        )
+
+
+def read_event(data: bytes, is_action: bool, time_format: str | None, is_first: bool) -> Row:
     def refuse(text: str) -> None:
         raise ValueError(f"{text} is not JSON")
 
@@ -86,9 +131,11 @@ def read_event(data: bytes, is_action: bool) -> Row:
         record = None
     if not isinstance(record, dict):
         return malformed("it is not a JSON object in UTF-8")
-    request_id, seconds, action = record.get("request_id"), record.get("timestamp"), record.get("action")
-    if type(seconds) not in (int, float) or not 0 <= seconds < time.time() + 86_400:
-        return malformed("its timestamp is not unix seconds from 1970 to a day ahead")
+    request_id, stamp, action = record.get("request_id"), record.get("timestamp"), record.get("action")
+    if is_first and not time_format:
+        refuse_date_as_seconds(stamp)
+    if not 0 <= (seconds := read_time(stamp, time_format)) < time.time() + 86_400:
+        return malformed(f"its timestamp is not {time_format or 'unix seconds'} from 1970 to a day ahead")
     if type(request_id) not in (str, int) or not is_short_text(str(request_id)):
         return malformed("it has no request_id that is an integer or text of up to 256 characters")
     if is_action and not (type(action) is str and is_short_text(action)):
@@ -99,15 +146,110 @@ def read_event(data: bytes, is_action: bool) -> Row:
 class ReadEvents(FlatMapFunction):
     """The event of each record. Before the first sound one goes an empty event: the log can be read."""
 
-    def __init__(self, is_action: bool) -> None:
-        self.is_action, self.is_readable = is_action, False
+    def __init__(self, is_action: bool, time_format: str | None) -> None:
+        self.is_action, self.time_format, self.is_readable = is_action, time_format, False
 
     def flat_map(self, row: Row) -> Iterator[Row]:
-        event = read_event(bytes(row[0] or b""), self.is_action)
+        event = read_event(bytes(row[0] or b""), self.is_action, self.time_format, not self.is_readable)
+        place = (row[1], row[2] or 0) if len(row) > 1 else (0, 0)
         if event[0] != NO_ID and not self.is_readable:
             self.is_readable = True
-            yield Row(NO_ID, 0.0, "", "", "")
-        yield event
+            yield Row(NO_ID, 0.0, "", "", "", *place)
+        yield Row(*event, *place)
+
+
+class TopicTime(KeyedProcessFunction):
+    """Passes a topic's events on, and after them rows that say what time the topic has reached.
+
+    Flink's own idleness would leave a silent topic out of the watermark. Here only records move time, and a
+    quiet partition is given the time that the topic had an idle timeout ago. After a silence it also waits
+    for as long again, since partitions wake one after another, each with its backlog.
+    """
+
+    def __init__(self, url: str, partitions: int | None, settings: argparse.Namespace) -> None:
+        self.topic, self.idle_timeout = split_topic(url)[1], settings.idle_timeout
+        self.max_silence, self.tick = settings.max_silence, min(max(settings.idle_timeout / 4, 0.1), 1)
+        # Where the brokers could not be asked, any partition may be missing: one that stays quiet stands in.
+        self.numbers = [str(number) for number in range(partitions)] if partitions else ["unknown"]
+
+    def open(self, runtime_context: Any) -> None:
+        self.saved = runtime_context.get_state(ValueStateDescriptor("times", Types.STRING()))
+        self.fresh: dict[str, list[float]] = {}
+        self.latest: dict[str, list[float]] = {}
+        self.ahead: dict[str, int] = {}
+        self.history: list[tuple[float, float]] = []
+        self.wakings: list[dict[str, float]] = []
+        self.ticked_at = self.caught_up_at = time.time()
+        self.oldest_written, self.warned_at, self.silence, self.is_ticking = math.inf, 0.0, 0, False
+        runtime_context.get_metrics_group().gauge("silent_seconds", lambda: self.silence)
+
+    def process_element(self, event: Row, context: Any) -> Iterator[Row]:
+        request_id, seconds, action, line, fault, partition, written = event
+        if request_id != NO_ID:
+            number, limit = str(partition), min(written + 1 if written > 0 else math.inf, time.time())
+            self.oldest_written = min(self.oldest_written, limit)
+            # Nothing happens after it is written. Records that say so count only where all of them do.
+            self.ahead[number] = self.ahead.get(number, 0) + 1 if seconds > limit + 60 else 0
+            if not 0 < self.ahead[number] < 1000:
+                self.fresh.setdefault(number, []).append(min(seconds, limit))
+        if not self.is_ticking:
+            self.wind(context)
+        yield Row(request_id, seconds, action, line, fault, 0)
+
+    def on_timer(self, _: int, context: Any) -> Iterator[Row]:
+        self.wind(context)
+        now = time.time()
+        # In a backlog or a stall, a partition may only be waiting for its turn.
+        if min(self.oldest_written, self.ticked_at + self.tick) < now - max(self.idle_timeout / 2, 1):
+            self.caught_up_at = now
+        self.ticked_at, self.oldest_written = now, math.inf
+        # For each partition: its event time, and when it last had a record.
+        clocks = {number: [0.0, 0.0] for number in self.numbers} | (load(self.saved) or {})
+        self.hear(clocks, now)
+        store(self.saved, clocks)
+        given = self.time_of_the_quiet(clocks, now)
+        reached = min(
+            max(own, given) if now - max(heard_at, self.caught_up_at) > self.idle_timeout else own
+            for own, heard_at in clocks.values()
+        )
+        self.silence = int(silence := now - max(self.caught_up_at, *(at for _, at in clocks.values())))
+        if silence > max(self.max_silence, self.idle_timeout):
+            reached = now
+        elif silence > max(self.idle_timeout, 1) and now - self.warned_at > 60:
+            self.warned_at = now
+            logger.warning("%s has been silent for %d s, so time is held back", self.topic, silence)
+        yield Row(NO_ID, 0.0, "", "", TICK, math.floor(1000 * reached))
+
+    def wind(self, context: Any) -> None:
+        # On a grid, so that a restored timer and a new one become the same.
+        self.is_ticking, timers, period = True, context.timer_service(), round(1000 * self.tick)
+        timers.register_processing_time_timer((timers.current_processing_time() // period + 1) * period)
+
+    def hear(self, clocks: dict[str, list[float]], now: float) -> None:
+        """While records flow their median counts, so that a few from the future do not speak for the rest."""
+        before = max(heard_at for _, heard_at in clocks.values())
+        if self.fresh and before and now - before > self.idle_timeout:
+            self.wakings.append({"from": before, "to": now, "awake": 0})
+        for number, times in self.latest.items():
+            if now - clocks[number][1] >= 1:
+                clocks[number][0] = max(times[-3:])
+        for number, times in self.fresh.items():
+            latest = (self.latest.get(number, []) + times)[-max(len(times), 15) :]
+            self.latest[number], clocks[number] = latest[-15:], [statistics.median_low(latest), now]
+        self.fresh = {}
+
+    def time_of_the_quiet(self, clocks: dict[str, list[float]], now: float) -> float:
+        for waking in self.wakings:
+            if (awake := sum(heard_at > waking["from"] for _, heard_at in clocks.values())) > waking["awake"]:
+                waking.update(
+                    awake=awake, until=now + min(waking["to"] - waking["from"], MOST_SECONDS_TO_WAKE)
+                )
+        self.wakings = [waking for waking in self.wakings if waking["until"] > now]
+        self.history.append((now, max(own for own, _ in clocks.values())))
+        due = min([now - self.idle_timeout, *(waking["to"] for waking in self.wakings)])
+        old = sum(at < due for at, _ in self.history)
+        del self.history[: max(old - 1, 0)]
+        return min(newest for _, newest in self.history) if old else 0.0
 
 
 def is_short_text(text: str) -> bool:
@@ -135,7 +277,7 @@ class WindowJoin(KeyedCoProcessFunction):
     def __init__(self, settings: argparse.Namespace) -> None:
         self.window, self.labels = settings.window, settings.labels
         self.negative_rate, self.seed = settings.negative_rate, settings.seed
-        self.skip_unreadable = settings.skip_unreadable
+        self.skip_unreadable, self.patience = settings.skip_unreadable, settings.idle_timeout
 
     def open(self, runtime_context: Any) -> None:
         self.request = runtime_context.get_state(ValueStateDescriptor("request", Types.STRING()))
@@ -143,7 +285,7 @@ class WindowJoin(KeyedCoProcessFunction):
         self.unreadable = runtime_context.get_state(ValueStateDescriptor("unreadable", Types.STRING()))
 
     def process_element1(self, event: Row, context: Any) -> Iterator[Row]:
-        request_id, seconds, _, line, fault = event
+        request_id, seconds, _, line, fault, *_ = event
         first = load(self.request)
         if request_id == NO_ID:
             yield from self.screen("features", fault, line, context)
@@ -163,7 +305,7 @@ class WindowJoin(KeyedCoProcessFunction):
             context.timer_service().register_event_time_timer(self.closing(seconds))
 
     def process_element2(self, event: Row, context: Any) -> Iterator[Row]:
-        request_id, seconds, name, line, fault = event
+        request_id, seconds, name, line, fault, *_ = event
         request = load(self.request)
         if request_id == NO_ID:
             yield from self.screen("actions", fault, line, context)
@@ -201,6 +343,8 @@ class WindowJoin(KeyedCoProcessFunction):
 
         Time must not pass meanwhile: without its actions, every request would leave as a negative.
         """
+        if fault == TICK:
+            return
         waiting = load(self.unreadable) or {"features": [], "actions": []}
         records = (waiting[source] or []) + ([(fault, line)] if fault else [])
         if fault and waiting[source] is not None and not self.skip_unreadable:
@@ -215,6 +359,12 @@ class WindowJoin(KeyedCoProcessFunction):
                 if detail == FRAMED and not self.skip_unreadable:
                     raise ValueError(f"Of a record of the {source}, {FRAMED}. {SKIP_ADVICE}")
                 yield dead_letter("malformed", detail, source, json.loads(escaped))
+        if None in waiting.values() and any(waiting.values()):
+            # With nothing readable in one log, event time stands still for good.
+            clock = context.timer_service()
+            clock.register_processing_time_timer(
+                clock.current_processing_time() + round(1000 * self.patience)
+            )
         store(self.unreadable, waiting)
 
     def closing(self, seconds: float) -> int:
@@ -287,11 +437,9 @@ def read(
 ) -> DataStream:
     # As text, bytes that are not UTF-8 would be replaced without a word.
     schema = Schema.new_builder().column("line", DataTypes.BYTES())
-    # Files have no watermark before their end, so their order does not matter.
     if is_topic(url):
-        grace = round(1000 * settings.grace)
-        schema.column_by_expression("event_time", EVENT_TIME)
-        schema.watermark("event_time", f"event_time - {grace} * INTERVAL '0.001' SECOND")
+        schema.column_by_metadata("partition", DataTypes.BIGINT(), is_virtual=True)
+        schema.column_by_metadata("written", DataTypes.TIMESTAMP_LTZ(3), "timestamp", is_virtual=True)
     kafka = {
         "properties.group.id": settings.group,
         "properties.isolation.level": "read_committed",
@@ -299,16 +447,28 @@ def read(
         # Unlike "earliest-offset", this gives a partition that is still empty an offset to be held to.
         "scan.startup.mode": "timestamp",
         "scan.startup.timestamp-millis": "0",
-        "scan.watermark.idle-timeout": f"{round(1000 * settings.idle_timeout)} ms",
         # The actions in a new partition must be found before their windows close.
         "scan.topic-partition-discovery.interval": f"{max(round(500 * settings.grace), 100)} ms",
     }
-    lines = tables.to_data_stream(tables.from_descriptor(describe(url, schema, settings, kafka)))
+    table = tables.from_descriptor(describe(url, schema, settings, kafka))
     if is_topic(url):
-        set_offset_reset(lines, dict(settings.kafka).get("auto.offset.reset", "none"))
+        table = table.add_or_replace_columns(call_sql("EXTRACT(EPOCH FROM written)").alias("written"))
+        set_offset_reset(
+            lines := tables.to_data_stream(table), dict(settings.kafka).get("auto.offset.reset", "none")
+        )
     else:
-        lines = lines.filter(lambda row: bool(row[0] and bytes(row[0]).strip()))
-    return lines.flat_map(ReadEvents(is_action), EVENT).key_by(lambda event: event[0], Types.STRING())
+        lines = tables.to_data_stream(table).filter(lambda row: bool(row[0] and bytes(row[0]).strip()))
+    return lines.flat_map(ReadEvents(is_action, settings.time_format), EVENT)
+
+
+def with_watermarks(
+    tables: StreamTableEnvironment, events: DataStream, clock: TopicTime, grace: float
+) -> DataStream:
+    timed = events.key_by(lambda _: NO_ID, Types.STRING()).process(clock, TIMED_EVENT)
+    schema = Schema.new_builder().column_by_expression("event_time", "TO_TIMESTAMP_LTZ(reached, 3)")
+    schema.watermark("event_time", f"event_time - {round(1000 * grace)} * INTERVAL '0.001' SECOND")
+    table = tables.from_data_stream(timed.set_parallelism(1).uid(f"time-of-{clock.topic}"), schema.build())
+    return tables.to_data_stream(table.drop_columns(col("event_time")))
 
 
 def set_offset_reset(lines: DataStream, policy: str) -> None:
@@ -335,8 +495,14 @@ def newest_checkpoint(folder: str) -> str | None:
     return max(complete(root), default=(0, None))[1] if files.exists(root) else None
 
 
-def ask_brokers(url: str, settings: argparse.Namespace) -> tuple[str | None, bool]:
-    """The topic's id, and whether the group has read it, which Flink tells the brokers at each checkpoint."""
+class Topic(NamedTuple):
+    id: str | None = None
+    partitions: int | None = None
+    # Whether the group has read it, which Flink tells the brokers at each checkpoint.
+    has_offsets: bool = False
+
+
+def ask_brokers(url: str, settings: argparse.Namespace) -> Topic:
     jvm = get_gateway().jvm
     servers, topic = split_topic(url)
     properties = jvm.java.util.Properties()
@@ -350,8 +516,9 @@ def ask_brokers(url: str, settings: argparse.Namespace) -> tuple[str | None, boo
     except Py4JJavaError as error:
         # The machine that submits a job may lack the cluster's route to the brokers, or its certificates.
         print(f"Could not ask whether this job has read {url} before: {error.java_exception}", flush=True)
-        return None, False
-    return found[topic].topicId().toString(), any(partition.topic() == topic for partition in offsets)
+        return Topic()
+    has_offsets = any(partition.topic() == topic for partition in offsets)
+    return Topic(found[topic].topicId().toString(), len(found[topic].partitions()), has_offsets)
 
 
 def keep_topic_id(folder: str, url: str, topic_id: str, is_resumed: bool) -> None:
@@ -369,7 +536,9 @@ def keep_topic_id(folder: str, url: str, topic_id: str, is_resumed: bool) -> Non
         files.mkdirs(own)
 
 
-def recovery(configured: TableConfig, topics: list[str], settings: argparse.Namespace) -> dict[str, str]:
+def recovery(
+    configured: TableConfig, topics: dict[str, Topic], settings: argparse.Namespace
+) -> dict[str, str]:
     """Settings to keep checkpoints and go on from the newest. Starting afresh would repeat every example."""
     if not (base := configured.get(CHECKPOINTS, "")):
         sys.exit(f"A job that reads topics needs a folder for its state: add --flink {CHECKPOINTS}=URL")
@@ -379,8 +548,7 @@ def recovery(configured: TableConfig, topics: list[str], settings: argparse.Name
     chosen = {CHECKPOINTS: folder}
     named = configured.get(RESTORE_FROM, "")
     newest = None if named else newest_checkpoint(folder)
-    for url in topics:
-        topic_id, has_offsets = ask_brokers(url, settings)
+    for url, (topic_id, _, has_offsets) in topics.items():
         if has_offsets and not (named or newest):
             sys.exit(
                 f"The group {settings.group} has read {url} before, but {folder} holds no checkpoint. Name a "
@@ -422,11 +590,22 @@ def run(settings: argparse.Namespace) -> None:
     )
     environment.add_jars(*(Path(jar).absolute().as_uri() for jar in settings.jar))
     tables = StreamTableEnvironment.create(environment)
-    features = read(tables, settings.feature_log, False, settings)
-    actions = read(tables, settings.action_log, True, settings)
+    tables.get_config().set("table.local-time-zone", "UTC")
+    logs = settings.feature_log, settings.action_log
+    topics = {url: ask_brokers(url, settings) for url in logs if is_topic(url)}
+
+    def keyed(url: str, is_action: bool) -> DataStream:
+        events = read(tables, url, is_action, settings)
+        # Files have no watermark before their end, so their order does not matter.
+        if url in topics:
+            clock = TopicTime(url, topics[url].partitions, settings)
+            events = with_watermarks(tables, events, clock, settings.grace)
+        return events.key_by(lambda event: event[0], Types.STRING())
+
+    features, actions = map(keyed, logs, (False, True))
     configured = tables.get_config()
     chosen = {name: configured.get(name, value) for name, value in RESTARTS.items()}
-    if topics := list(filter(is_topic, (settings.feature_log, settings.action_log))):
+    if topics:
         chosen |= recovery(configured, topics, settings)
     environment.configure(to_configuration(chosen))
     joined = features.connect(actions).process(WindowJoin(settings), RESULT).uid("window-join")
@@ -490,6 +669,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--grace", type=float, help="default: a tenth of the window, at most 60")
     parser.add_argument("--idle-timeout", type=float, help="default: half the window, at most 60")
+    parser.add_argument("--max-silence", type=float, default=math.inf, help="default: for ever")
+    parser.add_argument("--time-format", help="a pattern such as %%Y%%m%%d%%H, spreadsheet or seconds")
     parser.add_argument("--group", default="monolith-flink-join", help="must differ between jobs")
     parser.add_argument("--skip-unreadable", action="store_true", help="even a log's first records")
     parser.add_argument("--jar", action="append", default=[])

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -202,6 +203,51 @@ def test_each_request_gives_one_example_across_a_cancel_and_a_kill(new_topic, tm
     assert sorted(read(urls["output"]), key=json.dumps) == sorted(expected, key=json.dumps)
 
 
+def test_a_silent_topic_holds_time_back(new_topic, tmp_path):
+    urls = {name: new_topic(name, 2) for name in TOPICS}
+    options = [*over_topics(tmp_path, urls, idle_timeout=1), "--grace", "1"]
+
+    def play(name, numbers, partitions=(0, 1)):
+        for partition in partitions:
+            own = [n for n in numbers if n % 2 == partition]
+            records = [request(n, n) if name == "feature_log" else action(n, n + 1) for n in own]
+            send(urls[name], records, partition=partition)
+
+    for name in LOGS:
+        play(name, range(100))
+    with flink_job(tmp_path, urls, *options) as job:
+        for start, (going, silent) in (100, LOGS), (200, LOGS[::-1]):
+            wait_for(job, lambda start=start: len(read(urls["output"])) >= start - 30)
+            play(going, range(start, start + 100))
+            time.sleep(8)
+            # Its partitions wake one after the other.
+            for partition in 0, 1:
+                play(silent, range(start, start + 100), [partition])
+                time.sleep(2)
+        wait_for(job, lambda: len(read(urls["output"])) + len(read(urls["dead_letter"])) >= 280)
+    clicks = {record["request_id"]: record["click"] for record in read(urls["output"])}
+    assert ([clicks.get(n) for n in range(270)].count(1), len(read(urls["dead_letter"]))) == (270, 0)
+    logs = (tmp_path / "errors").read_text() + "".join(log.read_text() for log in tmp_path.glob("flink*.log"))
+    assert f"{split(urls['action_log'])[1]} has been silent" in logs
+
+
+def test_dates_as_digits_are_refused_until_their_format_is_named(tmp_path):
+    clicks = [action("a", 0) | {"timestamp": 20240131}, action("b", 0) | {"timestamp": 20240201}]
+    urls = {
+        "feature_log": write_lines(
+            tmp_path / "f.jsonl", [request(id) | {"timestamp": 20240131} for id in "ab"]
+        ),
+        "action_log": write_lines(tmp_path / "a.jsonl", clicks),
+        "output": tmp_path / "flink",
+    }
+    with flink_job(tmp_path, urls, *NO_RESTARTS) as job:
+        assert "--time-format %Y%m%d" in failure_of(job, tmp_path)
+    with flink_job(tmp_path, urls, "--window", "3600", "--time-format", "%Y%m%d") as job:
+        assert job.wait() == 0
+    examples = read_lines(*urls["output"].glob("part-*"))
+    assert {example["request_id"]: example["click"] for example in examples} == {"a": 1, "b": 0}
+
+
 def test_it_stops_where_retention_has_removed_what_it_has_not_read(new_topic, tmp_path):
     urls = {name: new_topic(name, 2) for name in (*LOGS, "output")}
     send(urls["feature_log"], [request("r")])
@@ -252,7 +298,9 @@ def test_a_few_unreadable_actions_stop_it_before_any_request_leaves_as_a_negativ
 
     # More than would stop it, on top of those that the checkpoint holds back.
     send(urls["action_log"], framed(150))
-    with flink_job(tmp_path, urls, *over_topics(tmp_path, urls), "--skip-unreadable") as job:
+    with flink_job(
+        tmp_path, urls, *over_topics(tmp_path, urls), "--skip-unreadable", "--max-silence", "2"
+    ) as job:
         wait_for(job, lambda: read(urls["output"]) and len(read(urls["dead_letter"])) >= 153)
     assert [letter["reason"] for letter in read(urls["dead_letter"])] == ["malformed"] * 153
 
