@@ -45,7 +45,10 @@ class LocalStore:
             for name, config in configs.items():
                 if name not in self.tables:
                     self.tables[name] = Table(config, self.shard)
-                elif dataclasses.replace(self.tables[name].config, seed=config.seed, mode=config.mode) == config:
+                elif (
+                    dataclasses.replace(self.tables[name].config, seed=config.seed, mode=config.mode)
+                    == config
+                ):
                     self.tables[name].reseed(config.seed)
                 else:
                     raise InputError(f"table {name!r} exists already, with other settings")

@@ -30,7 +30,7 @@ class Calibration:
         with torch.no_grad():
             for place, labels in self._biases.items():
                 bias = self._parameters[place]
-                bias += moved[labels].view(bias.shape).to(bias)
+                bias.add_(moved[labels].view(bias.shape).to(bias))
         return None if logits is None else logits + for_loss.to(logits)
 
     def state_dict(self) -> dict[str, torch.Tensor] | None:

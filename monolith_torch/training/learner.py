@@ -1,7 +1,6 @@
 """What happens to a model on one batch."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from monolith_torch.training.calibration import Calibration
 from monolith_torch.training.devices import device_of, usable
 from monolith_torch.training.divergence import Divergence, diverged
 from monolith_torch.training.optimizers import Optimizers, combine, load_state
+from monolith_torch.training.saved_model import original
 from monolith_torch.training.team import Team
 
 logger = logging.getLogger(__name__)
@@ -77,13 +77,13 @@ class Learner:
         for_loss = self._calibration.learn(logits, batch)
         if batch is not None and for_loss is not None:
             (corrected_loss(for_loss, batch) * self._scale).backward()
-            # A row that is spoiled may not be read again before it is saved.
-            if not all(p.grad is None or math.isfinite(p.grad.sum()) for p in self._rows):
-                diverged("its gradients are not finite")
         self._team.sum_gradients([parameter for parameter in self._dense if parameter.requires_grad])
         if self._clip_norm is not None:
             self._clip(self._clip_norm)
-        self.optimizer.step()
+        try:
+            self.optimizer.step()
+        except FloatingPointError as error:
+            diverged(str(error))
         if batch is None or logits is None:
             return None
         for statistics in self.statistics:
@@ -92,9 +92,11 @@ class Learner:
 
     def check_sound(self) -> None:
         """Before the model is saved or published, since no later step has yet shown what the last one did."""
-        if self._last_batch is not None:
+        if (batch := self._last_batch) is not None:
             with torch.no_grad(), _evaluating([self.model]):
-                self._divergence.check(*_on_host(self.logits(self._last_batch), self._last_batch))
+                # This is no step, so the user's hooks do not see it, and nothing is compiled for it.
+                logits = original(self.model).forward(batch).float().reshape(len(batch), -1)
+            self._divergence.check(*_on_host(logits, batch))
 
     def logits(self, batch: Batch) -> torch.Tensor:
         assert batch.labels is not None

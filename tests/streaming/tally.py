@@ -7,6 +7,7 @@ from 0 to exactly 1 or -1 in one step, by its label, and a second step would tak
 import json
 
 import numpy as np
+import torch
 
 import monolith_torch as mt
 from monolith_torch.io import StoragePath
@@ -16,6 +17,7 @@ from monolith_torch.training.manifests import list_manifests
 class Tally(mt.models.Model):
     def __init__(self, features):
         super().__init__(features, None, linear=True)
+        self.base_rate.learn = lambda _: (torch.zeros(1), torch.zeros(1))  # the weight is the whole logit
 
     def forward(self, batch):
         return self.embed(batch)[0].stack("linear").sum(dim=1)

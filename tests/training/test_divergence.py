@@ -52,14 +52,14 @@ def test_a_gradient_that_is_not_finite_reaches_no_row():
             return (0 * super().forward(batch)).sqrt()
 
     model = Rooted(pairs().features)
-    with pytest.raises(mt.InputError, match="gradients are not finite"):
+    with pytest.raises(mt.InputError, match="diverged: the gradient of id"):
         trainer_of(model).fit(pairs())
     assert len(model.tables["user"]) == 0
 
 
 def test_a_model_that_is_sure_and_right_has_not_diverged():
-    model = Dot(pairs().features)
-    trainer_of(model, optimizer={"rows": {"lr": 3}}).fit(pairs(), epochs=3)
+    model = mt.models.LogisticRegression(pairs().features)
+    trainer_of(model, optimizer={"linear": {"name": "sgd", "lr": 400}}).fit(pairs(), epochs=3)
     assert model.eval()(next(iter(pairs().batches(2)))).abs().max() > 50
 
 
