@@ -94,6 +94,11 @@ class _FileSink(Sink):
         path = StoragePath(url)
         if path.name.lower().endswith((".parquet", ".csv", ".tsv")):
             raise InputError(f"{url}: records are written as JSON Lines, so name the file *.jsonl")
+        if append and not path.can_grow:
+            raise InputError(
+                f"{url}: a file in a bucket cannot grow, so a killed job would lose all its records. "
+                "Name a topic, or a file on a disk or on HDFS"
+            )
         compression = infer_compression(path.name)
         is_torn = append and not compression and _lacks_last_line_end(path)
         self._lock, self._stack = threading.Lock(), ExitStack()

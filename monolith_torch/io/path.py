@@ -152,6 +152,10 @@ class StoragePath:
             with self._draft(replace) as draft:
                 self._written(lambda: self._backend.upload(source, draft))
 
+    @property
+    def can_grow(self) -> bool:
+        return self.is_local or self._backend.has_folders
+
     @contextmanager
     def append(self, *, truncate: bool = False) -> Iterator[IO[bytes]]:
         """A file that grows at each flush. An object store has no such thing: it gets all at the end."""
@@ -160,7 +164,7 @@ class StoragePath:
             raw = self._written(lambda: LocalWriter(self.path, "w" if truncate else "a", str(self)))
             with io.BufferedWriter(raw) as file:
                 yield file
-        elif self._backend.has_folders:
+        elif self.can_grow:
             if truncate or not self.exists():
                 self.write_bytes(b"")
             size = self._written(lambda: self._backend.settled_size(self.path))

@@ -55,6 +55,11 @@ def test_a_mistyped_bucket_is_named_and_not_created(bucket):
             use()
 
 
+def test_the_log_of_a_job_without_end_is_refused(bucket):
+    with pytest.raises(InputError, match="a killed job would lose"):
+        open_sink(f"{bucket}/features.jsonl")
+
+
 def test_a_policy_for_one_prefix_is_enough(bucket, s3_proxy):
     name = bucket.removeprefix("s3://")
 
