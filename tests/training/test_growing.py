@@ -41,7 +41,9 @@ def _afresh(tmp_path, monkeypatch):
     score = loop.Loop.score
 
     def scoring(self, data):
-        SCORED.update(row for batch in data.batches() for row in batch.ids["row"].ids.tolist())
+        SCORED.update(
+            row for batch in data.batches() for row in batch.ids[data.features.id_names[0]].ids.tolist()
+        )
         return score(self, data)
 
     monkeypatch.setattr(loop.Loop, "score", scoring)
