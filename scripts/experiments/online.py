@@ -9,23 +9,27 @@ import monolith_torch as mt
 from monolith_torch.data import Dataset
 from monolith_torch.serving.live_predictor import LivePredictor
 from monolith_torch.training.metrics import Scores, mean_of
+from monolith_torch.training.saved_model import dense_to_bytes, load_dense
 from scripts.experiments.trial import Outcome, Trial
 
 
 def sync(trial: Trial, *, rows_every: int | None, dense_every: int | None) -> Outcome:
-    """A replica that follows the delta log does the scoring. It is synced every so many slices, or never."""
+    """A replica that follows the delta log does the scoring, and catches up every so many slices."""
     history, slices = _history_and_slices(trial)
     trainer = trial.trainer(run_dir=trial.folder, snapshot_every=None).fit(history)
     trainer.sync()
-    curve = []
-    with mt.load(trial.folder, trust=True, follow=True) as replica:
+    curve, dense = [], dense_to_bytes(trainer.model)
+    with mt.load(trial.folder, trust=True, follow=True, poll_every="30d") as replica:
         for number, part in enumerate(slices, start=1):
-            replica.refresh()
             curve.append(_served_auc(replica, part))
             if rows_every:
                 trainer.fit(part)
                 if number % rows_every == 0:
-                    trainer.sync(dense=bool(dense_every and number % dense_every == 0))
+                    replica.refresh()
+                    # Each `fit` ends by publishing its dense weights, so the stale ones are put back.
+                    if dense_every and number % dense_every == 0:
+                        dense = dense_to_bytes(replica.model)
+                    load_dense(replica.model, dense)
     return Outcome(mean_of(curve), {}, curve, "slice")
 
 

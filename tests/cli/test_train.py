@@ -140,7 +140,8 @@ def test_predict_keeps_the_rows_and_their_text(tmp_path, monkeypatch):
     run("predict", "run_dir=run", "input=new.csv", "output=scores.csv")
     scores = pd.read_csv("scores.csv", dtype=str, keep_default_na=False)
     assert scores.columns.tolist() == ["note", "User", "prediction_click", "prediction_buy"]
-    assert (scores.User.tolist(), set(scores.note)) == (users[::-1], {"007"})
+    assert scores.User.tolist() == [user.replace("=", "'=") for user in users[::-1]]
+    assert set(scores.note) == {"007"}
     predictions = scores.iloc[:, 2:].astype(float).to_numpy()
     assert predictions == pytest.approx(mt.load("run").predict({"user": users[::-1]}))
     assert (predictions[:, 0] > 0.5).tolist() == [True, False] * 4

@@ -60,7 +60,12 @@ def test_an_example_never_sees_its_own_label():
     )
     model = mt.models.LogisticRegression(data.features)
     read = []
-    model.statistics.register_forward_hook(lambda *call: read.append(call[2]["rate"].ids.unique()))
+
+    def note(module, _, buckets):
+        if module.training:
+            read.append(buckets["rate"].ids.unique())
+
+    model.statistics.register_forward_hook(note)
     trainer_of(model).fit(data)
     assert [len(buckets) for buckets in read] == [1] * 40
 
