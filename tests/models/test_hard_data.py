@@ -35,6 +35,7 @@ def test_many_columns_of_noise_spoil_no_model_with_first_order_weights(columns):
     assert linear < np.log(2)
 
 
+@pytest.mark.slow
 def test_a_long_sequence_does_not_drown_the_other_features():
     frame = two_that_matter(40_000)
     frame["seen"] = list(np.random.default_rng(1).integers(3000, size=(len(frame), 50)))

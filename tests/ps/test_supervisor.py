@@ -33,6 +33,7 @@ def metrics(drill):
     return json.loads((drill.run_dir / "metrics.json").read_text())
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_another_team_finishes_the_run_through_a_death(drill):
     launcher, processes = started(drill, "cluster.workers=2", "snapshot_every=null")
     assert len(processes) == 5

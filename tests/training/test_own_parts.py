@@ -45,6 +45,7 @@ def test_a_spec_that_only_presets_settings_loads_as_its_parent(tmp_path):
     assert mt.load(tmp_path).features.ids[1] == Bag("item", delimiter=";")
 
 
+@pytest.mark.slow
 def test_a_spec_with_code_of_its_own_needs_its_class_or_trust(tmp_path, monkeypatch, capsys):
     (tmp_path / "own_specs.py").write_text(CAPPED)
     monkeypatch.syspath_prepend(tmp_path)
@@ -93,6 +94,7 @@ def compiled(model, part):
 
 
 @pytest.mark.parametrize(("kind", "part"), [(Plain, None), (Plain, "top"), (mt.models.DeepFM, None)])
+@pytest.mark.slow
 def test_a_run_does_not_depend_on_what_was_compiled(kind, part, tmp_path):
     data = data_with()
     model = compiled(kind(data.features), part)

@@ -67,6 +67,7 @@ def test_positives_in_the_holdout_alone_are_not_enough(tmp_path, capsys):
     assert not list(tmp_path.glob("run/*/*"))
 
 
+@pytest.mark.slow
 def test_one_late_positive_is_enough_and_then_any_stretch_of_one_class_trains(tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_ROWS", 50)
     rare = labelled(click=np.arange(400) == 399)
