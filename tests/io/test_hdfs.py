@@ -51,17 +51,18 @@ def test_training_outlasts_a_full_quota(hdfs, folder, caplog, limit, lift):
     data, lifted = stream(1000), threading.Event()
     trainer = trainer_of(deepfm(data), run_dir=folder.url, snapshot_every=1, sync_every=1)
 
-    def lift_once_it_is_felt(module, _):
+    def impose_and_lift_once_it_is_felt(module, _):
+        if not trainer.metrics["examples"]:
+            hdfs.admin(limit, "1", folder.path)
+            with pytest.raises(StorageError, match=r"file cannot be written: .*[Qq]uota"):
+                (folder / "file").write_bytes(b"x")
+            assert not any("file" in name for name in folder.entries())
         if trainer.metrics["examples"] >= 500 and not lifted.is_set():
             wait_until(lambda: "A snapshot to" in caplog.text and "Publishing to" in caplog.text)
             hdfs.admin(lift, folder.path)
             lifted.set()
 
-    hdfs.admin(limit, "1", folder.path)
-    with pytest.raises(StorageError, match=r"file cannot be written: .*[Qq]uota"):
-        (folder / "file").write_bytes(b"x")
-    assert folder.entries() == {}
-    trainer.model.register_forward_pre_hook(lift_once_it_is_felt)
+    trainer.model.register_forward_pre_hook(impose_and_lift_once_it_is_felt)
     trainer.fit(data)
     assert lifted.is_set()
     assert_same_weights(mt.load(folder.url).model, trainer.model)

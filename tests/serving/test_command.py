@@ -86,6 +86,9 @@ def test_no_request_fails_while_the_trainer_is_killed_and_resumed(tmp_path):
                 client.post(PREDICT, json={"inputs": {"user_id": 1, "item_id": [1, 2], "price": 9}})
             )
 
+    def versions():
+        return [answer.raise_for_status().json()["version"] for answer in list(answers)]
+
     with command(f"run_dir={tmp_path}", "port=0") as (_, url), connect(url) as client:
         asker = threading.Thread(target=ask, daemon=True)
         for life in (1, 2):
@@ -94,11 +97,12 @@ def test_no_request_fails_while_the_trainer_is_killed_and_resumed(tmp_path):
                     if life == 1:
                         wait_until(lambda: step_of(client) is not None)
                         asker.start()
-                    wait_until(lambda life=life: step_of(client) > 50 * life and len(answers) > 50 * life)
+                    # More versions than catching up with a dead trainer gives.
+                    enough = len(set(versions())) + 6
+                    wait_until(lambda enough=enough: len(set(versions())) >= enough, every=0.5)
                 finally:
                     trainer.kill()
         assert asker.is_alive()
         done.set()
         asker.join()
-    versions = [answer.raise_for_status().json()["version"] for answer in answers]
-    assert versions == sorted(versions) and len(set(versions)) > 5
+    assert versions() == sorted(versions())

@@ -1,4 +1,5 @@
 import struct
+from contextlib import suppress
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
@@ -29,10 +30,15 @@ def check_shown_during_the_pass(run_dir, monkeypatch):
     data, shown = stream(1000), []
     trainer = trainer_of(deepfm(data), run_dir=run_dir)
 
+    def five_steps():
+        # WebHDFS replaces a file by removing it first.
+        with suppress(FileNotFoundError):
+            steps = steps_shown(run_dir)
+            return {1, 2, 3, 4, 5} <= set(steps) and steps
+
     def look(module, _):
         if trainer.metrics["examples"] == 500:
-            wait_until(lambda: 5 in steps_shown(run_dir))
-            shown.extend(steps_shown(run_dir))
+            shown.extend(wait_until(five_steps))
 
     trainer.model.register_forward_pre_hook(look)
     trainer.fit(data)
