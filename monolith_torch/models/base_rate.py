@@ -11,7 +11,7 @@ from monolith_torch.features.batch import Batch
 from monolith_torch.nn.sampling import sampling_weights
 
 _FEW, _ENOUGH = 30, 10_000  # examples of the rarer class, which give its rate within about 20% and 1%
-_RECENT = 2048  # examples
+_RECENT = 1024  # examples: more would lag behind the optimizer, and fewer be too small a sample
 _MOST_CORRECTION = 0.3  # more than that is no optimizer's noise, but unusual input
 _FIRST_EVIDENCE, _MOST_EVIDENCE = 5.0, 15.0  # in nats
 
