@@ -34,10 +34,8 @@ def predicted_over_true(run_dir, held_out, labels):
 
 
 def check_the_default_model(run_dir, held_out, labels):
-    """In 150 steps it has not settled on the rare labels, which uncorrected would be 2.5 times too high."""
-    click, *rare = predicted_over_true(run_dir, held_out, labels)
-    assert click == pytest.approx(1, abs=0.05)
-    assert rare == pytest.approx([1] * len(rare), abs=0.2)
+    """Uncorrected, the rare labels would be 2.5 times too high. A topic's order varies from run to run."""
+    np.testing.assert_allclose(predicted_over_true(run_dir, held_out, labels), 1, atol=0.15)
 
 
 def train_on_sampled_files(rows, labels, folder, more):
