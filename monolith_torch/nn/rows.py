@@ -81,6 +81,9 @@ class Rows(nn.Module):
             self.keys[name]: config for name, config in changed.items() if self.keys[name] in seeded
         }:
             self.store.create(stored)
+        self._reconfigure(changed)
+
+    def _reconfigure(self, changed: Mapping[str, TableConfig]) -> None:
         self.configs |= changed
         for block in self.blocks:
             block.configure([self.configs[config.name] for config in block.configs])
@@ -94,9 +97,7 @@ class Rows(nn.Module):
 
     def pool_by(self, table: str, mode: str) -> None:
         """Change a table's `mode`, which is no concern of the store's."""
-        config = self.configs[table] = replace(self.configs[table], mode=mode)
-        for block in self.blocks:
-            block.configure([config if each.name == table else each for each in block.configs])
+        self._reconfigure({table: replace(self.configs[table], mode=mode)})
 
     @torch._disable_dynamo
     def forward(self, inputs: Any, init_rows: InitRows | None, weighted: bool = True) -> list[Embedded]:

@@ -70,7 +70,7 @@ class Store(Protocol):
     def configs(self) -> Mapping[str, TableConfig]: ...
 
     def create(self, configs: Mapping[str, TableConfig]) -> None:
-        """Make these tables. One that exists already keeps its rows, and may differ only in its seed."""
+        """Make these tables. One that exists already keeps its rows, and may differ only in seed and mode."""
 
     def pull(self, batches: Sequence[TableIds], training: bool) -> Sequence[Pulled]:
         """Read rows. A missing one is zeros or, in training and with no admission filter, its first value."""
