@@ -141,8 +141,7 @@ def explained(topic: Topic) -> Iterator[None]:
     except (errors.KafkaError, TimeoutError) as error:
         if cause := refusal(error):
             raise InputError(f"{topic}: {cause}") from error
-        # A broker that has left the cluster is unknown until its partitions have new leaders.
-        if isinstance(error, errors.RetriableError | errors.UnknownBrokerIdError | TimeoutError):
+        if isinstance(error, errors.RetriableError | TimeoutError):
             raise TransientError(f"{topic}: no broker answered ({error})") from error
         raise BrokerError(f"{topic}: {error}") from error
 

@@ -48,6 +48,11 @@ class Network:
 
         class Manager(KafkaConnectionManager):
             def get_connection(self, node_id: Any, *arguments: Any, **keywords: Any) -> Any:
+                if node_id is not None and not self.cluster.broker_metadata(node_id):
+                    # Metadata from the moment that a broker is fenced may still name it as a leader. The
+                    # library's own error would end a poll, and drop the records that it was to return.
+                    self.cluster.request_update()
+                    raise errors.NodeNotReadyError(node_id)
                 if not self.cluster.is_bootstrap(node_id):
                     return super().get_connection(node_id, *arguments, **keywords)
                 if network.last_failure and refusal(network.last_failure):

@@ -84,7 +84,8 @@ class TopicReader:
         self._clients.close()
 
     def _offset(self, partition: Any) -> int:
-        return self._consumer.position(partition, timeout_ms=0)
+        with explained(self._topic):
+            return self._consumer.position(partition, timeout_ms=0)
 
     def _count_partitions(self, seconds: float) -> int:
         """Also the check that this is still the topic that our offsets are in."""

@@ -3,14 +3,19 @@
 import itertools
 import threading
 import time
+from contextlib import closing
 
 import pytest
-from kafka import KafkaProducer
+from kafka import KafkaProducer, TopicPartition
+from kafka.cluster import ClusterMetadata
+from kafka.errors import LogTruncationError
 from kafka.net.transport import KafkaSSLTransport
 
 from monolith_torch.data.kafka_client import connect_consumer, connect_producer
 from monolith_torch.data.kafka_internals import close_producer
+from monolith_torch.data.kafka_reader import TopicReader
 from monolith_torch.data.kafka_topic import Topic
+from monolith_torch.data.source import Share
 from monolith_torch.errors import InputError, TransientError
 from monolith_torch.streaming import dump
 from scripts.services.kafka import Kafka, create_topics
@@ -18,7 +23,7 @@ from scripts.services.noida import Noida
 from scripts.services.service import free_port
 from tests.streaming.jobs import call
 from tests.streaming.tally import check_trained_once, examples, tallying
-from tests.streaming.topics import read, send
+from tests.streaming.topics import read, send, split
 from tests.waiting import wait_until
 
 
@@ -38,6 +43,34 @@ def test_a_client_that_fails_to_start_leaves_no_thread():
     with pytest.raises(TransientError):
         connect_consumer(Topic.parse(f"kafka://127.0.0.1:{free_port()}/a"), {"bootstrap_timeout_ms": 50})
     assert wait_until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_get_connection_waits_for_a_leader_that_is_not_among_the_brokers(new_topic, monkeypatch):
+    url, update = new_topic(), ClusterMetadata.update_metadata
+    send(url, examples(range(10)))
+
+    def as_a_broker_is_fenced(cluster, metadata):
+        for topic in metadata.topics:
+            topic.partitions[0].leader_id = 7
+        return update(cluster, metadata)
+
+    with closing(TopicReader(Topic.parse(url), None, {}, Share())) as reader:
+        monkeypatch.setattr(ClusterMetadata, "update_metadata", as_a_broker_is_fenced)
+        cluster = reader._consumer._manager.cluster
+        cluster.request_update()
+        wait_until(lambda: cluster.leader_for_partition(TopicPartition(split(url)[1], 0)) == 7)
+        assert reader.poll(10, 0.2) == []
+        monkeypatch.setattr(ClusterMetadata, "update_metadata", update)
+        assert [message.offset for message in reader.poll(10, 60)] == list(range(10))
+
+
+@pytest.mark.parametrize("asked", ["position", "lag"])
+def test_a_truncation_is_explained_whichever_call_hears_of_it(new_topic, asked):
+    with closing(TopicReader(Topic.parse(new_topic()), None, {}, Share())) as reader:
+        # The client finds it out on a thread of its own, and tells the next caller.
+        reader._consumer._fetcher._cached_log_truncation = LogTruncationError({})
+        with pytest.raises(InputError, match="deleted and made again"):
+            getattr(reader, asked)
 
 
 @pytest.mark.slow

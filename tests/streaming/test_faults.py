@@ -142,7 +142,8 @@ def test_of_three_brokers_the_leader_is_killed_under_every_job(start_kafka, tmp_
     online = tallying(run_dir) | {"schedule": "online", "schedule.stream": examples, "snapshot_every": "0.5s"}
     with (
         dumping(examples, tmp_path / "dump"),
-        running("train", online) as trainer,
+        (tmp_path / "train.log").open("w") as log,
+        running("train", online, stderr=log) as trainer,
         running("join", traffic.settings) as joiner,
     ):
         traffic.send_and_wait_for_some()
@@ -162,7 +163,7 @@ def test_of_three_brokers_the_leader_is_killed_under_every_job(start_kafka, tmp_
         records = read(examples)
         wait_until(lambda: trainer.poll() is not None or saved_examples(run_dir) >= len(records))
         trainer.terminate()
-        assert trainer.wait() == 0
+        assert trainer.wait() == 0, (tmp_path / "train.log").read_text()[-2000:]
     check_trained_once(run_dir, records)
 
 
