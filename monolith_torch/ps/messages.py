@@ -29,7 +29,7 @@ _PASSED_ON = (
 )
 
 
-@codec.record
+@codec.record("Request")
 @dataclass(frozen=True)
 class Request:
     """A `line` carries one call at a time, numbered upwards, so that a server knows a repeat."""
@@ -40,13 +40,13 @@ class Request:
     arguments: Sequence[Any]
 
 
-@codec.record
+@codec.record("Pending")
 @dataclass(frozen=True)
 class Pending:
     """The reply to a call that is still running: ask again."""
 
 
-@codec.record
+@codec.record("Failure")
 @dataclass(frozen=True)
 class Failure:
     """The reply to a call that raised."""

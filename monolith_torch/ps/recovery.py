@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _RESTORED = ""  # the consumer under which rows are noted that came from files
 
 
-@codec.record
+@codec.record("Staging")
 @dataclass(frozen=True)
 class Staging:
     """A call of `stage`, and how many pushes and row updates had come by then."""
@@ -34,7 +34,7 @@ class Staging:
     updates: Sequence[int]
 
 
-@codec.record
+@codec.record("Chain")
 @dataclass(frozen=True)
 class Chain:
     """Files, each with its folder, that give the rows as they were after so many pushes and row updates."""

@@ -17,7 +17,7 @@ from monolith_torch.table.names import uncompiled
 _COPY_BYTES = 4 << 20
 
 
-@codec.record
+@codec.record("StoredFile")
 @dataclass(frozen=True)
 class StoredFile:
     """A file as a manifest lists it. `name` is relative to the manifest's folder."""
@@ -50,7 +50,7 @@ class StoredFile:
             raise CorruptFileError(f"{folder}/{self.name} is missing") from None
 
 
-@codec.record
+@codec.record("RowFile")
 @dataclass(frozen=True)
 class RowFile(StoredFile):
     """What one shard wrote."""

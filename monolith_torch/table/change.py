@@ -8,7 +8,7 @@ from monolith_torch.kernels import routing
 from monolith_torch.table.codec import record
 
 
-@record
+@record("Shard")
 @dataclass(frozen=True)
 class Shard:
     """One of `count` disjoint parts of all ids."""
@@ -29,7 +29,7 @@ def shard_of(ids: np.ndarray, count: int) -> np.ndarray:
     return shards
 
 
-@record
+@record("Change")
 @dataclass(frozen=True)
 class Change:
     """These rows, and these deletions.
@@ -64,7 +64,7 @@ class Change:
         )
 
 
-@record
+@record("Progress")
 @dataclass(frozen=True)
 class Progress:
     """All that a shard of a table knows besides its rows.

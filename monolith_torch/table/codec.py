@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,12 +12,17 @@ SCHEMA = pa.schema([("part", pa.large_binary())])
 
 _Class = TypeVar("_Class", bound=type)
 _RECORDS: dict[str, type] = {}
+_TAGS: dict[type, str] = {}
 
 
-def record(cls: _Class) -> _Class:
-    """Let a dataclass be encoded. Its name and its fields' names become part of the stored format."""
-    _RECORDS[cls.__name__] = cls
-    return cls
+def record(tag: str) -> Callable[[_Class], _Class]:
+    """Let a dataclass be encoded. `tag` and its fields' names are part of the stored format."""
+
+    def register(cls: _Class) -> _Class:
+        _RECORDS[tag], _TAGS[cls] = cls, tag
+        return cls
+
+    return register
 
 
 def encode(value: Any) -> list[np.ndarray]:
@@ -39,7 +44,7 @@ def _plain(value: Any, arrays: list[np.ndarray]) -> Any:
         return {"array": len(arrays), "dtype": value.dtype.str, "shape": value.shape}
     if dataclasses.is_dataclass(value):
         fields = {f.name: _plain(getattr(value, f.name), arrays) for f in dataclasses.fields(value)}
-        return {"record": type(value).__name__, "fields": fields}
+        return {"record": _TAGS[type(value)], "fields": fields}
     if isinstance(value, Mapping):
         return {"mapping": {key: _plain(item, arrays) for key, item in value.items()}}
     if isinstance(value, list | tuple):

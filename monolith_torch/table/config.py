@@ -18,7 +18,7 @@ MODES = {"sum": SUM, "mean": MEAN, "sqrtn": SQRTN}
 _INITIALIZERS = ("normal", "uniform", "constant", "zeros")
 
 
-@record
+@record("Segment")
 @dataclass(frozen=True)
 class Segment:
     """A named part of a row, with an initializer and an optimizer of its own.
@@ -40,7 +40,7 @@ class Segment:
             raise InputError(f"init_scale={self.init_scale!r} must be a finite number")
 
 
-@record
+@record("TableConfig")
 @dataclass(frozen=True)
 class TableConfig:
     """One table. By default every id is admitted at once, nothing expires and there is no cap.

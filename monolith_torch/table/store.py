@@ -12,7 +12,7 @@ from monolith_torch.table.codec import record
 from monolith_torch.table.config import TableConfig
 
 
-@record
+@record("TableIds")
 @dataclass(frozen=True)
 class TableIds:
     """Ids of several tables with rows of one shape. Table `t` has `ids[offsets[t] : offsets[t + 1]]`."""
@@ -26,7 +26,7 @@ class TableIds:
         return np.repeat(np.arange(len(self.tables)), np.diff(self.offsets))
 
 
-@record
+@record("Pulled")
 @dataclass(frozen=True)
 class Pulled:
     """A row for each id, and whether the table has it."""
@@ -35,7 +35,7 @@ class Pulled:
     found: np.ndarray
 
 
-@record
+@record("Update")
 @dataclass(frozen=True)
 class Update:
     """The gradients of one segment, and the rule of `kernels/updates.py` by which to apply them."""
@@ -46,7 +46,7 @@ class Update:
     settings: Mapping[str, float]
 
 
-@record
+@record("Push")
 @dataclass(frozen=True)
 class Push:
     """A step's news of some distinct ids.
