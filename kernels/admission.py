@@ -5,8 +5,8 @@ from typing import Any
 from monolith_torch.kernels.compiler import inlined, subroutine
 from monolith_torch.kernels.count_min import clear, estimate, note_addition, raise_to
 from monolith_torch.kernels.counts import count_at, is_ready, key_of, prefetch_key, set_count, slot_of
+from monolith_torch.kernels.hashing.mixing import combine, to_unit
 from monolith_torch.kernels.layout import counts_of
-from monolith_torch.kernels.mixing import combine, to_unit
 
 
 @inlined

@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, event
 
-_SIBLING = re.compile(r"^from (monolith_torch\.kernels\.\w+) import", re.MULTILINE)
+_SIBLING = re.compile(r"^from (monolith_torch\.kernels\.[\w.]+) import", re.MULTILINE)
 # With no reference counting a kernel cannot allocate, and a slice of an array costs nothing.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _INTERNAL = _OPTIONS | {"no_cpython_wrapper": True}

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.kernels.compiler import accessor, inlined, subroutine
-from monolith_torch.kernels.memory import array_at
-from monolith_torch.kernels.mixing import mix
+from monolith_torch.kernels.hashing.mixing import mix
+from monolith_torch.kernels.intrinsics.memory import array_at
 
 LINE_WORDS = 8
 _COUNTERS_PER_ADDITION = 16

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.kernels.compiler import accessor, inlined, kernel, subroutine
-from monolith_torch.kernels.memory import AHEAD, array_at, prefetch
-from monolith_torch.kernels.mixing import combine, mix, to_unit
-from monolith_torch.kernels.routing import SHARD_SALT
+from monolith_torch.kernels.hashing.mixing import combine, mix, to_unit
+from monolith_torch.kernels.hashing.routing import SHARD_SALT
+from monolith_torch.kernels.intrinsics.memory import AHEAD, array_at, prefetch
 
 # A key is the hash that picks an id's shard, modulo this. Every number up to 28 divides it, and 32, 48 and
 # 64, so for those numbers of shards the key alone says where its id lives.

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from monolith_torch.kernels.bucket import SLOTS, first_empty, value_beside
 from monolith_torch.kernels.compiler import inlined, kernel, subroutine
-from monolith_torch.kernels.memory import AHEAD, array_at, prefetch
-from monolith_torch.kernels.mixing import mix
+from monolith_torch.kernels.hashing.mixing import mix
+from monolith_torch.kernels.intrinsics.bucket import SLOTS, first_empty, value_beside
+from monolith_torch.kernels.intrinsics.memory import AHEAD, array_at, prefetch
 
 MAX_LOAD = 0.7
 SEGMENT = 64  # buckets added at a time

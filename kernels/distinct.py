@@ -3,8 +3,8 @@
 import numpy as np
 
 from monolith_torch.kernels.compiler import kernel
-from monolith_torch.kernels.mixing import mix
-from monolith_torch.kernels.team import team_kernel
+from monolith_torch.kernels.hashing.mixing import mix
+from monolith_torch.kernels.intrinsics.openmp import team_kernel
 
 
 @team_kernel

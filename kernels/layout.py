@@ -11,7 +11,7 @@ import numpy as np
 from monolith_torch.kernels.compiler import accessor, inlined
 from monolith_torch.kernels.counts import HEADER as COUNTS_HEADER
 from monolith_torch.kernels.cuckoo import HEADER as INDEX_HEADER
-from monolith_torch.kernels.memory import array_at, prefetch_row
+from monolith_torch.kernels.intrinsics.memory import array_at, prefetch_row
 
 ID, SEEN, USAGE = range(3)
 META_COLUMNS = 3

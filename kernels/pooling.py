@@ -9,10 +9,10 @@ id's place among its table's rows. The i-th bag of feature `f` is vector `places
 import numpy as np
 
 from monolith_torch.kernels.compiler import inlined
-from monolith_torch.kernels.lanes import LANES, load, splat, store
+from monolith_torch.kernels.intrinsics.memory import AHEAD, part, prefetch_row
+from monolith_torch.kernels.intrinsics.openmp import team_kernel
+from monolith_torch.kernels.intrinsics.simd import LANES, load, splat, store
 from monolith_torch.kernels.layout import SQRTN, SUM
-from monolith_torch.kernels.memory import AHEAD, part, prefetch_row
-from monolith_torch.kernels.team import team_kernel
 
 
 @inlined

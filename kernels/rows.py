@@ -20,8 +20,10 @@ from monolith_torch.kernels.cuckoo import (
     replace,
     view_of,
 )
-from monolith_torch.kernels.first_values import draw
-from monolith_torch.kernels.lanes import LANES, load, store
+from monolith_torch.kernels.hashing.first_values import draw
+from monolith_torch.kernels.intrinsics.memory import AHEAD, array_at, prefetch_row
+from monolith_torch.kernels.intrinsics.openmp import team_kernel
+from monolith_torch.kernels.intrinsics.simd import LANES, load, store
 from monolith_torch.kernels.layout import (
     COUNT_BITS,
     ID,
@@ -36,8 +38,6 @@ from monolith_torch.kernels.layout import (
     table_in_turn,
     weights_of,
 )
-from monolith_torch.kernels.memory import AHEAD, array_at, prefetch_row
-from monolith_torch.kernels.team import team_kernel
 
 ANY_RULE = -1
 

@@ -8,8 +8,8 @@ costs one trip to memory, which is prefetched, where a binary search makes a doz
 import numpy as np
 
 from monolith_torch.kernels.compiler import inlined, kernel
-from monolith_torch.kernels.memory import AHEAD, prefetch
-from monolith_torch.kernels.mixing import GOLDEN, combine
+from monolith_torch.kernels.hashing.mixing import GOLDEN, combine
+from monolith_torch.kernels.intrinsics.memory import AHEAD, prefetch
 
 # With this many keys in a range the directory costs 0.083 bytes a key, and a guess is off by at most 5
 # places (one standard deviation), so the window seldom misses.

@@ -13,10 +13,10 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from monolith_torch.kernels.compiler import inlined
 from monolith_torch.kernels.cuckoo import ABSENT
-from monolith_torch.kernels.lanes import LANES, load, maximum, minimum, splat, sqrt, store, total
+from monolith_torch.kernels.intrinsics.memory import AHEAD, part, prefetch_row
+from monolith_torch.kernels.intrinsics.openmp import team_kernel
+from monolith_torch.kernels.intrinsics.simd import LANES, load, maximum, minimum, splat, sqrt, store, total
 from monolith_torch.kernels.layout import state_of, table_in_turn, weights_of
-from monolith_torch.kernels.memory import AHEAD, part, prefetch_row
-from monolith_torch.kernels.team import team_kernel
 
 # Stored with every table, so the numbers never change.
 SGD, MOMENTUM, ADAGRAD, ROW_WISE_ADAGRAD, ADAM, AMSGRAD, FTRL, SUM = range(8)

@@ -167,9 +167,9 @@ def reporting_deepfm(features: Any, **arguments: Any) -> Any:
     """The model of a drill. It is built in the worker, which is the chance to make that report."""
     import torch.distributed as dist
 
+    from monolith_torch.checkpoint import snapshot_writer
     from monolith_torch.models import DeepFM
     from monolith_torch.ps.client import ShardedStore
-    from monolith_torch.training import snapshot_writer
 
     snapshot_writer.SnapshotWriter.is_busy = False  # so that a slow disk makes snapshots no fewer
     if not dist.is_initialized() or dist.get_rank() == 0:
@@ -208,9 +208,9 @@ def _reporting(function: Callable[..., Any], moment: str) -> Callable[..., Any]:
 def saved_state(run_dir: Path | str) -> dict[str, Any]:
     """The dense weights and, by table and id, each row's weights, optimizer state and history."""
     import monolith_torch as mt
+    from monolith_torch.checkpoint.snapshots import require_snapshot
     from monolith_torch.nn.model_tables import store_of
     from monolith_torch.table.change import Change
-    from monolith_torch.training.snapshots import require_snapshot
 
     snapshot, store = require_snapshot(run_dir), store_of(mt.load(run_dir, model=mt.models.DeepFM).model)
     rows = {

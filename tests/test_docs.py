@@ -55,5 +55,5 @@ def keys_of(config):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_config_key_is_documented(command):
     manual = "".join(page.read_text() for page in PAGES)
-    keys = keys_of(import_module(f"monolith_torch.cli.{command}").Config())
+    keys = keys_of(import_module(f"monolith_torch.cli.commands.{command}").Config())
     assert [key for key in keys if not re.search(rf"[`.]{key}\b|\b{key}=", manual)] == []

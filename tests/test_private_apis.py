@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed import autograd, rpc
 from torch.nn.parallel import DistributedDataParallel
 
-from monolith_torch.kernels.team import FUNCTIONS
+from monolith_torch.kernels.intrinsics.openmp import FUNCTIONS
 
 ROOT = Path(__file__).parents[1]
 

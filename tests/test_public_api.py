@@ -63,7 +63,7 @@ def surface():
     for module, name in OTHERS.items():
         yield from describe(name, getattr(import_module(f"monolith_torch.{module}"), name))
     for command in COMMANDS:
-        yield from keys(f"{command} ", import_module(f"monolith_torch.cli.{command}").Config())
+        yield from keys(f"{command} ", import_module(f"monolith_torch.cli.commands.{command}").Config())
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from monolith_torch.checkpoint import tensor_file
 from monolith_torch.table import codec
-from monolith_torch.training import tensor_file
 
 
 @pytest.fixture(autouse=True)

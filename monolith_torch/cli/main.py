@@ -75,7 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(name: str, arguments: Sequence[str]) -> None:
-    command = import_module(f"{__package__}.{name}")
+    command = import_module(f"{__package__}.commands.{name}")
     has_groups = (files("monolith_torch.configs") / f"{name}.yaml").is_file()
     ConfigStore.instance().store(f"{name}_keys" if has_groups else name, command.Config)
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from monolith_torch.errors import InputError
 from monolith_torch.features import BadValueError
-from monolith_torch.features.cells import match_columns
+from monolith_torch.features.columns.raw import match_columns
 from monolith_torch.features.ragged import offsets_of
 
 BLOCK_ROWS = 65_536

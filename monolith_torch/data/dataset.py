@@ -21,9 +21,9 @@ from monolith_torch.data.sorting import sort
 from monolith_torch.data.source import Chunk, Position, Share
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
-from monolith_torch.features.cells import Cells
-from monolith_torch.features.times import read_times
-from monolith_torch.features.values import NEGATIVE_RATE, read_numbers
+from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.times import read_times
+from monolith_torch.features.columns.values import NEGATIVE_RATE, read_numbers
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from monolith_torch.data.blocks import Spool
-from monolith_torch.data.criteo_files import bare_layout, criteo_pages
-from monolith_torch.data.file import File
-from monolith_torch.data.formats import read_pages
-from monolith_torch.data.listing import list_files
-from monolith_torch.data.movielens_files import ratings_dialect
-from monolith_torch.data.pages import Dialect, Page, Wanted
-from monolith_torch.data.schemas import common_schema, conform
+from monolith_torch.data.datasets.criteo import bare_layout, criteo_pages
+from monolith_torch.data.datasets.movielens import ratings_dialect
+from monolith_torch.data.formats.file import File
+from monolith_torch.data.formats.listing import list_files
+from monolith_torch.data.formats.pages import Dialect, Page, Wanted
+from monolith_torch.data.formats.reading import read_pages
+from monolith_torch.data.formats.schemas import common_schema, conform
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.io import Location

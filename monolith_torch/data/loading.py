@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from monolith_torch.data.blocks import Block, Blocks, Spool, digest
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.file import File
-from monolith_torch.data.formats import read_pages
-from monolith_torch.data.pages import Dialect, Page, Wanted
-from monolith_torch.data.parquet import row_groups
+from monolith_torch.data.formats.file import File
+from monolith_torch.data.formats.pages import Dialect, Page, Wanted
+from monolith_torch.data.formats.parquet import row_groups
+from monolith_torch.data.formats.reading import read_pages
 from monolith_torch.data.preparation import checkable, with_bags, with_side_tables
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features

@@ -6,15 +6,15 @@ from typing import TypeGuard
 import pyarrow as pa
 
 from monolith_torch.data.blocks import naming
-from monolith_torch.data.formats import read_pages
-from monolith_torch.data.listing import list_files
-from monolith_torch.data.pages import Dialect, Wanted
-from monolith_torch.data.schemas import concatenate
+from monolith_torch.data.formats.listing import list_files
+from monolith_torch.data.formats.pages import Dialect, Wanted
+from monolith_torch.data.formats.reading import read_pages
+from monolith_torch.data.formats.schemas import concatenate
 from monolith_torch.errors import InputError
 from monolith_torch.features import Bag, Features, Id, Lookup, QuantileBuckets
-from monolith_torch.features.cells import match_columns
+from monolith_torch.features.columns.raw import match_columns
+from monolith_torch.features.columns.values import is_list
 from monolith_torch.features.specs import IdSpec
-from monolith_torch.features.values import is_list
 
 
 def is_unfitted(spec: IdSpec) -> TypeGuard[QuantileBuckets]:

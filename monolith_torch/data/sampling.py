@@ -12,7 +12,7 @@ def check_rate(rate: float) -> None:
 
 def scramble(values: np.ndarray, seed: int) -> np.ndarray:
     """An int64 that looks random for each value. With one seed, distinct values give distinct results."""
-    from monolith_torch.kernels.crosses import fold
+    from monolith_torch.kernels.hashing.crosses import fold
 
     hashes = np.full(len(values), seed % 2**64, np.uint64).view(np.int64)
     fold(hashes, np.array(values, np.int64))

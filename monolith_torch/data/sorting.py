@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.data.blocks import Spool, SpooledBlock
+from monolith_torch.data.formats.schemas import concatenate
 from monolith_torch.data.lineage import ORIGINS
-from monolith_torch.data.schemas import concatenate
 
 # The size of the tables that are sorted at once. A sort holds a few of them.
 MEMORY_BYTES = 128 << 20

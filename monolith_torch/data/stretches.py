@@ -16,14 +16,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from monolith_torch.data.blocks import Block, Blocks, with_columns
-from monolith_torch.data.parquet import RowGroup
+from monolith_torch.data.formats.parquet import RowGroup
 from monolith_torch.data.sampling import scramble
 from monolith_torch.features import Buckets, Features, LogBuckets, Number, QuantileBuckets
-from monolith_torch.features.cells import Cells
+from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.times import read_times
+from monolith_torch.features.columns.values import read_numbers
 from monolith_torch.features.ragged import offsets_of
 from monolith_torch.features.specs import IdSpec
-from monolith_torch.features.times import read_times
-from monolith_torch.features.values import read_numbers
 
 _MARKED_ROWS = 32
 # Fewer rows than this, or rows of fewer kinds, may well be met again by chance.

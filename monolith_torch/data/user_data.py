@@ -9,18 +9,18 @@ from typing import Any
 import pyarrow as pa
 
 from monolith_torch.data.blocks import BLOCK_ROWS, TableBlock
-from monolith_torch.data.catalogs import ENCODED_MANIFEST, encoded_files
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.file import File
-from monolith_torch.data.json_lines import to_table
+from monolith_torch.data.formats.catalogs import ENCODED_MANIFEST, encoded_files
+from monolith_torch.data.formats.file import File
+from monolith_torch.data.formats.json_lines import to_table
+from monolith_torch.data.formats.listing import list_files
+from monolith_torch.data.formats.pages import Dialect, Page
+from monolith_torch.data.formats.parquet import read_schema
 from monolith_torch.data.kafka_dump import pin_dump
-from monolith_torch.data.listing import list_files
 from monolith_torch.data.loading import Loader
-from monolith_torch.data.pages import Dialect, Page
-from monolith_torch.data.parquet import read_schema
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
-from monolith_torch.features.cells import no_such_column
+from monolith_torch.features.columns.raw import no_such_column
 from monolith_torch.features.pipeline import Entries
 from monolith_torch.io import Location
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
-from monolith_torch.data.catalogs import ENCODED_MANIFEST, encoded_files
+from monolith_torch.data.formats.catalogs import ENCODED_MANIFEST, encoded_files
 from monolith_torch.encoding.index import INDEX_FILE
 from monolith_torch.errors import InputError
 from monolith_torch.io import Location, StoragePath, final_name, is_draft

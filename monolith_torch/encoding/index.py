@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from monolith_torch.errors import CorruptFileError, InputError
-from monolith_torch.features.cells import Cells
-from monolith_torch.features.ids import read_ids
-from monolith_torch.features.tabulation import tabulate
+from monolith_torch.features.columns.ids import read_ids
+from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.kernels import sorted_index
 
 INDEX_FILE = "_index.npy"

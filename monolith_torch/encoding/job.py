@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from monolith_torch.data import Dataset
-from monolith_torch.data.catalogs import ENCODED_FORMAT, ENCODED_MANIFEST
 from monolith_torch.data.dataset import refuse_statistics
+from monolith_torch.data.formats.catalogs import ENCODED_FORMAT, ENCODED_MANIFEST
 from monolith_torch.encoding.folder import output_folder
 from monolith_torch.encoding.index import INDEX_FILE, MOST_CACHED_VALUES, write_index
 from monolith_torch.encoding.local import LocalEngine

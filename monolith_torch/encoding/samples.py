@@ -15,8 +15,8 @@ from monolith_torch.data.user_data import ENCODED_FEATURES
 from monolith_torch.encoding.folder import OutputFolder
 from monolith_torch.encoding.index import FeatureIndex, HotCache, feature_keys
 from monolith_torch.features import Bag, Features
+from monolith_torch.features.columns.times import SECONDS
 from monolith_torch.features.ragged import Ragged, offsets_of
-from monolith_torch.features.times import SECONDS
 
 FORMATS = ("parquet", "libsvm")
 

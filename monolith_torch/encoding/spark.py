@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 
 from monolith_torch.data import Dataset
 from monolith_torch.data.blocks import Block, Blocks
-from monolith_torch.data.listing import list_files
-from monolith_torch.data.outputs import whole_file
-from monolith_torch.data.pages import Wanted
-from monolith_torch.data.parquet import row_groups
+from monolith_torch.data.formats.listing import list_files
+from monolith_torch.data.formats.outputs import whole_file
+from monolith_torch.data.formats.pages import Wanted
+from monolith_torch.data.formats.parquet import row_groups
 from monolith_torch.encoding import counting
 from monolith_torch.encoding.counting import Merged, Tally
 from monolith_torch.encoding.index import FeatureIndex

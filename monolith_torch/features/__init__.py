@@ -1,7 +1,7 @@
 """What a model sees of a row: the feature specs, and the one pipeline that runs them."""
 
 from monolith_torch.features.buckets import Buckets, LogBuckets, QuantileBuckets
-from monolith_torch.features.cells import BadValueError
+from monolith_torch.features.columns.raw import BadValueError
 from monolith_torch.features.derived import Cross, Lookup
 from monolith_torch.features.pipeline import Features
 from monolith_torch.features.specs import Bag, Id, Number, Sequence

@@ -9,10 +9,10 @@ import pyarrow as pa
 import torch
 
 from monolith_torch.features.bags import Bags
+from monolith_torch.features.columns.values import NEGATIVE_RATE
 from monolith_torch.features.pipeline import Features
 from monolith_torch.features.ragged import Ragged
 from monolith_torch.features.statistics import amount_name
-from monolith_torch.features.values import NEGATIVE_RATE
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from monolith_torch.features.cells import Cells
+from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.values import read_numbers
 from monolith_torch.features.ragged import Ragged
 from monolith_torch.features.specs import ColumnSpec, IdSpec, is_finite
-from monolith_torch.features.values import read_numbers
 
 
 def _between(boundaries: tuple[float, ...], values: np.ndarray) -> Ragged:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from monolith_torch.features.cells import Cells
-from monolith_torch.features.ids import read_ids
+from monolith_torch.features.columns.ids import read_ids
+from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.ragged import Ragged, offsets_of
 from monolith_torch.features.specs import Bag, ColumnSpec, Id, IdSpec
-from monolith_torch.features.tabulation import tabulate
 
 # Two long bags cross into millions of ids, so one row could take all the memory there is.
 MAX_CROSSED_IDS = 10_000
@@ -50,7 +50,7 @@ class Cross(DerivedSpec):
         return self.of
 
     def encode(self, cells: Cells) -> Ragged:
-        from monolith_torch.kernels.crosses import cross
+        from monolith_torch.kernels.hashing.crosses import cross
 
         left, *others = self._read_inputs(cells)
         for right in others:

@@ -11,14 +11,19 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.cells import Cells
+from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.tabulation import tabulate
+from monolith_torch.features.columns.times import check_time_format, read_times
+from monolith_torch.features.columns.values import (
+    NEGATIVE_RATE,
+    read_labels,
+    read_negative_rates,
+    read_numbers,
+)
 from monolith_torch.features.derived import DerivedSpec, Lookup
 from monolith_torch.features.plain_form import ID_KINDS, NUMBER_KINDS, STATISTIC_KINDS, to_plain, to_spec
 from monolith_torch.features.specs import Bag, ColumnSpec, Id, IdSpec, Number, Spec
 from monolith_torch.features.statistics import Statistic, amount_name
-from monolith_torch.features.tabulation import tabulate
-from monolith_torch.features.times import check_time_format, read_times
-from monolith_torch.features.values import NEGATIVE_RATE, read_labels, read_negative_rates, read_numbers
 
 Entries = Iterable[str | Mapping[str, Any] | Spec]
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.cells import Cells
-from monolith_torch.features.ids import read_bags, read_ids
+from monolith_torch.features.columns.ids import read_bags, read_ids
+from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.values import read_numbers
 from monolith_torch.features.ragged import Ragged
-from monolith_torch.features.values import read_numbers
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from monolith_torch.errors import InputError
-from monolith_torch.nn.block import Block, InitRows
+from monolith_torch.nn.lookup.block import Block, InitRows
 from monolith_torch.nn.rows import Embedded, Rows
 from monolith_torch.nn.table_view import TableView, describe, expire, without_rows_line
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.ids import as_ids
-from monolith_torch.table.storage import draw_first_values
+from monolith_torch.table.memory.storage import draw_first_values
 
 _TABLES_SHOWN = 40
 

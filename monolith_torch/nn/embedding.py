@@ -8,13 +8,13 @@ from torch import nn
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.bags import Bags
-from monolith_torch.nn.lookup import Lookup
-from monolith_torch.nn.packing import check_bags
+from monolith_torch.nn.lookup.packing import check_bags
+from monolith_torch.nn.lookup.pull import Lookup
 from monolith_torch.nn.rows import Rows
 from monolith_torch.nn.table_view import TableAccess, describe, without_rows_line
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.ids import as_ids
-from monolith_torch.table.storage import draw_first_values
+from monolith_torch.table.memory.storage import draw_first_values
 
 
 class _OneTable(TableAccess, nn.Module):

@@ -10,8 +10,8 @@ from torch import nn
 
 from monolith_torch.errors import InputError
 from monolith_torch.nn import table_state
-from monolith_torch.nn.block import Block, InitRows
-from monolith_torch.nn.lookup import Lookup
+from monolith_torch.nn.lookup.block import Block, InitRows
+from monolith_torch.nn.lookup.pull import Lookup
 from monolith_torch.nn.row_parameter import Binding, Touched
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.distinct import find_distinct

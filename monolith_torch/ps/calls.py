@@ -15,7 +15,7 @@ import numpy as np
 
 from monolith_torch.errors import InputError
 from monolith_torch.ps.messages import Failure, Pending, Request, pack, unpack
-from monolith_torch.ps.transport import Transport
+from monolith_torch.ps.transport.interface import Transport
 
 _PENDING_SECONDS = 1.0
 _CALLS_AT_ONCE = 8  # to each server, from the threads that train, prefetch, upload and publish

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.ps.calls import Caller
-from monolith_torch.table import buffers
 from monolith_torch.table.archive import RowFile, StoredFile
 from monolith_torch.table.change import Change, Progress, Shard, shard_of
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.local_store import copy_recipe
+from monolith_torch.table.memory import buffers
 from monolith_torch.table.store import Pulled, Push, TableIds
 
 

@@ -17,11 +17,11 @@ from monolith_torch.ps.calls import Caller
 from monolith_torch.ps.client import ShardedStore
 from monolith_torch.ps.config import ClusterConfig
 from monolith_torch.ps.host_group import host_group
-from monolith_torch.ps.launch import Launch
-from monolith_torch.ps.membership import Membership
-from monolith_torch.ps.plan import Plan
-from monolith_torch.ps.roster import Roster
-from monolith_torch.ps.transport import PeerLostError
+from monolith_torch.ps.launch.launcher import Launch
+from monolith_torch.ps.launch.plan import Plan
+from monolith_torch.ps.transport.interface import PeerLostError
+from monolith_torch.ps.transport.reconnecting import Membership
+from monolith_torch.ps.transport.rendezvous import Roster
 from monolith_torch.table.local_store import LocalStore
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,8 @@ from monolith_torch.errors import (
     StorageError,
     TransientError,
 )
-from monolith_torch.table import buffers, codec
+from monolith_torch.table import codec
+from monolith_torch.table.memory import buffers
 
 MOST_BYTES = 2**31 - 2**20  # what gRPC can carry
 

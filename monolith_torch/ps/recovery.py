@@ -10,7 +10,7 @@ import numpy as np
 
 from monolith_torch.errors import InputError
 from monolith_torch.ps.messages import pack, unpack
-from monolith_torch.ps.transport import PeerLostError
+from monolith_torch.ps.transport.interface import PeerLostError
 from monolith_torch.table import codec
 from monolith_torch.table.archive import RowFile
 from monolith_torch.table.change import Shard

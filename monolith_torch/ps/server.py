@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from monolith_torch.ps.transport import PeerLostError
+from monolith_torch.ps.transport.interface import PeerLostError
 from monolith_torch.table.archive import StoredFile
 from monolith_torch.table.store import Store
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 from torch import nn
 
 from monolith_torch.features import Features
-from monolith_torch.serving.polling import Poller
-from monolith_torch.serving.replica import Replica
-from monolith_torch.serving.version import Version
+from monolith_torch.serving.replica.polling import Poller
+from monolith_torch.serving.replica.replica import Replica
+from monolith_torch.serving.replica.version import Version
 
 
 class LivePredictor:

@@ -3,17 +3,17 @@
 import os
 from typing import Literal, overload
 
+from monolith_torch.checkpoint.saved_model import ModelOrFactory, ModelSpec, load_dense
+from monolith_torch.checkpoint.snapshots import require_snapshot
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.io import Location
 from monolith_torch.nn.model_tables import store_of
-from monolith_torch.serving.follower import Follower
 from monolith_torch.serving.live_predictor import LivePredictor
 from monolith_torch.serving.predictor import Predictor
-from monolith_torch.serving.replica import Replica
-from monolith_torch.serving.rows import read_changes
+from monolith_torch.serving.replica.follower import Follower
+from monolith_torch.serving.replica.replica import Replica
+from monolith_torch.serving.replica.rows import read_changes
 from monolith_torch.table.change import Shard
-from monolith_torch.training.saved_model import ModelOrFactory, Recipe, load_dense
-from monolith_torch.training.snapshots import require_snapshot
 
 
 @overload
@@ -48,7 +48,7 @@ def load(
         follower = Follower(run_dir, replica, Shard())
         return LivePredictor(replica, follower.refresh, to_seconds(poll_every, "poll_every"))
     snapshot = require_snapshot(run_dir)
-    recipe = Recipe.from_bytes(snapshot.read("recipe"), trust=trust)
+    recipe = ModelSpec.from_bytes(snapshot.read("recipe"), trust=trust)
     built = recipe.build(model, trust=trust)
     store = store_of(built)
     snapshot.check_tables(list(store.configs))

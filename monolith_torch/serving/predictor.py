@@ -11,7 +11,7 @@ from monolith_torch.data.dataset import Dataset
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.scoring import logits_of
-from monolith_torch.training.devices import device_of
+from monolith_torch.nn.devices import device_of
 
 _BATCH_SIZE = 8192
 

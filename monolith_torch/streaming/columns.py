@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from monolith_torch.data.kafka_records import Record
+from monolith_torch.data.kafka.records import Record
 from monolith_torch.extras import needs_extra
 
 with needs_extra("kafka"):

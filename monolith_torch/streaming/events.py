@@ -4,11 +4,11 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from monolith_torch.data.kafka_records import Record, parse_records
+from monolith_torch.data.kafka.records import Record, parse_records
 from monolith_torch.extras import needs_extra
-from monolith_torch.features.cells import Cells
-from monolith_torch.features.tabulation import tabulate
-from monolith_torch.features.times import read_times
+from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.tabulation import tabulate
+from monolith_torch.features.columns.times import read_times
 
 with needs_extra("kafka"):
     import orjson

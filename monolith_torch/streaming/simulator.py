@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.kafka_client import Options
-from monolith_torch.data.kafka_records import to_json
-from monolith_torch.data.kafka_sink import open_sink
+from monolith_torch.data.kafka.client import Options
+from monolith_torch.data.kafka.records import to_json
+from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
-from monolith_torch.features.times import refuse_dates_as_seconds
+from monolith_torch.features.columns.times import refuse_dates_as_seconds
 from monolith_torch.io import Location
 
 # The clock of data that has none.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from monolith_torch.kernels import routing
+from monolith_torch.kernels.hashing import routing
 from monolith_torch.table.codec import record
 
 

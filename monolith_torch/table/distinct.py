@@ -5,7 +5,7 @@ import secrets
 import numpy as np
 
 from monolith_torch.kernels import distinct as kernels
-from monolith_torch.table import buffers
+from monolith_torch.table.memory import buffers
 from monolith_torch.table.store import TableIds
 from monolith_torch.table.threads import spread
 

@@ -13,7 +13,7 @@ from monolith_torch.table.change import Change, Progress, Shard
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.eviction import EvictionQueue
 from monolith_torch.table.journal import Journal
-from monolith_torch.table.storage import Storage
+from monolith_torch.table.memory.storage import Storage
 
 logger = logging.getLogger(__name__)
 

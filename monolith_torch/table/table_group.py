@@ -7,7 +7,7 @@ import numpy as np
 
 from monolith_torch.errors import InputError
 from monolith_torch.kernels import rows, updates
-from monolith_torch.table import buffers
+from monolith_torch.table.memory import buffers
 from monolith_torch.table.store import Pulled, Push, TableIds
 from monolith_torch.table.table import Table
 from monolith_torch.table.threads import spread

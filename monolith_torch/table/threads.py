@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from monolith_torch.kernels import team
+from monolith_torch.kernels.intrinsics import openmp
 
 # Waking a thread that has gone to sleep takes about as long as the work on this many ids.
 _IDS_FOR_A_THREAD = 4000
@@ -24,13 +24,13 @@ def spread(kernel: Callable[..., None], offsets: np.ndarray, *arguments: Any) ->
     if workers > 1 and torch and (size := torch.get_num_threads()) > 1 and (functions := _openmp()):
         kernel((size, min(workers, size), *functions), offsets, *arguments)
     else:
-        kernel(team.ALONE, offsets, *arguments)
+        kernel(openmp.ALONE, offsets, *arguments)
 
 
 @functools.cache
 def _openmp() -> list[int | None]:
-    """The addresses of `team.FUNCTIONS` in what torch links to, or none if it was built without them."""
+    """The addresses of `openmp.FUNCTIONS` in what torch links to, or none if it was built without them."""
     library = ctypes.CDLL(sys.modules["torch._C"].__file__)
-    if not all(hasattr(library, name) for name in team.FUNCTIONS):
+    if not all(hasattr(library, name) for name in openmp.FUNCTIONS):
         return []
-    return [ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in team.FUNCTIONS]
+    return [ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in openmp.FUNCTIONS]

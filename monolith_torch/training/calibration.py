@@ -3,18 +3,18 @@
 import torch
 from torch import nn
 
+from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.features.batch import Batch
 from monolith_torch.models import Model
 from monolith_torch.models.base_rate import BaseRate, trained_state
-from monolith_torch.training.saved_model import original
-from monolith_torch.training.team import Team
+from monolith_torch.training.workers import WorkerGroup
 
 
 class Calibration:
     """A `Model` has a `BaseRate` of its own. In any other module, the biases of the output move instead."""
 
-    def __init__(self, model: nn.Module, team: Team) -> None:
-        self._team, self._parameters = team, list(model.parameters())
+    def __init__(self, model: nn.Module, workers: WorkerGroup) -> None:
+        self._workers, self._parameters = workers, list(model.parameters())
         self._base_rate = inner.base_rate if isinstance(inner := original(model), Model) else None
         self._is_outside = self._must_search = self._base_rate is None
         self._biases: dict[int, list[int]] = {}  # a parameter's place, and the labels that it is added to
@@ -26,7 +26,7 @@ class Calibration:
             self._search(logits)
         if self._base_rate is None:
             return logits
-        moved, for_loss = self._base_rate.learn(self._team.sum(self._base_rate.totals(logits, batch)))
+        moved, for_loss = self._base_rate.learn(self._workers.sum(self._base_rate.totals(logits, batch)))
         with torch.no_grad():
             for place, labels in self._biases.items():
                 bias = self._parameters[place]
@@ -42,7 +42,7 @@ class Calibration:
 
     def _search(self, logits: torch.Tensor | None) -> None:
         found = None if logits is None else (logits.shape[1], _output_biases(logits, self._parameters))
-        labels, self._biases = next(filter(None, self._team.gather(found)))
+        labels, self._biases = next(filter(None, self._workers.gather(found)))
         self._must_search = False
         if self._biases:
             self._base_rate = BaseRate(labels)

@@ -11,7 +11,7 @@ from torch import nn
 
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
-from monolith_torch.features.times import refuse_dates_as_seconds
+from monolith_torch.features.columns.times import refuse_dates_as_seconds
 from monolith_torch.nn.model_tables import rows_in, set_clock
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import numpy as np
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features.batch import Batch
-from monolith_torch.training.team import Team
+from monolith_torch.training.workers import WorkerGroup
 
 logger = logging.getLogger(__name__)
 
@@ -37,13 +37,13 @@ class LabelClasses:
         if np.any(counts) and not self.are_complete:
             raise InputError(f"{data.name}: {_complaint(labels, counts)}")
 
-    def witness(self, batch: Batch | None, labels: Sequence[str], team: Team) -> None:
+    def witness(self, batch: Batch | None, labels: Sequence[str], workers: WorkerGroup) -> None:
         """A stream's next step. Every worker calls this."""
         if self.are_complete:
             return
         own = np.empty((0, len(labels))) if batch is None or batch.labels is None else batch.labels.numpy()
         before = self._examples
-        added = np.sum(team.gather_numbers(_count(own).ravel().tolist()), axis=0, dtype=np.int64)
+        added = np.sum(workers.gather_numbers(_count(own).ravel().tolist()), axis=0, dtype=np.int64)
         self._labels, self._counts = labels, self._counts + added.reshape(2, -1)
         self.are_complete = bool(np.all(self._counts))
         if self._examples >= STREAM_PATIENCE:

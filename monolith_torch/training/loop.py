@@ -15,11 +15,11 @@ import torch
 from monolith_torch.data.source import Position, Source
 from monolith_torch.features.batch import Batch
 from monolith_torch.nn.sampling import sampling_weights
-from monolith_torch.training.feed import Delivery, Feed
-from monolith_torch.training.keeper import Keeper
-from monolith_torch.training.ledger import advance
+from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
+from monolith_torch.training.callbacks.progress_logger import ProgressLogger
 from monolith_torch.training.metrics import Metrics, Scores
-from monolith_torch.training.monitor import Monitor
+from monolith_torch.training.prefetcher import PrefetchedBatch, Prefetcher
+from monolith_torch.training.progress.train_progress import advance
 from monolith_torch.training.run_state import RunState
 
 _SCORING_BATCH = 8192
@@ -31,7 +31,7 @@ class Stopped(Exception):
     """The team has agreed to stop, at a step boundary."""
 
 
-class Round(NamedTuple):
+class StepVote(NamedTuple):
     """What the workers tell each other before a step. The first two are summed; of the rest, the most."""
 
     examples: float
@@ -47,7 +47,7 @@ class Round(NamedTuple):
 @dataclass(kw_only=True)
 class Loop:
     state: RunState
-    keeper: Keeper | None
+    checkpoints: CheckpointManager | None
     batch_size: int
     overlap: bool
     stop: threading.Event
@@ -56,7 +56,7 @@ class Loop:
     def train(
         self,
         source: Source,
-        monitor: Monitor,
+        monitor: ProgressLogger,
         *,
         scores: Scores | None = None,
         drain: bool = False,
@@ -64,33 +64,33 @@ class Loop:
         snapshot: Callable[[], None] | None = None,
     ) -> None:
         """Train on what the ledger has yet to see of `source`. Each batch is scored before its step."""
-        state, ledger, is_stream = self.state, self.state.ledger, source.rows is None
-        position, patience, own_lag = ledger.position_in(source), _PATIENCE_WHEN_IDLE, 0
-        feed = self._feed(source, self.batch_size, position, drain)
-        with closing(feed), ThreadPoolExecutor(1, "prefetch") as prefetcher:
+        state, progress, is_stream = self.state, self.state.progress, source.rows is None
+        position, patience, own_lag = progress.position_in(source), _PATIENCE_WHEN_IDLE, 0
+        prefetcher = self._prefetcher(source, self.batch_size, position, drain)
+        with closing(prefetcher), ThreadPoolExecutor(1, "prefetch") as puller:
             while True:
                 started = time.perf_counter()
-                delivery = feed.take(patience if is_stream else None)
-                if is_stream and delivery.batch is not None:
-                    state.clock.check(state.features, [delivery.batch])
-                own_lag = own_lag if delivery.lag is None else delivery.lag
-                agreed = self._agree(delivery, own_lag, time.monotonic() > deadline)
-                if self.overlap and (upcoming := feed.peek().batch) is not None:
-                    state.learner.prefetch(upcoming, prefetcher.submit)
+                taken = prefetcher.take(patience if is_stream else None)
+                if is_stream and taken.batch is not None:
+                    state.clock.check(state.features, [taken.batch])
+                own_lag = own_lag if taken.lag is None else taken.lag
+                agreed = self._agree(taken, own_lag, time.monotonic() > deadline)
+                if self.overlap and (upcoming := prefetcher.peek().batch) is not None:
+                    state.train_step.prefetch(upcoming, puller.submit)
                 if agreed.examples:
-                    state.classes.witness(delivery.batch, state.features.labels, state.team)
-                    self._step(delivery.batch, agreed, monitor, scores)
-                    ledger.count_step(int(agreed.examples), time.perf_counter() - started)
-                advance(position, delivery.position)
+                    state.classes.witness(taken.batch, state.features.labels, state.workers)
+                    self._step(taken.batch, agreed, monitor, scores)
+                    progress.count_step(int(agreed.examples), time.perf_counter() - started)
+                advance(position, taken.position)
                 self.lag = int(agreed.lag)
-                monitor.advance(int(agreed.examples), ledger.step, self.lag if is_stream else None)
+                monitor.advance(int(agreed.examples), progress.step, self.lag if is_stream else None)
                 if not agreed.has_more or agreed.is_over:
                     return
                 if agreed.stop:
-                    ledger.share()
+                    progress.share()
                     raise Stopped
-                if self.keeper and agreed.wants_sync and state.classes.are_complete:
-                    self.keeper.sync()
+                if self.checkpoints and agreed.wants_sync and state.classes.are_complete:
+                    self.checkpoints.sync()
                 if snapshot and agreed.wants_snapshot and state.classes.are_complete:
                     snapshot()
                 patience = _PATIENCE_WHEN_BUSY if agreed.examples else _PATIENCE_WHEN_IDLE
@@ -100,23 +100,25 @@ class Loop:
         """Metrics of the model as it stands. Nothing changes."""
         state, scores = self.state, Scores(self.state.features.labels)
         was_training = state.model.training
-        state.learner.align()
+        state.train_step.align()
         state.model.eval()
         try:
-            with closing(self._feed(source, _SCORING_BATCH, {}, drain=False)) as feed:
-                while (batch := (delivery := feed.take()).batch) is not None and not self.stop.is_set():
-                    scores.add(*_scored(state.learner.logits(batch), batch))
+            with closing(self._prefetcher(source, _SCORING_BATCH, {}, drain=False)) as prefetcher:
+                while (batch := (taken := prefetcher.take()).batch) is not None and not self.stop.is_set():
+                    scores.add(*_scored(state.train_step.logits(batch), batch))
         finally:
             state.model.train(was_training)
-        parts, were_cut_short = zip(*state.team.gather((scores, not delivery.is_end)), strict=True)
+        parts, were_cut_short = zip(*state.workers.gather((scores, not taken.is_end)), strict=True)
         if any(were_cut_short):
             raise Stopped
         return Scores.merged(parts).metrics()
 
-    def _step(self, batch: Batch | None, agreed: Round, monitor: Monitor, scores: Scores | None) -> None:
+    def _step(
+        self, batch: Batch | None, agreed: StepVote, monitor: ProgressLogger, scores: Scores | None
+    ) -> None:
         state = self.state
         stale_tables = state.clock.set(agreed.clock, int(agreed.examples))
-        logits = state.learner.step(batch)
+        logits = state.train_step.step(batch)
         if stale_tables:
             state.sweep(stale_tables)
         if batch is not None and logits is not None:
@@ -125,24 +127,24 @@ class Loop:
             if scores is not None:
                 scores.add(*scored)
 
-    def _feed(self, source: Source, batch_size: int, position: Position, drain: bool) -> Feed:
-        chunks = source.read(batch_size, dict(position), self.state.team.share)
-        return Feed(chunks, self.state.features, self.stop, drain=drain)
+    def _prefetcher(self, source: Source, batch_size: int, position: Position, drain: bool) -> Prefetcher:
+        chunks = source.read(batch_size, dict(position), self.state.workers.share)
+        return Prefetcher(chunks, self.state.features, self.stop, drain=drain)
 
-    def _agree(self, delivery: Delivery, lag: int, is_over: bool) -> Round:
-        batch = delivery.batch
-        step = self.state.ledger.step + (batch is not None)
-        own = Round(
+    def _agree(self, taken: PrefetchedBatch, lag: int, is_over: bool) -> StepVote:
+        batch = taken.batch
+        step = self.state.progress.step + (batch is not None)
+        own = StepVote(
             0 if batch is None else len(batch),
             lag,
             self.state.clock.witness(None if batch is None else batch.timestamps),
-            not delivery.is_end,
+            not taken.is_end,
             self.stop.is_set(),
             is_over,
-            *(self.keeper.due(step) if self.keeper else (False, False)),
+            *(self.checkpoints.due(step) if self.checkpoints else (False, False)),
         )
-        examples, lags, *others = zip(*self.state.team.gather_numbers(own), strict=True)
-        return Round(sum(examples), sum(lags), *map(max, others))
+        examples, lags, *others = zip(*self.state.workers.gather_numbers(own), strict=True)
+        return StepVote(sum(examples), sum(lags), *map(max, others))
 
 
 def _scored(logits: torch.Tensor, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from monolith_torch.data.outputs import write_text
+from monolith_torch.checkpoint.run_folder import RunFolder
+from monolith_torch.data.formats.outputs import write_text
 from monolith_torch.training.metrics import Metrics, in_words, mean_of, nested_if_several
-from monolith_torch.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     import pandas as pd

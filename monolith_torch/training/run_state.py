@@ -8,31 +8,35 @@ from typing import Any
 
 import torch
 
+from monolith_torch.checkpoint import tensor_file
+from monolith_torch.checkpoint.saved_model import ModelSpec, dense_to_bytes, load_dense
+from monolith_torch.checkpoint.snapshots import Snapshot
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.preparation import checkable, is_unfitted, with_side_tables
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
+from monolith_torch.nn.devices import generator_state, restore_generator
 from monolith_torch.nn.model_tables import rows_in, store_of
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.store import Store
-from monolith_torch.training import tensor_file
 from monolith_torch.training.clock import NO_TIME, EventClock
-from monolith_torch.training.devices import generator_state, restore_generator
 from monolith_torch.training.label_classes import LabelClasses
-from monolith_torch.training.learner import Learner
-from monolith_torch.training.ledger import Ledger
-from monolith_torch.training.saved_model import Recipe, dense_to_bytes, load_dense
-from monolith_torch.training.snapshots import Snapshot
-from monolith_torch.training.team import Team
+from monolith_torch.training.progress.train_progress import TrainProgress
+from monolith_torch.training.step import TrainStep
+from monolith_torch.training.workers import WorkerGroup
 
 logger = logging.getLogger(__name__)
 
 
 class RunState:
-    def __init__(self, learner: Learner, team: Team, features: Features | None) -> None:
-        self.learner, self.model, self.team = learner, learner.model, team
+    def __init__(self, train_step: TrainStep, workers: WorkerGroup, features: Features | None) -> None:
+        self.train_step, self.model, self.workers = train_step, train_step.model, workers
         self._store = store_of(self.model)
-        self.clock, self.ledger, self.classes = EventClock(self.model), Ledger(team=team), LabelClasses()
+        self.clock, self.progress, self.classes = (
+            EventClock(self.model),
+            TrainProgress(workers=workers),
+            LabelClasses(),
+        )
         self.data_kind = "files"
         self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot
         self._features = None if features is None else with_side_tables(features)
@@ -54,17 +58,17 @@ class RunState:
     @property
     def is_trained(self) -> bool:
         """A model that has rows before the first step has been trained elsewhere."""
-        if self.ledger.step or not (tables := list(self.store.configs)):
+        if self.progress.step or not (tables := list(self.store.configs)):
             return True
         return any(stats["rows"] for stats in self.store.stats(tables).values())
 
     @property
     def may_replace(self) -> bool:
         """Whether the model is fit to take another's place."""
-        return self.is_settled if self.ledger.step else self.is_trained
+        return self.is_settled if self.progress.step else self.is_trained
 
     def settle(self) -> None:
-        self.is_settled = self.ledger.step > 0
+        self.is_settled = self.progress.step > 0
 
     def viewed(self, data: Dataset) -> Dataset:
         """The data under the model's features, which learn nothing from it."""
@@ -91,7 +95,7 @@ class RunState:
         viewed = self.viewed(data)
         if self._features is None or self._are_borrowed:
             self._features, self._are_borrowed = viewed.features, True
-        self.data_kind = self.data_kind if self.ledger.step else data.kind
+        self.data_kind = self.data_kind if self.progress.step else data.kind
         given = {spec.name: spec for spec in data.features.ids}
         features = viewed.features.replacing(
             lambda spec: given.get(spec.name, spec) if is_unfitted(spec) else spec
@@ -99,9 +103,9 @@ class RunState:
         return dataclasses.replace(viewed, features=checkable(features))
 
     def check_trainable(self, *, is_shuffled: bool) -> None:
-        if self.features.statistics and not self.learner.statistics:
+        if self.features.statistics and not self.train_step.statistics:
             raise InputError("the features have statistics, which need a model built on mt.models.Model")
-        if self.team.size > 1 and isinstance(self.store, LocalStore) and self.store.configs:
+        if self.workers.size > 1 and isinstance(self.store, LocalStore) and self.store.configs:
             raise InputError("several workers need their rows on parameter servers: see mt.ps.local_cluster")
         for table in self.clock.lifetimes:
             if self.features.timestamp is None:
@@ -114,28 +118,28 @@ class RunState:
     def sweep(self, tables: list[str]) -> None:
         """Expire rows, once every worker has pushed."""
         if tables and self.clock.now != NO_TIME:
-            self.team.wait_for_all()
+            self.workers.wait_for_all()
             times = {table: math.floor(1000 * self.clock.sweep_time(table)) for table in tables}
-            self.team.on_leader(lambda: [self.store.expire([table], times[table]) for table in tables])
+            self.workers.on_leader(lambda: [self.store.expire([table], times[table]) for table in tables])
 
-    def recipe(self) -> Recipe:
-        return Recipe.of(self.model, self.features)
+    def recipe(self) -> ModelSpec:
+        return ModelSpec.of(self.model, self.features)
 
     def prepare_to_store(self) -> None:
         """Every worker calls this, and waits for the others, before a snapshot or a delta is written."""
-        self.learner.check_sound()
-        self.learner.align()
+        self.train_step.check_sound()
+        self.train_step.align()
 
     def gather(self) -> dict[str, Any]:
         """The trainer's own part of a snapshot. Every worker calls this, at one step boundary."""
         self.prepare_to_store()
-        self.ledger.share()
-        own = torch.get_rng_state(), generator_state(self.learner.device)
-        generators, device_generators = zip(*self.team.gather(own), strict=True)
+        self.progress.share()
+        own = torch.get_rng_state(), generator_state(self.train_step.device)
+        generators, device_generators = zip(*self.workers.gather(own), strict=True)
         return {
-            "ledger": self.ledger.state_dict(),
+            "ledger": self.progress.state_dict(),
             "clock": self.clock.state_dict(),
-            "optimizer": self.learner.state_dict(),
+            "optimizer": self.train_step.state_dict(),
             "generators": generators,
             "device_generators": device_generators,
         }
@@ -152,30 +156,33 @@ class RunState:
             "model": self.recipe().target,
             "data": self.data_kind,
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "step": self.ledger.step,
-            "examples": self.ledger.examples,
+            "step": self.progress.step,
+            "examples": self.progress.examples,
             "settled": self.may_replace,
             "tables": self.store.stats(list(self.store.configs)),
         }
 
     def restore(self, snapshot: Snapshot) -> None:
         """Every worker calls this. The leader has the rows loaded."""
-        stored = Recipe.from_bytes(snapshot.read("recipe")).features
+        stored = ModelSpec.from_bytes(snapshot.read("recipe")).features
         self._check_features(stored)
         snapshot.check_tables(list(self.store.configs))
         load_dense(self.model, snapshot.read("dense"))
-        self.team.on_leader(lambda: self.store.restore(snapshot.folder, snapshot.rows))
+        self.workers.on_leader(lambda: self.store.restore(snapshot.folder, snapshot.rows))
         state = tensor_file.from_bytes(snapshot.read("trainer"))
         self._set_features(stored)
-        self.data_kind, self.ledger = snapshot.summary["data"], Ledger(**state["ledger"], team=self.team)
-        self.classes.are_complete = self.ledger.step > 0
+        self.data_kind, self.progress = (
+            snapshot.summary["data"],
+            TrainProgress(**state["ledger"], workers=self.workers),
+        )
+        self.classes.are_complete = self.progress.step > 0
         self.is_settled = snapshot.is_settled and snapshot.step > 0
         self.clock.load_state_dict(state["clock"])
-        self.learner.load_state_dict(state["optimizer"])
-        if (worker := self.team.share.index) < len(state["generators"]):
+        self.train_step.load_state_dict(state["optimizer"])
+        if (worker := self.workers.share.index) < len(state["generators"]):
             torch.set_rng_state(state["generators"][worker])
             if "device_generators" in state:
-                restore_generator(self.learner.device, state["device_generators"][worker])
+                restore_generator(self.train_step.device, state["device_generators"][worker])
 
     def _set_features(self, features: Features) -> None:
         self._features = features

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.data.dataset import Dataset, share_of
+from monolith_torch.data.formats.listing import NoFilesError
+from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.data.kafka_dump import Manifests, pin_dump
-from monolith_torch.data.kafka_topic import Topic
-from monolith_torch.data.listing import NoFilesError
 from monolith_torch.data.source import Source
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
-from monolith_torch.training.coverage import Coverage
-from monolith_torch.training.holdout import Holdout
+from monolith_torch.training.progress.coverage import Coverage
+from monolith_torch.training.progress.holdout import Holdout
 from monolith_torch.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def batch(
     if not 0 <= holdout < 1:
         raise InputError(f"schedule.holdout={holdout} must be at least 0 and below 1")
     state, store, settings = trainer._state, _holdout_of(trainer), [split, holdout, seed]
-    data, coverage = _met(trainer, data), state.ledger.coverage
+    data, coverage = _met(trainer, data), state.progress.coverage
     ordered = data.shuffled(seed) if split == "random" else data.in_time_order()
     # With nothing new, the same rows stay held out, whichever of the old files are named.
     kept = store.held(settings) if len(coverage) == coverage.known else None
@@ -77,7 +77,7 @@ def replay(
     shuffle: bool | None = None,
 ) -> None:
     """Replay the newest rows but for their earliest part, the `history`. First train on all others."""
-    data, store, coverage = _met(trainer, data), _holdout_of(trainer), trainer._state.ledger.coverage
+    data, store, coverage = _met(trainer, data), _holdout_of(trainer), trainer._state.progress.coverage
     ordered = data.sample_negatives(negative_rate, seed).in_time_order()
     is_stream = _newest_after(coverage, ordered, history)
     stream = ordered._where(is_stream)
@@ -94,7 +94,7 @@ def replay(
 
 def _met(trainer: Trainer, data: Dataset) -> Dataset:
     data = trainer._state.viewed(data)
-    trainer._state.ledger.meet(data, trainer._seed)
+    trainer._state.progress.meet(data, trainer._seed)
     return data
 
 
@@ -109,7 +109,7 @@ def _newest_after(coverage: Coverage, data: Dataset, fraction: float) -> np.ndar
 
 
 def _holdout_of(trainer: Trainer) -> Holdout:
-    return Holdout(trainer._state, trainer._keeper.folder.root if trainer._keeper else None)
+    return Holdout(trainer._state, trainer._checkpoints.folder.root if trainer._checkpoints else None)
 
 
 def _catch_up(
@@ -201,11 +201,13 @@ class Passes:
 
     def run(self, passes: Sequence[BatchPass | OnlinePass]) -> bool:
         """False if the trainer was stopped with work left. An endless last pass has none."""
-        ledger, store = self.trainer._state.ledger, _holdout_of(self.trainer)
+        progress, store = self.trainer._state.progress, _holdout_of(self.trainer)
         # A mistyped broker or topic is found now, and not after hours of history.
         sources = {each: self.connect(each) for each in passes if isinstance(each, OnlinePass)}
         topics = {each.topic for each in sources}
-        begun = {each for each in sources if any(ledger.offsets.get(sources[each].fingerprint, {}).values())}
+        begun = {
+            each for each in sources if any(progress.offsets.get(sources[each].fingerprint, {}).values())
+        }
         store.hold(None)
         if not _catch_up(self.trainer, store, self.negative_rate, self.seed, 1, None):
             return False
@@ -214,7 +216,7 @@ class Passes:
                 each.topic if isinstance(each, OnlinePass) else each.path,
                 number == len(passes) - 1,
             )
-            note = ledger.notes.setdefault(f"pass {number} {name}", {})
+            note = progress.notes.setdefault(f"pass {number} {name}", {})
             if isinstance(each, BatchPass):
                 self._batch(each, note, topics, {later.topic for later in begun if later in passes[number:]})
             elif is_last or not note.get("ended"):
@@ -230,10 +232,10 @@ class Passes:
     def _batch(self, settings: BatchPass, note: dict[str, Any], topics: set[str], begun: set[str]) -> None:
         """`begun` are the topics after this pass that the run has gone on to."""
         state = self.trainer._state
-        ledger, known = state.ledger, note.get("fingerprint")
-        is_done = known and ledger.passes.get(known, 0) >= ledger.visits[known] + settings.epochs
+        progress, known = state.progress, note.get("fingerprint")
+        is_done = known and progress.passes.get(known, 0) >= progress.visits[known] + settings.epochs
         if "dump" not in note or (not begun and (is_done or not known)):
-            dump = state.team.on_leader(lambda: _pin(settings.path)) or note.get("dump")
+            dump = state.workers.on_leader(lambda: _pin(settings.path)) or note.get("dump")
             if dump and dump["topic"] in begun:
                 logger.info("%s is passed over: the run reads its records from the topic.", settings.path)
                 return
@@ -254,8 +256,8 @@ class Passes:
                 if not is_done:
                     raise
                 logger.warning("%s. The run has made this pass, and goes on.", error)
-        ledger.visits[note["fingerprint"]] += settings.epochs
-        ledger.coverage.ask_unopened(note.get("rows", ()), settings.epochs)
+        progress.visits[note["fingerprint"]] += settings.epochs
+        progress.coverage.ask_unopened(note.get("rows", ()), settings.epochs)
 
     def _fit(self, settings: BatchPass, note: dict[str, Any]) -> None:
         dump = note["dump"]
@@ -268,7 +270,7 @@ class Passes:
         data = _met(self.trainer, data)
         note["fingerprint"], note["rows"] = (
             data.fingerprint,
-            self.trainer._state.ledger.coverage.spans_of(data),
+            self.trainer._state.progress.coverage.spans_of(data),
         )
         self.trainer.fit(data, settings.epochs, shuffle=settings.shuffle)
 

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import nn
 
+from monolith_torch.checkpoint.run_folder import RunFolder
 from monolith_torch.data.dataset import Dataset, refuse_statistics
 from monolith_torch.data.source import Position, Source
 from monolith_torch.durations import Duration, to_seconds
@@ -19,19 +20,18 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.subclasses import check_storable
 from monolith_torch.io import Location
+from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
+from monolith_torch.training.callbacks.interval import Every
+from monolith_torch.training.callbacks.progress_logger import ProgressLogger
 from monolith_torch.training.interrupts import interrupts_deferred
-from monolith_torch.training.interval import Every
-from monolith_torch.training.keeper import Keeper
-from monolith_torch.training.learner import Learner
-from monolith_torch.training.ledger import advance
 from monolith_torch.training.loop import Loop, Stopped
 from monolith_torch.training.metrics import Scores, nested_if_several
-from monolith_torch.training.monitor import Monitor
 from monolith_torch.training.optimizers import Optimizers
+from monolith_torch.training.progress.train_progress import advance
 from monolith_torch.training.replay import Replay, beside
-from monolith_torch.training.run_folder import RunFolder
 from monolith_torch.training.run_state import RunState
-from monolith_torch.training.team import Team
+from monolith_torch.training.step import TrainStep
+from monolith_torch.training.workers import WorkerGroup
 
 logger = logging.getLogger(__name__)
 
@@ -80,13 +80,15 @@ class Trainer:
         _check_count("batch_size", batch_size)
         if run_dir is None and (resume or sync_every is not None):
             raise InputError(f"{'resume' if resume else 'sync_every'} needs a run_dir")
-        team = self._team = Team(group)
-        learner = Learner(model, optimizer, team, batch_size=batch_size, clip_norm=clip_norm, device=device)
+        workers = self._workers = WorkerGroup(group)
+        train_step = TrainStep(
+            model, optimizer, workers, batch_size=batch_size, clip_norm=clip_norm, device=device
+        )
         own = getattr(model, "features", None)
-        self._state = RunState(learner, team, features or (own if isinstance(own, Features) else None))
-        self._keeper = None
+        self._state = RunState(train_step, workers, features or (own if isinstance(own, Features) else None))
+        self._checkpoints = None
         if run_dir is not None:
-            self._keeper = Keeper(
+            self._checkpoints = CheckpointManager(
                 self._state,
                 RunFolder(run_dir),
                 snapshot_every=snapshot_every,
@@ -95,16 +97,16 @@ class Trainer:
                 dense_sync_every=dense_sync_every,
                 sync_precision=sync_precision,
             )
-            self._keeper.open(resume=resume, overwrite=overwrite)
+            self._checkpoints.open(resume=resume, overwrite=overwrite)
         self._loop = Loop(
             state=self._state,
-            keeper=self._keeper,
+            checkpoints=self._checkpoints,
             batch_size=batch_size,
-            overlap=learner.device.type == "cuda" if overlap is None else overlap,
+            overlap=train_step.device.type == "cuda" if overlap is None else overlap,
             stop=stop or threading.Event(),
         )
-        self.model, self.optimizer, self.stopped = model, learner.optimizer, False
-        self._seed, self._progress = seed, progress
+        self.model, self.optimizer, self.stopped = model, train_step.optimizer, False
+        self._seed, self._shows_progress = seed, progress
         self._results: dict[str, Any] = {}
         self._saved_to: dict[str, RunFolder] = {}
 
@@ -115,11 +117,11 @@ class Trainer:
     @property
     def metrics(self) -> dict[str, Any]:
         """What `metrics.json` holds."""
-        ledger, store = self._state.ledger, self._state.store
+        progress, store = self._state.progress, self._state.store
         tables = store.stats(list(store.configs))
         return {
-            "examples": ledger.examples,
-            "examples_per_second": ledger.examples / ledger.seconds if ledger.seconds else 0.0,
+            "examples": progress.examples,
+            "examples_per_second": progress.examples / progress.seconds if progress.seconds else 0.0,
             **self._results,
             "tables": {
                 name: {"rows": stats["rows"], "bytes": stats["bytes"]} for name, stats in tables.items()
@@ -130,10 +132,10 @@ class Trainer:
         """Batch passes. By default, data in a random order gets a new one for each, and other data none."""
         _check_count("epochs", epochs)
         data = self._state.adopt(data)
-        if epochs > 1 or self._state.ledger.visits[data.fingerprint]:
+        if epochs > 1 or self._state.progress.visits[data.fingerprint]:
             refuse_statistics(data.features, "several epochs")
         self._state.check_trainable(is_shuffled=data.is_shuffled or bool(shuffle))
-        self._state.ledger.meet(data, self._seed)
+        self._state.progress.meet(data, self._seed)
         self._state.classes.require_in(data)
         with self._session("batch", epochs * len(data)) as monitor:
             made = []
@@ -157,7 +159,7 @@ class Trainer:
         It lasts until Ctrl-C or `stop`, or for `duration`, or with `drain` until nothing is unread.
         """
         if isinstance(stream, str):
-            from monolith_torch.data.kafka import KafkaSource
+            from monolith_torch.data.kafka.source import KafkaSource
 
             stream = KafkaSource(stream, self.features)
         source = stream
@@ -167,13 +169,13 @@ class Trainer:
             raise InputError("the stream must be read with the trainer's own features: trainer.features")
         self._state.check_trainable(is_shuffled=False)
         deadline = math.inf if duration is None else time.monotonic() + to_seconds(duration, "duration")
-        position, scores = self._state.ledger.position_in(source), Scores(self.features.labels)
+        position, scores = self._state.progress.position_in(source), Scores(self.features.labels)
         advance(position, start or {})
 
         def snapshot(*, wait: bool = False) -> None:
-            merged = Scores.merged(self._team.gather(scores))
+            merged = Scores.merged(self._workers.gather(scores))
             self._results["online"] = nested_if_several(merged.metrics()) | {"lag": self._loop.lag}
-            if not (wait and self.stopped and self._loop.lag > self._state.ledger.examples):
+            if not (wait and self.stopped and self._loop.lag > self._state.progress.examples):
                 self._state.settle()  # unless it was stopped with most of the stream unread
             self._snapshot(wait=wait, stream=source)
 
@@ -194,30 +196,30 @@ class Trainer:
         self._state.adopt(stream.slices(slices)[0])
         stream = self._state.adopt(stream)
         self._state.check_trainable(is_shuffled=stream.is_shuffled)
-        self._state.ledger.meet(stream, self._seed)
+        self._state.progress.meet(stream, self._seed)
         self._state.classes.require_in(stream)
-        ledger, parts, name = (
-            self._state.ledger,
+        progress, parts, name = (
+            self._state.progress,
             stream.slices(slices),
             f"replay {stream.fingerprint} {slices}",
         )
-        if ledger.visits[name]:
+        if progress.visits[name]:
             refuse_statistics(stream.features, "several epochs")
-        notes = ledger.notes.setdefault(f"{name} {ledger.visits[name]}", {"frozen": [], "scores": []})
+        notes = progress.notes.setdefault(f"{name} {progress.visits[name]}", {"frozen": [], "scores": []})
         replay = Replay(posixpath.basename(stream.name.rstrip("/")), self.features.labels, notes["scores"])
-        unseen = ledger.coverage.unseen
+        unseen = progress.coverage.unseen
         with self._session("replay", len(stream)) as monitor:
             notes["frozen"] = notes["frozen"] or [self._loop.score(unseen(part)) for part in parts]
             for number, part in enumerate(parts):
                 if number == len(notes["scores"]):
                     notes["scores"].append(beside(self._loop.score(unseen(part)), notes["frozen"][number]))
-                    monitor.record("online", notes["scores"][-1], ledger.step)
+                    monitor.record("online", notes["scores"][-1], progress.step)
                 self._pass(part, monitor, shuffle=False)
-            ledger.end_pass(name)
+            progress.end_pass(name)
             self._state.settle()
             self._results["online"] = replay.metrics
-            if self._keeper and self._team.is_leader:
-                replay.save(self._keeper.folder)
+            if self._checkpoints and self._workers.is_leader:
+                replay.save(self._checkpoints.folder)
         return replay
 
     def evaluate(self, data: Dataset) -> dict[str, Any]:
@@ -226,7 +228,7 @@ class Trainer:
         A resumed run leaves out the rows that it has trained on, unless this program has asked for that too.
         """
         data = self._state.for_scoring(data)
-        unseen = self._state.ledger.coverage.unseen(data)
+        unseen = self._state.progress.coverage.unseen(data)
         if len(unseen) < len(data):
             left = "the others are scored" if unseen else "these are no test figures"
             logger.warning(
@@ -240,59 +242,61 @@ class Trainer:
                 return nested_if_several(metrics)
             self._results["test"] = nested_if_several(metrics)
             with self._monitor("test", None, progress=False) as monitor:
-                monitor.record("test", metrics, self._state.ledger.step)
-            self._write_metrics(self._keeper)
+                monitor.record("test", metrics, self._state.progress.step)
+            self._write_metrics(self._checkpoints)
         return {} if self.stopped else self._results["test"]
 
     def save(self, run_dir: Location | None = None, *, overwrite: bool = False) -> None:
         """A snapshot and `metrics.json`, in the trainer's own `run_dir` or in a new one."""
         self._state.classes.check()
-        state, keeper = self._state, self._keeper
+        state, checkpoints = self._state, self._checkpoints
         if run_dir is not None:
             target = RunFolder(run_dir)
-        elif keeper is not None:
-            target = keeper.folder
+        elif checkpoints is not None:
+            target = checkpoints.folder
         else:
             raise InputError("the trainer has no run_dir: name a folder to save to")
         with ExitStack() as stack:
-            if keeper is None or keeper.folder.url != target.url:
+            if checkpoints is None or checkpoints.folder.url != target.url:
                 folder = target if overwrite else self._saved_to.get(target.url, target)
-                keeper = stack.enter_context(closing(Keeper(state, folder)))
+                checkpoints = stack.enter_context(closing(CheckpointManager(state, folder)))
                 if folder is target:
-                    keeper.open(resume=False, overwrite=overwrite)
-                if self._team.on_leader(lambda: folder.is_replacing and not state.may_replace):
+                    checkpoints.open(resume=False, overwrite=overwrite)
+                if self._workers.on_leader(lambda: folder.is_replacing and not state.may_replace):
                     raise InputError(
                         "the model has yet to finish a pass, so it does not replace the run in "
                         f"{folder.root}: train it, or name another folder"
                     )
                 self._saved_to[folder.url] = folder
-            with keeper.writing():
-                keeper.snapshot(wait=True, always=True)
-                self._write_metrics(keeper)
-            if keeper.folder.is_replacing:
-                logger.warning("The old run in %s stands until this one has made a pass.", keeper.folder.root)
+            with checkpoints.writing():
+                checkpoints.snapshot(wait=True, always=True)
+                self._write_metrics(checkpoints)
+            if checkpoints.folder.is_replacing:
+                logger.warning(
+                    "The old run in %s stands until this one has made a pass.", checkpoints.folder.root
+                )
 
     def sync(self, *, dense: bool = True) -> None:
         """Publish what has changed, for replicas that follow `run_dir`. Each snapshot then does so too."""
-        if self._keeper is None:
+        if self._checkpoints is None:
             raise InputError("sync needs a run_dir")
-        with self._keeper.writing():
-            self._keeper.sync(dense=dense, wait=True)
+        with self._checkpoints.writing():
+            self._checkpoints.sync(dense=dense, wait=True)
 
     def __repr__(self) -> str:
-        ledger, rows = self._state.ledger, sum(table["rows"] for table in self.metrics["tables"].values())
-        trained = f"{ledger.examples:,} examples in {ledger.step:,} steps, {rows:,} rows"
+        progress, rows = self._state.progress, sum(table["rows"] for table in self.metrics["tables"].values())
+        trained = f"{progress.examples:,} examples in {progress.step:,} steps, {rows:,} rows"
         return f"<Trainer of {type(self.model).__name__}: {trained}>"
 
-    def _pass(self, data: Dataset, monitor: Monitor, shuffle: bool | None) -> bool:
+    def _pass(self, data: Dataset, monitor: ProgressLogger, shuffle: bool | None) -> bool:
         """One pass, less the rows that the run had done before it was resumed. False if none is left."""
-        visit = self._state.ledger.visits[data.fingerprint]
+        visit = self._state.progress.visits[data.fingerprint]
         reorders = (visit and data.is_shuffled and shuffle is not False) or (shuffle and not data.is_shuffled)
 
         def order() -> Dataset:
             return data.shuffled(self._seed + 1 + visit) if reorders else data
 
-        with self._state.ledger.passing(data, order, self._state.clock.now) as rest:
+        with self._state.progress.passing(data, order, self._state.clock.now) as rest:
             monitor.skip(len(data) - len(rest or ()))
             if rest:
                 self._loop.train(rest, monitor, snapshot=self._snapshot)
@@ -301,54 +305,56 @@ class Trainer:
     @contextmanager
     def _session(
         self, title: str, total: int | None, snapshot: Callable[..., None] | None = None
-    ) -> Iterator[Monitor]:
+    ) -> Iterator[ProgressLogger]:
         """Around every call that trains. It ends, or is stopped, with the run saved as it stands."""
-        state, keeper, was_training = self._state, self._keeper, self.model.training
+        state, checkpoints, was_training = self._state, self._checkpoints, self.model.training
         self._results.pop("test", None)
-        if keeper:
+        if checkpoints:
             check_storable(self.features.to_json())
         with ExitStack() as stack:
             stack.enter_context(self._interrupts_deferred())
-            stack.enter_context(keeper.writing() if keeper else nullcontext())
+            stack.enter_context(checkpoints.writing() if checkpoints else nullcontext())
             stack.callback(self.model.train, was_training)
-            monitor = stack.enter_context(self._monitor(title, total, self._progress))
+            monitor = stack.enter_context(self._monitor(title, total, self._shows_progress))
             self.model.train()
-            if keeper and keeper.syncs:
-                keeper.sync()
+            if checkpoints and checkpoints.syncs:
+                checkpoints.sync()
             with suppress(Stopped):
                 self.stopped = True
                 yield monitor
                 self.stopped = False
                 state.sweep(list(state.clock.lifetimes))
             state.classes.check()
-            monitor.report(state.ledger.step)
+            monitor.report(state.progress.step)
             state.prepare_to_store()
             (snapshot or self._snapshot)(wait=True)
-            self._write_metrics(keeper)
+            self._write_metrics(checkpoints)
 
     def _snapshot(self, *, wait: bool = False, stream: Source | None = None) -> None:
-        if self._keeper is None:
+        if self._checkpoints is None:
             return
 
         def committed(offsets: Mapping[str, Position]) -> None:
             if stream is not None:
                 stream.acknowledge(offsets[stream.fingerprint])
 
-        self._keeper.snapshot(wait=wait, then=committed)
+        self._checkpoints.snapshot(wait=wait, then=committed)
         if stream is not None and not wait:
-            self._write_metrics(self._keeper)
+            self._write_metrics(self._checkpoints)
 
     def _interrupts_deferred(self) -> AbstractContextManager[None]:
         return interrupts_deferred(self._loop.stop, lambda: self.stopped)
 
-    def _monitor(self, title: str, total: int | None, progress: bool) -> AbstractContextManager[Monitor]:
-        is_leader = self._team.is_leader
-        folder = self._keeper.folder if self._keeper and is_leader else None
-        return Monitor.open(title, total, self.features.labels, folder, progress and is_leader)
+    def _monitor(
+        self, title: str, total: int | None, progress: bool
+    ) -> AbstractContextManager[ProgressLogger]:
+        is_leader = self._workers.is_leader
+        folder = self._checkpoints.folder if self._checkpoints and is_leader else None
+        return ProgressLogger.open(title, total, self.features.labels, folder, progress and is_leader)
 
-    def _write_metrics(self, keeper: Keeper | None) -> None:
-        if keeper and self._team.is_leader:
-            keeper.folder.write_metrics(self.metrics)
+    def _write_metrics(self, checkpoints: CheckpointManager | None) -> None:
+        if checkpoints and self._workers.is_leader:
+            checkpoints.folder.write_metrics(self.metrics)
 
 
 def _check_count(name: str, value: object) -> None:

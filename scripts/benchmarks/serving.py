@@ -22,7 +22,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import monolith_torch as mt
-from monolith_torch.data.kafka_sink import open_sink
+from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.nn.model_tables import store_of
 from scripts.live.client import Client
 from scripts.live.jobs import Job

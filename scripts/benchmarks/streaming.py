@@ -23,8 +23,8 @@ import numpy as np
 from kafka import KafkaConsumer, KafkaProducer
 
 import monolith_torch as mt
-from monolith_torch.data.kafka_sink import open_sink
-from monolith_torch.data.kafka_topic import Topic
+from monolith_torch.data.kafka.sink import open_sink
+from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.streaming import dump, join, simulate
 from scripts.services.install import KAFKA, install_jars
 from scripts.services.kafka import Kafka, create_topics

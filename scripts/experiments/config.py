@@ -9,10 +9,10 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, OmegaConf
 
 from monolith_torch.cli.arguments import for_hydra
-from monolith_torch.cli.data import DataConfig
-from monolith_torch.cli.model import TableOptions
-from monolith_torch.cli.schedule import ScheduleConfig
-from monolith_torch.cli.train import OptimizerConfig
+from monolith_torch.cli.commands.train import OptimizerConfig
+from monolith_torch.cli.sections.data import DataConfig
+from monolith_torch.cli.sections.model import TableOptions
+from monolith_torch.cli.sections.schedule import ScheduleConfig
 
 
 @dataclass

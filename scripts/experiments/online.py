@@ -6,10 +6,10 @@ import signal
 import numpy as np
 
 import monolith_torch as mt
+from monolith_torch.checkpoint.saved_model import dense_to_bytes, load_dense
 from monolith_torch.data import Dataset
 from monolith_torch.serving.live_predictor import LivePredictor
 from monolith_torch.training.metrics import Scores, mean_of
-from monolith_torch.training.saved_model import dense_to_bytes, load_dense
 from scripts.experiments.trial import Outcome, Trial
 
 

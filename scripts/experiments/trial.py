@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from monolith_torch.cli.model import build_model
+from monolith_torch.cli.sections.model import build_model
 from monolith_torch.data import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features

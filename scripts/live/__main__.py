@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import monolith_torch as mt
-from monolith_torch.data.kafka_sink import open_sink
+from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.durations import to_seconds
 from scripts.live.faults import plan_faults
 from scripts.live.loop import Loop

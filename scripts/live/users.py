@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import monolith_torch as mt
-from monolith_torch.data.kafka_sink import Sink
-from monolith_torch.data.synthetic_stream import World
+from monolith_torch.data.datasets.synthetic import World
+from monolith_torch.data.kafka.sink import Sink
 from monolith_torch.serving.predictor import Predictor
 from scripts.live.client import Client
 

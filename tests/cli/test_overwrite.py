@@ -5,8 +5,8 @@ import signal
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.training.learner import Learner
-from monolith_torch.training.snapshots import require_snapshot
+from monolith_torch.checkpoint.snapshots import require_snapshot
+from monolith_torch.training.step import TrainStep
 from scripts.fault_drill import SETTINGS, Drill, Fault
 from tests.cli.commands import train
 from tests.cli.test_signals import files_in
@@ -25,11 +25,11 @@ def test_a_mistyped_topic_changes_nothing(tmp_path, new_topic, capsys):
 
 
 def test_after_sigterm_the_old_run_stands_and_resume_finishes_the_new(tmp_path, monkeypatch):
-    run_dir, step = tmp_path / "run", Learner.step
+    run_dir, step = tmp_path / "run", TrainStep.step
     train(run_dir, *SYNTHETIC)
     old, settings = mt.load(run_dir).model, (run_dir / "settings.yaml").read_text()
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(Learner, "step", lambda *given: signal.raise_signal(signal.SIGTERM) or step(*given))
+        patch.setattr(TrainStep, "step", lambda *given: signal.raise_signal(signal.SIGTERM) or step(*given))
         train(run_dir, *SYNTHETIC, "seed=1", "overwrite=true")
     assert_same_weights(mt.load(run_dir).model, old)
     assert (run_dir / "settings.yaml").read_text() == settings

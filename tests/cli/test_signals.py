@@ -9,8 +9,8 @@ import threading
 import pandas as pd
 import pytest
 
-from monolith_torch.data import duck
 from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.formats import duck
 from tests.cli.commands import run, train
 from tests.training.runs import deepfm, stream, trainer_of
 
@@ -21,7 +21,7 @@ TRAIN = ("train", *DATA, "run_dir=run", "overwrite=true")
 STUCK = """
 import sys
 from monolith_torch.cli.main import main
-from monolith_torch.data import duck
+from monolith_torch.data.formats import duck
 
 def query(connection, *_):
     print("reading", flush=True)
@@ -81,8 +81,8 @@ def test_a_pass_whose_source_stalls_can_be_stopped(tmp_path, monkeypatch):
         yield from ()
 
     monkeypatch.setattr(Dataset, "read", stall)
-    monkeypatch.setattr("monolith_torch.training.feed._SECONDS_BETWEEN_LOOKS", 0.01)
-    monkeypatch.setattr("monolith_torch.training.feed.Feed.close", lambda _: None)
+    monkeypatch.setattr("monolith_torch.training.prefetcher._SECONDS_BETWEEN_LOOKS", 0.01)
+    monkeypatch.setattr("monolith_torch.training.prefetcher.Prefetcher.close", lambda _: None)
     trainer = trainer_of(deepfm(data), run_dir=tmp_path, stop=stop)
     assert trainer.fit(data).stopped and trainer.evaluate(data) == {}
     released.set()

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from monolith_torch import data
-from monolith_torch.data import criteo_files
+from monolith_torch.data.datasets import criteo
 from monolith_torch.errors import InputError
 from tests.data.examples import examples
 from tests.features.test_ids import id_of
@@ -15,7 +15,7 @@ TEXT = "".join("\t".join(row) + "\n" for row in ROWS)
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(criteo_files, "_BLOCK_BYTES", 4000)
+    monkeypatch.setattr(criteo, "_BLOCK_BYTES", 4000)
 
 
 def by_hand(rows):

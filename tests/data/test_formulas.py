@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from monolith_torch import data
-from monolith_torch.data.outputs import write_tables
+from monolith_torch.checkpoint.run_folder import RunFolder
+from monolith_torch.data.formats.outputs import write_tables
 from monolith_torch.training.replay import Replay
-from monolith_torch.training.run_folder import RunFolder
 from tests.data.examples import examples
 
 FORMULAS = ["=1+1", "@SUM(1)", "+A1", "-2+3", "-x7Yq", "\t=1", " @a", '="a,b"', "-1\n+A1", "\uff1d1+1"]

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pytest
 
 from monolith_torch import data
-from monolith_torch.data import json_lines
+from monolith_torch.data.formats import json_lines
+from monolith_torch.data.formats.outputs import write_tables
 from monolith_torch.data.inputs import read_inputs
-from monolith_torch.data.outputs import write_tables
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from tests.features.test_ids import id_of

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 
-from monolith_torch.data.kafka import KafkaSource
+from monolith_torch.data.kafka.source import KafkaSource
 from monolith_torch.data.source import Share
 from monolith_torch.errors import InputError, TransientError
 from monolith_torch.features import Features
@@ -92,7 +92,7 @@ def test_malformed_records_are_counted_and_ids_keep_every_bit(new_topic, caplog)
 
 
 def test_a_partition_that_is_added_is_read(new_topic, monkeypatch):
-    monkeypatch.setattr("monolith_torch.data.kafka_reader._REFRESH_SECONDS", 0.1)
+    monkeypatch.setattr("monolith_torch.data.kafka.reader._REFRESH_SECONDS", 0.1)
     url = new_topic()
     servers, name = split(url)
     send(url, records([1]))

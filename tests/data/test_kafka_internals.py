@@ -11,10 +11,10 @@ from kafka.cluster import ClusterMetadata
 from kafka.errors import LogTruncationError
 from kafka.net.transport import KafkaSSLTransport
 
-from monolith_torch.data.kafka_client import connect_consumer, connect_producer
-from monolith_torch.data.kafka_internals import close_producer
-from monolith_torch.data.kafka_reader import TopicReader
-from monolith_torch.data.kafka_topic import Topic
+from monolith_torch.data.kafka.client import connect_consumer, connect_producer
+from monolith_torch.data.kafka.internals import close_producer
+from monolith_torch.data.kafka.reader import TopicReader
+from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.data.source import Share
 from monolith_torch.errors import InputError, TransientError
 from monolith_torch.streaming import dump

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from monolith_torch.data.kafka_sink import open_sink
+from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.errors import InputError, TransientError
 from scripts.services.kafka import create_topics
 from scripts.services.noida import Noida

@@ -11,7 +11,7 @@ import pytest
 from sklearn.datasets import load_svmlight_file
 
 from monolith_torch import data
-from monolith_torch.data.outputs import write_tables
+from monolith_torch.data.formats.outputs import write_tables
 from monolith_torch.encoding import FeatureIndex, counting, encode, job
 from monolith_torch.encoding.samples import SampleWriter
 from monolith_torch.errors import InputError

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.features.times import refuse_dates_as_seconds
+from monolith_torch.features.columns.times import refuse_dates_as_seconds
 from monolith_torch.streaming import join, simulate
 from tests.cli import commands
 from tests.streaming.cases import read_lines, write_lines

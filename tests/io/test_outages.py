@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import monolith_torch as mt
+from monolith_torch.checkpoint.manifests import list_manifests
 from monolith_torch.io import StoragePath
 from monolith_torch.io.failures import RETRY_VARIABLE
-from monolith_torch.training.manifests import list_manifests
 from tests.serving.client import PREDICT, serving, step_of
 from tests.serving.runs import predictions_of
 from tests.training.runs import assert_same_weights, deepfm, stopping_after, trainer_of

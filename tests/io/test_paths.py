@@ -60,7 +60,7 @@ def test_a_run_with_brackets_is_saved_and_overwritten_and_spares_its_neighbour(r
 
 
 def test_criteos_plain_files_are_read_in_place(remote, monkeypatch):
-    monkeypatch.setattr("monolith_torch.data.criteo_files._BLOCK_BYTES", 2000)
+    monkeypatch.setattr("monolith_torch.data.datasets.criteo._BLOCK_BYTES", 2000)
     lines = ["\t".join([str(row % 2), *[str(row)] * 13, *["ab"] * 26]) + "\n" for row in range(50)]
     (StoragePath(remote) / "day_0").write_bytes("".join(lines).encode())
     assert mt.data.criteo(remote).to_frame()["I13"].tolist() == list(range(50))

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.data.kafka_sink import open_sink
+from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.errors import InputError, StorageError, TransientError
 from monolith_torch.io import StoragePath, failures
 from tests.training.runs import assert_same_weights, deepfm, stream, trainer_of

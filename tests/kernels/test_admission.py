@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from monolith_torch.checkpoint.snapshots import require_snapshot
 from monolith_torch.table.change import Progress
-from monolith_torch.training.snapshots import require_snapshot
 from tests.table.stores import held, make_store, train
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from monolith_torch.table.change import shard_of
 from monolith_torch.table.config import Segment, TableConfig
-from monolith_torch.table.storage import draw_first_values
+from monolith_torch.table.memory.storage import draw_first_values
 
 IDS = np.arange(20_000)
 

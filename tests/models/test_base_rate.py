@@ -81,8 +81,8 @@ def test_the_rate_is_added_once_however_forward_is_reached():
 def test_the_score_before_a_step_knows_nothing_of_its_label():
     def scores(label):
         data = mt.data.frame(pd.DataFrame({"id": [1, 2], "y": [0, label]}), ids=["id"], labels=["y"])
-        learner = mt.Trainer(mt.models.LogisticRegression(data.features))._state.learner
-        return [learner.step(batch).item() for batch in data.batches(1)]
+        train_step = mt.Trainer(mt.models.LogisticRegression(data.features))._state.train_step
+        return [train_step.step(batch).item() for batch in data.batches(1)]
 
     assert scores(0) == scores(1)
 

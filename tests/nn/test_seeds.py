@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import monolith_torch as mt
-from monolith_torch.cli.model import TableOptions, build_model
+from monolith_torch.cli.sections.model import TableOptions, build_model
 from tests.nn.twins import RAW, step, trained
 from tests.training.runs import stream, trainer_of
 

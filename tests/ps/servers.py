@@ -4,8 +4,8 @@ from contextlib import ExitStack, closing, contextmanager
 
 from monolith_torch.ps.calls import Caller, Responder
 from monolith_torch.ps.client import ShardedStore
-from monolith_torch.ps.flight import Credentials, FlightListener, FlightTransport
 from monolith_torch.ps.server import shard_methods
+from monolith_torch.ps.transport.flight import Credentials, FlightListener, FlightTransport
 from monolith_torch.table.change import Shard
 from monolith_torch.table.local_store import LocalStore
 

@@ -11,17 +11,18 @@ import torch
 
 import monolith_torch as mt
 from monolith_torch.ps.config import ClusterConfig
-from monolith_torch.ps.flight import Credentials
-from monolith_torch.ps.plan import Plan
+from monolith_torch.ps.launch.plan import Plan
+from monolith_torch.ps.transport.flight import Credentials
 from scripts.fault_drill import SETTINGS, TRAIN, Drill
 from tests.ps.processes import listeners
 from tests.ps.servers import calling
 
 WORKER = """
 import pickle, sys
-from monolith_torch.ps import members, roster
+from monolith_torch.ps.launch import roles
+from monolith_torch.ps.transport import rendezvous as roster
 plan = pickle.load(sys.stdin.buffer)
-with members._team(plan, roster.Group("team", plan.meeting(), 1, 2, int(sys.argv[1]))):
+with roles._team(plan, rendezvous.Group("team", plan.meeting(), 1, 2, int(sys.argv[1]))):
     print("joined")
 """
 

@@ -2,7 +2,7 @@ import pytest
 
 from monolith_torch.errors import InputError
 from monolith_torch.ps.config import ClusterConfig
-from monolith_torch.ps.plan import Plan
+from monolith_torch.ps.launch.plan import Plan
 from tests.cli.commands import run
 
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from monolith_torch.training.snapshots import require_snapshot
+from monolith_torch.checkpoint.snapshots import require_snapshot
 from scripts.fault_drill import Fault, run_with, saved_state, seeded_faults
 
 pytestmark = pytest.mark.slow

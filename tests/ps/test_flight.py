@@ -5,8 +5,8 @@ import pytest
 
 from monolith_torch.errors import InputError
 from monolith_torch.ps.calls import Responder
-from monolith_torch.ps.flight import CERTIFIED_NAME, Credentials, FlightListener
-from monolith_torch.ps.transport import PeerLostError
+from monolith_torch.ps.transport.flight import CERTIFIED_NAME, Credentials, FlightListener
+from monolith_torch.ps.transport.interface import PeerLostError
 from tests.ps.servers import OPEN, calling, listening
 
 METHODS = {"pull": abs}

@@ -10,7 +10,7 @@ import pytest
 import monolith_torch as mt
 from monolith_torch.nn.model_tables import store_of
 from monolith_torch.ps.recovery import RecoverableStore
-from monolith_torch.ps.transport import PeerLostError
+from monolith_torch.ps.transport.interface import PeerLostError
 from monolith_torch.table.change import Shard
 from monolith_torch.table.config import TableConfig
 from tests.ps.processes import has_ended

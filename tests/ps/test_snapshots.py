@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import monolith_torch as mt
+from monolith_torch.checkpoint.snapshots import require_snapshot
 from monolith_torch.errors import CorruptFileError
 from monolith_torch.nn.model_tables import attach
-from monolith_torch.training.snapshots import require_snapshot
 from scripts.fault_drill import saved_state
 from tests.ps.servers import new_shards, sharded
 

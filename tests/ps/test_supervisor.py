@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from monolith_torch.training.snapshots import require_snapshot
+from monolith_torch.checkpoint.snapshots import require_snapshot
 from scripts.fault_drill import SETTINGS, Drill, Fault
 from tests.ps.processes import has_ended, listening_addresses
 from tests.waiting import wait_until

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from monolith_torch.serving.server import model_server
+from monolith_torch.serving.http.server import model_server
 
 PREDICT = "/v1/models/monolith:predict"
 

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 import monolith_torch as mt
+from monolith_torch.checkpoint.publishing import Publisher
+from monolith_torch.checkpoint.saved_model import ModelSpec, dense_to_bytes
+from monolith_torch.checkpoint.tickets import Tickets
 from monolith_torch.nn.model_tables import store_of
-from monolith_torch.training.publishing import Publisher
-from monolith_torch.training.saved_model import Recipe, dense_to_bytes
-from monolith_torch.training.tickets import Tickets
 
 IDS = np.arange(2000)
 FEATURES = mt.Features(["a", "b"], labels=["whole"])
@@ -32,7 +32,7 @@ class TelltaleRun:
         self.restart()
 
     def restart(self):
-        recipe = Recipe.of(self._model, FEATURES).to_bytes()
+        recipe = ModelSpec.of(self._model, FEATURES).to_bytes()
         self._publisher = Publisher(
             self._store, self._run_dir, recipe, "files", "float32", Tickets(self._run_dir)
         )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.serving.server import model_server
+from monolith_torch.serving.http.server import model_server
 from tests.serving.client import PREDICT, metrics_of, serving, step_of
 from tests.serving.runs import FEATURES, PROBE, clicks, new_model, new_trainer, predictions_of
 from tests.waiting import wait_until

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.cli import serve
-from monolith_torch.ps.flight import Credentials
+from monolith_torch.cli.commands import serve
+from monolith_torch.ps.transport.flight import Credentials
 from tests.serving.client import PREDICT, command, connect, step_of
 from tests.serving.runs import PROBE, clicks, new_trainer, predictions_of
 from tests.waiting import wait_until

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from monolith_torch.serving import app, connections, query
+from monolith_torch.serving.http import app, connections, query
 from tests.serving.client import PREDICT, connect, metrics_of, serving
 from tests.waiting import wait_until
 

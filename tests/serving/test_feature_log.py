@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from monolith_torch.errors import InputError
-from monolith_torch.serving import feature_log
-from monolith_torch.serving.query import Limits, Query
+from monolith_torch.serving.http import feature_log
+from monolith_torch.serving.http.query import Limits, Query
 from monolith_torch.streaming import join
 from tests.serving.client import PREDICT, metrics_of, serving
 from tests.serving.runs import FEATURES, clicks, new_trainer

@@ -9,10 +9,10 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import monolith_torch as mt
-from monolith_torch.serving.rows import read_changes
+from monolith_torch.checkpoint.deltas import DeltaLog
+from monolith_torch.checkpoint.manifests import list_manifests
+from monolith_torch.serving.replica.rows import read_changes
 from monolith_torch.table.change import Shard
-from monolith_torch.training.deltas import DeltaLog
-from monolith_torch.training.manifests import list_manifests
 from tests.serving.runs import (
     FORGETFUL,
     assert_mirrors,

@@ -5,12 +5,12 @@ import pytest
 
 import monolith_torch as mt
 from monolith_torch.ps.calls import Caller
-from monolith_torch.ps.flight import Credentials, FlightTransport
-from monolith_torch.serving import recent
-from monolith_torch.serving.follower import Follower
-from monolith_torch.serving.replica import Replica
-from monolith_torch.serving.shard import shard_server
-from monolith_torch.serving.shard_follower import ShardFollower
+from monolith_torch.ps.transport.flight import Credentials, FlightTransport
+from monolith_torch.serving.replica.follower import Follower
+from monolith_torch.serving.replica.replica import Replica
+from monolith_torch.serving.shards import recent
+from monolith_torch.serving.shards.shard import shard_server
+from monolith_torch.serving.shards.shard_follower import ShardFollower
 from monolith_torch.table.change import Shard
 from monolith_torch.table.store import TableIds
 from tests.serving.client import PREDICT, serving, step_of

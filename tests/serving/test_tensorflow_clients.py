@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.serving import tensor_json
+from monolith_torch.serving.http import tensor_json
 from tests.serving.client import metrics_of, serving
 from tests.serving.runs import FEATURES, new_model, new_trainer
 

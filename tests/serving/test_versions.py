@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.training import snapshots
+from monolith_torch.checkpoint import snapshots
 from tests.serving.runs import PROBE, assert_mirrors, clicks, following, new_model, new_trainer, store_in
 from tests.training.runs import stopping_after
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 import monolith_torch as mt
+from monolith_torch.checkpoint.manifests import list_manifests
 from monolith_torch.io import StoragePath
-from monolith_torch.training.manifests import list_manifests
 
 
 class Tally(mt.models.Model):

@@ -11,8 +11,8 @@ from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.partitioner import Partitioner
 from kafka.structs import OffsetAndMetadata
 
+from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.data.kafka_dump import pin_dump
-from monolith_torch.data.kafka_sink import open_sink
 from monolith_torch.errors import InputError, TransientError
 from monolith_torch.streaming import dump, join
 from scripts.services.kafka import create_topics

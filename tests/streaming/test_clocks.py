@@ -1,7 +1,7 @@
 import pytest
 
-from monolith_torch.streaming import clocks
-from monolith_torch.streaming.clocks import PartitionClock, Reading, TopicClock
+from monolith_torch.streaming.joiner import clocks
+from monolith_torch.streaming.joiner.clocks import PartitionClock, Reading, TopicClock
 
 NOW = 1_800_000_000.0
 

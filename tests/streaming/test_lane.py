@@ -7,16 +7,16 @@ import pytest
 from kafka import KafkaProducer
 from kafka.errors import KafkaConnectionError
 
-from monolith_torch.data.kafka_admin import TopicAdmin
-from monolith_torch.data.kafka_client import connect_consumer
-from monolith_torch.data.kafka_topic import Topic
+from monolith_torch.data.kafka.admin import TopicAdmin
+from monolith_torch.data.kafka.client import connect_consumer
+from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.errors import InputError, TransientError
 from monolith_torch.streaming.events import Message
-from monolith_torch.streaming.lane import Lane
-from monolith_torch.streaming.plan import Plan
-from monolith_torch.streaming.rules import JoinCounts, Rules
-from monolith_torch.streaming.waiting import Disk, Waiting
-from monolith_torch.streaming.window import FEATURES
+from monolith_torch.streaming.joiner.rules import JoinCounts, Rules
+from monolith_torch.streaming.joiner.timer_map import Disk, Waiting
+from monolith_torch.streaming.joiner.topics.partition_join import Lane
+from monolith_torch.streaming.joiner.topics.plan import Plan
+from monolith_torch.streaming.joiner.window import FEATURES
 from tests.streaming.cases import request, to_line
 from tests.streaming.topics import end_offset, read
 from tests.waiting import wait_until

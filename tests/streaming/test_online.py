@@ -11,7 +11,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import monolith_torch as mt
-from monolith_torch.data.kafka import KafkaSource
+from monolith_torch.data.kafka.source import KafkaSource
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.serving.predictor import Predictor

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from contextlib import closing
 
-from monolith_torch.streaming.waiting import Disk, Waiting
+from monolith_torch.streaming.joiner.timer_map import Disk, Waiting
 
 
 def test_it_is_a_map_in_time_order_wherever_its_entries_are(tmp_path):
@@ -37,7 +37,7 @@ def test_it_is_a_map_in_time_order_wherever_its_entries_are(tmp_path):
 
 
 def test_the_cache_of_a_killed_joiner_is_removed_and_that_of_a_live_one_is_not(tmp_path):
-    code = "import sys; from monolith_torch.streaming.waiting import Disk\n"
+    code = "import sys; from monolith_torch.streaming.joiner.timer_map import Disk\n"
     code += "disk = Disk(sys.argv[1]); print(flush=True); input()"
     with subprocess.Popen(
         [sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE

@@ -9,9 +9,9 @@ from contextlib import closing
 import pytest
 
 from monolith_torch.streaming.events import Message
-from monolith_torch.streaming.rules import JoinCounts, Rules
-from monolith_torch.streaming.waiting import Disk, Waiting
-from monolith_torch.streaming.window import ACTIONS, FEATURES, Progress, WindowJoin
+from monolith_torch.streaming.joiner.rules import JoinCounts, Rules
+from monolith_torch.streaming.joiner.timer_map import Disk, Waiting
+from monolith_torch.streaming.joiner.window import ACTIONS, FEATURES, Progress, WindowJoin
 from tests.streaming.cases import T, action, example, request, to_line
 
 WINDOW, DISORDER = 10, 3

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from monolith_torch.kernels.team import team_kernel
+from monolith_torch.kernels.intrinsics.openmp import team_kernel
 from monolith_torch.table.threads import spread
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import monolith_torch as mt
-from monolith_torch.training.devices import take_gpu
+from monolith_torch.nn.devices import take_gpu
 from tests.devices import needs_gpus, simulated_device
 from tests.models.test_models import EVERY_KIND, MODELS, shop
 from tests.training.runs import deepfm, stopping_after, stream, trainer_of, weights_of

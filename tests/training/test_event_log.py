@@ -4,8 +4,9 @@ from contextlib import suppress
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
+from monolith_torch.checkpoint import run_folder
 from monolith_torch.io import StoragePath
-from monolith_torch.training import event_log, monitor, run_folder
+from monolith_torch.training.callbacks import event_log, progress_logger
 from tests.training.runs import deepfm, stream, trainer_of
 from tests.waiting import wait_until
 
@@ -24,7 +25,7 @@ def steps_shown(run_dir, tag="train/logloss"):
 
 
 def check_shown_during_the_pass(run_dir, monkeypatch):
-    monkeypatch.setattr(monitor, "_REPORT_SECONDS", 0)
+    monkeypatch.setattr(progress_logger, "_REPORT_SECONDS", 0)
     monkeypatch.setattr(run_folder, "_REMOTE_REST_SECONDS", 0.1)
     monkeypatch.setattr(event_log, "_FILE_BYTES", 400)
     data, shown = stream(1000), []

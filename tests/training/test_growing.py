@@ -11,8 +11,10 @@ import pandas as pd
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.data import blocks, parquet
-from monolith_torch.training import coverage, ledger, loop
+from monolith_torch.data import blocks
+from monolith_torch.data.formats import parquet
+from monolith_torch.training import loop
+from monolith_torch.training.progress import coverage, train_progress
 from tests.cli.commands import train
 from tests.streaming.jobs import call
 from tests.streaming.tally import check_trained_once, examples, tallying
@@ -268,7 +270,7 @@ def test_a_job_that_was_killed_goes_on_in_a_folder_that_has_grown(schedule, monk
     step = loop.Loop._step
 
     def dying(self, *arguments):
-        if self.state.ledger.step == 5:
+        if self.state.progress.step == 5:
             raise MemoryError
         step(self, *arguments)
 
@@ -336,7 +338,7 @@ def unrecorded(monkeypatch):
             }
 
         with monkeypatch.context() as patch:
-            patch.setattr(ledger.Ledger, "state_dict", state_dict)
+            patch.setattr(train_progress.TrainProgress, "state_dict", state_dict)
             function(*arguments, **options)
 
     return saving

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import monolith_torch as mt
-from monolith_torch.training import tensor_file
-from monolith_torch.training.manifests import write_manifest
-from monolith_torch.training.snapshots import latest_snapshot
+from monolith_torch.checkpoint import tensor_file
+from monolith_torch.checkpoint.manifests import write_manifest
+from monolith_torch.checkpoint.snapshots import latest_snapshot
 from tests.training.runs import assert_same_weights, deepfm, stream, trainer_of
 
 

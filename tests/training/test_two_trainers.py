@@ -1,7 +1,7 @@
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.training import snapshot_writer
+from monolith_torch.checkpoint import snapshot_writer
 from tests.serving.runs import assert_mirrors, clicks, following, new_model, new_trainer
 
 LOST = "another trainer has written"
@@ -49,8 +49,8 @@ def test_a_trainer_that_is_overtaken_within_a_pass_stops_there(remote):
     def overtake(*_):
         if not others:
             others.append(new_trainer(remote, resume=True, sync_every=None).fit(clicks(2)))
-        elif first._keeper._writer.is_busy:
-            first._keeper._writer._upload.exception()
+        elif first._checkpoints._writer.is_busy:
+            first._checkpoints._writer._upload.exception()
 
     model.register_forward_hook(overtake)
     first = new_trainer(remote, model, resume=True, sync_every=None, snapshot_every=3)

@@ -15,8 +15,8 @@ from torchrec.modules import mc_modules
 
 import monolith_torch as mt
 from monolith_torch.data.sampling import scramble
-from monolith_torch.kernels.lanes import LANES, load, store
-from monolith_torch.kernels.memory import AHEAD, prefetch_row
+from monolith_torch.kernels.intrinsics.memory import AHEAD, prefetch_row
+from monolith_torch.kernels.intrinsics.simd import LANES, load, store
 from scripts.benchmarks.speed.timing import seconds_of
 
 ADAGRAD = {"lr": 0.05, "eps": 0.01}

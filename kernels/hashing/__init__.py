@@ -1,0 +1,1 @@
+"""Hashes that saved models depend on, so none of them ever changes."""

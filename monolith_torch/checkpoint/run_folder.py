@@ -1,0 +1,198 @@
+"""A run's folder: claiming it, replacing the run that it holds, and the small files that are for people.
+
+A run that is to replace another keeps its files in `replacement/`, where no reader looks. It takes the
+other's place in one step, by committing a snapshot beside the other's. The rest is tidying, which the next
+trainer finishes if this one is killed.
+"""
+
+import fcntl
+import functools
+import json
+import logging
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from monolith_torch.checkpoint.deltas import DeltaLog
+from monolith_torch.checkpoint.manifests import last_number, number_of, remove_numbered
+from monolith_torch.checkpoint.outbox import Outbox
+from monolith_torch.checkpoint.snapshots import latest_snapshot, snapshot_folder
+from monolith_torch.checkpoint.tickets import Tickets
+from monolith_torch.errors import CorruptFileError, InputError, TakenOverError
+from monolith_torch.io import Location, StoragePath, is_draft
+
+logger = logging.getLogger(__name__)
+
+# Overwriting removes these, the snapshots and the deltas, and nothing else that the folder may hold.
+_FOR_PEOPLE = ("metrics.json", "replay.csv", "replay.png", "settings.yaml", "tensorboard")
+_REMOTE_REST_SECONDS = 5  # between uploads, each of which a store may charge for
+
+
+class RunFolder:
+    """`settings` are stored once the folder is this trainer's."""
+
+    def __init__(self, url: Location) -> None:
+        self.root = StoragePath(url)
+        self.url = self.root.url
+        self.is_replacing = False
+        self.settings: bytes | None = None
+        self._replacement = self.root / "replacement"
+        self._switch = self._replacement / "switch"  # has the least number of the new run's snapshots
+        self._is_claimed = self._keeps_replacement = False
+        self._untidy_below = 0
+        self._outbox: Outbox | None = None
+        self._moving = threading.Lock()
+
+    @functools.cached_property
+    def tickets(self) -> Tickets:
+        return Tickets(self.url)
+
+    @property
+    def home(self) -> StoragePath:
+        """Where this trainer's files go."""
+        return self._replacement if self.is_replacing else self.root
+
+    @property
+    def last_snapshot(self) -> int:
+        """The number of the snapshot that `resume` would take, or 0."""
+        return max(self._last_snapshots())
+
+    def open(self, *, resume: bool, overwrite: bool) -> None:
+        """Decide where the run goes, or refuse. Nothing is written."""
+        was_saved, names = self.tickets.was_saved, self.root.entries()
+        if self.root.is_file():
+            raise InputError(f"{self.root} is a file, not a folder for a run")
+        standing, waiting = self._last_snapshots()
+        if overwrite:
+            self.is_replacing = any(name in names for name in ("snapshots", "sync", *_FOR_PEOPLE))
+        elif resume and waiting > standing:
+            self.is_replacing = self._keeps_replacement = True
+        elif not standing and (self._has_traces() if was_saved is None else was_saved):
+            raise CorruptFileError(
+                f"{self.root} holds a damaged run: the manifests of its snapshots, snapshots/*.json, are "
+                "gone. Put them back, say overwrite=true to replace the run, or name another folder"
+            )
+        elif not resume and (standing or waiting or "metrics.json" in names):
+            raise InputError(
+                f"{self.root} holds a run already: say resume=true to go on with it, overwrite=true to "
+                "replace it, or name another folder"
+            )
+        else:
+            # A run that was killed before its first snapshot may still be served from its deltas.
+            self.is_replacing = not standing and bool(DeltaLog(self.url).last_number())
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the folder. Within the block `write` neither waits nor fails; the block's end does both."""
+        with self._locked(), ThreadPoolExecutor(1, thread_name_prefix="run-folder") as sender:
+            self.tickets.take(self.tickets.issued + 1)
+            if not self._is_claimed:
+                self._claim()
+            rest_seconds = 0 if self.root.is_local else _REMOTE_REST_SECONDS
+            outbox = self._outbox = Outbox(self._store, sender, rest_seconds)
+            try:
+                yield
+            finally:
+                self._outbox = None
+                outbox.hurry()
+            sender.shutdown()
+            outbox.send()
+
+    def write(self, name: str, content: bytes) -> None:
+        if self._outbox:
+            self._outbox.put(name, content)
+            return
+        try:
+            self._store(name, content)
+        except TakenOverError:
+            logger.warning("%s is another trainer's, so %s is not written.", self.root, name)
+
+    def write_metrics(self, metrics: Mapping[str, Any]) -> None:
+        self.write("metrics.json", json.dumps(metrics, indent=2).encode() + b"\n")
+
+    @contextmanager
+    def switching(self) -> Iterator[None]:
+        """Around the commit of the snapshot by which the replacement becomes the run. `tidy` follows."""
+        first = self.tickets.issued + 1
+        self.tickets.take(first)
+        self._switch.write_bytes(str(first).encode())
+        yield
+        with self._moving:
+            self.is_replacing, self._untidy_below = False, first
+
+    def tidy(self) -> None:
+        """Remove what is left of a run that has been replaced. It is safe to repeat from any point."""
+        if not (first := self._untidy_below):
+            return
+        DeltaLog(self.url).remove(lambda name: number_of(name) < first)
+        remove_numbered(snapshot_folder(self.url), lambda name: number_of(name) < first)
+        with self._moving:
+            for name in _FOR_PEOPLE:
+                (self.root / name).remove_tree()
+            for name in self._replacement.walk():
+                if name.partition("/")[0] in _FOR_PEOPLE:
+                    (self.root / name).write_bytes((self._replacement / name).read_bytes())
+            self._switch.remove()
+            self._untidy_below = 0
+        self._remove_replacement()
+
+    def _claim(self) -> None:
+        if self._switch.exists():
+            first = int(self._switch.read_bytes())
+            # Not by its manifest alone: the old run goes only for a new one that is whole.
+            with suppress(CorruptFileError):
+                if (newest := latest_snapshot(self.url)) and newest.number >= first:
+                    self._untidy_below = first
+            self.tidy()
+        if not self._keeps_replacement:
+            self._remove_replacement()
+        if self.settings is not None:
+            self._store("settings.yaml", self.settings)
+        self._is_claimed = True
+
+    def _remove_replacement(self) -> None:
+        """Only what a run writes: the name may be that of a folder of the user's."""
+        if not self._replacement.exists():
+            return
+        remove_numbered(snapshot_folder(self._replacement.url), lambda _: True)
+        names = self._replacement.entries()
+        ours = [name for name in names if name in ("switch", "snapshots", *_FOR_PEOPLE) or is_draft(name)]
+        for name in ours:
+            (self._replacement / name).remove_tree()
+        if len(ours) == len(names):
+            self._replacement.remove_tree()
+
+    def _store(self, name: str, content: bytes) -> None:
+        self.tickets.check()
+        with self._moving:
+            (self.home / name).write_bytes(content)
+
+    def _last_snapshots(self) -> list[int]:
+        return [last_number(snapshot_folder(each.url)) for each in (self.root, self._replacement)]
+
+    def _has_traces(self) -> bool:
+        """Whether a run that has no tickets had a snapshot."""
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            if json.loads((self.root / "metrics.json").read_bytes())["examples"]:
+                return True
+        return any(name[:10].isdecimal() for name in StoragePath(snapshot_folder(self.url)).entries())
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """On a local disk a second trainer is refused at once, and so the first goes on."""
+        self.root.make_folder()
+        if not self.root.is_local:
+            yield
+            return
+        descriptor = os.open(self.root.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another trainer is writing to {self.root}") from None
+            yield
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,87 @@
+"""Tickets: how a run's versions are numbered, and how two trainers find each other out.
+
+No snapshot or delta is committed before its number has been taken, by creating a file that only one trainer
+can create. So no number is used twice, and a trainer that finds another's ticket after its own stops. All
+that it may still write or remove has a lower number than the other's files. No clock is involved, and a
+trainer that is killed leaves nothing to wait for.
+"""
+
+import json
+import threading
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from monolith_torch.checkpoint.deltas import DeltaLog
+from monolith_torch.checkpoint.manifests import last_number
+from monolith_torch.checkpoint.snapshots import snapshot_folder
+from monolith_torch.errors import TakenOverError
+from monolith_torch.io import StoragePath
+
+
+class Tickets:
+    """To be made before the run is loaded: it is as of this moment that nobody else may have written.
+
+    `was_saved` is whether the run has ever had a snapshot, and None if no ticket tells.
+    """
+
+    def __init__(self, run_dir: str) -> None:
+        self._root = StoragePath(run_dir)
+        self._folder, self._token = self._root / "tickets", uuid.uuid4().hex
+        self._found = number, ticket = self._newest()
+        saved = last_number(snapshot_folder(run_dir))
+        self.was_saved: bool | None = True if saved else ticket.get("saved")
+        self.issued = self.taken = max(number, saved, DeltaLog(run_dir).last_number())
+        self._lock = threading.RLock()
+        self.loss: TakenOverError | None = None
+
+    def issue(self) -> int:
+        """The next number. This does not wait for the file system: `take` it before it is committed."""
+        self.issued += 1
+        return self.issued
+
+    def take(self, number: int) -> None:
+        """Take all tickets up to `number`, or raise if the folder has become another trainer's."""
+        with self._lock:
+            if number <= self.taken:
+                self.check()
+            while self.taken < number:
+                self.raise_if_lost()
+                content = json.dumps({"token": self._token, "saved": bool(self.was_saved)}).encode()
+                (self._folder / f"{self.taken + 1:010}").write_bytes(content, replace=False)
+                self.check()
+                self.taken += 1
+
+    def note_snapshot(self) -> None:
+        """With a further ticket, so that a trainer that has loaded an earlier snapshot cannot take it."""
+        with self._lock:
+            self.was_saved = True
+            self.take(self.taken + 1)
+
+    def check(self) -> None:
+        """Raise if another trainer has taken a ticket."""
+        with self._lock:
+            number, ticket = newest = self._newest(tidy=True)
+        if number and newest != self._found and ticket.get("token") != self._token:
+            self.loss = TakenOverError(
+                f"another trainer has written to {self._root}, so this one writes there no more: resume "
+                "from the other's snapshot, or name another folder"
+            )
+        self.raise_if_lost()
+
+    def raise_if_lost(self) -> None:
+        if self.loss:
+            raise self.loss
+
+    def _newest(self, tidy: bool = False) -> tuple[int, dict[str, Any]]:
+        """Only the newest ticket counts, so `tidy` removes those before it."""
+        names = [name for name in self._folder.entries() if len(name) == 10 and name.isdecimal()]
+        if not names:
+            return 0, {}
+        ticket = {}
+        with suppress(FileNotFoundError, ValueError):
+            ticket = json.loads((self._folder / names[-1]).read_bytes())
+        for name in names[:-1] if tidy else ():
+            with suppress(OSError):
+                (self._folder / name).remove()
+        return int(names[-1]), ticket

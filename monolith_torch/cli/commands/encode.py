@@ -1,0 +1,28 @@
+"""Count feature values, number those that are frequent enough, and write the samples as those numbers.
+
+monolith-torch encode data=criteo data.path=train.txt min_count=2 engine=local output=encoded
+"""
+
+from dataclasses import dataclass, field
+
+from omegaconf import MISSING
+
+from monolith_torch.cli.sections.data import DataConfig
+from monolith_torch.cli.settings import given
+
+
+@dataclass
+class Config:
+    output: str = MISSING
+    min_count: int = 1
+    engine: str = "local"
+    format: str = "parquet"
+    master: str | None = None
+    data: DataConfig = field(default_factory=DataConfig)
+
+
+def run(config: Config) -> None:
+    from monolith_torch.encoding import encode
+
+    data = config.data.load().sample_negatives(config.data.negative_rate)
+    print(encode(data, **given(config, but=("data",))))

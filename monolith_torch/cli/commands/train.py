@@ -1,0 +1,162 @@
+"""Train a model, and leave it in run_dir with its metrics.
+
+monolith-torch train data=movielens data.path=ml-1m.zip schedule=replay run_dir=runs/a
+monolith-torch train data.path=log.csv 'data.labels=[click]' 'data.ids=[user,item]' run_dir=runs/b
+"""
+
+import dataclasses
+import functools
+import logging
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import MISSING, OmegaConf
+
+from monolith_torch.cli.messages import show_logs
+from monolith_torch.cli.sections.cluster import ClusterConfig, Worker, run_workers
+from monolith_torch.cli.sections.data import DataConfig
+from monolith_torch.cli.sections.model import TableOptions, build_model
+from monolith_torch.cli.sections.schedule import ScheduleConfig
+from monolith_torch.cli.signals import interrupted_by_signals
+from monolith_torch.cli.summary import summarize
+from monolith_torch.errors import InputError
+from monolith_torch.ps.launch import torchrun
+
+logger = logging.getLogger(__name__)
+
+_TRAINER_KEYS = (
+    "batch_size", "clip_norm", "device", "overlap", "progress", "run_dir", "seed",
+    "snapshot_every", "snapshots_kept", "sync_every", "dense_sync_every", "sync_precision",
+)  # fmt: skip
+
+
+@dataclass
+class OptimizerConfig:
+    rows: dict[str, Any] = field(default_factory=dict)
+    linear: dict[str, Any] = field(default_factory=dict)
+    dense: dict[str, Any] = field(default_factory=dict)
+    groups: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Config:
+    run_dir: str = MISSING
+    resume: Any = False
+    overwrite: bool = False
+    seed: int = 0
+    batch_size: int = 1024
+    clip_norm: float | None = None
+    device: str = "cpu"
+    threads: int | None = None
+    overlap: bool | None = None
+    progress: bool = True
+    snapshot_every: Any = "5m"
+    snapshots_kept: int = 2
+    sync_every: Any = None
+    dense_sync_every: Any = "1m"
+    sync_precision: str = "float32"
+    data: DataConfig = field(default_factory=DataConfig)
+    model: dict[str, Any] = field(default_factory=dict)
+    table: TableOptions = field(default_factory=TableOptions)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    kafka: dict[str, Any] = field(default_factory=dict)
+
+
+class Outcome(NamedTuple):
+    metrics: dict[str, Any]
+    is_finished: bool  # false if a schedule with an end was stopped before it
+    is_replacing: bool  # whether the run that is to be overwritten still stands
+
+
+def run(config: Config) -> None:
+    if HydraConfig.initialized() and (hydra := HydraConfig.get()).mode == RunMode.MULTIRUN:
+        config.run_dir = f"{config.run_dir.rstrip('/')}/{hydra.job.num}"
+    _check(config)
+    earlier_snapshot = 0
+    if not config.resume:
+        from monolith_torch.checkpoint.run_folder import RunFolder
+
+        folder = RunFolder(config.run_dir)
+        if config.cluster.launcher != "torchrun":
+            folder.open(resume=False, overwrite=config.overwrite)  # a refusal comes before any data is read
+        earlier_snapshot = folder.last_snapshot
+    if (outcome := run_workers(functools.partial(work, config, earlier_snapshot), config.cluster)) is None:
+        return
+    print(summarize(outcome.metrics))
+    if not outcome.metrics["examples"]:
+        logger.warning("Nothing was trained on, so no model is saved in %s.", config.run_dir)
+    elif outcome.is_replacing:
+        logger.warning("Stopped early, so the old run stands. With resume=true this one goes on from here.")
+    else:
+        print(f"Saved in {config.run_dir}")
+        if not outcome.is_finished:
+            logger.warning("Stopped before the end. The same command with resume=true goes on from here.")
+    if not outcome.is_finished:
+        raise KeyboardInterrupt
+
+
+def work(config: Config, earlier_snapshot: int, worker: Worker) -> Outcome:
+    """One worker's part. Snapshots up to the number `earlier_snapshot` are those of another run."""
+    with interrupted_by_signals(worker.stop):
+        return _train(config, earlier_snapshot, worker)
+
+
+def _train(config: Config, earlier_snapshot: int, worker: Worker) -> Outcome:
+    import torch
+
+    from monolith_torch.checkpoint.run_folder import RunFolder
+    from monolith_torch.nn.devices import take_gpu
+    from monolith_torch.nn.model_tables import attach
+    from monolith_torch.training.trainer import Trainer
+
+    rank = 0 if worker.group is None else worker.group.rank()
+    show_logs(logging.ERROR if rank else logging.INFO)
+    if config.threads is not None:
+        torch.set_num_threads(config.threads)
+    take_gpu(config.device, worker.local_rank)
+    has_own_snapshot = RunFolder(config.run_dir).last_snapshot > earlier_snapshot
+    resume = (worker.is_restart and (has_own_snapshot or not config.overwrite)) or config.resume
+    is_resumed = resume is True and has_own_snapshot
+    features, follow = config.schedule.plan(config.data, config.kafka, config.seed, is_resumed=is_resumed)
+    torch.manual_seed(config.seed)
+    model = build_model(config.model, config.table, features, config.seed)
+    torch.manual_seed(config.seed + rank)
+    if worker.store is not None:
+        attach(model, worker.store, move_rows=False)
+    trainer = Trainer(
+        model,
+        optimizer=dataclasses.asdict(config.optimizer),
+        features=features,
+        resume=resume,
+        overwrite=config.overwrite and not resume,
+        group=worker.group,
+        stop=worker.stop,
+        **{key: getattr(config, key) for key in _TRAINER_KEYS},
+    )
+    assert trainer._checkpoints is not None
+    folder = trainer._checkpoints.folder
+    # Kafka's settings may hold a password.
+    folder.settings = OmegaConf.to_yaml(dataclasses.replace(config, kafka={})).encode()
+    if rank == 0:
+        worker.mark_begun()
+    is_finished = follow(trainer)
+    return Outcome(trainer.metrics, is_finished, folder.is_replacing)
+
+
+def _check(config: Config) -> None:
+    if not config.run_dir:
+        raise InputError("train needs run_dir=...")
+    if config.resume and config.overwrite:
+        raise InputError("say either resume or overwrite, not both")
+    if config.cluster.launcher == "torchrun" and torchrun.restarts_afresh() and config.resume is not True:
+        raise InputError(
+            "with --max-restarts, torchrun may start this command again, so it needs resume=true"
+        )
+    if not 0 <= config.seed < 2**62:
+        raise InputError(f"seed={config.seed} must be from 0 to 2^62")
+    if config.threads is not None and config.threads < 1:
+        raise InputError(f"threads={config.threads} must be at least 1")

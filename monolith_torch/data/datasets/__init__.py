@@ -1,0 +1,1 @@
+"""The data sets that have a reader of their own."""

@@ -1,0 +1,83 @@
+"""A dump as history for training, in which each record fares as it would have on the topic."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from monolith_torch.data.blocks import Window, with_columns
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.formats.file import File
+from monolith_torch.data.formats.pages import Wanted
+from monolith_torch.data.formats.parquet import row_groups
+from monolith_torch.data.kafka.records import report_skipped
+from monolith_torch.data.kafka_dump import PinnedDump
+from monolith_torch.data.loading import Loader
+from monolith_torch.data.preparation import checkable, with_bags
+from monolith_torch.data.source import Chunk
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features
+from monolith_torch.features.columns.raw import Cells, no_such_column
+from monolith_torch.features.columns.values import NEGATIVE_RATE
+from monolith_torch.io import StoragePath
+
+
+def read_history(dump: PinnedDump, features: Features) -> Dataset:
+    """The files of `dump`, which must have some. A column has to be in one of them, not in all."""
+    loader = Loader(features)
+    names: dict[str, None] = {}
+    files = [File.at(StoragePath(url)) for url in dump.files]
+    # Opening a remote file is mostly waiting.
+    with ThreadPoolExecutor(16) as pool:
+        for groups, schema, footer in pool.map(row_groups, files, itertools.repeat(Wanted(()))):
+            loader.features = with_bags(loader.features, schema)
+            loader.add_blocks(groups, footer)
+            names |= dict.fromkeys(schema.names)
+    name = f"the dump of {dump.topic}"
+    if absent := loader.wanted.absent(list(names)):
+        raise InputError(f"{name}: {no_such_column(absent, names)}")
+    return _History(**vars(loader.dataset(name, "files")))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _History(Dataset):
+    """Nobody can mend a record in a dump, so a malformed one is passed over, where a file's is an error."""
+
+    malformed: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+
+    def read(self, *arguments: Any, **keywords: Any) -> Iterator[Chunk]:
+        for chunk in super().read(*arguments, **keywords):
+            has_holes = chunk.examples[NEGATIVE_RATE].null_count
+            yield dataclasses.replace(chunk, examples=chunk.examples.drop_null()) if has_holes else chunk
+
+    def encode(self, window: Window) -> pa.Table:
+        """A malformed record leaves a row of nulls, so that positions go on counting the file's rows."""
+        is_good, _, encoded = self._sorted_out(window, self.features)
+        return encoded if is_good.all() else encoded.take(pa.array(is_good.cumsum() - 1, mask=~is_good))
+
+    def _checked(self) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:
+        for window in self.windows():
+            is_good, raw, encoded = self._sorted_out(window, checkable(self.features))
+            yield self._numbers(window)[is_good], raw.filter(is_good), encoded
+
+    def _column(
+        self, window: Window, name: str, read: Callable[[Cells, str], np.ndarray], among: Sequence[str] = ()
+    ) -> np.ndarray:
+        return read(Cells(self._raw(window)), name)
+
+    def _raw(self, window: Window) -> pa.Table:
+        return with_columns(super()._raw(window), self.features.labelled_columns)
+
+    def _sorted_out(self, window: Window, features: Features) -> tuple[np.ndarray, pa.Table, pa.Table]:
+        raw, is_good = self._raw(window), np.ones(len(window), bool)
+        encoded, faults = features.encode_valid(raw)
+        is_good[list(faults)] = False
+        for row, reason in faults.items():
+            where = f"{window.block.origin} row {window.row_numbers[row] + 1}"
+            report_skipped("malformed", next(self.malformed), where, reason)
+        return is_good, raw, encoded

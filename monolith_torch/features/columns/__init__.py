@@ -1,0 +1,1 @@
+"""Reading raw columns of any type as ids, numbers and times."""

@@ -1,0 +1,76 @@
+"""Ids from columns of any type.
+
+An integer that fits 64 bits is its own id, however it arrives. Any other text is hashed whole. A missing
+value, or empty text, is no id at all.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.values import is_list, is_text, plain, to_mask
+from monolith_torch.features.ragged import Ragged, offsets_of
+
+FLOAT_ID = "{} is a float that is not exactly an integer: store ids as integers or text"
+LIST_ID = "{} is not one id: only a bag or a sequence takes a list"
+
+
+def exact_limit(float_type: Any) -> float:
+    """The size from which several integers round to one float."""
+    return 2.0 ** (np.finfo(float_type).nmant + 1)
+
+
+def read_ids(cells: Cells, name: str) -> Ragged:
+    """At most one id a row."""
+    return _ids(cells, name, plain(cells.column(name)), None)
+
+
+def read_bags(cells: Cells, name: str, delimiter: str) -> Ragged:
+    """The ids of a list, or of text that is split at `delimiter`."""
+    values = plain(cells.column(name))
+    if is_text(values.type):
+        values = pc.split_pattern(values, delimiter)
+        items = pc.list_flatten(values).cast(pa.large_binary()).view(pa.large_string())
+        items = pc.ascii_trim_whitespace(items)
+    elif is_list(values.type):
+        items = plain(pc.list_flatten(values))
+    else:
+        return _ids(cells, name, values, None)
+    groups = offsets_of(pc.list_value_length(values).fill_null(0).to_numpy())
+    return _ids(cells, name, items, groups).merged(groups)
+
+
+def hash_text(values: pa.Array) -> Ragged:
+    from monolith_torch.kernels.hashing.text_ids import text_ids
+
+    if values.null_count:
+        values = values.fill_null("")
+    ids, offsets = np.empty(len(values), np.int64), np.zeros(len(values) + 1, np.int64)
+    if len(values) == 0:
+        return Ragged(ids, offsets)
+    _, bounds, text = (memoryview(buffer or b"").toreadonly() for buffer in values.buffers())
+    width = np.dtype(np.int32 if values.type in (pa.string(), pa.binary()) else np.int64)
+    own_bounds = np.frombuffer(bounds, width, len(values) + 1, values.offset * width.itemsize)
+    return Ragged(ids[: text_ids(np.frombuffer(text, np.uint8), own_bounds, ids, offsets)], offsets)
+
+
+def _ids(cells: Cells, name: str, values: pa.Array, groups: np.ndarray | None) -> Ragged:
+    kind = values.type
+    if is_text(kind):
+        return hash_text(values)
+    if pa.types.is_integer(kind):
+        if values.null_count:
+            return Ragged.where(to_mask(values.is_valid()), values.fill_null(0).to_numpy())
+        return Ragged(values.to_numpy().astype(np.int64, copy=False), np.arange(len(values) + 1))
+    if pa.types.is_floating(kind):
+        numbers = values.to_numpy(zero_copy_only=False)
+        exact = (np.abs(numbers) < exact_limit(numbers.dtype)) & (numbers == np.floor(numbers))
+        cells.reject(name, ~exact & ~np.isnan(numbers), FLOAT_ID, values, groups)
+        return Ragged.where(exact, numbers)
+    if pa.types.is_nested(kind):
+        cells.reject(name, to_mask(values.is_valid()), LIST_ID, values, groups)
+        return hash_text(pa.nulls(len(values), pa.string()))
+    return hash_text(values.cast(pa.large_string()))

@@ -1,0 +1,138 @@
+"""Python's containers as Arrow columns, without the type inference that could change an id."""
+
+import math
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from monolith_torch.errors import InputError
+from monolith_torch.features.columns.ids import FLOAT_ID, LIST_ID, exact_limit
+from monolith_torch.features.columns.raw import FLAWED_FIELDS, match_columns, show
+from monolith_torch.features.ragged import offsets_of
+
+_ARROW_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
+_LISTS = (list, tuple, np.ndarray)
+
+
+def tabulate(data: Any, names: Iterable[str], ids: Collection[str], bags: Mapping[str, str]) -> pa.Table:
+    """Those of the columns `names` that `data` has. `ids` hold ids, and `bags` ids between delimiters."""
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        found = match_columns(data.column_names, names)
+        return pa.table(data).select(list(found.values())).rename_columns(list(found))
+    if isinstance(data, list | tuple):
+        columns, rows = _from_records(data, names), len(data)
+    elif isinstance(data, Mapping) or hasattr(data, "iloc"):
+        columns = {name: data[key] for name, key in match_columns(data.keys(), names).items()}
+        columns, rows = _broadcast(columns, bags)
+    elif hasattr(data, "__arrow_c_stream__"):
+        return tabulate(pa.table(data), names, ids, bags)
+    else:
+        raise InputError(f"expected a table, a mapping of columns or a list of records, not {show(data)}")
+    arrays = {name: to_column(values, name in ids, bags.get(name)) for name, values in columns.items()}
+    for name, array in arrays.items():
+        if len(array) != rows:
+            arrays[name] = array.take(np.zeros(rows, np.int64))
+    return pa.table(arrays) if arrays else pa.table([pa.nulls(rows)], [""]).select([])
+
+
+def _from_records(records: Any, names: Iterable[str]) -> dict[str, list[Any]]:
+    if not all(issubclass(kind, Mapping) for kind in set(map(type, records))):
+        row = next(row for row, record in enumerate(records) if not isinstance(record, Mapping))
+        raise InputError(f"row {row + 1} is {show(records[row])}, not a record of names and values")
+    return {
+        name: [record.get(name) for record in records]
+        for name in names
+        if not records or any(name in record for record in records)
+    }
+
+
+def _broadcast(columns: dict[str, Any], bags: Collection[str]) -> tuple[dict[str, Any], int]:
+    """A scalar, or a column of one bag, stands for every row. It is left as a column of one."""
+    sized, lengths = {}, {}
+    for name, values in columns.items():
+        if hasattr(values, "detach"):
+            values = values.detach().cpu().numpy()
+        if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+            values = [values]
+        elif getattr(values, "ndim", 1) == 0:
+            values = values.reshape(1)
+        elif not (name in bags and len(values) == 1 and isinstance(next(iter(values)), _LISTS)):
+            lengths[name] = len(values)
+        sized[name] = values
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"columns differ in length: {lengths}")
+    return sized, next(iter(lengths.values()), 1)
+
+
+def to_column(values: Any, is_id: bool, delimiter: str | None) -> pa.Array | pa.ChunkedArray:
+    """One column. It may hold lists only if there is a `delimiter`, which then splits any text among them."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if getattr(values, "ndim", 0) == 1 and values.dtype != object:
+        with suppress(pa.ArrowException):
+            return pa.array(values, from_pandas=True)
+    values = list(values)
+    if delimiter is not None and any(isinstance(value, _LISTS) for value in values):
+        array, flaws = _bags(values, delimiter)
+    else:
+        array, flaws = _scalars(values, is_id)
+    if not flaws:
+        return array
+    reasons = pa.array([flaws.get(row) for row in range(len(values))], pa.string())
+    return pa.StructArray.from_arrays([array, reasons], FLAWED_FIELDS)
+
+
+def _bags(values: list[Any], delimiter: str) -> tuple[pa.Array, dict[int, str]]:
+    def as_list(value: Any) -> Any:
+        if isinstance(value, str):
+            return [piece.strip(" \t\n\r\v\f") for piece in value.split(delimiter)]
+        return value if isinstance(value, _LISTS) else [value]
+
+    lists = [as_list(value) for value in values]
+    offsets = offsets_of(np.fromiter(map(len, lists), np.int64))
+    items, flaws = _scalars([item for items in lists for item in items], is_id=True)
+    rows = np.searchsorted(offsets, list(flaws), side="right") - 1
+    return pa.LargeListArray.from_arrays(offsets, items), dict(
+        zip(rows.tolist(), flaws.values(), strict=True)
+    )
+
+
+def _scalars(values: list[Any], is_id: bool) -> tuple[pa.Array, dict[int, str]]:
+    """Values of one type keep it. Mixed ones become text, which holds any of them exactly."""
+    kinds = set(map(type, values)) - {type(None)}
+    if not kinds:
+        return pa.nulls(len(values)), {}
+    if len(kinds) == 1 and (kind := _ARROW_TYPES.get(next(iter(kinds)))):
+        with suppress(OverflowError, UnicodeError, pa.ArrowException):
+            return pa.array(values, kind), {}
+    texts, flaws = [], {}
+    for row, value in enumerate(values):
+        try:
+            texts.append(_text(value, is_id))
+        except ValueError as error:
+            texts.append(None)
+            flaws[row] = str(error)
+    return pa.array(texts, pa.binary() if bytes in kinds else pa.string()), flaws
+
+
+def _text(value: Any, is_id: bool) -> bytes | None:
+    pandas = sys.modules.get("pandas")
+    if value is None or (pandas and (value is pandas.NA or value is pandas.NaT)):
+        return None
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return b"true" if value else b"false"
+    if isinstance(value, float | np.floating):
+        if math.isnan(value):
+            return None
+        if is_id and not (math.fabs(value) < exact_limit(type(value)) and value % 1 == 0):
+            raise ValueError(FLOAT_ID.format(value))
+        return str(int(value) if is_id else float(value)).encode()
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        raise ValueError((LIST_ID if is_id else "{} is not a single value").format(show(value)))
+    return str(value).encode()

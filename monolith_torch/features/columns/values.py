@@ -1,0 +1,94 @@
+"""Numbers and labels from columns of any type."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from monolith_torch.features.columns.raw import Cells
+
+NEGATIVE_RATE = "negative_rate"
+
+_DECIMAL = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
+_MISSING = ["", "na", "n/a", "nan", "none", "null", "\\n"]
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def is_list(kind: pa.DataType) -> bool:
+    lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+    return isinstance(kind, lists)
+
+
+def plain(values: pa.Array) -> pa.Array:
+    """The same values without the encodings that only save space."""
+    if pa.types.is_dictionary(values.type):
+        return plain(values.dictionary).take(values.indices)
+    if isinstance(values.type, pa.BaseExtensionType) and values.type == pa.uuid():
+        return pa.array([value and str(value) for value in values.to_pylist()], pa.string())
+    if isinstance(values.type, pa.BaseExtensionType):
+        return plain(values.storage)
+    if pa.types.is_string_view(values.type):
+        return values.cast(pa.large_string())
+    if pa.types.is_binary_view(values.type) or pa.types.is_fixed_size_binary(values.type):
+        return values.cast(pa.large_binary())
+    return values
+
+
+def to_mask(flags: pa.Array) -> np.ndarray:
+    return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
+
+
+def parse_numbers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Float64 values, NaN where missing or unreadable, and which are unreadable."""
+    kind = values.type
+    if not (pa.types.is_temporal(kind) or pa.types.is_nested(kind)):
+        try:
+            numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+            return numbers, np.zeros(len(values), bool)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            pass
+    if not is_text(kind):
+        return np.full(len(values), np.nan), to_mask(values.is_valid())
+    text = pc.ascii_lower(pc.ascii_trim_whitespace(values.cast(pa.large_binary()).view(pa.large_string())))
+    for word, digit in (("true", "1"), ("false", "0")):
+        text = pc.if_else(pc.equal(text, word), digit, text)
+    readable = pc.match_substring_regex(text, _DECIMAL)
+    numbers = pc.if_else(readable, text, None).cast(pa.float64()).to_numpy(zero_copy_only=False)
+    missing = pc.is_in(text, pa.array(_MISSING, text.type))
+    return numbers, to_mask(pc.invert(pc.or_(readable, missing)))
+
+
+def read_numbers(cells: Cells, name: str) -> np.ndarray:
+    """Float64 values, NaN where missing."""
+    values = plain(cells.column(name))
+    numbers, unreadable = parse_numbers(values)
+    reason = "{} is not a number such as 1234.5"
+    if is_text(values.type) and unreadable.any():
+        has_comma = to_mask(pc.match_substring_regex(values, r"^\s*[+-]?\d+,\d+\s*$"))
+        cells.reject(name, has_comma, f"{reason}; for decimal commas in a CSV, set data.decimal=,", values)
+    cells.reject(name, unreadable, reason, values)
+    too_large = np.abs(numbers) > _LARGEST
+    if too_large.any():
+        cells.reject(name, too_large, "{} is not a finite 32-bit number", values)
+        return np.where(too_large, np.nan, numbers)
+    return numbers
+
+
+def read_labels(cells: Cells, name: str) -> np.ndarray:
+    values = plain(cells.column(name))
+    labels, _ = parse_numbers(values)
+    cells.reject(name, (labels != 0) & (labels != 1), "a label is 0, 1, true or false, not {}", values)
+    return (labels == 1).astype(np.float32)
+
+
+def read_negative_rates(cells: Cells) -> np.ndarray:
+    if NEGATIVE_RATE not in cells:
+        return np.ones(len(cells.raw), np.float32)
+    values = plain(cells.column(NEGATIVE_RATE))
+    rates, unreadable = parse_numbers(values)
+    bad = unreadable | (rates < np.finfo(np.float32).tiny) | (rates > 1)
+    cells.reject(NEGATIVE_RATE, bad, "a rate is above 0 and at most 1, not {}", values)
+    return np.where(np.isnan(rates) | bad, 1, rates).astype(np.float32)

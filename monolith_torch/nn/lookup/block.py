@@ -1,0 +1,78 @@
+"""Tables that are looked up, and trained, as one: those of one group whose rows have the same segments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from monolith_torch.errors import InputError
+from monolith_torch.nn.lookup.packing import Packed, pack, pack_jagged, unpack_jagged
+from monolith_torch.nn.row_parameter import RowParameter
+from monolith_torch.table.config import MODES, TableConfig
+from monolith_torch.table.store import Pulled, TableIds
+
+InitRows = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+class Block:
+    """`features` are the inputs that it takes, table by table. `keys` are its tables' names in the store."""
+
+    def __init__(self, configs: Sequence[TableConfig]) -> None:
+        self.configure(configs)
+        self.keys = tuple(config.name for config in configs)
+        self.features = [feature for config in configs for feature in config.features]
+        self.table_features = np.cumsum([0, *(len(config.features) for config in configs)])
+        self.dims = [segment.dim for segment in configs[0].segments]
+        self.parameters = [
+            RowParameter(segment.name, number, segment.dim, configs[0].group)
+            for number, segment in enumerate(configs[0].segments)
+        ]
+
+    def configure(self, configs: Sequence[TableConfig]) -> None:
+        self.configs, self.modes = configs, np.array([MODES[config.mode] for config in configs])
+        rewrites = any(config.padding_idx is not None or config.hashing for config in configs)
+        self._feature_configs = [config for config in configs for _ in config.features] if rewrites else None
+
+    @staticmethod
+    def of(configs: Sequence[TableConfig]) -> list["Block"]:
+        alike: dict[Any, list[TableConfig]] = {}
+        for config in configs:
+            alike.setdefault((config.group, *((s.name, s.dim) for s in config.segments)), []).append(config)
+        return [Block(members) for members in alike.values()]
+
+    def pack(self, inputs: Any, weighted: bool) -> Packed:
+        """Take this block's features from a mapping or a KeyedJaggedTensor."""
+        if not isinstance(inputs, Mapping):
+            if not hasattr(inputs, "length_per_key"):
+                raise InputError(f"expected a mapping of feature to ids, not {type(inputs).__name__}")
+            is_plain = self._feature_configs is None and not inputs.variable_stride_per_key()
+            if is_plain and inputs.keys() == self.features:
+                return pack_jagged(inputs, self.features, weighted)
+            inputs = unpack_jagged(inputs, weighted)
+        try:
+            values = [inputs[feature] for feature in self.features]
+        except KeyError as error:
+            raise InputError(f"the input has no feature {error}; it has {', '.join(inputs)}") from None
+        return pack(values, self.features, self._feature_configs)
+
+    def first_values(self, batch: TableIds, pulled: Pulled, init_rows: InitRows) -> np.ndarray:
+        """Ask `init_rows` for the ids that the pull missed. Without an admission filter they read so now."""
+        values = np.zeros_like(pulled.rows)
+        for config, start, stop in zip(self.configs, batch.offsets, batch.offsets[1:], strict=False):
+            missed = start + np.flatnonzero(~pulled.found[start:stop])
+            if not len(missed):
+                continue
+            with torch.no_grad():
+                made = torch.as_tensor(
+                    init_rows(config.name, torch.from_numpy(batch.ids[missed])), device="cpu"
+                )
+            if made.shape != (len(missed), config.dim) or not made.isfinite().all():
+                raise InputError(
+                    f"init_rows must return finite values of shape [{len(missed)}, {config.dim}] for table "
+                    f"{config.name!r}, and returned shape {list(made.shape)}"
+                )
+            values[missed] = made.float().numpy(force=True)
+            if config.min_count == 1 and config.admit_probability == 1:
+                pulled.rows[missed] = values[missed]
+        return values

@@ -1,0 +1,137 @@
+"""Laying the inputs of several features end to end, as `kernels/pooling.py` takes them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from monolith_torch.errors import InputError
+from monolith_torch.features.bags import Bags
+from monolith_torch.nn.lookup.collisions import collide
+from monolith_torch.table.config import MODES, TableConfig
+from monolith_torch.table.ids import as_ids
+from monolith_torch.table.memory import buffers
+
+ONE_ID_EACH = np.empty(0, np.int64)
+
+
+@dataclass
+class Packed:
+    """Every input is a list of bags here. A plain id is a bag of one, and padding is an empty bag."""
+
+    ids: np.ndarray
+    bag_offsets: np.ndarray  # or ONE_ID_EACH
+    feature_bags: np.ndarray
+    weights: torch.Tensor | None
+    shapes: Sequence[tuple[int, ...]]  # of each feature's bags
+
+    @property
+    def feature_ids(self) -> np.ndarray:
+        """Where each feature's ids begin."""
+        return self.bag_offsets[self.feature_bags] if len(self.bag_offsets) else self.feature_bags
+
+
+@dataclass
+class _Feature:
+    ids: np.ndarray
+    offsets: np.ndarray | None
+    weights: torch.Tensor | None
+    shape: tuple[int, ...]
+
+    def bag_offsets(self) -> np.ndarray:
+        return np.arange(len(self.ids) + 1) if self.offsets is None else self.offsets
+
+
+def pack(inputs: Sequence[Any], names: Sequence[str], configs: Sequence[TableConfig] | None) -> Packed:
+    """Pack tensors or bags. `configs`, one for each feature, are needed only for padding and hashing."""
+    if configs is None and _alike_id_tensors(inputs):
+        shape, count = tuple(inputs[0].shape), inputs[0].numel()
+        ids = as_ids(inputs[0] if len(inputs) == 1 else torch.stack(list(inputs))).reshape(-1)
+        return Packed(ids, ONE_ID_EACH, np.arange(len(inputs) + 1) * count, None, [shape] * len(inputs))
+    features = [_read(value, name) for value, name in zip(inputs, names, strict=True)]
+    if configs is not None:
+        features = [_rewrite(feature, config) for feature, config in zip(features, configs, strict=True)]
+    starts = np.cumsum([0, *(len(feature.ids) for feature in features)])
+    ids = np.concatenate([feature.ids for feature in features], out=buffers.empty((starts[-1],), np.int64))
+    shapes = [feature.shape for feature in features]
+    if all(feature.offsets is None for feature in features):
+        return Packed(ids, ONE_ID_EACH, starts, None, shapes)
+    ends = [feature.bag_offsets()[1:] + start for feature, start in zip(features, starts, strict=False)]
+    feature_bags = np.cumsum([0, *map(len, ends)])
+    return Packed(ids, np.concatenate([[0], *ends]), feature_bags, _weights(features), shapes)
+
+
+def pack_jagged(jagged: Any, names: Sequence[str], weighted: bool) -> Packed:
+    """Pack a KeyedJaggedTensor whose keys are exactly `names`: it is laid out in this way already."""
+    size, weights = jagged.stride(), jagged.weights_or_none() if weighted else None
+    ids, offsets = as_ids(jagged.values()), as_ids(jagged.offsets())
+    check_bags(ids, offsets)
+    if len(offsets) != len(names) * size + 1:
+        raise InputError("a KeyedJaggedTensor must have as many bags for each of its keys")
+    # Backward reads the offsets again, and the caller may have reused them by then.
+    return Packed(ids, offsets.copy(), np.arange(len(names) + 1) * size, weights, [(size,)] * len(names))
+
+
+def unpack_jagged(jagged: Any, weighted: bool) -> Mapping[str, Bags]:
+    return {
+        name: Bags(part.values(), part.offsets(), part.weights_or_none() if weighted else None)
+        for name, part in jagged.to_dict().items()
+    }
+
+
+def check_bags(ids: np.ndarray, offsets: np.ndarray) -> None:
+    if ids.ndim != 1 or offsets.ndim != 1 or not len(offsets) or offsets[0] != 0 or offsets[-1] != len(ids):
+        raise InputError("the offsets of bags must run from 0 to their number of ids")
+    if (offsets[1:] < offsets[:-1]).any():
+        raise InputError("the offsets of bags must not fall")
+
+
+def _alike_id_tensors(inputs: Sequence[Any]) -> bool:
+    if set(map(type, inputs)) != {torch.Tensor}:
+        return False
+    kinds = {(value.shape, value.dtype, value.device) for value in inputs}
+    return len(kinds) == 1 and inputs[0].dtype == torch.int64
+
+
+def _read(value: Any, name: str) -> _Feature:
+    try:
+        if not isinstance(value, Bags):
+            ids = as_ids(value)
+            return _Feature(ids.reshape(-1), None, None, ids.shape)
+        ids, offsets = as_ids(value.ids), as_ids(value.offsets)
+        check_bags(ids, offsets)
+        if value.weights is not None and value.weights.shape != ids.shape:
+            raise InputError(f"{len(ids)} ids cannot have weights of shape {list(value.weights.shape)}")
+        return _Feature(ids, offsets, value.weights, (len(offsets) - 1,))
+    except InputError as error:
+        raise InputError(f"feature {name!r}: {error}") from None
+
+
+def _rewrite(feature: _Feature, config: TableConfig) -> _Feature:
+    if config.padding_idx is not None:
+        real = feature.ids != config.padding_idx
+        offsets = np.concatenate([[0], np.cumsum(real)]).take(feature.bag_offsets(), mode="clip")
+        weights = None if feature.weights is None else feature.weights[torch.from_numpy(real)]
+        feature = _Feature(feature.ids[real], offsets, weights, feature.shape)
+    if config.hashing is not None:
+        rows = collide(feature.ids, config)
+        parts = rows.shape[1]
+        weights = None if feature.weights is None else feature.weights.repeat_interleave(parts)
+        if config.mode != "sum" and parts > 1:
+            # The mean is over ids, and each id is the sum of its parts.
+            weights = (torch.ones(rows.size) if weights is None else weights) * parts ** (
+                MODES[config.mode] / 2
+            )
+        feature = _Feature(rows.reshape(-1), feature.bag_offsets() * parts, weights, feature.shape)
+    return feature
+
+
+def _weights(features: Sequence[_Feature]) -> torch.Tensor | None:
+    given = next((feature.weights for feature in features if feature.weights is not None), None)
+    if given is None:
+        return None
+    return torch.cat(
+        [given.new_ones(len(f.ids)) if f.weights is None else f.weights.to(given.device) for f in features]
+    )

@@ -1,0 +1,115 @@
+"""One lookup in the tables of a block, and the way its gradient takes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.function import once_differentiable
+
+from monolith_torch.kernels import pooling
+from monolith_torch.nn.lookup.packing import ONE_ID_EACH, Packed
+from monolith_torch.nn.row_parameter import RowParameter, Touched, accumulate
+from monolith_torch.table.memory import buffers
+from monolith_torch.table.threads import spread
+
+
+@dataclass
+class Lookup:
+    """Ties the vectors that the caller gets to the distinct rows that the store gave.
+
+    Features of one shape come out side by side, as [*shape, features, dim], which is how models use them.
+    Otherwise their vectors follow one another, as [bags, dim].
+    """
+
+    packed: Packed
+    table_features: np.ndarray
+    modes: np.ndarray
+    id_offsets: np.ndarray
+    inverse: np.ndarray
+    touched: Touched
+
+    def __post_init__(self) -> None:
+        packed, features = self.packed, len(self.packed.shapes)
+        self.side_by_side = packed.shapes.count(packed.shapes[0]) == features
+        self.shape = (*packed.shapes[0], features) if self.side_by_side else (int(packed.feature_bags[-1]),)
+        if packed.weights is not None:
+            # Torch pools weighted bags, from one vector an id: it differentiates by the weights too.
+            self._kernel_shape: tuple[int, ...] = (len(packed.ids),)
+            bags: tuple[Any, ...] = (packed.feature_ids, ONE_ID_EACH, self.inverse, packed.feature_ids, 1)
+        else:
+            self._kernel_shape = self.shape
+            places = (np.arange(features), features) if self.side_by_side else (packed.feature_bags, 1)
+            bags = (packed.feature_bags, packed.bag_offsets, self.inverse, *places)
+        self._route = (self.table_features, self.modes, self.touched.batch.offsets, *bags)
+
+    def pool(self, rows: np.ndarray, dims: Sequence[int]) -> list[torch.Tensor]:
+        """The vectors of each segment, not yet part of the graph."""
+        outputs, column = [], 0
+        for dim in dims:
+            vectors = buffers.empty((*self._kernel_shape, dim), np.float32)
+            spread(pooling.pool, self.id_offsets, *self._route, rows, column, vectors.reshape(-1, dim))
+            outputs.append(torch.from_numpy(vectors))
+            column += dim
+        return outputs
+
+    def unpool(self, gradient: torch.Tensor) -> torch.Tensor:
+        dim = gradient.shape[-1]
+        flat = gradient.to("cpu", torch.float32).contiguous().numpy().reshape(-1, dim)
+        by_row = buffers.empty((len(self.touched.counts), dim), np.float32)
+        spread(pooling.unpool, self.id_offsets, *self._route, flat, by_row)
+        return torch.from_numpy(by_row)
+
+    def attach(
+        self, vectors: list[torch.Tensor], parameters: Sequence[RowParameter], training: bool
+    ) -> Sequence[torch.Tensor]:
+        """Make the vectors part of the graph. Outside training their gradient goes nowhere."""
+        attached = _Attach.apply(self if training else None, vectors, *parameters)
+        return attached if self.packed.weights is None else [self._weigh(each) for each in attached]
+
+    def found(self) -> torch.Tensor:
+        """For each bag of a lookup in one table, whether it has ids and all of them have rows."""
+        missed, offsets = self.touched.missed[self.inverse], self.packed.bag_offsets
+        if len(offsets):
+            missed = (np.diff(np.concatenate([[0], np.cumsum(missed)])[offsets]) > 0) | (
+                np.diff(offsets) == 0
+            )
+        return torch.from_numpy(~missed).view(self.packed.shapes[0])
+
+    def _weigh(self, vectors: torch.Tensor) -> torch.Tensor:
+        packed = self.packed
+        assert packed.weights is not None
+        lengths = np.diff(packed.bag_offsets)
+        modes = np.repeat(self.modes, np.diff(packed.feature_bags[self.table_features]))
+        divisors = torch.from_numpy(np.maximum(lengths, 1) ** (modes / 2)).to(vectors)
+        bags = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths)).to(vectors.device)
+        weighted = vectors * packed.weights.to(vectors)[:, None]
+        pooled = (
+            vectors.new_zeros(len(lengths), vectors.shape[1]).index_add(0, bags, weighted) / divisors[:, None]
+        )
+        if not self.side_by_side:
+            return pooled
+        return (
+            pooled.view(len(packed.shapes), *packed.shapes[0], vectors.shape[1]).movedim(0, -2).contiguous()
+        )
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, lookup: Lookup | None, vectors: list[torch.Tensor], *parameters: RowParameter
+    ) -> Any:
+        ctx.lookup, ctx.parameters = lookup, parameters
+        return tuple(vectors)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        if ctx.lookup is not None:
+            trained = zip(ctx.parameters, gradients, ctx.needs_input_grad[2:], strict=True)
+            by_row = [
+                (parameter, ctx.lookup.unpool(gradient)) for parameter, gradient, needed in trained if needed
+            ]
+            accumulate(ctx.lookup.touched, by_row)
+        return (None,) * (2 + len(gradients))

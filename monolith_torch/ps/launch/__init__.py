@@ -1,0 +1,1 @@
+"""Starting a cluster's processes, and starting them again."""

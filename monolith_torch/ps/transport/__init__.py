@@ -1,0 +1,1 @@
+"""How callers and servers find each other and exchange bytes."""

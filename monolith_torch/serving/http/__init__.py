@@ -1,0 +1,1 @@
+"""The model server, and TensorFlow Serving's REST API."""

@@ -1,0 +1,192 @@
+"""The HTTP routes, as an ASGI application."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+import orjson
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from monolith_torch.errors import InputError
+from monolith_torch.features.columns.raw import show
+from monolith_torch.serving.http import model_description, openapi
+from monolith_torch.serving.http.connections import MOST_CONNECTIONS
+from monolith_torch.serving.http.feature_log import FeatureLog
+from monolith_torch.serving.http.metrics import Metrics
+from monolith_torch.serving.http.query import Limits, Query, TooLargeError
+from monolith_torch.serving.predictor import Predictor
+from monolith_torch.serving.replica.replica import NoModelError
+from monolith_torch.serving.replica.served_replica import ServedReplica
+from monolith_torch.serving.replica.version import Version
+
+logger = logging.getLogger(__name__)
+
+_LINGER_SECONDS = 2
+_MOST_WAITING = MOST_CONNECTIONS * 3 // 4  # the rest are left for health checks
+
+
+def create_app(
+    name: str,
+    replica: ServedReplica,
+    metrics: Metrics,
+    log: FeatureLog | None,
+    limits: Limits,
+    token: str | None,
+) -> FastAPI:
+    app = FastAPI(title="monolith_torch", version=metadata.version("monolith-torch"), redoc_url=None)
+    # Predictions take turns anyway. Off the event loop, a long one leaves the other routes answering.
+    scorer = ThreadPoolExecutor(1, thread_name_prefix="predict")
+    waiting: list[int] = []  # the size of each body that it has been given
+
+    model = f"/v1/models/{name}"
+
+    def check_version(request: Request, served: Version) -> None:
+        asked = request.path_params.get("version")
+        if asked is not None and asked.lstrip("0") != str(served.number).lstrip("0"):
+            raise HTTPException(
+                404, f"{name} has no version {show(asked)}: only its newest is served, now {served.number}"
+            )
+
+    def ready() -> tuple[Version, Predictor]:
+        version, predictor, _ = replica.held
+        if not replica.is_ready:
+            raise NoModelError("the model is warming up")
+        return version, predictor
+
+    def answer(request: Request, body: bytes) -> Response:
+        query = Query.parse(body, limits, replica.held[1].features.columns)
+        with replica.turn():
+            version, predictor, _ = replica.held
+            check_version(request, version)
+            content = query.answer(predictor)
+        if log:
+            query.prepare_for_log(predictor.features)
+            log.add(query, predictor.features.timestamp, predictor.features.time_format)
+        return _json(200, content | {"version": version.number})
+
+    async def score(request: Request, body: bytes) -> Response:
+        if len(waiting) >= _MOST_WAITING or sum(waiting) + len(body) > limits.buffered_bytes:
+            raise HTTPException(503, "too many requests wait to be scored: try again")
+        waiting.append(len(body))
+        try:
+            return await asyncio.get_running_loop().run_in_executor(scorer, answer, request, body)
+        finally:
+            waiting.remove(len(body))
+
+    def authorize(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if token and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), token.encode())
+        ):
+            raise HTTPException(401, "this needs the server's bearer token", {"WWW-Authenticate": "Bearer"})
+
+    async def predict(request: Request) -> Response:
+        """The probability of each label, from raw feature values. All rows see one version of the model."""
+        started, body = time.perf_counter(), None
+        try:
+            authorize(request)
+            body = await _read_body(request, limits)
+            response = await score(request, body)
+        except Exception as error:
+            response = _refusal(error)
+            response = response if body is not None else _BeforeTheBody(response)
+        metrics.observe(response.status_code, time.perf_counter() - started)
+        return response
+
+    async def model_status(request: Request) -> Response:
+        """The version that is being served, and 503 until there is one."""
+        version, _ = ready()
+        check_version(request, version)
+        return _json(200, model_description.status(version.number))
+
+    async def model_metadata(request: Request) -> Response:
+        """The name, type and shape of each input and output."""
+        authorize(request)
+        version, predictor = ready()
+        check_version(request, version)
+        return _json(200, model_description.metadata(name, version.number, predictor.features))
+
+    for path, described in (model, {}), (f"{model}/versions/{{version}}", openapi.VERSIONED):
+        guarded = described | openapi.security(token)
+        app.post(f"{path}:predict", openapi_extra=guarded | openapi.PREDICT)(predict)
+        app.get(path, openapi_extra=described)(model_status)
+        app.get(f"{path}/metadata", openapi_extra=guarded)(model_metadata)
+
+    @app.get("/healthz")
+    async def health() -> Response:
+        """200 once there is a model to serve, however old, and 503 until then."""
+        version, _ = ready()
+        return _json(200, {"status": "ok", "version": version.number, "step": version.step})
+
+    @app.get("/metrics", response_class=Response, openapi_extra=openapi.security(token))
+    async def prometheus(request: Request) -> Response:
+        """Latency, version, staleness and unknown ids, in Prometheus's text format."""
+        authorize(request)
+        return Response(metrics.to_text(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.api_route("/v1/models/{rest:path}", methods=["GET", "POST"], include_in_schema=False)
+    async def unknown(request: Request, rest: str) -> Response:
+        error = (
+            f"there is no {request.method} for {show(rest)}. The model is {name} (model_name), with "
+            f"POST {model}:predict, GET {model} and GET {model}/metadata"
+        )
+        return _BeforeTheBody(_json(404, {"error": error}))
+
+    for kind in (HTTPException, InputError):
+        app.add_exception_handler(kind, lambda _, error: _refusal(error))
+    app.openapi()["components"] = openapi.COMPONENTS
+    return app
+
+
+async def _read_body(request: Request, limits: Limits) -> bytes:
+    limits.check_body(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        limits.check_body(len(body))
+    return bytes(body)
+
+
+class _BeforeTheBody(Response):
+    """Answers at once, and then lets the client finish sending: cut off, it would never read the answer."""
+
+    def __init__(self, answer: Response) -> None:
+        super().__init__(answer.body, answer.status_code, answer.headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while (await receive()).get("more_body"):
+                    pass
+        await send({"type": "http.response.body"})
+
+
+def _refusal(error: Exception) -> Response:
+    match error:
+        case HTTPException():
+            return _json(error.status_code, {"error": error.detail}, error.headers)
+        case TooLargeError():
+            return _json(413, {"error": str(error)})
+        case NoModelError() | ConnectionError():
+            return _json(503, {"error": str(error)})
+        case InputError() | ClientDisconnect():
+            return _json(400, {"error": str(error)})
+    logger.error("The model failed on a request.", exc_info=error)
+    return _json(500, {"error": "the model failed: see the server's log"})
+
+
+def _json(status: int, content: Mapping[str, Any], headers: Mapping[str, str] | None = None) -> Response:
+    text = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    return Response(text, status, headers, "application/json")

@@ -1,0 +1,271 @@
+"""A prediction request in TensorFlow Serving's two REST shapes, and its answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features
+from monolith_torch.features.columns.raw import BadValueError, show
+from monolith_torch.serving.http import tensor_json
+from monolith_torch.serving.predictor import Predictor
+
+Record = dict[str, Any]
+
+_SPREAD = 4  # values that stand for every row may make a request this many times the largest body
+_BUFFERED_BODIES, _LEAST_BUFFERED_BYTES = 8, 64 << 20
+_LOG_FIELDS = ("request_id", "timestamp")
+
+
+class TooLargeError(InputError):
+    """A request is past a limit."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int
+    batch: int
+
+    def __post_init__(self) -> None:
+        if self.body_bytes < 1 or self.batch < 1:
+            raise InputError("max_body_mb and max_batch must be above 0")
+
+    @property
+    def buffered_bytes(self) -> int:
+        """For requests that are still arriving, and as much again for those that wait to be scored."""
+        return max(_BUFFERED_BODIES * self.body_bytes, _LEAST_BUFFERED_BYTES)
+
+    def check_body(self, size: int) -> None:
+        if size > self.body_bytes:
+            raise TooLargeError(f"the body is over the limit of {self.body_bytes:,} bytes (max_body_mb)")
+
+    def check_rows(self, rows: int, where: str) -> None:
+        if rows > self.batch:
+            raise TooLargeError(f"{where} has {rows:,} rows, over the limit of {self.batch:,} (max_batch)")
+
+
+class Query(ABC):
+    """`rows` instances, which would take about `size` bytes if each were written out in full."""
+
+    rows: int
+    size: int
+    _may_hold_bytes: bool
+
+    @staticmethod
+    def parse(body: bytes, limits: Limits, columns: Sequence[str] = ()) -> "Query":
+        """If the model reads just one of `columns`, its values need no name."""
+        request = tensor_json.loads(body)
+        if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
+            raise InputError('the body must be an object with either "instances" or "inputs"')
+        for name in request.keys() - {"instances", "inputs", "signature_name"}:
+            raise InputError(f'the body has a field {show(name)}; features go inside "instances" or "inputs"')
+        only = columns[0] if len(columns) == 1 else None
+        if "instances" in request:
+            query: Query = _Instances(request["instances"], only, len(body), limits)
+        else:
+            query = _Inputs(request["inputs"], only, len(body), limits)
+        query._may_hold_bytes = tensor_json.may_hold_bytes(body)
+        return query
+
+    def answer(self, predictor: Predictor) -> Record:
+        features = predictor.features
+        self._squeeze_all(features.columns, features)
+        columns = {name: self._column(name) for name in features.columns}
+        for name, delimiter in features.delimiters.items():
+            self._check_bags(name, columns[name], delimiter)
+        try:
+            scores = predictor.predict(columns)
+        except BadValueError as error:
+            raise InputError(f"{self.path(error.column, error.row)}: {error.reason}") from None
+        if len(scores) != self.rows:  # every column that the model reads is shared
+            scores = np.repeat(scores, self.rows, axis=0)
+        return self._shape(scores, output_names(features))
+
+    def prepare_for_log(self, features: Features) -> None:
+        """After `answer`. Records then have the values that were scored, shaped as training reads them."""
+        names = {*_LOG_FIELDS, *features.amounts, features.timestamp or "timestamp"}
+        self._squeeze_all(names - set(features.columns), features)
+        # The log is JSON, from which bytes would come back as another id.
+        for row, record in enumerate(self.records() if self._may_hold_bytes else ()):
+            if record.get("request_id") is not None:
+                for name in filter(lambda name: _holds_bytes(record[name]), record):
+                    raise InputError(
+                        f"{self.path(name, row)} is not UTF-8, so the feature log cannot hold it"
+                    )
+
+    def _squeeze_all(self, names: Iterable[str], features: Features) -> None:
+        for name in names:
+            if name not in features.delimiters:
+                self._squeeze(name)
+
+    def _check_bags(self, name: str, bags: Any, delimiter: str) -> None:
+        for row, bag in enumerate(bags if isinstance(bags, list) else ()):
+            if type(bag) is list and len(bag) == 1 and type(bag[0]) is str and delimiter in bag[0]:
+                raise InputError(
+                    f"{self.path(name, row)}: {show(bag)} may be one id, or several between {delimiter!r}. "
+                    "For several, list them or send the bare text; for one, add null to the list"
+                )
+
+    @abstractmethod
+    def given(self, name: str) -> dict[int, Any]:
+        """The values of a field by row, less those that are absent or null."""
+
+    @abstractmethod
+    def records(self) -> Iterator[Record]: ...
+
+    @abstractmethod
+    def path(self, name: str, row: int) -> str:
+        """Where a value stands in the request."""
+
+    @abstractmethod
+    def _squeeze(self, name: str) -> None:
+        """Make a field of shape [batch, 1] one of shape [batch]. Any list that is left is refused later."""
+
+    @abstractmethod
+    def _column(self, name: str) -> Any: ...
+
+    @abstractmethod
+    def _shape(self, scores: np.ndarray, names: list[str]) -> Record: ...
+
+
+class _Instances(Query):
+    """A record for each row."""
+
+    def __init__(self, instances: Any, only: str | None, size: int, limits: Limits) -> None:
+        if not isinstance(instances, list):
+            raise InputError(f"instances must be a list of objects, not {show(instances)}")
+        limits.check_rows(len(instances), "instances")
+        if only and not any(isinstance(instance, dict) for instance in instances):
+            instances = [{only: value} for value in instances]
+        if set(map(type, instances)) - {dict}:
+            row = next(row for row, instance in enumerate(instances) if not isinstance(instance, dict))
+            raise InputError(f"instances[{row}] must be an object of features, not {show(instances[row])}")
+        self._instances, self.rows, self.size = instances, len(instances), size
+
+    def given(self, name: str) -> dict[int, Any]:
+        return {row: each[name] for row, each in enumerate(self._instances) if each.get(name) is not None}
+
+    def records(self) -> Iterator[Record]:
+        return iter(self._instances)
+
+    def path(self, name: str, row: int) -> str:
+        return f"instances[{row}].{name}"
+
+    def _squeeze(self, name: str) -> None:
+        if _starts_with_list(instance[name] for instance in self._instances if name in instance):
+            for instance in self._instances:
+                if name in instance:
+                    instance[name] = _single(instance[name])
+
+    def _column(self, name: str) -> Any:
+        try:
+            return [instance[name] for instance in self._instances]
+        except KeyError:
+            row = next(row for row, instance in enumerate(self._instances) if name not in instance)
+            raise _absent(self.path(name, row)) from None
+
+    def _shape(self, scores: np.ndarray, names: list[str]) -> Record:
+        if len(names) == 1:
+            return {"predictions": scores}
+        return {"predictions": [dict(zip(names, row, strict=True)) for row in scores]}
+
+
+class _Inputs(Query):
+    """A list for each field. A single value, or a list of one list, stands for every row."""
+
+    def __init__(self, inputs: Any, only: str | None, size: int, limits: Limits) -> None:
+        if only and not isinstance(inputs, dict):
+            inputs = {only: inputs}
+        if not isinstance(inputs, dict):
+            raise InputError(f"inputs must be an object of features, not {show(inputs)}")
+        self._inputs = inputs
+        self._lists = {name: values for name, values in inputs.items() if not _is_shared(values)}
+        self._shared = {
+            name: value[0] if isinstance(value, list) else value
+            for name, value in inputs.items()
+            if name not in self._lists
+        }
+        first = next(iter(self._lists), None)
+        self.rows = 1 if first is None else len(self._lists[first])
+        for name, values in self._lists.items():
+            limits.check_rows(len(values), f"inputs.{name}")
+            if len(values) != self.rows:
+                raise InputError(
+                    f"inputs.{name} has {len(values)} values, and inputs.{first} has {self.rows}. A bag that "
+                    "stands for every row is a list of one list"
+                )
+        sizes = {name: len(name) + _json_size(value, name) for name, value in self._shared.items()}
+        self.size = size + self.rows * (sum(sizes.values()) + sum(map(len, self._lists)))
+        if self.size > _SPREAD * limits.body_bytes:
+            raise TooLargeError(
+                f"inputs come to {self.size:,} bytes when written out for each of {self.rows:,} rows, over "
+                f"the limit of {_SPREAD * limits.body_bytes:,} ({_SPREAD} times max_body_mb)"
+            )
+
+    def given(self, name: str) -> dict[int, Any]:
+        if self._shared.get(name) is not None:
+            return dict.fromkeys(range(self.rows), self._shared[name])
+        return {row: value for row, value in enumerate(self._lists.get(name, ())) if value is not None}
+
+    def records(self) -> Iterator[Record]:
+        for row in range(self.rows):
+            yield self._shared | {name: values[row] for name, values in self._lists.items()}
+
+    def path(self, name: str, row: int) -> str:
+        return f"inputs.{name}" if name in self._shared else f"inputs.{name}[{row}]"
+
+    def _squeeze(self, name: str) -> None:
+        if isinstance(shared := self._shared.get(name), list):
+            if isinstance(value := _single(shared), list):
+                raise InputError(f"inputs.{name} is a list of lists, and each row takes one value")
+            self._inputs[name] = self._shared[name] = value
+        elif _starts_with_list(self._lists.get(name, ())):
+            self._inputs[name] = self._lists[name] = list(map(_single, self._lists[name]))
+
+    def _column(self, name: str) -> Any:
+        if name not in self._inputs:
+            raise _absent(f"inputs.{name}")
+        return self._inputs[name]
+
+    def _shape(self, scores: np.ndarray, names: list[str]) -> Record:
+        return {"outputs": scores if len(names) == 1 else dict(zip(names, scores.T.copy(), strict=True))}
+
+
+def output_names(features: Features) -> list[str]:
+    return [f"prediction_{label}" for label in features.labels]
+
+
+def _starts_with_list(values: Iterable[Any]) -> bool:
+    """A tensor has one shape, so its first value tells, and an ordinary request pays for no more."""
+    return isinstance(next((value for value in values if value is not None), None), list)
+
+
+def _single(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _holds_bytes(value: Any) -> bool:
+    try:
+        orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        return True
+    return False
+
+
+def _is_shared(value: Any) -> bool:
+    return not isinstance(value, list) or (len(value) == 1 and isinstance(value[0], list))
+
+
+def _json_size(value: Any, name: str) -> int:
+    try:
+        return len(orjson.dumps(value, default=bytes.hex))
+    except orjson.JSONEncodeError:
+        raise InputError(f"inputs.{name} is nested too deeply") from None
+
+
+def _absent(path: str) -> InputError:
+    return InputError(f"{path} is absent. The model reads it: send null if there is no value")

@@ -1,0 +1,128 @@
+"""The model server: a replica that keeps current, behind uvicorn."""
+
+import functools
+import logging
+import os
+import re
+import socket
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from monolith_torch.data.kafka.sink import open_sink
+from monolith_torch.errors import InputError
+from monolith_torch.extras import needs_extra
+from monolith_torch.io import Location
+from monolith_torch.ps.calls import Caller
+from monolith_torch.ps.transport.flight import Credentials, FlightTransport
+from monolith_torch.serving.replica.follower import Follower
+from monolith_torch.serving.replica.polling import Poller
+from monolith_torch.serving.replica.served_replica import ServedReplica
+from monolith_torch.serving.shards.shard_follower import ShardFollower
+from monolith_torch.table.change import Shard
+
+with needs_extra("serve"):
+    import uvicorn
+
+    from monolith_torch.serving.http.app import create_app
+    from monolith_torch.serving.http.connections import (
+        KEEP_ALIVE_SECONDS,
+        MOST_CONNECTIONS,
+        Connection,
+        Connections,
+    )
+    from monolith_torch.serving.http.feature_log import FeatureLog
+    from monolith_torch.serving.http.metrics import Metrics
+    from monolith_torch.serving.http.query import Limits
+
+logger = logging.getLogger(__name__)
+
+_SHARD_TIMEOUT_SECONDS = 5.0
+
+
+@contextmanager
+def model_server(
+    run_dir: Location | None,
+    *,
+    shards: Sequence[str] = (),
+    credentials: Credentials | None = None,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    model_name: str = "monolith",
+    token: str | None = None,
+    feature_log: Location | None = None,
+    kafka: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    poll_seconds: float = 0.2,
+    max_body_mb: float = 8,
+    max_batch: int = 10_000,
+) -> Iterator[str]:
+    """Serve a run, or else what `shards` hold, within the block. It is given the server's URL."""
+    # It becomes part of the routes, where other characters have meanings of their own.
+    if not re.fullmatch(r"\w[\w.-]*", model_name):
+        raise InputError(
+            f"model_name={model_name!r} must be letters, digits and _, with . or - after the first"
+        )
+    limits = Limits(int(max_body_mb * 2**20), max_batch)
+    source = "the set of shards" if run_dir is None else os.fspath(run_dir)
+    replica = ServedReplica(source, None, trust)
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listen(host, port))
+        if run_dir is None:
+            transport = FlightTransport(shards, credentials or Credentials(), _SHARD_TIMEOUT_SECONDS)
+            caller = Caller(stack.enter_context(closing(transport)), len(shards))
+            refresh = ShardFollower(caller, replica).refresh
+        else:
+            refresh = Follower(run_dir, replica, Shard()).refresh
+        poller = stack.enter_context(closing(Poller(refresh, poll_seconds)))
+        log = None
+        if feature_log:
+            # The joiner drops a repeated request, and one rejected record must not end the log.
+            log = stack.enter_context(closing(FeatureLog(open_sink(feature_log, kafka, idempotent=False))))
+        connections = Connections(limits)
+        metrics = Metrics(model_name, replica, lambda: poller.failures, log, connections.dropped)
+        app = create_app(model_name, replica, metrics, log, limits, token)
+        # Before the model is loaded, so that health checks have an answer meanwhile.
+        stack.enter_context(_running(app, listener, connections))
+        poller.start()
+        if replica.version is None:
+            logger.warning("There is no model in %s yet. Requests get 503 until there is.", source)
+        yield f"http://{host}:{listener.getsockname()[1]}"
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """`host` is as in a URL, where an IPv6 address stands in brackets."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=MOST_CONNECTIONS)
+    except OSError as error:
+        raise InputError(f"host={host} port={port} cannot be listened on: {error}") from None
+    # Connections inherit this. Without it, an answer's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def _running(app: Any, listener: socket.socket, connections: Connections) -> Iterator[None]:
+    protocol: Any = functools.partial(Connection, connections)
+    config = uvicorn.Config(
+        app,
+        http=protocol,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=5,
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

@@ -1,0 +1,1 @@
+"""A copy of a run's model that follows its deltas."""

@@ -1,0 +1,134 @@
+"""Keeping a replica at a run's current state: its delta log if it has one, or else its last snapshot."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+from monolith_torch.checkpoint.deltas import DeltaLog
+from monolith_torch.checkpoint.manifests import list_manifests, number_of
+from monolith_torch.checkpoint.snapshots import Snapshot, snapshot_folder
+from monolith_torch.errors import CorruptFileError
+from monolith_torch.io import Location
+from monolith_torch.serving.replica.rows import ReplicaStore, read_changes
+from monolith_torch.serving.replica.version import Version
+from monolith_torch.table.change import Change, Shard
+
+logger = logging.getLogger(__name__)
+
+
+class Follows(Protocol):
+    """What is kept current. It is given only what has been read whole and has passed its checksums."""
+
+    def replace(self, version: Version, store: ReplicaStore) -> None: ...
+
+    def advance(self, version: Version, changes: Sequence[Change]) -> None: ...
+
+
+class Follower:
+    def __init__(self, run_dir: Location, replica: Follows, shard: Shard) -> None:
+        self._log, self._snapshots = DeltaLog(run_dir), snapshot_folder(run_dir)
+        self._replica, self._shard = replica, shard
+        self._held: Version | None = None
+        self._forsaken_base: str | None = None  # its deltas are damaged, and a snapshot has overtaken them
+
+    def refresh(self) -> None:
+        """Catch up as far as whole files allow, and then raise CorruptFileError if any was damaged."""
+        bases = list_manifests(self._log.bases)
+        if not bases or bases[-1] == self._forsaken_base:
+            _newest_whole(list_manifests(self._snapshots), self._take_snapshot)
+            return
+        try:
+            _newest_whole(bases, lambda name: self._follow_base(name, is_newest=name == bases[-1]))
+        except CorruptFileError:
+            for name in list_manifests(self._snapshots)[-1:]:
+                if not self._held or Snapshot.named(self._snapshots, name).step > self._held.step:
+                    self._take_snapshot(name)
+                    self._forsaken_base = bases[-1]
+            raise
+
+    def _take_snapshot(self, name: str) -> None:
+        if not self._held or self._held.lineage != name:
+            snapshot = Snapshot.named(self._snapshots, name)
+            if snapshot.is_settled or not self._holds_settled:
+                self._replace(*self._load(snapshot), "snapshot")
+
+    @property
+    def _holds_settled(self) -> bool:
+        """Then a run that begins anew, as in a folder that was emptied, must first settle too."""
+        return self._held is not None and self._held.is_settled
+
+    def _has_settled(self, base: Snapshot) -> bool:
+        log = self._log
+        later = [name for name in list_manifests(log.deltas) if number_of(name) > base.number]
+        return base.is_settled or any(log.read(log.deltas, name).is_settled for name in later[-1:])
+
+    def _follow_base(self, name: str, is_newest: bool) -> None:
+        base = self._log.read(self._log.bases, name)
+        if self._held and self._held.lineage == base.summary["lineage"]:
+            try:
+                self._advance(self._held)
+            except CorruptFileError as fault:
+                if self._held.place >= base.number:
+                    raise
+                logger.warning("%s. Reloading from the newest base.", fault)
+            if self._held.place < base.number:
+                self._reload(base)
+        elif (is_newest or not self._held) and (not self._holds_settled or self._has_settled(base)):
+            self._reload(base)
+
+    def _advance(self, held: Version) -> None:
+        for version, changes in self._deltas_after(held):
+            self._held = None  # if applying fails half way, only a reload can mend it
+            self._replica.advance(version, changes)
+            self._held = version
+
+    def _reload(self, base: Snapshot) -> None:
+        """The new rows catch up on the side, while the old ones go on serving."""
+        version, store = self._load(base)
+        try:
+            for later, changes in self._deltas_after(version):
+                store.load(changes)
+                version = later
+        except CorruptFileError:
+            self._replace(version, store, "damaged delta log")
+            raise
+        self._replace(version, store, "delta log")
+
+    def _load(self, whole: Snapshot) -> tuple[Version, ReplicaStore]:
+        version, store = Version.of(whole), ReplicaStore()
+        store.load(read_changes(whole, self._shard))
+        return version, store
+
+    def _replace(self, version: Version, store: ReplicaStore, source: str) -> None:
+        if not version.step and store.tables and not any(map(len, store.tables.values())):
+            return  # it is untrained
+        self._replica.replace(version, store)
+        self._held = version
+        logger.info("Loaded version %d, of step %d, from the %s.", version.number, version.step, source)
+
+    def _deltas_after(self, version: Version) -> Iterator[tuple[Version, list[Change]]]:
+        log = self._log
+        for name in list_manifests(log.deltas):
+            if number_of(name) <= version.place:
+                continue
+            delta = log.read(log.deltas, name)
+            if delta.summary["lineage"] != version.lineage:
+                continue
+            if delta.number != version.place + 1:
+                raise CorruptFileError(f"{log.deltas} lacks delta {version.place + 1}")
+            version = Version.of(delta, version)
+            yield version, list(read_changes(delta, self._shard))
+
+
+def _newest_whole(names: Sequence[str], take: Callable[[str], None]) -> None:
+    """Take the newest that is not damaged, and then raise the first fault that was met."""
+    faults = []
+    for name in reversed(names):
+        try:
+            take(name)
+            break
+        except CorruptFileError as fault:
+            # Only the message: the traceback would keep half-loaded rows alive.
+            faults.append(str(fault))
+    if faults:
+        raise CorruptFileError(faults[0])

@@ -1,0 +1,1 @@
+"""A replica whose rows are spread over several processes."""

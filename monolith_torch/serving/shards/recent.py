@@ -1,0 +1,120 @@
+"""One shard's rows, readable as of any recent version. So shards that move apart can still answer as one."""
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from monolith_torch.serving.replica.rows import ReplicaStore
+from monolith_torch.serving.replica.version import Key, Version
+from monolith_torch.table.change import Change
+from monolith_torch.table.store import Pulled, TableIds
+
+_KEPT_SECONDS = 10.0  # after a version was last current, or asked for
+_LEAST_UNDO_BYTES = 64 << 20  # undoing may take this much memory, or as much as the rows do
+
+
+class _Undo:
+    """What some changes are about to overwrite."""
+
+    def __init__(self, store: ReplicaStore, changes: Sequence[Change]) -> None:
+        touched: dict[str, list[np.ndarray]] = {}
+        for change in changes:
+            replaced = [] if change.replaces is None else [store.ids(change.table)]
+            touched.setdefault(change.table, []).extend([change.ids, change.removed, *replaced])
+        self._before: dict[str, tuple[np.ndarray, Pulled]] = {}
+        for table, parts in touched.items():
+            if len(ids := np.sort(np.concatenate(parts))):
+                (pulled,) = store.pull([TableIds((table,), np.array([0, len(ids)]), ids)], False)
+                self._before[table] = ids, pulled
+        self.bytes = sum(ids.nbytes + pulled.rows.nbytes for ids, pulled in self._before.values())
+
+    def apply(self, batch: TableIds, pulled: Pulled) -> None:
+        for table, start, end in zip(batch.tables, batch.offsets, batch.offsets[1:], strict=False):
+            if table in self._before:
+                (ids, before), asked = self._before[table], batch.ids[start:end]
+                places = ids.searchsorted(asked).clip(max=len(ids) - 1)
+                hits = np.flatnonzero(ids[places] == asked)
+                pulled.rows[start + hits] = before.rows[places[hits]]
+                pulled.found[start + hits] = before.found[places[hits]]
+
+
+@dataclass
+class _State:
+    """`undo` leads back here from the next version, unless that has a store of its own."""
+
+    version: Version
+    store: ReplicaStore
+    undo: _Undo | None = None
+    needed_at: float = field(default_factory=time.monotonic)
+
+
+class RecentVersions:
+    """A `Follower` keeps it current. Any thread may read it."""
+
+    def __init__(self) -> None:
+        self._states: list[_State] = []  # oldest first
+        self._lock = threading.Lock()
+
+    def replace(self, version: Version, store: ReplicaStore) -> None:
+        with self._lock:
+            self._add(_State(version, store))
+
+    def advance(self, version: Version, changes: Sequence[Change]) -> None:
+        current = self._states[-1]
+        undo = _Undo(current.store, changes)
+        with self._lock:
+            current.undo = undo
+            current.store.load(changes)
+            self._add(_State(version, current.store))
+
+    def keys(self, in_use: Key | None) -> list[Key]:
+        """The versions held, oldest first. Naming one as `in_use` keeps it for longer."""
+        with self._lock:
+            for state in self._states:
+                if state.version.key == in_use:
+                    state.needed_at = time.monotonic()
+            return [state.version.key for state in self._states]
+
+    def get(self, key: Key) -> tuple[Version, dict[str, int]]:
+        """A version, and the width of each of its tables."""
+        with self._lock:
+            state = self._since(key)[0]
+            return state.version, state.store.dims
+
+    def pull(self, key: Key, batches: Sequence[TableIds]) -> Sequence[Pulled]:
+        with self._lock:
+            states = self._since(key)
+            states[0].needed_at = time.monotonic()
+            pulls = states[0].store.pull(batches, False)
+        for state in reversed(states[:-1]):
+            if state.undo is not None and state.store is states[0].store:
+                for batch, pulled in zip(batches, pulls, strict=True):
+                    state.undo.apply(batch, pulled)
+        return pulls
+
+    def forget_unneeded(self) -> None:
+        with self._lock:
+            if not (states := self._states):
+                return
+            newest = states[-1].store
+            room = max(_LEAST_UNDO_BYTES, sum(table.held_bytes() for table in newest.tables.values()))
+            while len(states) > 1 and (
+                states[0].needed_at < time.monotonic() - _KEPT_SECONDS
+                or sum(state.undo.bytes for state in states[:-2] if state.undo) > room
+                or len({id(state.store) for state in states}) > 2
+            ):
+                del states[0]
+
+    def _add(self, state: _State) -> None:
+        for last in self._states[-1:]:
+            last.needed_at = time.monotonic()
+        self._states.append(state)
+
+    def _since(self, key: Key) -> list[_State]:
+        for place in reversed(range(len(self._states))):
+            if self._states[place].version.key == key:
+                return self._states[place:]
+        raise ConnectionError(f"version {key[1]} is not held")

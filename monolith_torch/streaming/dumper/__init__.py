@@ -1,0 +1,1 @@
+"""Copying a topic to Parquet files."""

@@ -1,0 +1,136 @@
+"""The dump job: a topic to Parquet files, each record exactly once."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from monolith_torch.data.kafka.admin import check_exists
+from monolith_torch.data.kafka.client import Options, commit_position, group_of
+from monolith_torch.data.kafka.decoding import FirstRecords
+from monolith_torch.data.kafka.reader import TopicReader
+from monolith_torch.data.kafka.records import report_skipped
+from monolith_torch.data.kafka.sink import Sink, open_sink
+from monolith_torch.data.kafka.topic import Topic, is_topic
+from monolith_torch.data.source import Position, Share
+from monolith_torch.durations import Duration, to_seconds
+from monolith_torch.errors import InputError
+from monolith_torch.features.columns.times import check_time_format
+from monolith_torch.io import Location
+from monolith_torch.streaming.columns import Columns
+from monolith_torch.streaming.dumper.folder import TIME_UNITS, DumpFolder
+from monolith_torch.streaming.events import read_events, to_dead_letter
+
+logger = logging.getLogger(__name__)
+
+_MOST_BYTES_A_COMMIT = 64 << 20
+
+
+@dataclass
+class DumpCounts:
+    """What one run added."""
+
+    records: int = 0
+    malformed: int = 0
+    files: int = 0
+    commits: int = 0
+
+
+def dump(
+    *,
+    input: str,
+    output: Location,
+    partition_by: str = "date",
+    timestamp: str = "timestamp",
+    time_format: str | None = None,
+    interval: Duration = "5m",
+    max_records: int = 250_000,
+    dead_letter: Location | None = None,
+    kafka: Options = None,
+    drain: bool = False,
+    stop: threading.Event | None = None,
+) -> DumpCounts:
+    """Copy the topic `input` into the folder `output`, going on from where the last run there ended.
+
+    Files go in a folder for each hour, date, month or year (`partition_by`) of the field `timestamp`, in UTC.
+    A commit comes after `interval` or `max_records`, and when `stop` is set or, with `drain`, the topic has
+    been read to its end.
+    """
+    topic, seconds, stop = Topic.parse(input), to_seconds(interval, "interval"), stop or threading.Event()
+    if partition_by not in TIME_UNITS:
+        raise InputError(f"partition_by={partition_by} is not one of {', '.join(TIME_UNITS)}")
+    if max_records < 1:
+        raise InputError(f"max_records={max_records} must be at least 1")
+    if is_topic(output):
+        raise InputError(f"output={output} is a topic, and a dump goes to a folder")
+    check_time_format(time_format)
+    check_exists(topic, kafka)
+    group = group_of(kafka, f"monolith-dump-{topic.name}")
+    with ExitStack() as stack:
+        sink = stack.enter_context(open_sink(dead_letter, kafka)) if dead_letter else None
+        folder = DumpFolder(output, topic.name, partition_by)
+        writer = _Writer(folder, topic, timestamp, time_format, sink)
+        reader = stack.enter_context(closing(TopicReader(topic, kafka, folder.position, Share())))
+        first = FirstRecords(topic, kafka)
+        messages: list[Any] = []
+        size, deadline, is_over = 0, time.monotonic() + seconds, False
+        while not is_over:
+            polled = reader.poll(max(1, min(max_records - len(messages), 10_000)), 0.1)
+            messages += polled
+            size += sum(len(message.value or b"") for message in polled)
+            is_drained = drain and reader.is_drained()
+            if not first.is_settled:
+                *_, reasons = read_events([message.value for message in polled], timestamp, time_format)
+                first.add(len(polled), [reasons[row] for row in sorted(reasons)])
+                first.check(is_last=is_drained)
+            is_over = is_drained or stop.is_set()
+            is_full = len(messages) >= max_records or size >= _MOST_BYTES_A_COMMIT
+            if (is_over or is_full or time.monotonic() >= deadline) and not first.are_unreadable:
+                if reader.position != folder.position:
+                    writer.commit(messages, reader.position)
+                    commit_position(topic, kafka, group, folder.position)
+                    logger.info("%s", writer.counts)
+                messages, size, deadline = [], 0, time.monotonic() + seconds
+    return writer.counts
+
+
+class _Writer:
+    def __init__(
+        self, folder: DumpFolder, topic: Topic, timestamp: str, time_format: str | None, sink: Sink | None
+    ) -> None:
+        self.counts = DumpCounts()
+        self._folder = folder
+        self._topic = topic
+        self._timestamp, self._time_format = timestamp, time_format
+        self._sink = sink
+        self._columns = Columns()
+        self._columns.observe([dict.fromkeys(folder.fields)])
+
+    def commit(self, messages: Sequence[Any], position: Position) -> None:
+        records, times, reasons = read_events(
+            [message.value for message in messages], self._timestamp, self._time_format
+        )
+        rows = [row for row in range(len(messages)) if row not in reasons]
+        self._columns.observe(well_formed := [records[row] for row in rows])
+        table, misfits = self._columns.tabulate(well_formed)
+        reasons |= {rows[place]: reason for place, reason in misfits.items()}
+        self._refuse(messages, reasons)
+        kept = np.array([times[row] for row in rows if row not in reasons], float)
+        self.counts.files += self._folder.commit(table, kept, position)
+        self.counts.records += len(table)
+        self.counts.commits += 1
+
+    def _refuse(self, messages: Sequence[Any], reasons: dict[int, str]) -> None:
+        for row, reason in sorted(reasons.items()):
+            message, source = messages[row], self._topic.key(messages[row].partition)
+            self.counts.malformed += 1
+            report_skipped("malformed", self.counts.malformed, f"record {message.offset} of {source}", reason)
+            if self._sink:
+                self._sink.write(to_dead_letter("malformed", reason, source, message.offset, message.value))
+        if self._sink:
+            self._sink.flush()

@@ -1,0 +1,1 @@
+"""Pairing features with the actions that label them."""

@@ -1,0 +1,110 @@
+"""The joiner: features and actions in, labelled examples out."""
+
+import math
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+from monolith_torch.data.kafka.admin import TopicAdmin
+from monolith_torch.data.kafka.client import Options, group_of
+from monolith_torch.data.kafka.sink import Sink, open_sink
+from monolith_torch.data.kafka.topic import Topic, is_topic
+from monolith_torch.durations import Duration, to_seconds
+from monolith_torch.errors import InputError
+from monolith_torch.garbage import collected_rarely
+from monolith_torch.io import Location, StoragePath
+from monolith_torch.streaming.joiner.file_join import FileJoiner
+from monolith_torch.streaming.joiner.rules import JoinCounts, Rules
+from monolith_torch.streaming.joiner.timer_map import Disk
+from monolith_torch.streaming.joiner.topics.plan import Plan
+from monolith_torch.streaming.joiner.topics.topic_join import TopicJoiner
+
+
+def join(
+    *,
+    feature_log: Location,
+    action_log: Location,
+    output: Location,
+    window: Duration = "1h",
+    time_format: str | None = None,
+    labels: Sequence[str] = ("click",),
+    negative_rate: float = 1.0,
+    seed: int = 0,
+    grace: Duration | None = None,
+    idle_timeout: Duration | None = None,
+    max_silence: Duration | None = None,
+    dead_letter: Location | None = None,
+    memory_mb: float = 128,
+    state_dir: Location | None = None,
+    from_beginning: bool = False,
+    custom_partitioner: bool = False,
+    kafka: Options = None,
+    drain: bool = False,
+    stop: threading.Event | None = None,
+) -> JoinCounts:
+    """Give each request one example, with 1 for each of `labels` whose action came within `window`.
+
+    The logs are two topics, or two files. `grace` is how far out of order a topic may be (a tenth of the
+    window, at most a minute), and `idle_timeout` how long a partition must sit at its end before it follows
+    the others (half the window, at most a minute). A whole topic that is silent holds event time back, for
+    `max_silence` if that is given. Requests past `memory_mb` wait on disk, under `state_dir`. Topics are
+    joined until `stop` is set or, with `drain`, until they are read to their ends, which then closes every
+    window.
+
+    `time_format` says how timestamps are written, as for `mt.data.files`.
+
+    Two checks guard topics. `from_beginning` lets a group that has no offsets start although `output` has
+    been written to. `custom_partitioner` lets keys lie where no common client would put them.
+    """
+    names = (labels,) if isinstance(labels, str) else tuple(labels)
+    rules = Rules(to_seconds(window, "window"), names, negative_rate, seed, time_format)
+    grace = min(rules.window / 10, 60) if grace is None else to_seconds(grace, "grace")
+    idle = min(rules.window / 2, 60) if idle_timeout is None else to_seconds(idle_timeout, "idle_timeout")
+    silence = math.inf if max_silence is None else to_seconds(max_silence, "max_silence")
+    if not memory_mb > 0:
+        raise InputError(f"memory_mb={memory_mb} must be above 0")
+    if is_topic(feature_log) != is_topic(action_log):
+        raise InputError("feature_log and action_log must be two topics or two files, not one of each")
+    urls = [url for url in (feature_log, action_log, output, dead_letter) if url]
+    if len({Topic.parse(url) if is_topic(url) else StoragePath(url).url for url in urls}) < len(urls):
+        raise InputError("feature_log, action_log, output and dead_letter must all differ")
+    stop, memory = stop or threading.Event(), memory_mb * 2**20
+
+    with ExitStack() as stack:
+        # By default the cycle collector spends a fifth of the job's time walking the requests that wait.
+        stack.enter_context(collected_rarely())
+        disk = stack.enter_context(closing(Disk(state_dir)))
+        if not is_topic(feature_log):
+            sink = stack.enter_context(open_sink(dead_letter, kafka, append=False)) if dead_letter else None
+            return FileJoiner(rules, disk, memory, sink, stop).run((feature_log, action_log), output, kafka)
+
+        features, actions = Topic.parse(feature_log), Topic.parse(action_log)
+        if not is_topic(output):
+            raise InputError("topics are joined into a topic, in transactions: `dump` turns that into files")
+        examples = Topic.parse(output)
+        if not features.servers == actions.servers == examples.servers:
+            raise InputError(
+                "feature_log, action_log and output must name the same brokers, to share a transaction"
+            )
+        admin = stack.enter_context(closing(TopicAdmin(features, kafka)))
+        topics = [features, actions, examples]
+        dead_letters: Topic | Sink | None = None
+        if dead_letter and is_topic(dead_letter) and Topic.parse(dead_letter).servers == examples.servers:
+            topics.append(dead_letters := Topic.parse(dead_letter))
+        elif dead_letter:
+            dead_letters = stack.enter_context(open_sink(dead_letter, kafka))
+        plan = Plan(
+            inputs=(features, actions),
+            output=examples,
+            dead_letters=dead_letters,
+            descriptions={topic: admin.describe(topic) for topic in topics},
+            group=group_of(kafka, f"monolith-join-{examples.name}"),
+            options=kafka,
+            rules=rules,
+            grace=grace,
+            idle_timeout=idle,
+            max_silence=silence,
+            from_beginning=from_beginning,
+            custom_partitioner=custom_partitioner,
+        )
+        return TopicJoiner(plan, admin, disk, memory).run(drain, stop)

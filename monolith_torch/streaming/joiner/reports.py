@@ -1,0 +1,25 @@
+"""What the owner of a partition tells the other joiners, and the next owner, in the group's offsets."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from monolith_torch.streaming.joiner.clocks import Reading
+
+
+@dataclass(frozen=True)
+class Report:
+    # Of the features and of the actions: the clocks, and the offsets up to which records have been checked.
+    readings: tuple[Reading, ...] = (Reading(), Reading())
+    checked: tuple[int, ...] = (0, 0)
+    # The event time up to which both are complete.
+    reached: float = 0.0
+    # Those that account for all that the joiner has read. None while nothing waits in this partition.
+    partitioners: tuple[str, ...] | None = None
+
+    @classmethod
+    def from_json(cls, plain: dict[str, Any] | None) -> Self:
+        if plain is None:
+            return cls()
+        readings = tuple(Reading(*reading) for reading in plain["readings"])
+        partitioners = tuple(plain["partitioners"] or ()) or None
+        return cls(readings, tuple(plain["checked"]), plain["reached"], partitioners)

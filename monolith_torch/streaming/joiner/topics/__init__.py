@@ -1,0 +1,1 @@
+"""The join over Kafka topics, shared among joiners."""

@@ -1,0 +1,172 @@
+"""Where a partition's progress is kept: in its group's offsets, and again in a header of its last example.
+
+Brokers forget the offsets of a group that has been empty for a week. The header outlasts them.
+"""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from monolith_torch.data.kafka.admin import TopicAdmin
+from monolith_torch.data.kafka.client import (
+    CONNECT_SECONDS,
+    TopicPartition,
+    connect_consumer,
+    fetch_offsets,
+    poll,
+)
+from monolith_torch.errors import InputError
+from monolith_torch.extras import needs_extra
+from monolith_torch.streaming.joiner.reports import Report
+from monolith_torch.streaming.joiner.topics.plan import Plan
+from monolith_torch.streaming.joiner.window import Progress
+
+with needs_extra("kafka"):
+    from kafka.structs import OffsetAndMetadata
+
+logger = logging.getLogger(__name__)
+
+Offsets = dict[TopicPartition, OffsetAndMetadata]
+
+# Format 1 lacks "ids" and "partitions".
+_FORMAT = 2
+_HEADER = "monolith-join"
+
+
+def to_offsets(plan: Plan, number: int, progress: Progress) -> Offsets:
+    shared = {
+        "format": _FORMAT,
+        "watermark": progress.watermark,
+        "ids": {topic.name: plan.descriptions[topic].id for topic in plan.inputs},
+        "partitions": plan.partition_count,
+        "report": dataclasses.asdict(progress.report),
+    }
+    return {
+        partition: OffsetAndMetadata(needed, json.dumps({**shared, "read": read}))
+        for partition, needed, read in zip(
+            plan.partitions(number), progress.needed, progress.read, strict=True
+        )
+    }
+
+
+def to_header(plan: Plan, offsets: Offsets) -> tuple[str, bytes]:
+    by_topic = {partition.topic: (found.offset, found.metadata) for partition, found in offsets.items()}
+    content = {"group": plan.group, "partitions": plan.partition_count, "offsets": by_topic}
+    return _HEADER, json.dumps(content).encode()
+
+
+def fetch_progress(plan: Plan, number: int, consumer: Any) -> Progress:
+    """The last that anyone committed. `consumer` has the group's id. Fence the earlier owner first."""
+    partitions = plan.partitions(number)
+    offsets = _committed(consumer, partitions) or _without_offsets(plan, number, consumer)
+    # An offset with no metadata was set by Kafka's tools: a place to start afresh.
+    notes = {
+        partition: _parse(plan, found.metadata) for partition, found in offsets.items() if found.metadata
+    }
+    watermark = max((tuple(note["watermark"]) for note in notes.values()), default=Progress.watermark)
+    beginnings = fetch_offsets(consumer.beginning_offsets, partitions)
+    needed, read = [], []
+    report = Report.from_json(notes.get(partitions[0], {}).get("report"))
+    for topic, partition in zip(plan.inputs, partitions, strict=True):
+        ids = {note.get("ids", {}).get(topic.name) for note in notes.values()} | {plan.descriptions[topic].id}
+        is_replaced = len(ids - {None}) > 1 and (partition in notes or partition not in offsets)
+        if is_replaced and not plan.from_beginning:
+            raise InputError(
+                f"{topic} was deleted and made again since group {plan.group} last read it, and records that "
+                "were waiting in it are gone. Say from_beginning=true once to go on with the new topic"
+            )
+        found, note = (None, None) if is_replaced else (offsets.get(partition), notes.get(partition))
+        report = report if note else Report()
+        needed.append(found.offset if found else beginnings[partition])
+        read.append(note["read"] if note else needed[-1])
+        if note and needed[-1] < read[-1] and note.get("partitions") not in (None, plan.partition_count):
+            raise InputError(
+                f"{topic} went from {note['partitions']} partitions to {plan.partition_count} while requests "
+                "were waiting, so those can no longer meet their actions. To go on without them, set the "
+                f"offsets of group {plan.group} past the change, with kafka-consumer-groups --reset-offsets"
+            )
+    return Progress(tuple(needed), tuple(read), watermark, report)
+
+
+def fetch_reports(plan: Plan, numbers: Iterable[int], admin: TopicAdmin) -> dict[int, Report]:
+    """The last that their owners committed."""
+    found = admin.group_offsets(plan.group)
+    notes = {number: getattr(found.get(plan.partitions(number)[0]), "metadata", None) for number in numbers}
+    return {
+        number: Report.from_json(_parse(plan, note).get("report") if note else None)
+        for number, note in notes.items()
+    }
+
+
+def _committed(consumer: Any, partitions: list[TopicPartition]) -> Offsets:
+    found = {
+        each: consumer.committed(each, metadata=True, timeout_ms=1000 * CONNECT_SECONDS)
+        for each in partitions
+    }
+    return {partition: offset for partition, offset in found.items() if offset}
+
+
+def _parse(plan: Plan, metadata: str) -> dict[str, Any]:
+    try:
+        note = json.loads(metadata)
+        is_later = note["format"] > _FORMAT
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f"the offsets of group {plan.group} are not a joiner's: set kafka.group_id"
+        ) from None
+    if is_later:
+        raise InputError(f"the offsets of group {plan.group} were written by a later release")
+    return note
+
+
+def _without_offsets(plan: Plan, number: int, consumer: Any) -> Offsets:
+    """A new joiner has none, and neither has one whose offsets expired. The output tells which this is."""
+    numbers = [number] if plan.is_aligned else range(plan.descriptions[plan.output].partitions)
+    ends = fetch_offsets(consumer.end_offsets, [TopicPartition(plan.output.name, each) for each in numbers])
+    if not any(ends.values()):
+        return {}
+    if plan.is_aligned:
+        if offsets := _from_header(plan, number, _last_record(plan, *ends.popitem())):
+            logger.warning(
+                "group %s has no offsets: partition %d goes on from its last example", plan.group, number
+            )
+            return offsets
+    # Another partition of a new joiner may have begun already. A group's offsets expire together.
+    elif any(_committed(consumer, plan.partitions(other)) for other in range(plan.partition_count)):
+        return {}
+    if plan.from_beginning:
+        return {}
+    raise InputError(
+        f"{plan.output} has been written to, but group {plan.group} has no offsets. If they have expired, "
+        "starting over would double every example: set them with kafka-consumer-groups --reset-offsets. If "
+        "those examples came from elsewhere, say from_beginning=true once"
+    )
+
+
+def _from_header(plan: Plan, number: int, message: Any) -> Offsets:
+    content = json.loads(dict(message.headers if message else ()).get(_HEADER, b"{}"))
+    if (content.get("group"), content.get("partitions")) != (plan.group, plan.partition_count):
+        return {}
+    return {
+        partition: OffsetAndMetadata(*content["offsets"][partition.topic])
+        for partition in plan.partitions(number)
+        if partition.topic in content["offsets"]
+    }
+
+
+def _last_record(plan: Plan, partition: TopicPartition, end: int) -> Any:
+    """The last committed one, if retention has left any. Markers and aborted records may follow it."""
+    with connect_consumer(plan.output, plan.options) as consumer:
+        beginning, start, last = fetch_offsets(consumer.beginning_offsets, [partition])[partition], end, None
+        consumer.assign([partition])
+        while last is None and start > beginning:
+            start = max(beginning, start - 16 * (end - start + 1))
+            consumer.seek(partition, start)
+            while (reached := consumer.position(partition, timeout_ms=0)) < end:
+                last = [last, *poll(consumer, 10_000, 0.1).get(partition, ())][-1]
+                if consumer.position(partition, timeout_ms=0) == reached:
+                    # Raises if the broker has gone.
+                    fetch_offsets(consumer.end_offsets, [partition])
+        return last

@@ -1,0 +1,266 @@
+"""The join itself, for one partition of features and of actions. It does no I/O but to its own cache.
+
+Requests, and actions that no request has claimed, leave in the order of (event time, key). The watermark is
+the last of these pairs to have left. So whatever is read again, one comparison says whether it has left.
+"""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from monolith_torch.data.kafka.records import Record, report_skipped
+from monolith_torch.extras import needs_extra
+from monolith_torch.features.columns.times import refuse_dates_as_seconds
+from monolith_torch.streaming.events import MOST_RECORD_BYTES, Message, read_events, to_dead_letter
+from monolith_torch.streaming.joiner.offset_retention import Holds
+from monolith_torch.streaming.joiner.reports import Report
+from monolith_torch.streaming.joiner.rules import JoinCounts, Rules
+from monolith_torch.streaming.joiner.timer_map import Entry, Waiting
+
+with needs_extra("kafka"):
+    import orjson
+
+FEATURES, ACTIONS = 0, 1
+# The watermark holds an id, and is committed as an offset's metadata, which brokers limit to 4 kB.
+MOST_ID_CHARACTERS = 256
+
+# Under "r" + id waits a request, as [timer, offset, time, label bits, record]. Once it has left, its record
+# is None and it stays for one more window, to tell late actions from orphans.
+# Under "a" + id wait the unclaimed actions, as [the earliest time, a heap of _Action].
+_TIMER, _OFFSET, _TIME, _LABELS, _RECORD = range(5)
+_LAST_KEY = "z"
+# (time, offset, label bit, record)
+_Action = tuple[float, int, int, bytes]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that a new owner needs. The offsets are those of the features and of the actions."""
+
+    needed: tuple[int, ...] = (0, 0)
+    read: tuple[int, ...] = (0, 0)
+    watermark: tuple[float, str] = (-1.0, "")
+    report: Report = field(default=Report(), compare=False)
+
+
+@dataclass
+class Output:
+    examples: list[tuple[str, bytes]] = field(default_factory=list)
+    dead_letters: list[bytes] = field(default_factory=list)
+
+
+class WindowJoin:
+    """Feed it with `add`, from `start.needed` on, let time pass with `close`, and `take` the results.
+
+    Records before `start.read` have been counted and reported already, so they only rebuild the state.
+    Until that is done, which `is_replaying` tells, neither `close` nor `progress` may be called.
+    """
+
+    def __init__(self, rules: Rules, waiting: Waiting, counts: JoinCounts, start: Progress) -> None:
+        self.waiting = waiting
+        # The next offset of each input, and how dead letters name it.
+        self.offsets = list(start.needed)
+        self.sources = ["features", "actions"]
+        self._rules = rules
+        self._counts = counts
+        self._start = start
+        self._watermark = start.watermark
+        self._holds = [Holds(rules.window / 16), Holds(rules.window / 16)]
+        self._bits = {name: 1 << place for place, name in enumerate(rules.labels)}
+        self._added_fields = rules.outcome(0).keys()
+        self._remembered = 0
+        # The sources whose first times have been looked at.
+        self._in_seconds: set[str] = set()
+        self._output = Output()
+
+    @property
+    def is_replaying(self) -> bool:
+        return any(offset < read for offset, read in zip(self.offsets, self._start.read, strict=True))
+
+    @property
+    def open_count(self) -> int:
+        """The requests whose windows are open, and the request ids with actions that none has claimed."""
+        return len(self.waiting) - self._remembered
+
+    def add(
+        self, side: int, messages: Sequence[Message], *, keyed: bool = False
+    ) -> tuple[list[tuple[float, Record, Any]], list[str]]:
+        """Take in the next messages of one input.
+
+        Returns the time, fields and message of the well-formed ones, and what is wrong with the others.
+        """
+        records, times, reasons = read_events(
+            [message.value for message in messages], "timestamp", self._rules.time_format
+        )
+        if not self._rules.time_format and self.sources[side] not in self._in_seconds:
+            refuse_dates_as_seconds(
+                np.array(times, float), f"the times in {self.sources[side]}", "the window"
+            )
+            self._in_seconds |= {self.sources[side]} if len(reasons) < len(messages) else set()
+        events, faults = [], []
+        for row, (message, record) in enumerate(zip(messages, records, strict=True)):
+            if not (reason := reasons.get(row) or _fault(side, message, record, keyed)):
+                events.append((float(times[row]), record, message))
+                continue
+            faults.append(reason)
+            if self.is_new(side, message.offset):
+                self._refuse("malformed", reason, side, message.offset, message.value)
+        if events:
+            self._holds[side].add(messages[0].offset, max(event[0] for event in events))
+        add = self._add_request if side == FEATURES else self._add_action
+        for time, record, message in events:
+            add(str(record["request_id"]), time, record, message)
+        self.offsets[side] = messages[-1].offset + 1
+        return events, faults
+
+    def close(self, clock: float, limit: int) -> bool:
+        """End up to `limit` of the windows that close before event time `clock`. True if that was all."""
+        requests = []
+        for _ in range(limit):
+            if (first := self.waiting.pop_first(clock - self._rules.window)) is None:
+                break
+            key, entry = first
+            if key[0] == "a":
+                self._expire_actions(key, entry)
+            elif entry[_RECORD] is None:
+                self._remembered -= 1
+            else:
+                self._watermark = max(self._watermark, (entry[_TIME], key))
+                requests.append((key[1:], entry[_LABELS], entry[_RECORD]))
+                if clock < math.inf:
+                    self._remember(key, entry)
+        examples = self._rules.examples(requests)
+        self._output.examples += examples
+        self._counts.examples += len(examples)
+        self._counts.positives += sum(bits > 0 for _, bits, _ in requests)
+        self._counts.sampled_out += len(requests) - len(examples)
+        return first is None
+
+    def rewind(self, clock: float, grace: float) -> None:
+        """Once nothing waits, take back a watermark that wrongly dated records have put past `clock`.
+
+        It would make every request late until then. Nothing is read again, so nothing can leave twice.
+        """
+        if not len(self.waiting) and self._watermark[0] > clock + grace:
+            self._watermark = max(self._start.watermark, (clock, _LAST_KEY))
+
+    def take(self) -> Output:
+        output, self._output = self._output, Output()
+        return output
+
+    def progress(self) -> Progress:
+        """Where a new owner would start, once everything taken so far is committed."""
+        passed = self._watermark[0] if self.open_count else math.inf
+        held = [holds.release(passed) for holds in self._holds]
+        needed = [read if oldest is None else oldest for oldest, read in zip(held, self.offsets, strict=True)]
+        return Progress(tuple(needed), tuple(self.offsets), self._watermark)
+
+    def is_new(self, side: int, offset: int) -> bool:
+        return offset >= self._start.read[side]
+
+    def _add_request(self, request_id: str, time: float, record: Record, message: Message) -> None:
+        is_new = self.is_new(FEATURES, message.offset)
+        self._counts.requests += is_new
+        key, value = "r" + request_id, message.value
+        first = self.waiting.get(key)
+        if first and (first[_RECORD] is not None or time <= first[_TIMER]):
+            self._counts.duplicates += is_new
+            # A new owner that read this record without the first would take it for a request.
+            self._holds[FEATURES].extend(first[_OFFSET], time)
+            return
+        has_left = (time, key) <= self._watermark
+        if has_left and is_new:
+            self._refuse("late", "its window had closed when it arrived", FEATURES, message.offset, value)
+            return
+        if not self._added_fields.isdisjoint(record):
+            value = orjson.dumps({name: record[name] for name in record if name not in self._added_fields})
+        request = [time, message.offset, time, 0, value]
+        self._remembered -= first is not None
+        self._remember(key, request) if has_left else self.waiting.put(key, request)
+        early = self.waiting.pop("a" + request_id)
+        if early and (unclaimed := sorted(action for action in early[1] if not self._claim(request, action))):
+            self.waiting.put("a" + request_id, [unclaimed[0][0], unclaimed])
+
+    def _remember(self, key: str, request: Entry) -> None:
+        request[_TIMER], request[_RECORD] = request[_TIME] + self._rules.window, None
+        self.waiting.put(key, request)
+        self._remembered += 1
+
+    def _add_action(self, request_id: str, time: float, record: Record, message: Message) -> None:
+        is_new = self.is_new(ACTIONS, message.offset)
+        self._counts.actions += is_new
+        if (bit := self._bits.get(record["action"])) is None:
+            if is_new:
+                self._counts.ignored += 1
+                reason = f"{record['action'][:60]!r} is not one of labels={list(self._bits)}"
+                report_skipped("ignored", self._counts.ignored, self._where(ACTIONS, message.offset), reason)
+            return
+        key, action = "a" + request_id, (time, message.offset, bit, message.value)
+        if (request := self.waiting.get("r" + request_id)) and self._claim(request, action):
+            return
+        if is_new and (time, key) <= self._watermark:
+            self._refuse("late", "it arrived more than a window late", ACTIONS, message.offset, message.value)
+            return
+        entry = self.waiting.get(key) or [math.inf, []]
+        heapq.heappush(entry[1], action)
+        if time < entry[_TIMER]:
+            entry[_TIMER] = time
+            self.waiting.put(key, entry)
+
+    def _claim(self, request: Entry, action: _Action) -> bool:
+        """Make the action a label or a late record, unless it is too early to belong to this request."""
+        time, offset, bit, value = action
+        closing_time = request[_TIME] + self._rules.window
+        # An action may seem to come before its request, since the two are timed by different clocks.
+        if time < request[_TIME] - self._rules.window:
+            return False
+        is_new = self.is_new(ACTIONS, offset) or self.is_new(FEATURES, request[_OFFSET])
+        if time <= closing_time and request[_RECORD] is not None:
+            self._counts.duplicates += is_new and bool(request[_LABELS] & bit)
+            request[_LABELS] |= bit
+        elif is_new:
+            self._refuse("late", "it came after its request's window had closed", ACTIONS, offset, value)
+        # A new owner needs the action for the label, and the request to know that the action is no orphan.
+        if time > request[_TIME]:
+            self._holds[FEATURES].extend(request[_OFFSET], min(time, closing_time))
+        else:
+            self._holds[ACTIONS].extend(offset, request[_TIME])
+        return True
+
+    def _expire_actions(self, key: str, entry: Entry) -> None:
+        mark, actions = (entry[_TIMER], key), entry[1]
+        self._watermark = max(self._watermark, mark)
+        while actions and actions[0][0] == entry[_TIMER]:
+            _, offset, _, value = heapq.heappop(actions)
+            if mark > self._start.watermark:
+                self._refuse(
+                    "orphaned", "no request near its time has its request_id", ACTIONS, offset, value
+                )
+        if actions:
+            self.waiting.put(key, [actions[0][0], actions])
+
+    def _refuse(self, reason: str, detail: str, side: int, offset: int, value: bytes) -> None:
+        count = getattr(self._counts, reason) + 1
+        setattr(self._counts, reason, count)
+        report_skipped(reason, count, self._where(side, offset), detail)
+        self._output.dead_letters.append(to_dead_letter(reason, detail, self.sources[side], offset, value))
+
+    def _where(self, side: int, offset: int) -> str:
+        return f"record {offset} of {self.sources[side]}"
+
+
+def _fault(side: int, message: Message, record: Record, keyed: bool) -> str | None:
+    request_id = record.get("request_id")
+    if type(request_id) not in (str, int) or not 0 < len(str(request_id)) <= MOST_ID_CHARACTERS:
+        return f"it has no request_id that is an integer or text of up to {MOST_ID_CHARACTERS} characters"
+    if keyed and message.key != str(request_id).encode():
+        return "its key is not its request_id, as plain text"
+    if side == ACTIONS and type(record.get("action")) is not str:
+        return "it has no action that is text"
+    if len(message.value) > MOST_RECORD_BYTES:
+        return f"it is longer than {MOST_RECORD_BYTES:,} bytes"
+    return None

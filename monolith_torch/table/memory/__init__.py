@@ -1,0 +1,1 @@
+"""The memory that a table's rows, map and counts lie in."""

@@ -1,0 +1,79 @@
+"""Reading and hashing the next batches on a thread of their own, while the model works on this one."""
+
+import queue
+import threading
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+
+from monolith_torch.data.source import Chunk, Position
+from monolith_torch.features import Features
+from monolith_torch.features.batch import Batch
+
+_DEPTH = 16
+_SECONDS_BETWEEN_LOOKS = 2.0  # at `stop`, while a source stalls
+
+
+@dataclass(frozen=True)
+class PrefetchedBatch:
+    """A chunk as tensors. It has no `batch` if there is nothing to train on, now or ever (`is_end`)."""
+
+    batch: Batch | None = None
+    position: Position = field(default_factory=dict)
+    lag: int | None = None
+    is_end: bool = False
+
+
+class Prefetcher:
+    """With `drain`, a stream ends the first time that it has nothing unread."""
+
+    def __init__(
+        self, chunks: Iterator[Chunk], features: Features, stop: threading.Event, *, drain: bool = False
+    ) -> None:
+        self._stop = stop
+        self._queue: queue.Queue[PrefetchedBatch | BaseException] = queue.Queue(_DEPTH)
+        self._closed = threading.Event()
+        self._next: PrefetchedBatch | None = None
+        self._reader = threading.Thread(target=self._read, args=(chunks, features, drain), daemon=True)
+        self._reader.start()
+
+    def take(self, patience: float | None = None) -> PrefetchedBatch:
+        """The next delivery, or an empty one after `patience` seconds or `stop`. The end comes for ever."""
+        taken = self.peek(patience)
+        if not taken.is_end:
+            self._next = None
+        return taken
+
+    def peek(self, patience: float | None = 0) -> PrefetchedBatch:
+        while self._next is None:
+            try:
+                item = self._queue.get(timeout=_SECONDS_BETWEEN_LOOKS if patience is None else patience)
+            except queue.Empty:
+                if patience is None and not self._stop.is_set():
+                    continue
+                return PrefetchedBatch()
+            if isinstance(item, BaseException):
+                raise item
+            self._next = item
+        return self._next
+
+    def close(self) -> None:
+        self._closed.set()
+        while not self._queue.empty():
+            self._queue.get()
+        # A source that hangs on the network must not hold up the last snapshot.
+        self._reader.join(timeout=5)
+
+    def _read(self, chunks: Iterator[Chunk], features: Features, drain: bool) -> None:
+        try:
+            for chunk in chunks:
+                if self._closed.is_set():
+                    break
+                batch = Batch.from_arrow(features, chunk.examples) if len(chunk.examples) else None
+                self._queue.put(PrefetchedBatch(batch, dict(chunk.position), chunk.lag))
+                if drain and chunk.lag == 0:
+                    break
+            if isinstance(chunks, Generator):
+                chunks.close()
+            self._queue.put(PrefetchedBatch(is_end=True, lag=0))
+        except BaseException as error:
+            self._queue.put(error)

@@ -1,0 +1,1 @@
+"""What a run has trained on, so that a resumed one skips it."""

@@ -1,0 +1,218 @@
+"""How often a run has trained on each row that it has met, in whatever data set the row comes again.
+
+A program asks for passes. A row is trained on when this process has asked for it more often than the run has
+trained on it: always in a new run, and in a resumed one only for what is left to do.
+"""
+
+import base64
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from monolith_torch.data.blocks import Blocks
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.kafka.dump_overlap import refuse_streamed
+from monolith_torch.data.lineage import lineage_of, read_origins
+from monolith_torch.data.source import Position
+from monolith_torch.data.stretches import FileRows, Marks, Stretch, files_of, find_repeat, recognise
+from monolith_torch.errors import InputError
+from monolith_torch.features.ragged import Ragged, offsets_of
+from monolith_torch.training.progress.row_counts import Packed, RowCounts
+from monolith_torch.training.workers import WorkerGroup
+
+# The source of a data set whose origins are the run's own row numbers already.
+NUMBERED = Blocks([], "")
+
+_ROWS_AT_ONCE = 1 << 20
+
+_Found = list[tuple[int | None, Stretch]]
+_Numbering = tuple[np.ndarray, np.ndarray]  # where each stretch starts in a source, and what to add there
+
+
+class Coverage:
+    """The run numbers rows as it meets them. Those from `newest` on came with the last data to bring any.
+
+    Those below `known` were met before this process.
+    """
+
+    def __init__(self, workers: WorkerGroup, state: dict[str, Any] | None = None) -> None:
+        self._workers, self._trained, self._asked = workers, RowCounts(), RowCounts()
+        self._stretches: list[Stretch] = []
+        self._unmarked: dict[int, FileRows] = {}  # by their places among the stretches
+        self._numberings = weakref.WeakKeyDictionary[Blocks, _Numbering]({NUMBERED: _as_they_are()})
+        for each in state["stretches"] if state else ():
+            marks = tuple(map(base64.b64decode, each["marks"]))
+            self._add(Stretch(each["name"], each["rows"], marks, each["stamp"]), each["trained"])
+        self.known, self.newest = len(self), state["newest"] if state else 0
+
+    def __len__(self) -> int:
+        return self._trained.starts[-1]
+
+    def state_dict(self) -> dict[str, Any]:
+        stretches = [
+            vars(each)
+            | {
+                "marks": [base64.b64encode(end).decode() for end in each.marks],
+                "trained": self._trained.packed(place),
+            }
+            for place, each in enumerate(self._stretches)
+        ]
+        return {"stretches": stretches, "newest": self.newest}
+
+    def meet(self, data: Dataset, streamed: Position | None = None) -> None:
+        """Number any new rows among those that `data` was loaded with. Known ones in a new guise are refused.
+
+        `streamed` is how far the run has read its topics.
+        """
+        if (source := lineage_of(data.blocks).source) in self._numberings:
+            return
+        found = self._recognised(data)
+        starts = offsets_of(np.array([each.rows for _, each in found])).tolist()
+        new = [range(*starts[at : at + 2]) for at, (place, _) in enumerate(found) if place is None]
+        if new:
+            self._workers.on_leader(lambda: self._refuse_repeats(data, new, streamed or {}))
+            self.newest = self.known
+        files = {file.stamp: file for file in files_of(source, data.features)}
+        for at, (place, each) in enumerate(found):
+            if place is None:
+                found[at] = (place := self._add(each)), each
+            elif new:  # with nothing new, the run stays as it was saved
+                self._stretches[place] = each
+            if not each.marks:
+                file = self._unmarked[place] = files[each.stamp]
+                source.watchers |= dict.fromkeys([file.blocks[0], file.blocks[-1]], file.notice)
+        self._numberings[source] = self._numbering(found)
+
+    def mark(self) -> None:
+        """Take the marks that are missing of files that have been read. Every worker calls this."""
+        if not self._unmarked:
+            return
+        for theirs in self._workers.gather(
+            {place: dict(file.hashed) for place, file in self._unmarked.items()}
+        ):
+            for place, hashed in theirs.items():
+                self._unmarked[place].hashed.update(hashed)
+
+        def marks() -> dict[int, Marks]:
+            taken: dict[int, Marks] = {}
+            for place, file in self._unmarked.items():
+                if file.hashed or self._trained.packed(place) != 0:
+                    taken[place] = ()
+                    with suppress(InputError):  # a file that is gone must not cost the snapshot
+                        taken[place] = file.marks(file.rows)
+            return taken
+
+        for place, taken in self._workers.on_leader(marks).items():
+            self._stretches[place].marks = taken
+            del self._unmarked[place]
+
+    def has_met(self, data: Dataset) -> bool:
+        """Whether any of the rows that `data` was loaded with is known from before this process."""
+        starts, shifts = self._numbering_of(data)
+        return bool((starts + shifts < self.known).any())
+
+    def spans_of(self, data: Dataset) -> list[list[int]]:
+        """Where the numbers of the rows that `data` was loaded with start and stop, in rising order."""
+        starts, shifts = self._numbering_of(data)
+        stops = np.append(starts[1:], len(lineage_of(data.blocks).source))
+        bounds, counts = np.unique([starts + shifts, stops + shifts], return_counts=True)
+        return bounds[counts == 1].reshape(-1, 2).tolist()
+
+    def numbers(self, data: Dataset, spans: Iterable[range] | None = None) -> Iterator[Ragged]:
+        """The origins of the rows, or of `spans` of their blocks, by the run's numbers."""
+        lineage, (starts, shifts) = lineage_of(data.blocks), self._numbering_of(data)
+        for group in _grouped([data.span] if spans is None else spans):
+            origins = read_origins(lineage, group)
+            places = np.searchsorted(starts, origins.ids, side="right") - 1
+            yield Ragged(origins.ids + shifts[places], origins.offsets)
+
+    def mask(self, data: Dataset, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """For each row, whether its number passes the test."""
+        parts = (test(numbers.ids[numbers.offsets[:-1]]) for numbers in self.numbers(data))
+        return np.concatenate([np.empty(0, bool), *parts])
+
+    def is_due(self, numbers: np.ndarray) -> np.ndarray:
+        return self._trained[numbers] < self._asked[numbers]
+
+    def times(self, numbers: np.ndarray) -> np.ndarray:
+        return self._trained[numbers]
+
+    def unseen(self, data: Dataset) -> Dataset:
+        """Without the rows that the run has trained on at no call of this process."""
+        if not self.known:
+            return data
+        return data._where(self.mask(data, lambda numbers: self._trained[numbers] <= self._asked[numbers]))
+
+    def ask(self, data: Dataset, times: int = 1) -> None:
+        for numbers in self.numbers(data):
+            self._asked[numbers.ids] = self._asked[numbers.ids] + times
+
+    def ask_unopened(self, spans: Iterable[Sequence[int]], times: int) -> None:
+        for span in (span for group in _grouped(range(*each) for each in spans) for span in group):
+            numbers = np.arange(span.start, span.stop)
+            self._asked[numbers] = self._asked[numbers] + times
+
+    def settle(self, data: Dataset, spans: Iterable[range] | None = None, *, skipped: bool = False) -> None:
+        """Count the rows as trained on as often as was asked. With `skipped`, those that are not due."""
+        for origins in self.numbers(data, spans):
+            numbers = origins.ids
+            if skipped:
+                numbers = numbers[np.repeat(~self.is_due(numbers[origins.offsets[:-1]]), origins.lengths)]
+            numbers = numbers[self.is_due(numbers)]
+            self._trained[numbers] = self._asked[numbers]
+
+    def _add(self, stretch: Stretch, trained: Packed = 0) -> int:
+        self._stretches.append(stretch)
+        self._trained.append(stretch.rows, trained)
+        self._asked.append(stretch.rows)
+        return len(self._stretches) - 1
+
+    def _recognised(self, data: Dataset) -> _Found:
+        source = lineage_of(data.blocks).source
+        return self._workers.on_leader(lambda: recognise(files_of(source, data.features), self._stretches))
+
+    def _refuse_repeats(self, data: Dataset, spans: list[range], streamed: Position) -> None:
+        # What the program has asked for already, it may ask for again in any form.
+        unasked = [
+            each
+            for place, each in enumerate(self._stretches)
+            if self._trained.starts[place] < self.known and self._asked.packed(place) == 0
+        ]
+        source = lineage_of(data.blocks).source
+        if repeat := find_repeat(source, spans, data.features, unasked):
+            raise InputError(
+                f"{repeat[0]} repeats rows that the run has met in {repeat[1].name}, but not as they were, "
+                "so they cannot be told from new ones. Only add files, or append to them; name the new rows "
+                "alone; or say resume=model to train on all of these rows"
+            )
+        if streamed:
+            refuse_streamed(source, spans, streamed)
+
+    def _numbering_of(self, data: Dataset) -> _Numbering:
+        return self._numberings.get(lineage_of(data.blocks).source) or self._numbering(self._recognised(data))
+
+    def _numbering(self, found: _Found) -> _Numbering:
+        """Rows that the run has not met come after all that it has."""
+        starts = offsets_of(np.array([each.rows for _, each in found]))[:-1]
+        firsts = [len(self) if place is None else self._trained.starts[place] for place, _ in found]
+        return starts, firsts - starts
+
+
+def _as_they_are() -> _Numbering:
+    return np.zeros(1, np.int64), np.zeros(1, np.int64)
+
+
+def _grouped(spans: Iterable[range]) -> Iterator[list[range]]:
+    """The spans, cut and gathered into groups of a size that is quick to work on."""
+    group, rows = [], 0
+    for span in spans:
+        for start in range(0, len(span), _ROWS_AT_ONCE):
+            group.append(span[start : start + _ROWS_AT_ONCE])
+            if (rows := rows + len(group[-1])) >= _ROWS_AT_ONCE:
+                yield group
+                group, rows = [], 0
+    if group:
+        yield group

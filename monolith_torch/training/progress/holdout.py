@@ -1,0 +1,139 @@
+"""The rows that a run has held out. They wait in its folder, so that a later run can train on them."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from monolith_torch.data.blocks import Block, Blocks, Lineage, Window, digest
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.formats.file import File
+from monolith_torch.data.formats.pages import Wanted
+from monolith_torch.data.formats.parquet import row_groups
+from monolith_torch.data.lineage import ORIGINS
+from monolith_torch.features.ragged import Ragged
+from monolith_torch.io import StoragePath, final_name
+from monolith_torch.training.progress.coverage import NUMBERED
+from monolith_torch.training.run_state import RunState
+
+logger = logging.getLogger(__name__)
+
+FOLDER = "held_out"
+_NUMBER = "row of the run"
+_SUFFIX = ".rows.parquet"
+
+
+class Holdout:
+    """The ledger's note lists `files`. One may be `held`, under certain `settings`; the others are owed."""
+
+    def __init__(self, state: RunState, run_dir: StoragePath | None) -> None:
+        self._state, self._folder = state, None if run_dir is None else run_dir / FOLDER
+        self._note = state.progress.notes.get("holdout", {"files": [], "held": None, "settings": None})
+
+    def held(self, settings: list[Any]) -> Dataset | None:
+        return self._open(self._note["held"]) if settings == self._note["settings"] else None
+
+    def hold(self, rows: Dataset | None, settings: list[Any] | None = None) -> None:
+        """Hold these rows, or none, in place of the others. They are stored before a snapshot names them."""
+        note, coverage = self._note, self._state.progress.coverage
+        if self._folder is None or not (rows or note["held"]):
+            return
+        owed = [name for name in note["files"] if self._lacks_training(self._open(name), 1)]
+        name = None
+        if rows:
+            numbers = hashlib.sha256()
+            for each in coverage.numbers(rows):
+                numbers.update(each.ids.data)
+            name = digest(rows.fingerprint, rows.features.to_json(), numbers.digest()) + _SUFFIX
+            path = self._folder / name
+            self._state.workers.on_leader(lambda: self._write(rows, path))
+        files = list(dict.fromkeys(filter(None, [*owed, name])))
+        self._note = self._state.progress.notes["holdout"] = {
+            "files": files,
+            "held": name,
+            "settings": settings,
+        }
+
+    def train_on_owed(self, fit: Callable[[Dataset], bool], epochs: int, but: Dataset | None = None) -> bool:
+        """False if `fit` was stopped. Rows that are in the data `but` are left to their turn in that."""
+        coverage = self._state.progress.coverage
+        bounds = np.ravel([] if but is None else coverage.spans_of(but))
+        for name in [name for name in self._note["files"] if name != self._note["held"]]:
+            if (rows := self._open(name)) is None:
+                continue
+            rows = rows._where(
+                coverage.mask(rows, lambda each: np.searchsorted(bounds, each, "right") % 2 == 0)
+            )
+            if self._lacks_training(rows, epochs):
+                if not fit(rows):
+                    return False
+                # The program did not ask for these passes, so any that it does ask for count them.
+                coverage.ask(rows, -epochs)
+        return True
+
+    def tidy(self) -> None:
+        """Once the run is saved with its note."""
+        if (folder := self._folder) and self._state.workers.is_leader:
+            with suppress(OSError):  # the next run tries again
+                for name in folder.entries():
+                    if final_name(name).endswith(_SUFFIX) and name not in self._note["files"]:
+                        (folder / name).remove()
+
+    def _lacks_training(self, rows: Dataset | None, epochs: int) -> bool:
+        coverage = self._state.progress.coverage
+        return rows is not None and bool(
+            coverage.mask(rows, lambda each: coverage.times(each) < epochs).any()
+        )
+
+    def _write(self, rows: Dataset, path: StoragePath) -> None:
+        def tables() -> Iterator[pa.Table]:
+            for window in rows.windows():
+                [numbers] = self._state.progress.coverage.numbers(rows, [window.rows])
+                yield rows.encode(window).append_column(_NUMBER, pa.array(numbers.ids))
+
+        parts = tables()
+        first = next(parts)
+        with path.create() as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
+            writer.write_table(first)
+            for part in parts:
+                writer.write_table(part)
+
+    def _open(self, name: str | None) -> Dataset | None:
+        if self._folder is None or name is None:
+            return None
+        if not (path := self._folder / name).exists():
+            logger.warning("%s is gone. Its rows are trained on only if their files are named again.", path)
+            return None
+        groups, schema, _ = row_groups(File.at(path), Wanted([_NUMBER]))
+        origins = Blocks((_Origins(group.origin, group.row_numbers, group) for group in groups), "")
+        blocks, state = Blocks(groups, name, Lineage(NUMBERED, origins)), self._state
+        span, columns = range(len(blocks)), tuple(schema.names[:-1])
+        return _Encoded("the held-out rows", state.data_kind, state.features, blocks, span, columns=columns)
+
+
+@dataclass(frozen=True, eq=False)
+class _Origins(Block):
+    group: Block
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        numbers = self.group.read([_NUMBER])[_NUMBER].to_numpy()
+        return pa.table({ORIGINS: Ragged(numbers, np.arange(len(numbers) + 1)).to_arrow()})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Encoded(Dataset):
+    """Rows that have been through the run's features, so that its folder holds none of the data's text."""
+
+    columns: tuple[str, ...] = ()
+
+    def encode(self, window: Window) -> pa.Table:
+        return self._raw(window)
+
+    def _raw(self, window: Window) -> pa.Table:
+        return self.blocks.read(window, self.columns)

@@ -1,0 +1,157 @@
+"""What happens to a model on one batch."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from monolith_torch.checkpoint.saved_model import original
+from monolith_torch.errors import InputError
+from monolith_torch.features.batch import Batch
+from monolith_torch.models.base_rate import BaseRate, held
+from monolith_torch.models.scoring import logits_of
+from monolith_torch.nn.collection import DynamicEmbeddingCollection
+from monolith_torch.nn.devices import device_of, usable
+from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
+from monolith_torch.nn.sampling import corrected_loss
+from monolith_torch.nn.statistics import RunningStatistics
+from monolith_torch.training.calibration import Calibration
+from monolith_torch.training.divergence import Divergence, diverged
+from monolith_torch.training.optimizers import Optimizers, combine, load_state
+from monolith_torch.training.workers import WorkerGroup
+
+logger = logging.getLogger(__name__)
+
+
+class TrainStep:
+    """A model with its optimizer, kept equal across the team."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizers,
+        workers: WorkerGroup,
+        *,
+        batch_size: int,
+        clip_norm: float | None,
+        device: str | torch.device | None,
+    ) -> None:
+        if clip_norm is not None and not clip_norm > 0:
+            raise InputError(f"clip_norm={clip_norm} must be above 0")
+        self.model = model if device is None else model.to(usable(device))
+        self._dense, self._rows = dense_parameters(model), sparse_parameters(model)
+        self.device = device_of(model)
+        self.optimizer = combine(model, optimizer)
+        for each in self.optimizer.optimizers:
+            if each.state:  # made before the model was moved, perhaps
+                load_state(each, each.state_dict()["state"])
+        self.statistics = [module for module in model.modules() if isinstance(module, RunningStatistics)]
+        self._collections = [each for each in model.modules() if isinstance(each, DynamicEmbeddingCollection)]
+        self._base_rates = [module for module in model.modules() if isinstance(module, BaseRate)]
+        self._batch_norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+        self._calibration, self._divergence = Calibration(model, workers), Divergence()
+        self._workers, self._clip_norm = workers, clip_norm
+        self._last_batch: Batch | None = None
+        self._own_examples = 0
+        # Not the mean of each batch: a slow topic's few examples would then count as much as a full batch.
+        self._scale = 1 / (batch_size * workers.size)
+        workers.copy_from(0, [*self._dense, *model.buffers()])
+
+    def step(self, batch: Batch | None) -> torch.Tensor | None:
+        """Train, and return the logits from before. A worker with no batch still takes the team's step."""
+        self.optimizer.zero_grad()
+        logits = None
+        if batch is not None:
+            self._last_batch = batch = batch.to(self.device)
+            self._own_examples += len(batch)
+            # One example has no variance of its own, so it is normalized by the running one.
+            with held(self._base_rates), _evaluating(self._batch_norms if len(batch) == 1 else ()):
+                logits = self.logits(batch)
+            self._divergence.watch(*_on_host(logits, batch))
+        for_loss = self._calibration.learn(logits, batch)
+        if batch is not None and for_loss is not None:
+            (corrected_loss(for_loss, batch) * self._scale).backward()
+        self._workers.sum_gradients([parameter for parameter in self._dense if parameter.requires_grad])
+        if self._clip_norm is not None:
+            self._clip(self._clip_norm)
+        try:
+            self.optimizer.step()
+        except FloatingPointError as error:
+            diverged(str(error))
+        if batch is None or logits is None:
+            return None
+        for statistics in self.statistics:
+            statistics.update(batch)
+        return logits.detach()
+
+    def check_sound(self) -> None:
+        """Before the model is saved or published, since no later step has yet shown what the last one did."""
+        if (batch := self._last_batch) is not None:
+            with torch.no_grad(), _evaluating([self.model]):
+                # This is no step, so the user's hooks do not see it, and nothing is compiled for it.
+                logits = original(self.model).forward(batch).float().reshape(len(batch), -1)
+            self._divergence.check(*_on_host(logits, batch))
+
+    def logits(self, batch: Batch) -> torch.Tensor:
+        assert batch.labels is not None
+        return logits_of(self.model, batch.to(self.device), batch.labels.shape[1])
+
+    def prefetch(self, batch: Batch, submit: Callable[..., Future]) -> None:
+        """Begin to pull a later step's rows, which will then be one step stale."""
+        for collection in self._collections:
+            collection._prefetch(batch.ids, submit)
+
+    def align(self) -> None:
+        """Buffers, such as running means, follow each worker's own data. Now all take the busiest one's."""
+        examples = [own for (own,) in self._workers.gather_numbers([self._own_examples])]
+        self._workers.copy_from(examples.index(max(examples)), self.model.buffers())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Not the optimizers' settings: a resumed run may have another learning rate."""
+        states = [each.state_dict()["state"] for each in self.optimizer.optimizers]
+        return {"kinds": self._kinds(), "states": states, "calibration": self._calibration.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._calibration.load_state_dict(state.get("calibration"))
+        if state["kinds"] != self._kinds():
+            logger.warning("The optimizers are not those of the snapshot, so their state starts afresh.")
+            return
+        for optimizer, stored in zip(self.optimizer.optimizers, state["states"], strict=True):
+            load_state(optimizer, stored)
+
+    def _kinds(self) -> list[list[Any]]:
+        return [
+            [type(optimizer).__name__, *(len(group["params"]) for group in optimizer.param_groups)]
+            for optimizer in self.optimizer.optimizers
+        ]
+
+    def _clip(self, limit: float) -> None:
+        def squared_norm(parameters: list[nn.Parameter]) -> torch.Tensor:
+            return nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None]).cpu() ** 2
+
+        # Dense gradients are the team's already, and row gradients each worker's own.
+        norm = (squared_norm(self._dense) + self._workers.sum(squared_norm(self._rows))).sqrt()
+        nn.utils.clip_grads_with_norm_([*self._dense, *self._rows], limit, norm)
+
+
+@contextmanager
+def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+    training = [each for module in modules for each in module.modules() if each.training]
+    for each in training:
+        each.training = False
+    try:
+        yield
+    finally:
+        for each in training:
+            each.training = True
+
+
+def _on_host(logits: torch.Tensor, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    assert batch.labels is not None
+    return logits.numpy(force=True), batch.labels.numpy(force=True)
