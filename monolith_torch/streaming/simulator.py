@@ -66,7 +66,7 @@ def simulate(
     counts, stop = SimulateCounts(), stop or threading.Event()
     # (when it is written, request_id, record)
     pending: list[tuple[float, str, bytes]] = []
-    pace = _Pace(speed, stop)
+    pace = _Pacer(speed, stop)
 
     with (
         open_sink(feature_log, kafka, append=False) as feature_sink,
@@ -94,7 +94,7 @@ def simulate(
     return counts
 
 
-class _Pace:
+class _Pacer:
     def __init__(self, speed: float | None, stop: threading.Event) -> None:
         self._speed, self._stop = speed, stop
         self._origin: float | None = None

@@ -7,7 +7,7 @@ import pytest
 
 from monolith_torch.errors import InputError
 from monolith_torch.serving.http import feature_log
-from monolith_torch.serving.http.query import Limits, Query
+from monolith_torch.serving.http.query import Query, RequestLimits
 from monolith_torch.streaming import join
 from tests.serving.client import PREDICT, metrics_of, serving
 from tests.serving.runs import FEATURES, clicks, new_trainer
@@ -94,7 +94,7 @@ def test_an_outage_drops_and_counts_records_in_bounded_memory(monkeypatch, caplo
     monkeypatch.setattr(feature_log, "_MOST_WAITING_BYTES", 10 * len(body) - 1)
     with closing(feature_log.FeatureLog(sink)) as log:
         for _ in range(100):
-            log.add(Query.parse(body, Limits(1000, 10)), None)
+            log.add(Query.parse(body, RequestLimits(1000, 10)), None)
         assert log.dropped == 90
         sink.may_fail.set()
     assert (log.written, log.dropped) == (0, 100) and len(caplog.records) == 7

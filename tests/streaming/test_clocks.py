@@ -1,7 +1,7 @@
 import pytest
 
 from monolith_torch.streaming.joiner import clocks
-from monolith_torch.streaming.joiner.clocks import PartitionClock, Reading, TopicClock
+from monolith_torch.streaming.joiner.clocks import ClockReading, PartitionClock, TopicClock
 
 NOW = 1_800_000_000.0
 
@@ -24,7 +24,7 @@ def wall(monkeypatch):
 
 
 def time_after(wall, *polls, pause=0, written=0):
-    clock = PartitionClock(idle_timeout=60, grace=60, start=Reading())
+    clock = PartitionClock(idle_timeout=60, grace=60, start=ClockReading())
     for times in polls:
         clock.saw(times, [written] * len(times))
         clock.checked(is_at_end=True)
@@ -48,11 +48,11 @@ def test_records_from_after_they_were_written_count_only_where_all_are(wall):
 
 def idle_times(wall, arrivals, seconds):
     """For each second, the time that an idle partition is given. `arrivals` maps a second to partitions."""
-    topic, readings, times = TopicClock(idle_timeout=10), [Reading()] * 4, []
+    topic, readings, times = TopicClock(idle_timeout=10), [ClockReading()] * 4, []
     for second in range(seconds):
         wall.now = NOW + second
         for number in arrivals.get(second, ()):
-            readings[number] = Reading(second, wall.now)
+            readings[number] = ClockReading(second, wall.now)
         topic.update(readings)
         times.append(topic.time)
     return times

@@ -9,19 +9,19 @@ from contextlib import closing
 import pytest
 
 from monolith_torch.streaming.events import Message
-from monolith_torch.streaming.joiner.rules import JoinCounts, Rules
-from monolith_torch.streaming.joiner.timer_map import Disk, Waiting
-from monolith_torch.streaming.joiner.window import ACTIONS, FEATURES, Progress, WindowJoin
+from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
+from monolith_torch.streaming.joiner.timer_map import SpillStore, TimerMap
+from monolith_torch.streaming.joiner.window import ACTIONS, FEATURES, JoinProgress, WindowJoin
 from tests.streaming.cases import T, action, example, request, to_line
 
 WINDOW, DISORDER = 10, 3
-RULES = Rules(WINDOW, ("click", "buy"))
+SPEC = JoinSpec(WINDOW, ("click", "buy"))
 
 
 @pytest.fixture(scope="module")
-def disk(tmp_path_factory):
-    with closing(Disk(tmp_path_factory.mktemp("state"))) as disk:
-        yield disk
+def store(tmp_path_factory):
+    with closing(SpillStore(tmp_path_factory.mktemp("state"))) as store:
+        yield store
 
 
 def make_traffic(rng):
@@ -31,7 +31,7 @@ def make_traffic(rng):
         # Whole seconds, so that many times are equal.
         id, time = f"r{number}", rng.randrange(100)
         actions = [
-            (time + rng.randrange(-4, 15), rng.choice(RULES.labels)) for _ in range(rng.choice([0, 0, 1, 3]))
+            (time + rng.randrange(-4, 15), rng.choice(SPEC.labels)) for _ in range(rng.choice([0, 0, 1, 3]))
         ]
         logs[ACTIONS].extend((at + rng.uniform(0, DISORDER), action(id, at, name)) for at, name in actions)
         if rng.random() < 0.1:
@@ -50,17 +50,17 @@ def make_traffic(rng):
     return logs, examples, dead
 
 
-def run(logs, rng, disk, crash_rate):
+def run(logs, rng, store, crash_rate):
     """Read, close, spill, commit and crash in a random order. Returns what was committed."""
-    committed, examples, letters = Progress(), [], []
-    join = WindowJoin(RULES, Waiting(disk), JoinCounts(), committed)
+    committed, examples, letters = JoinProgress(), [], []
+    join = WindowJoin(SPEC, TimerMap(store), JoinCounts(), committed)
     while True:
         side = rng.choice([FEATURES, ACTIONS])
         offsets = range(len(logs[side]))[join.offsets[side] :][: rng.randint(1, 6)]
         if offsets:
             join.add(side, [Message(offset, None, to_line(logs[side][offset][1])) for offset in offsets])
         if rng.random() < 0.3:
-            join.waiting.spill(rng.choice([1, 5000]))
+            join.pending.spill(rng.choice([1, 5000]))
         if not join.is_replaying:
             unread = [
                 log[offset][0] for log, offset in zip(logs, join.offsets, strict=True) if offset < len(log)
@@ -71,20 +71,20 @@ def run(logs, rng, disk, crash_rate):
                 examples += [json.loads(record) for _, record in output.examples]
                 letters += map(json.loads, output.dead_letters)
                 if is_closed and not unread:
-                    assert len(join.waiting) == 0
+                    assert len(join.pending) == 0
                     assert committed.needed == committed.read == tuple(map(len, logs))
                     return examples, letters
             if rng.random() < crash_rate:
-                join.waiting.clear()
-                join = WindowJoin(RULES, Waiting(disk), JoinCounts(), committed)
+                join.pending.clear()
+                join = WindowJoin(SPEC, TimerMap(store), JoinCounts(), committed)
 
 
 @pytest.mark.parametrize("crash_rate", [0, 0.3])
-def test_every_request_gives_one_right_example(disk, crash_rate):
+def test_every_request_gives_one_right_example(store, crash_rate):
     for seed in range(20):
         rng = random.Random(seed)
         logs, expected, dead = make_traffic(rng)
-        examples, letters = run(logs, rng, disk, crash_rate)
+        examples, letters = run(logs, rng, store, crash_rate)
         assert examples == sorted(expected, key=lambda record: (record["timestamp"], record["request_id"]))
         reported = {(letter["source"], letter["offset"]): letter["record"] for letter in letters}
         assert Counter(reported.values()) == Counter(to_line(record).decode() for record in dead)
@@ -93,8 +93,8 @@ def test_every_request_gives_one_right_example(disk, crash_rate):
         assert len(firsts) == len({(letter["source"], letter["offset"]) for letter in firsts})
 
 
-def test_a_new_owner_reads_again_no_more_than_about_two_windows(disk):
-    join = WindowJoin(RULES, Waiting(disk), JoinCounts(), Progress())
+def test_a_new_owner_reads_again_no_more_than_about_two_windows(store):
+    join = WindowJoin(SPEC, TimerMap(store), JoinCounts(), JoinProgress())
     for second in range(500):
         # An id that never stops coming must not hold its first offset for ever.
         records = [request(f"r{second}", second), request("stuck", second)]
@@ -104,4 +104,4 @@ def test_a_new_owner_reads_again_no_more_than_about_two_windows(disk):
         progress = join.progress()
         assert second - progress.needed[FEATURES] / 2 <= 2 * WINDOW + 2
         assert second - progress.needed[ACTIONS] <= WINDOW + 2
-        assert len(join.waiting) <= 3 * WINDOW + 2
+        assert len(join.pending) <= 3 * WINDOW + 2

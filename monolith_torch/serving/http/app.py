@@ -22,8 +22,8 @@ from monolith_torch.features.columns.raw import show
 from monolith_torch.serving.http import model_description, openapi
 from monolith_torch.serving.http.connections import MOST_CONNECTIONS
 from monolith_torch.serving.http.feature_log import FeatureLog
-from monolith_torch.serving.http.metrics import Metrics
-from monolith_torch.serving.http.query import Limits, Query, TooLargeError
+from monolith_torch.serving.http.metrics import ServerMetrics
+from monolith_torch.serving.http.query import Query, RequestLimits, TooLargeError
 from monolith_torch.serving.predictor import Predictor
 from monolith_torch.serving.replica.replica import NoModelError
 from monolith_torch.serving.replica.served_replica import ServedReplica
@@ -38,9 +38,9 @@ _MOST_WAITING = MOST_CONNECTIONS * 3 // 4  # the rest are left for health checks
 def create_app(
     name: str,
     replica: ServedReplica,
-    metrics: Metrics,
+    metrics: ServerMetrics,
     log: FeatureLog | None,
-    limits: Limits,
+    limits: RequestLimits,
     token: str | None,
 ) -> FastAPI:
     app = FastAPI(title="monolith_torch", version=metadata.version("monolith-torch"), redoc_url=None)
@@ -148,7 +148,7 @@ def create_app(
     return app
 
 
-async def _read_body(request: Request, limits: Limits) -> bytes:
+async def _read_body(request: Request, limits: RequestLimits) -> bytes:
     limits.check_body(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():

@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from monolith_torch.serving.http.query import Limits
+from monolith_torch.serving.http.query import RequestLimits
 
 MOST_CONNECTIONS = 1024
 KEEP_ALIVE_SECONDS = 75
@@ -34,7 +34,7 @@ _REASONS = {
 class Connections:
     """Those of one server. `dropped` counts them by reason."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: RequestLimits) -> None:
         self.limits = limits
         self.dropped = Counter(dict.fromkeys(_REASONS, 0))
         self._most = min(MOST_CONNECTIONS, _files_allowed(8 * MOST_CONNECTIONS) // 2)

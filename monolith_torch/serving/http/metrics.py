@@ -13,7 +13,7 @@ from monolith_torch.serving.replica.served_replica import ServedReplica
 _BUCKETS = (0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
 
 
-class Metrics:
+class ServerMetrics:
     def __init__(
         self,
         name: str,

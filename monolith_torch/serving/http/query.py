@@ -26,7 +26,7 @@ class TooLargeError(InputError):
 
 
 @dataclass(frozen=True)
-class Limits:
+class RequestLimits:
     body_bytes: int
     batch: int
 
@@ -56,7 +56,7 @@ class Query(ABC):
     _may_hold_bytes: bool
 
     @staticmethod
-    def parse(body: bytes, limits: Limits, columns: Sequence[str] = ()) -> "Query":
+    def parse(body: bytes, limits: RequestLimits, columns: Sequence[str] = ()) -> "Query":
         """If the model reads just one of `columns`, its values need no name."""
         request = tensor_json.loads(body)
         if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
@@ -135,7 +135,7 @@ class Query(ABC):
 class _Instances(Query):
     """A record for each row."""
 
-    def __init__(self, instances: Any, only: str | None, size: int, limits: Limits) -> None:
+    def __init__(self, instances: Any, only: str | None, size: int, limits: RequestLimits) -> None:
         if not isinstance(instances, list):
             raise InputError(f"instances must be a list of objects, not {show(instances)}")
         limits.check_rows(len(instances), "instances")
@@ -177,7 +177,7 @@ class _Instances(Query):
 class _Inputs(Query):
     """A list for each field. A single value, or a list of one list, stands for every row."""
 
-    def __init__(self, inputs: Any, only: str | None, size: int, limits: Limits) -> None:
+    def __init__(self, inputs: Any, only: str | None, size: int, limits: RequestLimits) -> None:
         if only and not isinstance(inputs, dict):
             inputs = {only: inputs}
         if not isinstance(inputs, dict):

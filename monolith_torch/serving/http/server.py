@@ -33,8 +33,8 @@ with needs_extra("serve"):
         Connections,
     )
     from monolith_torch.serving.http.feature_log import FeatureLog
-    from monolith_torch.serving.http.metrics import Metrics
-    from monolith_torch.serving.http.query import Limits
+    from monolith_torch.serving.http.metrics import ServerMetrics
+    from monolith_torch.serving.http.query import RequestLimits
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def model_server(
         raise InputError(
             f"model_name={model_name!r} must be letters, digits and _, with . or - after the first"
         )
-    limits = Limits(int(max_body_mb * 2**20), max_batch)
+    limits = RequestLimits(int(max_body_mb * 2**20), max_batch)
     source = "the set of shards" if run_dir is None else os.fspath(run_dir)
     replica = ServedReplica(source, None, trust)
     with ExitStack() as stack:
@@ -81,7 +81,7 @@ def model_server(
             # The joiner drops a repeated request, and one rejected record must not end the log.
             log = stack.enter_context(closing(FeatureLog(open_sink(feature_log, kafka, idempotent=False))))
         connections = Connections(limits)
-        metrics = Metrics(model_name, replica, lambda: poller.failures, log, connections.dropped)
+        metrics = ServerMetrics(model_name, replica, lambda: poller.failures, log, connections.dropped)
         app = create_app(model_name, replica, metrics, log, limits, token)
         # Before the model is loaded, so that health checks have an answer meanwhile.
         stack.enter_context(_running(app, listener, connections))

@@ -22,9 +22,9 @@ from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.times import check_time_format
 from monolith_torch.io import Location
-from monolith_torch.streaming.columns import Columns
 from monolith_torch.streaming.dumper.folder import TIME_UNITS, DumpFolder
 from monolith_torch.streaming.events import read_events, to_dead_letter
+from monolith_torch.streaming.inferred_schema import InferredSchema
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def dump(
     with ExitStack() as stack:
         sink = stack.enter_context(open_sink(dead_letter, kafka)) if dead_letter else None
         folder = DumpFolder(output, topic.name, partition_by)
-        writer = _Writer(folder, topic, timestamp, time_format, sink)
+        writer = _DumpWriter(folder, topic, timestamp, time_format, sink)
         reader = stack.enter_context(closing(TopicReader(topic, kafka, folder.position, Share())))
         first = FirstRecords(topic, kafka)
         messages: list[Any] = []
@@ -99,7 +99,7 @@ def dump(
     return writer.counts
 
 
-class _Writer:
+class _DumpWriter:
     def __init__(
         self, folder: DumpFolder, topic: Topic, timestamp: str, time_format: str | None, sink: Sink | None
     ) -> None:
@@ -108,16 +108,16 @@ class _Writer:
         self._topic = topic
         self._timestamp, self._time_format = timestamp, time_format
         self._sink = sink
-        self._columns = Columns()
-        self._columns.observe([dict.fromkeys(folder.fields)])
+        self._schema = InferredSchema()
+        self._schema.observe([dict.fromkeys(folder.fields)])
 
     def commit(self, messages: Sequence[Any], position: Position) -> None:
         records, times, reasons = read_events(
             [message.value for message in messages], self._timestamp, self._time_format
         )
         rows = [row for row in range(len(messages)) if row not in reasons]
-        self._columns.observe(well_formed := [records[row] for row in rows])
-        table, misfits = self._columns.tabulate(well_formed)
+        self._schema.observe(well_formed := [records[row] for row in rows])
+        table, misfits = self._schema.tabulate(well_formed)
         reasons |= {rows[place]: reason for place, reason in misfits.items()}
         self._refuse(messages, reasons)
         kept = np.array([times[row] for row in rows if row not in reasons], float)

@@ -16,7 +16,7 @@ _MOST_AHEAD_IN_A_ROW = 1000
 _MOST_SECONDS_TO_WAKE = 600
 
 
-class Reading(NamedTuple):
+class ClockReading(NamedTuple):
     """A partition's event time, and when by the wall clock it last had a new record. 0 stands for none."""
 
     time: float = 0.0
@@ -26,7 +26,7 @@ class Reading(NamedTuple):
 class PartitionClock:
     """The time is that of the latest records, so a wrong date is forgotten once others have followed it."""
 
-    def __init__(self, idle_timeout: float, grace: float, start: Reading) -> None:
+    def __init__(self, idle_timeout: float, grace: float, start: ClockReading) -> None:
         self.is_at_end = False
         self._idle_timeout, self._pause = idle_timeout, min(grace, 1)
         self._typical, self._heard_at = start
@@ -64,10 +64,10 @@ class PartitionClock:
         return time.monotonic() - self._at_end_since >= self._idle_timeout
 
     @property
-    def reading(self) -> Reading:
+    def reading(self) -> ClockReading:
         # While records flow, a few from the future must not speak for those behind them.
         has_paused = time.monotonic() - self._at_end_since >= self._pause
-        return Reading(self.newest if has_paused else self._typical, self._heard_at)
+        return ClockReading(self.newest if has_paused else self._typical, self._heard_at)
 
     def _believable(self, times: np.ndarray, written: np.ndarray) -> np.ndarray:
         """Nothing happens after it is written. Records that say so count only where all of them do."""
@@ -109,7 +109,7 @@ class TopicClock:
         """The seconds since any partition had a record."""
         return time.time() - self._heard_at
 
-    def update(self, readings: Sequence[Reading]) -> None:
+    def update(self, readings: Sequence[ClockReading]) -> None:
         """`readings` are those of all the topic's partitions, whoever reads them."""
         now = time.monotonic()
         self._follow_waking(readings, now)
@@ -122,7 +122,7 @@ class TopicClock:
             reached.popleft()
         self.time = reached[0][1] if reached[0][0] < due else 0.0
 
-    def _follow_waking(self, readings: Sequence[Reading], now: float) -> None:
+    def _follow_waking(self, readings: Sequence[ClockReading], now: float) -> None:
         before = self._heard_at
         self._heard_at = max(reading.heard_at for reading in readings) or before
         if (gap := self._heard_at - before) > self._idle_timeout:

@@ -17,24 +17,29 @@ from monolith_torch.data.kafka.sink import Sink, open_sink
 from monolith_torch.data.kafka.topic import is_topic
 from monolith_torch.errors import InputError
 from monolith_torch.io import Location
-from monolith_torch.streaming.columns import Columns
 from monolith_torch.streaming.events import to_dead_letter
+from monolith_torch.streaming.inferred_schema import InferredSchema
 from monolith_torch.streaming.joiner.logs import BLOCK_ROWS, read_log
-from monolith_torch.streaming.joiner.rules import JoinCounts, Rules
-from monolith_torch.streaming.joiner.timer_map import Disk, Waiting
-from monolith_torch.streaming.joiner.window import ACTIONS, FEATURES, Output, Progress, WindowJoin
+from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
+from monolith_torch.streaming.joiner.timer_map import SpillStore, TimerMap
+from monolith_torch.streaming.joiner.window import ACTIONS, FEATURES, JoinOutput, JoinProgress, WindowJoin
 
 
 class FileJoiner:
     def __init__(
-        self, rules: Rules, disk: Disk, memory: float, dead_letters: Sink | None, stop: threading.Event
+        self,
+        spec: JoinSpec,
+        store: SpillStore,
+        memory: float,
+        dead_letters: Sink | None,
+        stop: threading.Event,
     ) -> None:
-        self._rules = rules
+        self._spec = spec
         self._memory = memory
         self._dead_letters = dead_letters
         self._stop = stop
         self._counts = JoinCounts()
-        self._join = WindowJoin(rules, Waiting(disk), self._counts, Progress())
+        self._join = WindowJoin(spec, TimerMap(store), self._counts, JoinProgress())
 
     def run(self, logs: Sequence[Location], output: Location, options: Options) -> JoinCounts:
         suffix, compression = split_suffix(os.fspath(output))
@@ -47,34 +52,34 @@ class FileJoiner:
                 for examples in self._examples(logs):
                     file.write(b"".join(example + b"\n" for _, example in examples))
         else:
-            columns = Columns()
-            tables = (self._tabulate(examples, columns) for examples in self._examples(logs, columns))
+            schema = InferredSchema()
+            tables = (self._tabulate(examples, schema) for examples in self._examples(logs, schema))
             write_tables(output if suffix else f"{os.fspath(output).rstrip('/')}/examples.parquet", tables)
         return self._counts
 
     def _examples(
-        self, logs: Sequence[Location], columns: Columns | None = None
+        self, logs: Sequence[Location], schema: InferredSchema | None = None
     ) -> Iterator[list[tuple[str, bytes]]]:
-        """Blocks of examples in time order. By the first, `columns` has learned the fields of them all."""
+        """Blocks of examples in time order. By the first, `schema` has learned the fields of them all."""
         files = [list_files(log) for log in logs]
-        self._read(FEATURES, logs[FEATURES], files[FEATURES], columns)
+        self._read(FEATURES, logs[FEATURES], files[FEATURES], schema)
         self._read(ACTIONS, logs[ACTIONS], files[ACTIONS], None)
-        if columns:
-            columns.observe([{"request_id": None, "timestamp": None, **self._rules.outcome(0)}])
+        if schema:
+            schema.observe([{"request_id": None, "timestamp": None, **self._spec.outcome(0)}])
         is_over = False
         while not is_over:
             is_over = self._join.close(math.inf, BLOCK_ROWS)
             yield self._take().examples
 
-    def _read(self, side: int, log: Location, files: Sequence[File], columns: Columns | None) -> None:
+    def _read(self, side: int, log: Location, files: Sequence[File], schema: InferredSchema | None) -> None:
         fields = ["request_id", "timestamp", *["action"] * (side == ACTIONS)]
         has_events, first_fault = False, None
         for file in files:
             self._join.sources[side] = file.name
             for messages in read_log(file, fields):
                 events, faults = self._join.add(side, messages)
-                if columns:
-                    columns.observe([record for _, record, _ in events])
+                if schema:
+                    schema.observe([record for _, record, _ in events])
                 has_events |= bool(events)
                 first_fault = first_fault or next(iter(faults), None)
                 self._take()
@@ -83,10 +88,10 @@ class FileJoiner:
                 f"{log} has no record that can be joined, one to a line: of the first, {first_fault}"
             )
 
-    def _take(self) -> Output:
+    def _take(self) -> JoinOutput:
         if self._stop.is_set():
             raise InputError("the join was stopped before the end of its files: run it again")
-        self._join.waiting.spill(self._memory)
+        self._join.pending.spill(self._memory)
         output = self._join.take()
         self._send_dead(output.dead_letters)
         return output
@@ -96,12 +101,12 @@ class FileJoiner:
             for letter in letters:
                 self._dead_letters.write(letter)
 
-    def _tabulate(self, examples: list[tuple[str, bytes]], columns: Columns) -> pa.Table:
+    def _tabulate(self, examples: list[tuple[str, bytes]], schema: InferredSchema) -> pa.Table:
         records, _ = parse_records([example for _, example in examples])
-        table, misfits = columns.tabulate(records)
+        table, misfits = schema.tabulate(records)
         for row, reason in misfits.items():
             self._counts.examples -= 1
-            self._counts.positives -= any(records[row][label] for label in self._rules.labels)
+            self._counts.positives -= any(records[row][label] for label in self._spec.labels)
             self._counts.malformed += 1
             report_skipped("malformed", self._counts.malformed, f"request {examples[row][0]!r}", reason)
             self._send_dead([to_dead_letter("malformed", reason, "features", None, examples[row][1])])

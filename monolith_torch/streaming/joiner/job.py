@@ -14,9 +14,9 @@ from monolith_torch.errors import InputError
 from monolith_torch.garbage import collected_rarely
 from monolith_torch.io import Location, StoragePath
 from monolith_torch.streaming.joiner.file_join import FileJoiner
-from monolith_torch.streaming.joiner.rules import JoinCounts, Rules
-from monolith_torch.streaming.joiner.timer_map import Disk
-from monolith_torch.streaming.joiner.topics.plan import Plan
+from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
+from monolith_torch.streaming.joiner.timer_map import SpillStore
+from monolith_torch.streaming.joiner.topics.context import JoinContext
 from monolith_torch.streaming.joiner.topics.topic_join import TopicJoiner
 
 
@@ -57,9 +57,9 @@ def join(
     been written to. `custom_partitioner` lets keys lie where no common client would put them.
     """
     names = (labels,) if isinstance(labels, str) else tuple(labels)
-    rules = Rules(to_seconds(window, "window"), names, negative_rate, seed, time_format)
-    grace = min(rules.window / 10, 60) if grace is None else to_seconds(grace, "grace")
-    idle = min(rules.window / 2, 60) if idle_timeout is None else to_seconds(idle_timeout, "idle_timeout")
+    spec = JoinSpec(to_seconds(window, "window"), names, negative_rate, seed, time_format)
+    grace = min(spec.window / 10, 60) if grace is None else to_seconds(grace, "grace")
+    idle = min(spec.window / 2, 60) if idle_timeout is None else to_seconds(idle_timeout, "idle_timeout")
     silence = math.inf if max_silence is None else to_seconds(max_silence, "max_silence")
     if not memory_mb > 0:
         raise InputError(f"memory_mb={memory_mb} must be above 0")
@@ -73,10 +73,10 @@ def join(
     with ExitStack() as stack:
         # By default the cycle collector spends a fifth of the job's time walking the requests that wait.
         stack.enter_context(collected_rarely())
-        disk = stack.enter_context(closing(Disk(state_dir)))
+        store = stack.enter_context(closing(SpillStore(state_dir)))
         if not is_topic(feature_log):
             sink = stack.enter_context(open_sink(dead_letter, kafka, append=False)) if dead_letter else None
-            return FileJoiner(rules, disk, memory, sink, stop).run((feature_log, action_log), output, kafka)
+            return FileJoiner(spec, store, memory, sink, stop).run((feature_log, action_log), output, kafka)
 
         features, actions = Topic.parse(feature_log), Topic.parse(action_log)
         if not is_topic(output):
@@ -93,18 +93,18 @@ def join(
             topics.append(dead_letters := Topic.parse(dead_letter))
         elif dead_letter:
             dead_letters = stack.enter_context(open_sink(dead_letter, kafka))
-        plan = Plan(
+        context = JoinContext(
             inputs=(features, actions),
             output=examples,
             dead_letters=dead_letters,
             descriptions={topic: admin.describe(topic) for topic in topics},
             group=group_of(kafka, f"monolith-join-{examples.name}"),
             options=kafka,
-            rules=rules,
+            spec=spec,
             grace=grace,
             idle_timeout=idle,
             max_silence=silence,
             from_beginning=from_beginning,
             custom_partitioner=custom_partitioner,
         )
-        return TopicJoiner(plan, admin, disk, memory).run(drain, stop)
+        return TopicJoiner(context, admin, store, memory).run(drain, stop)

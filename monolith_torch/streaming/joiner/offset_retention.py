@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 
 @dataclass(slots=True)
-class _Run:
+class _OffsetRange:
     offset: int
     first_time: float
     last_time: float
 
 
-class Holds:
+class OffsetRetention:
     """Runs of offsets, each needed until the watermark has passed its `last_time`.
 
     Reading more again than is needed does no harm, so a run takes in `resolution` seconds of events.
@@ -19,23 +19,23 @@ class Holds:
 
     def __init__(self, resolution: float) -> None:
         self._resolution = resolution
-        self._runs: list[_Run] = []
+        self._ranges: list[_OffsetRange] = []
 
     def add(self, offset: int, time: float) -> None:
         """Hold the records from `offset` on, whose latest time is `time`."""
-        if self._runs and time <= self._runs[-1].first_time + self._resolution:
+        if self._ranges and time <= self._ranges[-1].first_time + self._resolution:
             self.extend(offset, time)
         else:
-            self._runs.append(_Run(offset, time, time))
+            self._ranges.append(_OffsetRange(offset, time, time))
 
     def extend(self, offset: int, time: float) -> None:
         """Hold a record until `time` at least, unless it has been released."""
-        if place := bisect_right(self._runs, offset, key=lambda run: run.offset):
-            run = self._runs[place - 1]
+        if place := bisect_right(self._ranges, offset, key=lambda run: run.offset):
+            run = self._ranges[place - 1]
             run.last_time = max(run.last_time, time)
 
     def release(self, watermark: float) -> int | None:
         """The oldest offset that is still held, if any is."""
-        held = (place for place, run in enumerate(self._runs) if run.last_time >= watermark)
-        del self._runs[: next(held, len(self._runs))]
-        return self._runs[0].offset if self._runs else None
+        held = (place for place, run in enumerate(self._ranges) if run.last_time >= watermark)
+        del self._ranges[: next(held, len(self._ranges))]
+        return self._ranges[0].offset if self._ranges else None

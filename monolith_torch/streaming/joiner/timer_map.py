@@ -28,7 +28,7 @@ _LOAD_AT_ONCE = 2000
 _TIME = struct.Struct(">d")
 
 
-class Disk:
+class SpillStore:
     """One RocksDB for all of a joiner's partitions. It is a cache, which no later process reads."""
 
     def __init__(self, parent: Location | None) -> None:
@@ -72,19 +72,19 @@ def _remove_abandoned(parent: Path) -> None:
                 rocksdict.Rdict.destroy(str(folder))
 
 
-class Waiting:
+class TimerMap:
     """A map whose entries leave in the order of (time, key).
 
     An entry is in memory or on disk, never both. One that `get` returns is in memory, and may be changed in
     place until the next `spill`; after a change of its time, `put` it again.
     """
 
-    def __init__(self, disk: Disk) -> None:
+    def __init__(self, store: SpillStore) -> None:
         self._entries: dict[str, Entry] = {}
         # A timer whose entry has gone, or has another time by now, is passed over.
         self._timers: list[tuple[float, str]] = []
-        self._disk = disk
-        self._prefix = disk.new_prefix()
+        self._store = store
+        self._prefix = store.new_prefix()
         # On disk, key -> time and (time, key) -> entry.
         self._by_key, self._by_time = self._prefix + b"k", self._prefix + b"t"
         self.on_disk = 0
@@ -97,7 +97,7 @@ class Waiting:
     def get(self, key: str) -> Entry | None:
         entry = self._entries.get(key)
         if entry is None and self.on_disk:
-            db, name = self._disk.db, key.encode()
+            db, name = self._store.db, key.encode()
             if (time := db.get(self._by_key + name)) is not None:
                 entry = marshal.loads(db[self._by_time + time + name])
                 del db[self._by_key + name], db[self._by_time + time + name]
@@ -144,27 +144,27 @@ class Waiting:
             batch.put(self._by_time + time + name, marshal.dumps(entry))
             self._disk_floor = min(self._disk_floor, (entry[0], key))
             self.on_disk += 1
-        self._disk.write(batch)
+        self._store.write(batch)
         self._entries = dict(entries)
         self._timers = sorted((entry[0], key) for key, entry in self._entries.items())
 
     def clear(self) -> None:
         self._entries, self._timers = {}, []
         if self.on_disk:
-            self._disk.db.delete_range(self._prefix, self._prefix + b"z")
+            self._store.db.delete_range(self._prefix, self._prefix + b"z")
             self.on_disk = 0
 
     def _load(self) -> None:
         """Bring the first entries on disk into memory."""
         time, key = self._disk_floor
         start, batch = len(self._by_time), rocksdict.WriteBatch(raw_mode=True)
-        stored = self._disk.db.items(from_key=self._by_time + _TIME.pack(time) + key.encode())
+        stored = self._store.db.items(from_key=self._by_time + _TIME.pack(time) + key.encode())
         for place, value in itertools.islice(stored, min(self.on_disk, _LOAD_AT_ONCE)):
             name, entry = place[start + _TIME.size :], marshal.loads(value)
             batch.delete(place)
             batch.delete(self._by_key + name)
             self.put(key := name.decode(), entry)
             self.on_disk -= 1
-        self._disk.write(batch)
+        self._store.write(batch)
         # The very next key, so that what was just loaded does not look as if it were still to come.
         self._disk_floor = (entry[0], key + "\0")

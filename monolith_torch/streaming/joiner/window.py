@@ -16,10 +16,10 @@ from monolith_torch.data.kafka.records import Record, report_skipped
 from monolith_torch.extras import needs_extra
 from monolith_torch.features.columns.times import refuse_dates_as_seconds
 from monolith_torch.streaming.events import MOST_RECORD_BYTES, Message, read_events, to_dead_letter
-from monolith_torch.streaming.joiner.offset_retention import Holds
-from monolith_torch.streaming.joiner.reports import Report
-from monolith_torch.streaming.joiner.rules import JoinCounts, Rules
-from monolith_torch.streaming.joiner.timer_map import Entry, Waiting
+from monolith_torch.streaming.joiner.offset_retention import OffsetRetention
+from monolith_torch.streaming.joiner.partition_status import PartitionStatus
+from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
+from monolith_torch.streaming.joiner.timer_map import Entry, TimerMap
 
 with needs_extra("kafka"):
     import orjson
@@ -38,17 +38,17 @@ _Action = tuple[float, int, int, bytes]
 
 
 @dataclass(frozen=True)
-class Progress:
+class JoinProgress:
     """All that a new owner needs. The offsets are those of the features and of the actions."""
 
     needed: tuple[int, ...] = (0, 0)
     read: tuple[int, ...] = (0, 0)
     watermark: tuple[float, str] = (-1.0, "")
-    report: Report = field(default=Report(), compare=False)
+    status: PartitionStatus = field(default=PartitionStatus(), compare=False)
 
 
 @dataclass
-class Output:
+class JoinOutput:
     examples: list[tuple[str, bytes]] = field(default_factory=list)
     dead_letters: list[bytes] = field(default_factory=list)
 
@@ -60,22 +60,22 @@ class WindowJoin:
     Until that is done, which `is_replaying` tells, neither `close` nor `progress` may be called.
     """
 
-    def __init__(self, rules: Rules, waiting: Waiting, counts: JoinCounts, start: Progress) -> None:
-        self.waiting = waiting
+    def __init__(self, spec: JoinSpec, pending: TimerMap, counts: JoinCounts, start: JoinProgress) -> None:
+        self.pending = pending
         # The next offset of each input, and how dead letters name it.
         self.offsets = list(start.needed)
         self.sources = ["features", "actions"]
-        self._rules = rules
+        self._spec = spec
         self._counts = counts
         self._start = start
         self._watermark = start.watermark
-        self._holds = [Holds(rules.window / 16), Holds(rules.window / 16)]
-        self._bits = {name: 1 << place for place, name in enumerate(rules.labels)}
-        self._added_fields = rules.outcome(0).keys()
+        self._retention = [OffsetRetention(spec.window / 16), OffsetRetention(spec.window / 16)]
+        self._bits = {name: 1 << place for place, name in enumerate(spec.labels)}
+        self._added_fields = spec.outcome(0).keys()
         self._remembered = 0
         # The sources whose first times have been looked at.
         self._in_seconds: set[str] = set()
-        self._output = Output()
+        self._output = JoinOutput()
 
     @property
     def is_replaying(self) -> bool:
@@ -84,7 +84,7 @@ class WindowJoin:
     @property
     def open_count(self) -> int:
         """The requests whose windows are open, and the request ids with actions that none has claimed."""
-        return len(self.waiting) - self._remembered
+        return len(self.pending) - self._remembered
 
     def add(
         self, side: int, messages: Sequence[Message], *, keyed: bool = False
@@ -94,9 +94,9 @@ class WindowJoin:
         Returns the time, fields and message of the well-formed ones, and what is wrong with the others.
         """
         records, times, reasons = read_events(
-            [message.value for message in messages], "timestamp", self._rules.time_format
+            [message.value for message in messages], "timestamp", self._spec.time_format
         )
-        if not self._rules.time_format and self.sources[side] not in self._in_seconds:
+        if not self._spec.time_format and self.sources[side] not in self._in_seconds:
             refuse_dates_as_seconds(
                 np.array(times, float), f"the times in {self.sources[side]}", "the window"
             )
@@ -110,7 +110,7 @@ class WindowJoin:
             if self.is_new(side, message.offset):
                 self._refuse("malformed", reason, side, message.offset, message.value)
         if events:
-            self._holds[side].add(messages[0].offset, max(event[0] for event in events))
+            self._retention[side].add(messages[0].offset, max(event[0] for event in events))
         add = self._add_request if side == FEATURES else self._add_action
         for time, record, message in events:
             add(str(record["request_id"]), time, record, message)
@@ -121,7 +121,7 @@ class WindowJoin:
         """End up to `limit` of the windows that close before event time `clock`. True if that was all."""
         requests = []
         for _ in range(limit):
-            if (first := self.waiting.pop_first(clock - self._rules.window)) is None:
+            if (first := self.pending.pop_first(clock - self._spec.window)) is None:
                 break
             key, entry = first
             if key[0] == "a":
@@ -133,7 +133,7 @@ class WindowJoin:
                 requests.append((key[1:], entry[_LABELS], entry[_RECORD]))
                 if clock < math.inf:
                     self._remember(key, entry)
-        examples = self._rules.examples(requests)
+        examples = self._spec.examples(requests)
         self._output.examples += examples
         self._counts.examples += len(examples)
         self._counts.positives += sum(bits > 0 for _, bits, _ in requests)
@@ -145,19 +145,19 @@ class WindowJoin:
 
         It would make every request late until then. Nothing is read again, so nothing can leave twice.
         """
-        if not len(self.waiting) and self._watermark[0] > clock + grace:
+        if not len(self.pending) and self._watermark[0] > clock + grace:
             self._watermark = max(self._start.watermark, (clock, _LAST_KEY))
 
-    def take(self) -> Output:
-        output, self._output = self._output, Output()
+    def take(self) -> JoinOutput:
+        output, self._output = self._output, JoinOutput()
         return output
 
-    def progress(self) -> Progress:
+    def progress(self) -> JoinProgress:
         """Where a new owner would start, once everything taken so far is committed."""
         passed = self._watermark[0] if self.open_count else math.inf
-        held = [holds.release(passed) for holds in self._holds]
+        held = [retention.release(passed) for retention in self._retention]
         needed = [read if oldest is None else oldest for oldest, read in zip(held, self.offsets, strict=True)]
-        return Progress(tuple(needed), tuple(self.offsets), self._watermark)
+        return JoinProgress(tuple(needed), tuple(self.offsets), self._watermark)
 
     def is_new(self, side: int, offset: int) -> bool:
         return offset >= self._start.read[side]
@@ -166,11 +166,11 @@ class WindowJoin:
         is_new = self.is_new(FEATURES, message.offset)
         self._counts.requests += is_new
         key, value = "r" + request_id, message.value
-        first = self.waiting.get(key)
+        first = self.pending.get(key)
         if first and (first[_RECORD] is not None or time <= first[_TIMER]):
             self._counts.duplicates += is_new
             # A new owner that read this record without the first would take it for a request.
-            self._holds[FEATURES].extend(first[_OFFSET], time)
+            self._retention[FEATURES].extend(first[_OFFSET], time)
             return
         has_left = (time, key) <= self._watermark
         if has_left and is_new:
@@ -180,14 +180,14 @@ class WindowJoin:
             value = orjson.dumps({name: record[name] for name in record if name not in self._added_fields})
         request = [time, message.offset, time, 0, value]
         self._remembered -= first is not None
-        self._remember(key, request) if has_left else self.waiting.put(key, request)
-        early = self.waiting.pop("a" + request_id)
+        self._remember(key, request) if has_left else self.pending.put(key, request)
+        early = self.pending.pop("a" + request_id)
         if early and (unclaimed := sorted(action for action in early[1] if not self._claim(request, action))):
-            self.waiting.put("a" + request_id, [unclaimed[0][0], unclaimed])
+            self.pending.put("a" + request_id, [unclaimed[0][0], unclaimed])
 
     def _remember(self, key: str, request: Entry) -> None:
-        request[_TIMER], request[_RECORD] = request[_TIME] + self._rules.window, None
-        self.waiting.put(key, request)
+        request[_TIMER], request[_RECORD] = request[_TIME] + self._spec.window, None
+        self.pending.put(key, request)
         self._remembered += 1
 
     def _add_action(self, request_id: str, time: float, record: Record, message: Message) -> None:
@@ -200,23 +200,23 @@ class WindowJoin:
                 report_skipped("ignored", self._counts.ignored, self._where(ACTIONS, message.offset), reason)
             return
         key, action = "a" + request_id, (time, message.offset, bit, message.value)
-        if (request := self.waiting.get("r" + request_id)) and self._claim(request, action):
+        if (request := self.pending.get("r" + request_id)) and self._claim(request, action):
             return
         if is_new and (time, key) <= self._watermark:
             self._refuse("late", "it arrived more than a window late", ACTIONS, message.offset, message.value)
             return
-        entry = self.waiting.get(key) or [math.inf, []]
+        entry = self.pending.get(key) or [math.inf, []]
         heapq.heappush(entry[1], action)
         if time < entry[_TIMER]:
             entry[_TIMER] = time
-            self.waiting.put(key, entry)
+            self.pending.put(key, entry)
 
     def _claim(self, request: Entry, action: _Action) -> bool:
         """Make the action a label or a late record, unless it is too early to belong to this request."""
         time, offset, bit, value = action
-        closing_time = request[_TIME] + self._rules.window
+        closing_time = request[_TIME] + self._spec.window
         # An action may seem to come before its request, since the two are timed by different clocks.
-        if time < request[_TIME] - self._rules.window:
+        if time < request[_TIME] - self._spec.window:
             return False
         is_new = self.is_new(ACTIONS, offset) or self.is_new(FEATURES, request[_OFFSET])
         if time <= closing_time and request[_RECORD] is not None:
@@ -226,9 +226,9 @@ class WindowJoin:
             self._refuse("late", "it came after its request's window had closed", ACTIONS, offset, value)
         # A new owner needs the action for the label, and the request to know that the action is no orphan.
         if time > request[_TIME]:
-            self._holds[FEATURES].extend(request[_OFFSET], min(time, closing_time))
+            self._retention[FEATURES].extend(request[_OFFSET], min(time, closing_time))
         else:
-            self._holds[ACTIONS].extend(offset, request[_TIME])
+            self._retention[ACTIONS].extend(offset, request[_TIME])
         return True
 
     def _expire_actions(self, key: str, entry: Entry) -> None:
@@ -241,7 +241,7 @@ class WindowJoin:
                     "orphaned", "no request near its time has its request_id", ACTIONS, offset, value
                 )
         if actions:
-            self.waiting.put(key, [actions[0][0], actions])
+            self.pending.put(key, [actions[0][0], actions])
 
     def _refuse(self, reason: str, detail: str, side: int, offset: int, value: bytes) -> None:
         count = getattr(self._counts, reason) + 1

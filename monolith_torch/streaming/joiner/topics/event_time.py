@@ -10,8 +10,8 @@ import time
 from collections.abc import Mapping, Sequence
 
 from monolith_torch.streaming.joiner.clocks import PartitionClock, TopicClock
-from monolith_torch.streaming.joiner.reports import Report
-from monolith_torch.streaming.joiner.topics.plan import Plan
+from monolith_torch.streaming.joiner.partition_status import PartitionStatus
+from monolith_torch.streaming.joiner.topics.context import JoinContext
 
 logger = logging.getLogger(__name__)
 
@@ -19,25 +19,27 @@ _WARNING_SECONDS = 60
 
 
 class EventTime:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, context: JoinContext) -> None:
         self.held_seconds = 0.0
-        self._plan = plan
-        self._topics = [TopicClock(plan.idle_timeout) for _ in plan.inputs]
+        self._context = context
+        self._topics = [TopicClock(context.idle_timeout) for _ in context.inputs]
         self._watched_at = time.monotonic()
-        self._warned_at = [-math.inf for _ in plan.inputs]
+        self._warned_at = [-math.inf for _ in context.inputs]
 
-    def update(self, own: Mapping[int, Sequence[PartitionClock]], others: Mapping[int, Report]) -> None:
+    def update(
+        self, own: Mapping[int, Sequence[PartitionClock]], others: Mapping[int, PartitionStatus]
+    ) -> None:
         """Between them, `own` and `others` have every partition."""
-        readings = {number: report.readings for number, report in others.items()}
+        readings = {number: status.readings for number, status in others.items()}
         readings |= {number: tuple(clock.reading for clock in clocks) for number, clocks in own.items()}
         for side, topic in enumerate(self._topics):
-            topic.update([readings[number][side] for number in range(self._plan.partition_count)])
+            topic.update([readings[number][side] for number in range(self._context.partition_count)])
 
     def reached(self, clocks: Sequence[PartitionClock]) -> float:
         """The time up to which a partition of features and its twin of actions are both complete."""
 
         def of(clock: PartitionClock, topic: TopicClock) -> float:
-            if clock.is_idle and topic.silence >= self._plan.max_silence:
+            if clock.is_idle and topic.silence >= self._context.max_silence:
                 return time.time()
             return max(clock.reading.time, topic.time if clock.is_idle else 0.0)
 
@@ -46,15 +48,15 @@ class EventTime:
     def warn_of_an_early_end(self, own: Sequence[Sequence[PartitionClock]]) -> None:
         """A drain takes both topics for complete, which one that ends long before the other may not be."""
         ends = [max((clocks[side].newest for clocks in own), default=0.0) for side in (0, 1)]
-        if max(ends) - min(ends) > self._plan.rules.window:
-            early = self._plan.inputs[ends.index(min(ends))]
+        if max(ends) - min(ends) > self._context.spec.window:
+            early = self._context.inputs[ends.index(min(ends))]
             logger.warning("%s ends over a window before the other, and drain=true takes it as whole", early)
 
     def watch(self, own: Sequence[Sequence[PartitionClock]], waiting: int) -> None:
         """Count and tell the silences during which `waiting` records are held."""
-        plan, now, is_held = self._plan, time.monotonic(), False
+        context, now, is_held = self._context, time.monotonic(), False
         for side, topic in enumerate(self._topics):
-            is_silent = max(plan.idle_timeout, 1) <= topic.silence < plan.max_silence
+            is_silent = max(context.idle_timeout, 1) <= topic.silence < context.max_silence
             if waiting and is_silent and all(clocks[side].is_idle for clocks in own):
                 is_held = True
                 if now - self._warned_at[side] > _WARNING_SECONDS:
@@ -62,7 +64,7 @@ class EventTime:
                     logger.warning(
                         "%s has been silent for %.0f s, so time is held back and %d requests and actions "
                         "wait. If a silence means that nothing happened, set max_silence",
-                        *(plan.inputs[side], topic.silence, waiting),
+                        *(context.inputs[side], topic.silence, waiting),
                     )
         self.held_seconds += is_held * (now - self._watched_at)
         self._watched_at = now

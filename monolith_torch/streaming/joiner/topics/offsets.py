@@ -19,9 +19,9 @@ from monolith_torch.data.kafka.client import (
 )
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
-from monolith_torch.streaming.joiner.reports import Report
-from monolith_torch.streaming.joiner.topics.plan import Plan
-from monolith_torch.streaming.joiner.window import Progress
+from monolith_torch.streaming.joiner.partition_status import PartitionStatus
+from monolith_torch.streaming.joiner.topics.context import JoinContext
+from monolith_torch.streaming.joiner.window import JoinProgress
 
 with needs_extra("kafka"):
     from kafka.structs import OffsetAndMetadata
@@ -35,67 +35,74 @@ _FORMAT = 2
 _HEADER = "monolith-join"
 
 
-def to_offsets(plan: Plan, number: int, progress: Progress) -> Offsets:
+def to_offsets(context: JoinContext, number: int, progress: JoinProgress) -> Offsets:
     shared = {
         "format": _FORMAT,
         "watermark": progress.watermark,
-        "ids": {topic.name: plan.descriptions[topic].id for topic in plan.inputs},
-        "partitions": plan.partition_count,
-        "report": dataclasses.asdict(progress.report),
+        "ids": {topic.name: context.descriptions[topic].id for topic in context.inputs},
+        "partitions": context.partition_count,
+        "report": dataclasses.asdict(progress.status),
     }
     return {
         partition: OffsetAndMetadata(needed, json.dumps({**shared, "read": read}))
         for partition, needed, read in zip(
-            plan.partitions(number), progress.needed, progress.read, strict=True
+            context.partitions(number), progress.needed, progress.read, strict=True
         )
     }
 
 
-def to_header(plan: Plan, offsets: Offsets) -> tuple[str, bytes]:
+def to_header(context: JoinContext, offsets: Offsets) -> tuple[str, bytes]:
     by_topic = {partition.topic: (found.offset, found.metadata) for partition, found in offsets.items()}
-    content = {"group": plan.group, "partitions": plan.partition_count, "offsets": by_topic}
+    content = {"group": context.group, "partitions": context.partition_count, "offsets": by_topic}
     return _HEADER, json.dumps(content).encode()
 
 
-def fetch_progress(plan: Plan, number: int, consumer: Any) -> Progress:
+def fetch_progress(context: JoinContext, number: int, consumer: Any) -> JoinProgress:
     """The last that anyone committed. `consumer` has the group's id. Fence the earlier owner first."""
-    partitions = plan.partitions(number)
-    offsets = _committed(consumer, partitions) or _without_offsets(plan, number, consumer)
+    partitions = context.partitions(number)
+    offsets = _committed(consumer, partitions) or _without_offsets(context, number, consumer)
     # An offset with no metadata was set by Kafka's tools: a place to start afresh.
     notes = {
-        partition: _parse(plan, found.metadata) for partition, found in offsets.items() if found.metadata
+        partition: _parse(context, found.metadata) for partition, found in offsets.items() if found.metadata
     }
-    watermark = max((tuple(note["watermark"]) for note in notes.values()), default=Progress.watermark)
+    watermark = max((tuple(note["watermark"]) for note in notes.values()), default=JoinProgress.watermark)
     beginnings = fetch_offsets(consumer.beginning_offsets, partitions)
     needed, read = [], []
-    report = Report.from_json(notes.get(partitions[0], {}).get("report"))
-    for topic, partition in zip(plan.inputs, partitions, strict=True):
-        ids = {note.get("ids", {}).get(topic.name) for note in notes.values()} | {plan.descriptions[topic].id}
+    status = PartitionStatus.from_json(notes.get(partitions[0], {}).get("report"))
+    for topic, partition in zip(context.inputs, partitions, strict=True):
+        ids = {note.get("ids", {}).get(topic.name) for note in notes.values()} | {
+            context.descriptions[topic].id
+        }
         is_replaced = len(ids - {None}) > 1 and (partition in notes or partition not in offsets)
-        if is_replaced and not plan.from_beginning:
+        if is_replaced and not context.from_beginning:
             raise InputError(
-                f"{topic} was deleted and made again since group {plan.group} last read it, and records that "
-                "were waiting in it are gone. Say from_beginning=true once to go on with the new topic"
+                f"{topic} was deleted and made again since group {context.group} last read it, and records "
+                "that were waiting in it are gone. Say from_beginning=true once to go on with the new topic"
             )
         found, note = (None, None) if is_replaced else (offsets.get(partition), notes.get(partition))
-        report = report if note else Report()
+        status = status if note else PartitionStatus()
         needed.append(found.offset if found else beginnings[partition])
         read.append(note["read"] if note else needed[-1])
-        if note and needed[-1] < read[-1] and note.get("partitions") not in (None, plan.partition_count):
+        if note and needed[-1] < read[-1] and note.get("partitions") not in (None, context.partition_count):
             raise InputError(
-                f"{topic} went from {note['partitions']} partitions to {plan.partition_count} while requests "
-                "were waiting, so those can no longer meet their actions. To go on without them, set the "
-                f"offsets of group {plan.group} past the change, with kafka-consumer-groups --reset-offsets"
+                f"{topic} went from {note['partitions']} partitions to {context.partition_count} while "
+                "requests were waiting, so those can no longer meet their actions. To go on without them, "
+                f"set the offsets of group {context.group} past the change, with kafka-consumer-groups "
+                "--reset-offsets"
             )
-    return Progress(tuple(needed), tuple(read), watermark, report)
+    return JoinProgress(tuple(needed), tuple(read), watermark, status)
 
 
-def fetch_reports(plan: Plan, numbers: Iterable[int], admin: TopicAdmin) -> dict[int, Report]:
+def fetch_statuses(
+    context: JoinContext, numbers: Iterable[int], admin: TopicAdmin
+) -> dict[int, PartitionStatus]:
     """The last that their owners committed."""
-    found = admin.group_offsets(plan.group)
-    notes = {number: getattr(found.get(plan.partitions(number)[0]), "metadata", None) for number in numbers}
+    found = admin.group_offsets(context.group)
+    notes = {
+        number: getattr(found.get(context.partitions(number)[0]), "metadata", None) for number in numbers
+    }
     return {
-        number: Report.from_json(_parse(plan, note).get("report") if note else None)
+        number: PartitionStatus.from_json(_parse(context, note).get("report") if note else None)
         for number, note in notes.items()
     }
 
@@ -108,57 +115,59 @@ def _committed(consumer: Any, partitions: list[TopicPartition]) -> Offsets:
     return {partition: offset for partition, offset in found.items() if offset}
 
 
-def _parse(plan: Plan, metadata: str) -> dict[str, Any]:
+def _parse(context: JoinContext, metadata: str) -> dict[str, Any]:
     try:
         note = json.loads(metadata)
         is_later = note["format"] > _FORMAT
     except (KeyError, TypeError, ValueError):
         raise InputError(
-            f"the offsets of group {plan.group} are not a joiner's: set kafka.group_id"
+            f"the offsets of group {context.group} are not a joiner's: set kafka.group_id"
         ) from None
     if is_later:
-        raise InputError(f"the offsets of group {plan.group} were written by a later release")
+        raise InputError(f"the offsets of group {context.group} were written by a later release")
     return note
 
 
-def _without_offsets(plan: Plan, number: int, consumer: Any) -> Offsets:
+def _without_offsets(context: JoinContext, number: int, consumer: Any) -> Offsets:
     """A new joiner has none, and neither has one whose offsets expired. The output tells which this is."""
-    numbers = [number] if plan.is_aligned else range(plan.descriptions[plan.output].partitions)
-    ends = fetch_offsets(consumer.end_offsets, [TopicPartition(plan.output.name, each) for each in numbers])
+    numbers = [number] if context.is_aligned else range(context.descriptions[context.output].partitions)
+    ends = fetch_offsets(
+        consumer.end_offsets, [TopicPartition(context.output.name, each) for each in numbers]
+    )
     if not any(ends.values()):
         return {}
-    if plan.is_aligned:
-        if offsets := _from_header(plan, number, _last_record(plan, *ends.popitem())):
+    if context.is_aligned:
+        if offsets := _from_header(context, number, _last_record(context, *ends.popitem())):
             logger.warning(
-                "group %s has no offsets: partition %d goes on from its last example", plan.group, number
+                "group %s has no offsets: partition %d goes on from its last example", context.group, number
             )
             return offsets
     # Another partition of a new joiner may have begun already. A group's offsets expire together.
-    elif any(_committed(consumer, plan.partitions(other)) for other in range(plan.partition_count)):
+    elif any(_committed(consumer, context.partitions(other)) for other in range(context.partition_count)):
         return {}
-    if plan.from_beginning:
+    if context.from_beginning:
         return {}
     raise InputError(
-        f"{plan.output} has been written to, but group {plan.group} has no offsets. If they have expired, "
-        "starting over would double every example: set them with kafka-consumer-groups --reset-offsets. If "
-        "those examples came from elsewhere, say from_beginning=true once"
+        f"{context.output} has been written to, but group {context.group} has no offsets. If they have "
+        "expired, starting over would double every example: set them with kafka-consumer-groups "
+        "--reset-offsets. If those examples came from elsewhere, say from_beginning=true once"
     )
 
 
-def _from_header(plan: Plan, number: int, message: Any) -> Offsets:
+def _from_header(context: JoinContext, number: int, message: Any) -> Offsets:
     content = json.loads(dict(message.headers if message else ()).get(_HEADER, b"{}"))
-    if (content.get("group"), content.get("partitions")) != (plan.group, plan.partition_count):
+    if (content.get("group"), content.get("partitions")) != (context.group, context.partition_count):
         return {}
     return {
         partition: OffsetAndMetadata(*content["offsets"][partition.topic])
-        for partition in plan.partitions(number)
+        for partition in context.partitions(number)
         if partition.topic in content["offsets"]
     }
 
 
-def _last_record(plan: Plan, partition: TopicPartition, end: int) -> Any:
+def _last_record(context: JoinContext, partition: TopicPartition, end: int) -> Any:
     """The last committed one, if retention has left any. Markers and aborted records may follow it."""
-    with connect_consumer(plan.output, plan.options) as consumer:
+    with connect_consumer(context.output, context.options) as consumer:
         beginning, start, last = fetch_offsets(consumer.beginning_offsets, [partition])[partition], end, None
         consumer.assign([partition])
         while last is None and start > beginning:

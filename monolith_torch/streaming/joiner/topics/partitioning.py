@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from monolith_torch.data.kafka.admin import TopicAdmin
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
-from monolith_torch.streaming.joiner.reports import Report
-from monolith_torch.streaming.joiner.topics.plan import Plan
+from monolith_torch.streaming.joiner.partition_status import PartitionStatus
+from monolith_torch.streaming.joiner.topics.context import JoinContext
 
 with needs_extra("kafka"):
     from kafka.partitioner import murmur2
@@ -31,7 +31,7 @@ _PARTITIONERS: dict[str, Callable[[bytes], int]] = {
 }
 
 
-class Placement:
+class PartitionerCheck:
     """One partitioner, with today's number of partitions, must account for every record of both topics."""
 
     def __init__(self, partitions: int) -> None:
@@ -53,11 +53,11 @@ class Placement:
         if not self._possible:
             raise _misplaced(source, before)
 
-    def compare(self, others: Mapping[int, Report]) -> None:
+    def compare(self, others: Mapping[int, PartitionStatus]) -> None:
         """A request and its stray action may each look right to the joiner that reads only one of them."""
         possible = self.possible
-        for number, report in others.items():
-            if not (shared := tuple(name for name in possible if name in (report.partitioners or possible))):
+        for number, status in others.items():
+            if not (shared := tuple(name for name in possible if name in (status.partitioners or possible))):
                 raise _misplaced(f"partition {number}, which another joiner reads,", possible)
             possible = shared
 
@@ -71,14 +71,14 @@ def _misplaced(source: str, partitioners: Iterable[str]) -> InputError:
     )
 
 
-def check_inputs(plan: Plan, admin: TopicAdmin) -> None:
-    features, actions = plan.inputs
-    if plan.partition_count != (others := plan.descriptions[actions].partitions):
+def check_inputs(context: JoinContext, admin: TopicAdmin) -> None:
+    features, actions = context.inputs
+    if context.partition_count != (others := context.descriptions[actions].partitions):
         raise InputError(
-            f"{features.name} has {plan.partition_count} partitions and {actions.name} has {others}: a "
+            f"{features.name} has {context.partition_count} partitions and {actions.name} has {others}: a "
             "request meets its actions only if both topics have as many, and are keyed by request_id"
         )
-    for topic in plan.inputs:
+    for topic in context.inputs:
         if (policy := admin.cleanup_policy(topic)) is None:
             logger.warning("%s must not be compacted, and we lack the right DescribeConfigs to check", topic)
         elif "compact" in policy:
@@ -88,13 +88,13 @@ def check_inputs(plan: Plan, admin: TopicAdmin) -> None:
             )
 
 
-def check_unchanged(plan: Plan, admin: TopicAdmin, seconds: float) -> None:
+def check_unchanged(context: JoinContext, admin: TopicAdmin, seconds: float) -> None:
     """That every topic is still the one that the joiner started on."""
-    for topic, before in plan.descriptions.items():
+    for topic, before in context.descriptions.items():
         now = admin.describe(topic, seconds)
         if before.id and now.id != before.id:
             raise InputError(f"{topic} was deleted and made again while it was in use")
-        if topic in plan.inputs and now.partitions != before.partitions:
+        if topic in context.inputs and now.partitions != before.partitions:
             raise InputError(
                 f"{topic} went from {before.partitions} partitions to {now.partitions}, which moves its "
                 "keys: start the joiner again once both inputs have as many"

@@ -1,4 +1,4 @@
-"""A joiner among others: it reads the partitions that the group gives it, and keeps a lane for each."""
+"""A joiner among others: it reads the partitions that the group gives it, and keeps a join for each."""
 
 import logging
 import math
@@ -18,15 +18,19 @@ from monolith_torch.data.kafka.client import (
 )
 from monolith_torch.data.kafka.decoding import Decoder, FirstRecords
 from monolith_torch.errors import TransientError
-from monolith_torch.streaming.joiner.reports import Report
-from monolith_torch.streaming.joiner.rules import JoinCounts
-from monolith_torch.streaming.joiner.timer_map import Disk, Waiting
+from monolith_torch.streaming.joiner.partition_status import PartitionStatus
+from monolith_torch.streaming.joiner.spec import JoinCounts
+from monolith_torch.streaming.joiner.timer_map import SpillStore, TimerMap
+from monolith_torch.streaming.joiner.topics.context import JoinContext
 from monolith_torch.streaming.joiner.topics.event_time import EventTime
-from monolith_torch.streaming.joiner.topics.membership import Membership
-from monolith_torch.streaming.joiner.topics.offsets import fetch_reports
-from monolith_torch.streaming.joiner.topics.partition_join import Lane
-from monolith_torch.streaming.joiner.topics.partitioning import Placement, check_inputs, check_unchanged
-from monolith_torch.streaming.joiner.topics.plan import Plan
+from monolith_torch.streaming.joiner.topics.group_member import GroupMember
+from monolith_torch.streaming.joiner.topics.offsets import fetch_statuses
+from monolith_torch.streaming.joiner.topics.partition_join import PartitionJoin
+from monolith_torch.streaming.joiner.topics.partitioning import (
+    PartitionerCheck,
+    check_inputs,
+    check_unchanged,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -37,33 +41,35 @@ _REPORT_SECONDS = 60
 
 
 class TopicJoiner:
-    def __init__(self, plan: Plan, admin: TopicAdmin, disk: Disk, memory: float) -> None:
-        self._plan = plan
+    def __init__(self, context: JoinContext, admin: TopicAdmin, store: SpillStore, memory: float) -> None:
+        self._context = context
         self._admin = admin
-        self._disk = disk
+        self._store = store
         self._memory = memory
         self._counts = JoinCounts()
-        self._lanes: dict[int, Lane] = {}
+        self._joins: dict[int, PartitionJoin] = {}
         self._failures: Counter[int] = Counter()
         self._retry_at = 0.0
-        self._decoder = Decoder(plan.options)
-        self._first_records = [FirstRecords(topic, plan.options) for topic in plan.inputs]
-        self._placement = Placement(plan.partition_count)
-        self._time = EventTime(plan)
-        # Of the partitions that have no lane here.
-        self._others: dict[int, Report] = {}
+        self._decoder = Decoder(context.options)
+        self._first_records = [FirstRecords(topic, context.options) for topic in context.inputs]
+        self._partitioners = PartitionerCheck(context.partition_count)
+        self._time = EventTime(context)
+        # Of the partitions that have no join here.
+        self._others: dict[int, PartitionStatus] = {}
         self._drain_to: dict[TopicPartition, int] = {}
 
     def run(self, drain: bool, stop: threading.Event) -> JoinCounts:
-        plan = self._plan
-        check_inputs(plan, self._admin)
-        with ExitStack() as stack, explained(plan.inputs[0]):
-            self._reader = stack.enter_context(connect_consumer(plan.inputs[0], plan.options))
+        context = self._context
+        check_inputs(context, self._admin)
+        with ExitStack() as stack, explained(context.inputs[0]):
+            self._reader = stack.enter_context(connect_consumer(context.inputs[0], context.options))
             self._offsets = stack.enter_context(
-                connect_consumer(plan.inputs[0], plan.options, group_id=plan.group, group_instance_id=None)
+                connect_consumer(
+                    context.inputs[0], context.options, group_id=context.group, group_instance_id=None
+                )
             )
-            self._membership = stack.enter_context(closing(Membership(plan)))
-            stack.callback(self._close_lanes, self._lanes)
+            self._member = stack.enter_context(closing(GroupMember(context)))
+            stack.callback(self._close_joins, self._joins)
             has_closed_all, may_commit, reported_at = True, False, time.monotonic()
             while not stop.is_set():
                 is_settled = self._follow_group()
@@ -77,7 +83,7 @@ class TopicJoiner:
                     is_drained = is_drained and self._have_others_drained()
                     has_closed_all = self._close_windows(is_drained)
                     if self._commit(eagerly=is_drained) and is_drained and has_closed_all:
-                        self._time.warn_of_an_early_end([lane.clocks for lane in self._lanes.values()])
+                        self._time.warn_of_an_early_end([join.clocks for join in self._joins.values()])
                         break
                 if time.monotonic() - reported_at > _REPORT_SECONDS:
                     logger.info("%s", self._counts)
@@ -88,55 +94,57 @@ class TopicJoiner:
         return self._counts
 
     def _follow_group(self) -> bool:
-        """Open, mend and close lanes as the group says. True if we have just those that it gives us."""
-        if (numbers := self._membership.numbers) is None:
+        """Open, mend and close joins as the group says. True if we have just those that it gives us."""
+        if (numbers := self._member.numbers) is None:
             return False
-        before = dict(self._lanes)
-        self._close_lanes(self._lanes.keys() - numbers)
+        before = dict(self._joins)
+        self._close_joins(self._joins.keys() - numbers)
         for number in sorted(numbers):
             if time.monotonic() >= self._retry_at:
                 with self._retrying(number):
-                    self._open_lane(number)
-        if self._lanes != before:
+                    self._open_join(number)
+        if self._joins != before:
             self._assign()
             # Before anything is read, so that a silence which ended while no joiner ran is known for one.
             self._tell_time()
-            logger.info("joining partitions %s", sorted(self._lanes))
-        return numbers == {number for number, lane in self._lanes.items() if lane.is_connected}
+            logger.info("joining partitions %s", sorted(self._joins))
+        return numbers == {number for number, join in self._joins.items() if join.is_connected}
 
-    def _open_lane(self, number: int) -> None:
-        if (lane := self._lanes.get(number)) and not (lane.is_connected or lane.reconnect()):
-            self._close_lanes([number])
-        if number not in self._lanes:
-            self._lanes[number] = Lane(self._plan, number, self._offsets, Waiting(self._disk), self._counts)
+    def _open_join(self, number: int) -> None:
+        if (join := self._joins.get(number)) and not (join.is_connected or join.reconnect()):
+            self._close_joins([number])
+        if number not in self._joins:
+            self._joins[number] = PartitionJoin(
+                self._context, number, self._offsets, TimerMap(self._store), self._counts
+            )
 
-    def _close_lanes(self, numbers: Iterable[int]) -> None:
+    def _close_joins(self, numbers: Iterable[int]) -> None:
         for number in list(numbers):
-            self._lanes.pop(number).close()
+            self._joins.pop(number).close()
 
     def _assign(self) -> None:
-        self._reader.assign([partition for lane in self._lanes.values() for partition in lane.partitions])
-        for lane in self._lanes.values():
-            for partition, offset in zip(lane.partitions, lane.join.offsets, strict=True):
+        self._reader.assign([partition for join in self._joins.values() for partition in join.partitions])
+        for join in self._joins.values():
+            for partition, offset in zip(join.partitions, join.window.offsets, strict=True):
                 self._reader.seek(partition, offset)
 
     def _read(self, seconds: float) -> None:
         polled = self._decoder.poll(self._reader, _MOST_A_TRANSACTION, seconds)
-        is_keyed = self._plan.partition_count > 1
-        for number, lane in self._lanes.items():
-            for side, partition in enumerate(lane.partitions):
+        is_keyed = self._context.partition_count > 1
+        for number, join in self._joins.items():
+            for side, partition in enumerate(join.partitions):
                 if messages := polled.get(partition):
-                    is_new = lane.join.is_new(side, messages[-1].offset)
-                    events, faults = lane.join.add(side, messages, keyed=is_keyed)
+                    is_new = join.window.is_new(side, messages[-1].offset)
+                    events, faults = join.window.add(side, messages, keyed=is_keyed)
                     self._first_records[side].add(len(messages), faults)
                     written = [(message.timestamp or 0) / 1000 for _, _, message in events]
-                    lane.clocks[side].saw([time for time, _, _ in events], written, is_new=is_new)
-                    if is_keyed and not self._plan.custom_partitioner:
+                    join.clocks[side].saw([time for time, _, _ in events], written, is_new=is_new)
+                    if is_keyed and not self._context.custom_partitioner:
                         ids = (str(record["request_id"]) for _, record, _ in events)
-                        self._placement.check(lane.join.sources[side], number, ids)
+                        self._partitioners.check(join.window.sources[side], number, ids)
                 # Past the markers of transactions too.
-                lane.join.offsets[side] = self._reader.position(partition, timeout_ms=0)
-            lane.join.waiting.spill(self._memory / len(self._lanes))
+                join.window.offsets[side] = self._reader.position(partition, timeout_ms=0)
+            join.window.pending.spill(self._memory / len(self._joins))
 
     def _ask_brokers(self) -> bool:
         """Tell each clock whether its partition is at its end. False if the brokers did not answer.
@@ -144,75 +152,77 @@ class TopicJoiner:
         This comes between reading and closing, so that an action that was written in time is never missed
         because its partition had been idle, or because a new partition took it.
         """
-        partitions = [partition for lane in self._lanes.values() for partition in lane.partitions]
+        partitions = [partition for join in self._joins.values() for partition in join.partitions]
         asked_at, ends = time.monotonic(), None
         try:
-            check_unchanged(self._plan, self._admin, 3)
-            with explained(self._plan.inputs[0]):
+            check_unchanged(self._context, self._admin, 3)
+            with explained(self._context.inputs[0]):
                 # On the reader's connection, this would queue behind a fetch that waits for records.
                 ends = fetch_offsets(self._offsets.end_offsets, partitions, 3)
         except TransientError as error:
             logger.warning("%s (still trying)", error)
         # What was out of our reach for a while was out of the producers' too, and is not idle.
         is_prompt = time.monotonic() - asked_at < 1
-        for lane in self._lanes.values():
-            for partition, offset, clock in zip(lane.partitions, lane.join.offsets, lane.clocks, strict=True):
+        for join in self._joins.values():
+            for partition, offset, clock in zip(
+                join.partitions, join.window.offsets, join.clocks, strict=True
+            ):
                 end = max(ends[partition], self._reader.highwater(partition) or 0) if ends else math.inf
                 clock.checked(is_prompt and offset >= end)
         return ends is not None
 
     def _tell_time(self) -> bool:
-        """Hear from the other joiners, and renew each lane's report. False if the brokers did not answer."""
-        numbers = set(range(self._plan.partition_count)) - self._lanes.keys()
+        """Hear from the other joiners, and renew each join's status. False if the brokers did not answer."""
+        numbers = set(range(self._context.partition_count)) - self._joins.keys()
         try:
-            self._others = fetch_reports(self._plan, numbers, self._admin) if numbers else {}
+            self._others = fetch_statuses(self._context, numbers, self._admin) if numbers else {}
         except TransientError as error:
             logger.warning("%s (still trying)", error)
             return False
-        if not self._plan.custom_partitioner:
-            self._placement.compare(self._others)
-        lanes = self._lanes.values()
-        self._time.update({number: lane.clocks for number, lane in self._lanes.items()}, self._others)
-        for lane in lanes:
-            lane.note(self._time.reached(lane.clocks), self._placement.possible)
-        self._time.watch([lane.clocks for lane in lanes], sum(lane.join.open_count for lane in lanes))
+        if not self._context.custom_partitioner:
+            self._partitioners.compare(self._others)
+        joins = self._joins.values()
+        self._time.update({number: join.clocks for number, join in self._joins.items()}, self._others)
+        for join in joins:
+            join.note(self._time.reached(join.clocks), self._partitioners.possible)
+        self._time.watch([join.clocks for join in joins], sum(join.window.open_count for join in joins))
         self._counts.held_seconds = math.ceil(self._time.held_seconds)
         return True
 
     def _is_at_end(self) -> bool:
-        return all(clock.is_at_end for lane in self._lanes.values() for clock in lane.clocks)
+        return all(clock.is_at_end for join in self._joins.values() for clock in join.clocks)
 
     def _have_others_drained(self) -> bool:
         """Whether the other joiners have checked all that their partitions held when we first asked."""
         checked = {
             partition: offset
-            for number, report in self._others.items()
-            for partition, offset in zip(self._plan.partitions(number), report.checked, strict=True)
+            for number, status in self._others.items()
+            for partition, offset in zip(self._context.partitions(number), status.checked, strict=True)
         }
         if unknown := list(checked.keys() - self._drain_to.keys()):
-            with suppress(TransientError), explained(self._plan.inputs[0]):
+            with suppress(TransientError), explained(self._context.inputs[0]):
                 self._drain_to |= fetch_offsets(self._offsets.end_offsets, unknown, 3)
         return all(offset >= self._drain_to.get(partition, math.inf) for partition, offset in checked.items())
 
     def _close_windows(self, is_drained: bool) -> bool:
         """False if more windows are due than fit one transaction."""
-        reports = [*self._others.values(), *(lane.report for lane in self._lanes.values())]
-        until = math.inf if is_drained else min(report.reached for report in reports) - self._plan.grace
+        statuses = [*self._others.values(), *(join.status for join in self._joins.values())]
+        until = math.inf if is_drained else min(status.reached for status in statuses) - self._context.grace
         has_closed_all = True
-        for lane in self._lanes.values():
-            if lane.is_ready:
-                has_closed_all &= lane.join.close(until, _MOST_A_TRANSACTION)
+        for join in self._joins.values():
+            if join.is_ready:
+                has_closed_all &= join.window.close(until, _MOST_A_TRANSACTION)
                 if is_drained:
-                    lane.join.rewind(max(clock.newest for clock in lane.clocks), self._plan.grace)
+                    join.window.rewind(max(clock.newest for clock in join.clocks), self._context.grace)
         return has_closed_all
 
     def _commit(self, eagerly: bool) -> bool:
-        """True if every lane did."""
-        for number, lane in self._lanes.items():
-            if lane.is_ready:
+        """True if every join did."""
+        for number, join in self._joins.items():
+            if join.is_ready:
                 with self._retrying(number):
-                    lane.commit(eagerly=eagerly)
-        return all(lane.is_ready for lane in self._lanes.values())
+                    join.commit(eagerly=eagerly)
+        return all(join.is_ready for join in self._joins.values())
 
     @contextmanager
     def _retrying(self, number: int) -> Iterator[None]:

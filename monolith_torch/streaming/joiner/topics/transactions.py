@@ -13,60 +13,62 @@ from typing import Any
 from monolith_torch.data.kafka.client import CONNECT_SECONDS, connect_producer, explained
 from monolith_torch.data.kafka.internals import close_producer
 from monolith_torch.data.kafka.topic import Topic
+from monolith_torch.streaming.joiner.topics.context import JoinContext
 from monolith_torch.streaming.joiner.topics.offsets import fetch_progress, to_header, to_offsets
-from monolith_torch.streaming.joiner.topics.plan import Plan
-from monolith_torch.streaming.joiner.window import Output, Progress
+from monolith_torch.streaming.joiner.window import JoinOutput, JoinProgress
 
 _COMMIT_SECONDS = 30
 
 
-class Transactor:
+class TransactionalWriter:
     """`found` is the last progress that anyone committed. After any failure, close it and make another."""
 
-    def __init__(self, plan: Plan, number: int, consumer: Any) -> None:
-        self._plan = plan
+    def __init__(self, context: JoinContext, number: int, consumer: Any) -> None:
+        self._context = context
         self._number = number
         self._producer = connect_producer(
-            plan.output,
-            plan.options,
-            transactional_id=f"{plan.group}-{number}",
+            context.output,
+            context.options,
+            transactional_id=f"{context.group}-{number}",
             max_block_ms=1000 * CONNECT_SECONDS,
         )
         try:
-            with explained(plan.output):
+            with explained(context.output):
                 self._producer.init_transactions()
-                self.found = fetch_progress(plan, number, consumer)
-            self.commit(Output(), self.found)
+                self.found = fetch_progress(context, number, consumer)
+            self.commit(JoinOutput(), self.found)
         except BaseException:
             self.close()
             raise
 
-    def commit(self, output: Output, progress: Progress) -> None:
-        """If this raises, the next transactor's `found` tells whether the commit took place."""
-        with explained(self._plan.output):
+    def commit(self, output: JoinOutput, progress: JoinProgress) -> None:
+        """If this raises, the next writer's `found` tells whether the commit took place."""
+        with explained(self._context.output):
             _within(_COMMIT_SECONDS, lambda: self._transact(output, progress))
 
     def close(self) -> None:
         close_producer(self._producer)
 
-    def _transact(self, output: Output, progress: Progress) -> None:
-        producer, plan = self._producer, self._plan
-        offsets = to_offsets(plan, self._number, progress)
+    def _transact(self, output: JoinOutput, progress: JoinProgress) -> None:
+        producer, context = self._producer, self._context
+        offsets = to_offsets(context, self._number, progress)
         producer.begin_transaction()
         # Among as many partitions, a request's key leads to this one again, and hashing it is slow.
-        send = partial(producer.send, plan.output.name, partition=self._number if plan.is_aligned else None)
+        send = partial(
+            producer.send, context.output.name, partition=self._number if context.is_aligned else None
+        )
         sent = [send(example, id.encode()) for id, example in output.examples[:-1]]
-        headers = [to_header(plan, offsets)] if plan.is_aligned else None
+        headers = [to_header(context, offsets)] if context.is_aligned else None
         sent += [send(example, id.encode(), headers) for id, example in output.examples[-1:]]
-        if isinstance(plan.dead_letters, Topic):
+        if isinstance(context.dead_letters, Topic):
             # With no key, the client also adds partitions to the transaction that it then leaves empty.
             key = str(self._number).encode()
-            sent += [producer.send(plan.dead_letters.name, letter, key) for letter in output.dead_letters]
+            sent += [producer.send(context.dead_letters.name, letter, key) for letter in output.dead_letters]
         producer.flush()
         # The commit itself does not always fail when a send has.
         for future in sent:
             future.get()
-        producer.send_offsets_to_transaction(offsets, plan.group)
+        producer.send_offsets_to_transaction(offsets, context.group)
         producer.commit_transaction()
 
 

@@ -8,11 +8,11 @@ from monolith_torch.data.kafka.admin import TopicDescription
 from monolith_torch.data.kafka.client import Options, TopicPartition
 from monolith_torch.data.kafka.sink import Sink
 from monolith_torch.data.kafka.topic import Topic
-from monolith_torch.streaming.joiner.rules import Rules
+from monolith_torch.streaming.joiner.spec import JoinSpec
 
 
 @dataclass(frozen=True)
-class Plan:
+class JoinContext:
     # The features and the actions.
     inputs: tuple[Topic, Topic]
     output: Topic
@@ -22,7 +22,7 @@ class Plan:
     descriptions: Mapping[Topic, TopicDescription]
     group: str
     options: Options
-    rules: Rules
+    spec: JoinSpec
     grace: float
     idle_timeout: float
     from_beginning: bool = False

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from monolith_torch.streaming.joiner.clocks import Reading
+from monolith_torch.streaming.joiner.clocks import ClockReading
 
 
 @dataclass(frozen=True)
-class Report:
+class PartitionStatus:
     # Of the features and of the actions: the clocks, and the offsets up to which records have been checked.
-    readings: tuple[Reading, ...] = (Reading(), Reading())
+    readings: tuple[ClockReading, ...] = (ClockReading(), ClockReading())
     checked: tuple[int, ...] = (0, 0)
     # The event time up to which both are complete.
     reached: float = 0.0
@@ -20,6 +20,6 @@ class Report:
     def from_json(cls, plain: dict[str, Any] | None) -> Self:
         if plain is None:
             return cls()
-        readings = tuple(Reading(*reading) for reading in plain["readings"])
+        readings = tuple(ClockReading(*reading) for reading in plain["readings"])
         partitioners = tuple(plain["partitioners"] or ()) or None
         return cls(readings, tuple(plain["checked"]), plain["reached"], partitioners)

@@ -36,7 +36,7 @@ class JoinCounts:
 
 
 @dataclass(frozen=True)
-class Rules:
+class JoinSpec:
     window: float
     labels: tuple[str, ...]
     negative_rate: float = 1.0

@@ -24,7 +24,7 @@ _TYPES: list[tuple[set[Any], pa.DataType]] = [
 ]
 
 
-class _Column:
+class _InferredField:
     def __init__(self) -> None:
         self.lists = self.scalars = 0
         self.scalar_kinds: set[Any] = set()
@@ -50,7 +50,7 @@ class _Column:
         return pa.array(values, pa.list_(kind) if self.is_list else kind)
 
 
-class Columns:
+class InferredSchema:
     """Learns the fields of records, and then makes tables of them.
 
     A field of one type keeps it, and one of mixed types becomes text, in which a number or an id reads as it
@@ -58,7 +58,7 @@ class Columns:
     """
 
     def __init__(self) -> None:
-        self._columns: defaultdict[str, _Column] = defaultdict(_Column)
+        self._columns: defaultdict[str, _InferredField] = defaultdict(_InferredField)
 
     def observe(self, records: Sequence[Record]) -> None:
         # The commonest first, so that a record with made-up names cannot crowd out the real ones.

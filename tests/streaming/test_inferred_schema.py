@@ -2,11 +2,11 @@ import pyarrow as pa
 import pytest
 
 from monolith_torch.features import Bag, Features
-from monolith_torch.streaming.columns import MOST_COLUMNS, Columns
+from monolith_torch.streaming.inferred_schema import MOST_COLUMNS, InferredSchema
 
 
 def tabulate(records):
-    columns = Columns()
+    columns = InferredSchema()
     columns.observe(records)
     return columns.tabulate(records)
 

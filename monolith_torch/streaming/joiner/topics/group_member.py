@@ -1,7 +1,7 @@
 """A joiner's place in its consumer group, which says which partitions are its own.
 
-The member reads no record, and the lanes fence each other whatever it says. So a rebalance disturbs no lane
-that stays, and a wrong belief here costs time but never an example.
+The member reads no record, and the partitions' joins fence each other whatever it says. So a rebalance
+disturbs no join that stays, and a wrong belief here costs time but never an example.
 """
 
 import threading
@@ -11,27 +11,27 @@ from typing import Any
 from monolith_torch.data.kafka.client import CONNECT_SECONDS, connect_consumer, explained, fetch_offsets
 from monolith_torch.errors import TransientError
 from monolith_torch.extras import needs_extra
-from monolith_torch.streaming.joiner.topics.plan import Plan
+from monolith_torch.streaming.joiner.topics.context import JoinContext
 
 with needs_extra("kafka"):
     from kafka import ConsumerRebalanceListener
     from kafka.structs import MemberState
 
 
-class Membership(ConsumerRebalanceListener):
-    def __init__(self, plan: Plan) -> None:
-        self._topic = plan.inputs[0]
+class GroupMember(ConsumerRebalanceListener):
+    def __init__(self, context: JoinContext) -> None:
+        self._topic = context.inputs[0]
         self._numbers: set[int] | None = None
         self._error: Exception | None = None
         self._leaving = threading.Event()
         self._consumer = connect_consumer(
-            self._topic, plan.options, group_id=plan.group, auto_offset_reset="latest"
+            self._topic, context.options, group_id=context.group, auto_offset_reset="latest"
         )
         # Both, since a live group's offsets expire in any topic that it does not subscribe to.
-        self._consumer.subscribe([topic.name for topic in plan.inputs], listener=self)
+        self._consumer.subscribe([topic.name for topic in context.inputs], listener=self)
         try:
             # A member that joins before it knows the topics gives out none of their partitions.
-            fetch_offsets(self._consumer.end_offsets, plan.partitions(0))
+            fetch_offsets(self._consumer.end_offsets, context.partitions(0))
         except BaseException:
             self._consumer.close()
             raise
