@@ -1,4 +1,4 @@
-# Later entries win. The keys and their defaults are those of `Config` in cli/commands/train.py.
+# Later entries win. The keys and their defaults are those of `TrainConfig` in cli/commands/train.py.
 defaults:
   - train_keys
   - data: files

@@ -5,12 +5,11 @@ import os
 import re
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from monolith_torch.cli.main import COMMANDS
+from monolith_torch.cli.main import COMMANDS, config_class
 from tests.stand_ins import write_stand_ins
 
 ROOT = Path(__file__).parents[1]
@@ -55,5 +54,5 @@ def keys_of(config):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_config_key_is_documented(command):
     manual = "".join(page.read_text() for page in PAGES)
-    keys = keys_of(import_module(f"monolith_torch.cli.commands.{command}").Config())
+    keys = keys_of(config_class(command)())
     assert [key for key in keys if not re.search(rf"[`.]{key}\b|\b{key}=", manual)] == []

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 import monolith_torch as mt
-from monolith_torch.cli.main import COMMANDS
+from monolith_torch.cli.main import COMMANDS, config_class
 
 PINNED = Path(__file__).with_name("public_api.txt")
 PINNED_NAMES = {line.partition("(")[0] for line in PINNED.read_text().splitlines()}
@@ -63,7 +63,7 @@ def surface():
     for module, name in OTHERS.items():
         yield from describe(name, getattr(import_module(f"monolith_torch.{module}"), name))
     for command in COMMANDS:
-        yield from keys(f"{command} ", import_module(f"monolith_torch.cli.commands.{command}").Config())
+        yield from keys(f"{command} ", config_class(command)())
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():

@@ -1,1 +1,1 @@
-"""The command line. A command is a module with a `Config` and a `run`; none imports torch early."""
+"""The command line. A command is a module with a `run(config)`; none imports torch early."""

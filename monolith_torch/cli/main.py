@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from importlib.resources import files
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_type_hints
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -74,10 +74,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _fail(one_line(error))
 
 
+def config_class(name: str) -> Any:
+    """The dataclass with the keys of a command: what its `run` takes."""
+    return get_type_hints(_command(name).run)["config"]
+
+
+def _command(name: str) -> ModuleType:
+    return import_module(f"{__package__}.commands.{name}")
+
+
 def _run(name: str, arguments: Sequence[str]) -> None:
-    command = import_module(f"{__package__}.commands.{name}")
+    command = _command(name)
     has_groups = (files("monolith_torch.configs") / f"{name}.yaml").is_file()
-    ConfigStore.instance().store(f"{name}_keys" if has_groups else name, command.Config)
+    ConfigStore.instance().store(f"{name}_keys" if has_groups else name, config_class(name))
 
     @hydra.main(config_path="pkg://monolith_torch.configs", config_name=name, version_base="1.3")
     def job(config: DictConfig) -> None:

@@ -21,7 +21,7 @@ from monolith_torch.data.sorting import sort
 from monolith_torch.data.source import Chunk, Position, Share
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.times import read_times
 from monolith_torch.features.columns.values import NEGATIVE_RATE, read_numbers
 
@@ -200,12 +200,16 @@ class Dataset:
         return np.arange(len(window)) + (window.row - self.span.start)
 
     def _column(
-        self, window: Window, name: str, read: Callable[[Cells, str], np.ndarray], among: Sequence[str] = ()
+        self,
+        window: Window,
+        name: str,
+        read: Callable[[RawColumns, str], np.ndarray],
+        among: Sequence[str] = (),
     ) -> np.ndarray:
-        cells = Cells(self.blocks.read(window, among or [name]))
+        columns = RawColumns(self.blocks.read(window, among or [name]))
         with window.naming():
-            values = read(cells, name)
-            cells.raise_first()
+            values = read(columns, name)
+            columns.raise_first()
         return values
 
     def _checked(self) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from monolith_torch.data.blocks import Spool
-from monolith_torch.data.datasets.criteo import bare_layout, criteo_pages
+from monolith_torch.data.datasets.criteo import bare_layout, criteo_chunks
 from monolith_torch.data.datasets.movielens import ratings_dialect
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.listing import list_files
-from monolith_torch.data.formats.pages import Dialect, Page, Wanted
-from monolith_torch.data.formats.reading import read_pages
+from monolith_torch.data.formats.parsed import ColumnSelection, Dialect, ParsedChunk
+from monolith_torch.data.formats.reading import read_chunks
 from monolith_torch.data.formats.schemas import common_schema, conform
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
@@ -34,10 +34,10 @@ def read_inputs(
     `kind` is that of the data the model was trained on. It names the columns of a file with no header.
     """
     files, dialect = list_files(path), Dialect(delimiter, skip_rows, encoding, decimal)
-    wanted = Wanted.by(features, labelled=False)
-    pages = (page for file in files for page in _pages(file, wanted, dialect, kind))
+    wanted = ColumnSelection.by(features, labelled=False)
+    chunks = (chunk for file in files for chunk in _chunks(file, wanted, dialect, kind))
     blocks: Iterator[tuple[pa.Table, pa.Table]]
-    blocks = ((page.written, page.encode(features, labelled=False)) for page in pages)
+    blocks = ((chunk.written, chunk.encode(features, labelled=False)) for chunk in chunks)
     if len(files) > 1 or files[0].format == "json":
         blocks = _of_one_schema(blocks)
     rows = 0
@@ -48,12 +48,12 @@ def read_inputs(
         raise InputError(f"{os.fspath(path)} is empty: it has no rows of data")
 
 
-def _pages(file: File, wanted: Wanted, dialect: Dialect, kind: str) -> Iterator[Page]:
+def _chunks(file: File, wanted: ColumnSelection, dialect: Dialect, kind: str) -> Iterator[ParsedChunk]:
     if kind == "criteo" and (layout := bare_layout(file)):
-        return criteo_pages(file, layout)
+        return criteo_chunks(file, layout)
     if kind == "movielens" and (ratings := ratings_dialect(file)):
         dialect = dataclasses.replace(ratings, encoding=dialect.encoding)
-    return read_pages(file, wanted, dialect)
+    return read_chunks(file, wanted, dialect)
 
 
 def _of_one_schema(blocks: Iterator[tuple[pa.Table, pa.Table]]) -> Iterator[tuple[pa.Table, pa.Table]]:

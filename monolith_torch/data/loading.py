@@ -8,9 +8,9 @@ import pyarrow as pa
 from monolith_torch.data.blocks import Block, Blocks, Spool, digest
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.file import File
-from monolith_torch.data.formats.pages import Dialect, Page, Wanted
 from monolith_torch.data.formats.parquet import row_groups
-from monolith_torch.data.formats.reading import read_pages
+from monolith_torch.data.formats.parsed import ColumnSelection, Dialect, ParsedChunk
+from monolith_torch.data.formats.reading import read_chunks
 from monolith_torch.data.preparation import checkable, with_bags, with_side_tables
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
@@ -24,7 +24,7 @@ class Loader:
         if not features.labels:
             raise InputError("there is nothing to predict: name at least one column in `labels`")
         self.features = with_side_tables(features)
-        self.wanted = Wanted.by(features)
+        self.wanted = ColumnSelection.by(features)
         self.spool = Spool()
         self._blocks: list[Block] = []
         self._contents, self._rows = "", 0
@@ -41,18 +41,18 @@ class Loader:
             self.features = with_bags(self.features, schema)
             self.add_blocks(groups, footer)
         else:
-            self.add_pages(read_pages(file, self.wanted, dialect))
+            self.add_chunks(read_chunks(file, self.wanted, dialect))
 
-    def add_pages(self, pages: Iterable[Page]) -> None:
-        for page in pages:
-            contents = self.check(page)
-            self.add_blocks([self.spool.add(page.table, page.origin, page.row_numbers)], contents)
+    def add_chunks(self, chunks: Iterable[ParsedChunk]) -> None:
+        for chunk in chunks:
+            contents = self.check(chunk)
+            self.add_blocks([self.spool.add(chunk.table, chunk.origin, chunk.row_numbers)], contents)
 
-    def check(self, page: Page) -> int:
+    def check(self, chunk: ParsedChunk) -> int:
         """Raise for a bad value, or return a checksum of the examples."""
-        self.features = with_bags(self.features, page.select(self.features.columns).schema)
+        self.features = with_bags(self.features, chunk.select(self.features.columns).schema)
         checksum = 0
-        for column in page.encode(checkable(self.features)).columns:
+        for column in chunk.encode(checkable(self.features)).columns:
             values = Ragged.from_arrow(column).ids if pa.types.is_nested(column.type) else column.to_numpy()
             checksum = zlib.crc32(values.data, checksum)
         return checksum

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from monolith_torch.data.blocks import naming
 from monolith_torch.data.formats.listing import list_files
-from monolith_torch.data.formats.pages import Dialect, Wanted
-from monolith_torch.data.formats.reading import read_pages
+from monolith_torch.data.formats.parsed import ColumnSelection, Dialect
+from monolith_torch.data.formats.reading import read_chunks
 from monolith_torch.data.formats.schemas import concatenate
 from monolith_torch.errors import InputError
 from monolith_torch.features import Bag, Features, Id, Lookup, QuantileBuckets
@@ -46,11 +46,11 @@ def with_side_tables(features: Features) -> Features:
 def _filled(spec: Lookup) -> Lookup:
     if spec.path is None:
         raise InputError(f"feature {spec.name!r} needs the `path` of its side table")
-    wanted = Wanted((spec.table_key, spec.value.column), ids={spec.table_key, spec.value.column})
-    pages = [page for file in list_files(spec.path) for page in read_pages(file, wanted, Dialect())]
-    if not pages:
+    wanted = ColumnSelection((spec.table_key, spec.value.column), ids={spec.table_key, spec.value.column})
+    chunks = [chunk for file in list_files(spec.path) for chunk in read_chunks(file, wanted, Dialect())]
+    if not chunks:
         raise InputError(f"{spec.path} has no rows")
-    table = concatenate([page.select(wanted.columns) for page in pages])
+    table = concatenate([chunk.select(wanted.columns) for chunk in chunks])
     if isinstance(spec.value, Id) and is_list(table[spec.value.column].type):
         spec = dataclasses.replace(spec, value=Bag(spec.value.name, spec.value.column))
     with naming(spec.path or "", range(len(table))):

@@ -19,7 +19,7 @@ from monolith_torch.data.blocks import Block, Blocks, with_columns
 from monolith_torch.data.formats.parquet import RowGroup
 from monolith_torch.data.sampling import scramble
 from monolith_torch.features import Buckets, Features, LogBuckets, Number, QuantileBuckets
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.times import read_times
 from monolith_torch.features.columns.values import read_numbers
 from monolith_torch.features.ragged import offsets_of
@@ -167,15 +167,15 @@ def _chained(hashes: np.ndarray) -> np.ndarray:
 
 def _hashes(raw: pa.Table, features: Features) -> np.ndarray:
     """Of the values as they are read. Side tables, quantiles and logarithms may differ from run to run."""
-    cells, hashes = Cells(with_columns(raw, features.labelled_columns)), np.zeros(len(raw), np.int64)
-    numbers = [read_numbers(cells, label) for label in features.labels]
-    numbers += [read_times(cells, features.timestamp, features.time_format)] if features.timestamp else []
+    columns, hashes = RawColumns(with_columns(raw, features.labelled_columns)), np.zeros(len(raw), np.int64)
+    numbers = [read_numbers(columns, label) for label in features.labels]
+    numbers += [read_times(columns, features.timestamp, features.time_format)] if features.timestamp else []
     for spec in features.column_specs:
         if isinstance(spec, IdSpec) and not isinstance(spec, _NUMERIC):
-            ids = spec.encode(cells)
+            ids = spec.encode(columns)
             hashes = scramble(hashes + np.diff(offsets_of(scramble(ids.ids, 0))[ids.offsets]), 1)
         else:
-            numbers.append(read_numbers(cells, spec.column).astype(np.float32))
+            numbers.append(read_numbers(columns, spec.column).astype(np.float32))
     for values in numbers:
         hashes = scramble(hashes + np.nan_to_num(values.astype(np.float64)).view(np.int64), 1)
     return hashes.astype("<u4")

@@ -14,8 +14,8 @@ from monolith_torch.data.formats.catalogs import ENCODED_MANIFEST, encoded_files
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.json_lines import to_table
 from monolith_torch.data.formats.listing import list_files
-from monolith_torch.data.formats.pages import Dialect, Page
 from monolith_torch.data.formats.parquet import read_schema
+from monolith_torch.data.formats.parsed import Dialect, ParsedChunk
 from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.data.loading import Loader
 from monolith_torch.errors import InputError
@@ -86,7 +86,7 @@ def frame(
     for start in range(0, len(table), BLOCK_ROWS):
         part = table.slice(start, BLOCK_ROWS)
         rows = range(start, start + len(part))
-        loader.add_blocks([TableBlock(name, rows, part)], loader.check(Page(name, rows, part, part)))
+        loader.add_blocks([TableBlock(name, rows, part)], loader.check(ParsedChunk(name, rows, part, part)))
     return loader.dataset(name, "files")
 
 

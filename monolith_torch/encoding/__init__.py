@@ -2,6 +2,6 @@
 
 from monolith_torch.encoding.index import FeatureIndex
 from monolith_torch.encoding.job import encode
-from monolith_torch.encoding.report import Report
+from monolith_torch.encoding.report import EncodingReport
 
-__all__ = ["FeatureIndex", "Report", "encode"]
+__all__ = ["EncodingReport", "FeatureIndex", "encode"]

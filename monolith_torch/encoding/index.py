@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from monolith_torch.errors import CorruptFileError, InputError
 from monolith_torch.features.columns.ids import read_ids
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.kernels import sorted_index
 
@@ -98,10 +98,10 @@ class FeatureIndex:
 
     def positions(self, feature: str, ids: ArrayLike) -> np.ndarray:
         """The one-hot number of each id, integer or text. It is -1 where dropped, unseen or missing."""
-        cells = Cells(tabulate({feature: ids}, [feature], {feature}, {}))
-        present = read_ids(cells, feature)
-        cells.raise_first()
-        positions = np.full(len(cells.raw), -1, np.int64)
+        columns = RawColumns(tabulate({feature: ids}, [feature], {feature}, {}))
+        present = read_ids(columns, feature)
+        columns.raise_first()
+        positions = np.full(len(columns.raw), -1, np.int64)
         positions[present.lengths > 0] = self.find(feature_keys(feature, present.ids))
         return positions
 

@@ -17,7 +17,7 @@ from monolith_torch.data.formats.catalogs import ENCODED_FORMAT, ENCODED_MANIFES
 from monolith_torch.encoding.folder import output_folder
 from monolith_torch.encoding.index import INDEX_FILE, MOST_CACHED_VALUES, write_index
 from monolith_torch.encoding.local import LocalEngine
-from monolith_torch.encoding.report import FeatureCounts, Report
+from monolith_torch.encoding.report import EncodingReport, FeatureCounts
 from monolith_torch.encoding.samples import FORMATS, SampleWriter, part_name
 from monolith_torch.encoding.spark import SparkEngine, spark_engine
 from monolith_torch.errors import InputError
@@ -35,7 +35,7 @@ def encode(
     engine: str = "local",
     format: str = "parquet",
     master: str | None = None,
-) -> Report:
+) -> EncodingReport:
     """Number every feature value that comes at least `min_count` times, and write the rows as those numbers.
 
     `output` is a new or empty folder, or that of a job which did not finish. `engine` is "local" or "spark",
@@ -117,11 +117,13 @@ def output_parts(dataset: Dataset) -> list[Dataset]:
 
 def _report(
     rows: int, min_count: int, index_file: Path, figures: dict[str, list[int]], hits: Counter[str]
-) -> Report:
+) -> EncodingReport:
     features = {
         name: FeatureCounts(occurrences, distinct, kept, hits[name] / occurrences if name in hits else None)
         for name, (occurrences, distinct, kept) in figures.items()
     }
     values = sum(counts.distinct for counts in features.values())
     size = len(np.load(index_file, mmap_mode="r"))
-    return Report(rows, min_count, size, index_file.stat().st_size, values * (values - 1) / 2**65, features)
+    return EncodingReport(
+        rows, min_count, size, index_file.stat().st_size, values * (values - 1) / 2**65, features
+    )

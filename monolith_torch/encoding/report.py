@@ -14,7 +14,7 @@ class FeatureCounts:
 
 
 @dataclass(frozen=True)
-class Report:
+class EncodingReport:
     """`expected_collisions` is how many pairs of distinct values can be expected to share a 64-bit hash."""
 
     rows: int

@@ -17,8 +17,8 @@ from monolith_torch.data import Dataset
 from monolith_torch.data.blocks import Block, Blocks
 from monolith_torch.data.formats.listing import list_files
 from monolith_torch.data.formats.outputs import whole_file
-from monolith_torch.data.formats.pages import Wanted
 from monolith_torch.data.formats.parquet import row_groups
+from monolith_torch.data.formats.parsed import ColumnSelection
 from monolith_torch.encoding import counting
 from monolith_torch.encoding.counting import Merged, Tally
 from monolith_torch.encoding.index import FeatureIndex
@@ -94,7 +94,7 @@ def _portable(part: Dataset, staging: str) -> Dataset:
         url = f"{staging}-{number}.parquet"
         with whole_file(url) as file:
             pq.write_table(raw, file, row_group_size=len(raw))
-        (group,), _, _ = row_groups(list_files(url)[0], Wanted(()))
+        (group,), _, _ = row_groups(list_files(url)[0], ColumnSelection(()))
         blocks.append(dataclasses.replace(group, origin=window.block.origin, row_numbers=window.row_numbers))
     return dataclasses.replace(part, blocks=Blocks(blocks, part.fingerprint), span=range(len(part)))
 

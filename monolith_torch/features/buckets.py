@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import read_numbers
 from monolith_torch.features.ragged import Ragged
 from monolith_torch.features.specs import ColumnSpec, IdSpec, is_finite
@@ -27,8 +27,8 @@ class Buckets(ColumnSpec, IdSpec):
         self._set("boundaries", self._rising(self.boundaries))
         self._require(len(self.boundaries) > 0, "boundaries must not be empty")
 
-    def encode(self, cells: Cells) -> Ragged:
-        return _between(self.boundaries, read_numbers(cells, self.column))
+    def encode(self, columns: RawColumns) -> Ragged:
+        return _between(self.boundaries, read_numbers(columns, self.column))
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class LogBuckets(ColumnSpec, IdSpec):
         super().__post_init__()
         self._require(is_finite(self.base) and self.base > 1, "base must be above 1")
 
-    def encode(self, cells: Cells) -> Ragged:
-        values = read_numbers(cells, self.column)
+    def encode(self, columns: RawColumns) -> Ragged:
+        values = read_numbers(columns, self.column)
         # The nudge keeps an exact power, such as 1 + 999 in base 10, from rounding into the bucket below.
         powers = np.floor(np.log1p(np.abs(values)) / np.log(self.base) + 1e-12)
         return Ragged.where(~np.isnan(values), np.copysign(powers, values))
@@ -72,6 +72,6 @@ class QuantileBuckets(ColumnSpec, IdSpec):
         starts = np.unique(np.searchsorted(sample, last_of_each, side="right"))
         return dataclasses.replace(self, boundaries=tuple(sample[starts[starts < len(sample)]]))
 
-    def encode(self, cells: Cells) -> Ragged:
+    def encode(self, columns: RawColumns) -> Ragged:
         self._require(self.boundaries is not None, "its quantiles are not fitted: call Dataset.fitted()")
-        return _between(self.boundaries or (), read_numbers(cells, self.column))
+        return _between(self.boundaries or (), read_numbers(columns, self.column))

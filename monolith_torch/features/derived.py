@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.features.columns.ids import read_ids
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.ragged import Ragged, offsets_of
 from monolith_torch.features.specs import Bag, ColumnSpec, Id, IdSpec
@@ -29,8 +29,8 @@ class DerivedSpec(IdSpec):
     @abstractmethod
     def inputs(self) -> tuple[str, ...]: ...
 
-    def _read_inputs(self, cells: Cells) -> list[Ragged]:
-        return [cells.ids.get(name) or read_ids(cells, name) for name in self.inputs]
+    def _read_inputs(self, columns: RawColumns) -> list[Ragged]:
+        return [columns.ids.get(name) or read_ids(columns, name) for name in self.inputs]
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,15 @@ class Cross(DerivedSpec):
     def inputs(self) -> tuple[str, ...]:
         return self.of
 
-    def encode(self, cells: Cells) -> Ragged:
+    def encode(self, columns: RawColumns) -> Ragged:
         from monolith_torch.kernels.hashing.crosses import cross
 
-        left, *others = self._read_inputs(cells)
+        left, *others = self._read_inputs(columns)
         for right in others:
             lengths = left.lengths * right.lengths
             too_many = lengths > MAX_CROSSED_IDS
             reason = f"the cross has {{}} ids, and the limit is {MAX_CROSSED_IDS}: shorten its bags"
-            cells.reject(self.name, too_many, reason, pa.array(lengths))
+            columns.reject(self.name, too_many, reason, pa.array(lengths))
             offsets = offsets_of(np.where(too_many, 0, lengths))
             ids = np.empty(offsets[-1], np.int64)
             # Copies, because Numba would compile once more for each mix of read-only arrays.
@@ -126,20 +126,22 @@ class Lookup(DerivedSpec):
         """The same feature with the contents of a DataFrame, an Arrow table or a mapping of columns."""
         column = self.value.column
         bags = {column: self.value.delimiter} if isinstance(self.value, Bag) else {}
-        cells = Cells(tabulate(table, [self.table_key, column], {self.table_key, column}, bags))
-        keys, values = read_ids(cells, self.table_key), self.value.encode(cells)
+        columns = RawColumns(tabulate(table, [self.table_key, column], {self.table_key, column}, bags))
+        keys, values = read_ids(columns, self.table_key), self.value.encode(columns)
         order = np.argsort(keys.ids, kind="stable")
         sorted_keys, rows = keys.ids[order], np.flatnonzero(keys.lengths)[order]
-        repeated = np.zeros(len(cells.raw), bool)
+        repeated = np.zeros(len(columns.raw), bool)
         repeated[rows[1:][sorted_keys[1:] == sorted_keys[:-1]]] = True
-        cells.reject(self.table_key, repeated, "the key {} has an earlier row", cells.column(self.table_key))
-        cells.raise_first()
+        columns.reject(
+            self.table_key, repeated, "the key {} has an earlier row", columns.column(self.table_key)
+        )
+        columns.raise_first()
         self._require(len(rows) > 0, "its side table has no keys")
         values = values.spans(values.offsets[rows], values.lengths[rows])
         return dataclasses.replace(self, table=SideTable(sorted_keys, values))
 
-    def encode(self, cells: Cells) -> Ragged:
+    def encode(self, columns: RawColumns) -> Ragged:
         self._require(self.table is not None, "its side table is not read yet: give it to a data set")
         assert self.table is not None
-        (keys,) = self._read_inputs(cells)
+        (keys,) = self._read_inputs(columns)
         return self.table.find(keys.ids).merged(keys.offsets)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.columns.times import check_time_format, read_times
 from monolith_torch.features.columns.values import (
@@ -217,9 +217,9 @@ class Features:
         With `labelled`, also each label as float32, the timestamp as float64 unix seconds, the summed
         columns, and `negative_rate`. The first bad value raises `BadValueError`.
         """
-        cells = Cells(raw)
-        encoded = self._encode(cells, labelled)
-        cells.raise_first()
+        columns = RawColumns(raw)
+        encoded = self._encode(columns, labelled)
+        columns.raise_first()
         return encoded
 
     def encode_valid(self, raw: pa.Table) -> tuple[pa.Table, dict[int, str]]:
@@ -230,22 +230,22 @@ class Features:
         for name in self.labelled_columns:
             if name not in raw.column_names:
                 raw = raw.append_column(name, pa.nulls(len(raw)))
-        cells = Cells(raw)
-        encoded = self._encode(cells, labelled=True)
-        if reasons := cells.reasons():
+        columns = RawColumns(raw)
+        encoded = self._encode(columns, labelled=True)
+        if reasons := columns.reasons():
             encoded = encoded.take(np.delete(np.arange(len(raw)), list(reasons)))
         return encoded, reasons
 
-    def _encode(self, cells: Cells, labelled: bool) -> pa.Table:
+    def _encode(self, columns: RawColumns, labelled: bool) -> pa.Table:
         for spec in self.ids:
-            cells.ids[spec.name] = spec.encode(cells)
-        floats = {number.name: number.encode(cells) for number in self.numbers}
+            columns.ids[spec.name] = spec.encode(columns)
+        floats = {number.name: number.encode(columns) for number in self.numbers}
         if labelled:
-            floats |= {name: read_labels(cells, name) for name in self.labels}
+            floats |= {name: read_labels(columns, name) for name in self.labels}
             if self.timestamp:
-                floats[self.timestamp] = read_times(cells, self.timestamp, self.time_format)
+                floats[self.timestamp] = read_times(columns, self.timestamp, self.time_format)
             for name in self.amounts:
-                floats[amount_name(name)] = np.nan_to_num(read_numbers(cells, name)).astype(np.float32)
-            floats[NEGATIVE_RATE] = read_negative_rates(cells)
-        arrays = [ids.to_arrow() for ids in cells.ids.values()] + [pa.array(f) for f in floats.values()]
-        return pa.Table.from_arrays(arrays, [*cells.ids, *floats])
+                floats[amount_name(name)] = np.nan_to_num(read_numbers(columns, name)).astype(np.float32)
+            floats[NEGATIVE_RATE] = read_negative_rates(columns)
+        arrays = [ids.to_arrow() for ids in columns.ids.values()] + [pa.array(f) for f in floats.values()]
+        return pa.Table.from_arrays(arrays, [*columns.ids, *floats])

@@ -12,7 +12,7 @@ import numpy as np
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.ids import read_bags, read_ids
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import read_numbers
 from monolith_torch.features.ragged import Ragged
 
@@ -49,7 +49,7 @@ class IdSpec(Spec, ABC):
     """A feature that comes out as ids."""
 
     @abstractmethod
-    def encode(self, cells: Cells) -> Ragged: ...
+    def encode(self, columns: RawColumns) -> Ragged: ...
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ class Id(ColumnSpec, IdSpec):
     _: KW_ONLY
     decimals: bool = False
 
-    def encode(self, cells: Cells) -> Ragged:
-        return read_ids(cells, self.column)
+    def encode(self, columns: RawColumns) -> Ragged:
+        return read_ids(columns, self.column)
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,8 @@ class Bag(ColumnSpec, IdSpec):
         super().__post_init__()
         self._require(isinstance(self.delimiter, str) and self.delimiter != "", "delimiter must be text")
 
-    def encode(self, cells: Cells) -> Ragged:
-        return read_bags(cells, self.column, self.delimiter)
+    def encode(self, columns: RawColumns) -> Ragged:
+        return read_bags(columns, self.column, self.delimiter)
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ class Sequence(Bag):
         super().__post_init__()
         self._require(isinstance(self.length, int) and self.length > 0, "length must be at least 1")
 
-    def encode(self, cells: Cells) -> Ragged:
-        whole = super().encode(cells)
+    def encode(self, columns: RawColumns) -> Ragged:
+        whole = super().encode(columns)
         lengths = np.minimum(whole.lengths, self.length)
         return whole.spans(whole.offsets[1:] - lengths, lengths)
 
@@ -140,10 +140,10 @@ class Number(ColumnSpec):
         self._require(is_finite(self.center), "center must be a number")
         self._require(is_finite(self.scale) and self.scale > 0, "scale must be above 0")
 
-    def encode(self, cells: Cells) -> np.ndarray:
+    def encode(self, columns: RawColumns) -> np.ndarray:
         # Single precision is faster, but would round away what lies near a large center.
         precision: type = np.float64 if self.center else np.float32
-        values: np.ndarray = read_numbers(cells, self.column).astype(precision)
+        values: np.ndarray = read_numbers(columns, self.column).astype(precision)
         missing = np.isnan(values)
         # Zeroed first because NaN takes the slow path of vectorised logarithms.
         values[missing] = 0
@@ -151,5 +151,7 @@ class Number(ColumnSpec):
         if (self.center, self.scale) != (0, 1):
             with np.errstate(over="ignore"):
                 values = np.where(missing, 0, (values - self.center) / self.scale).astype(np.float32)
-            cells.reject(self.column, np.isinf(values), "{} is too large to scale", cells.column(self.column))
+            columns.reject(
+                self.column, np.isinf(values), "{} is too large to scale", columns.column(self.column)
+            )
         return values

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from monolith_torch.errors import InputError
-from monolith_torch.nn.lookup.block import Block, InitRows
+from monolith_torch.nn.lookup.block import FusedTables, InitRows
 from monolith_torch.nn.rows import Embedded, Rows
 from monolith_torch.nn.table_view import TableView, describe, expire, without_rows_line
 from monolith_torch.table.config import TableConfig
@@ -149,7 +149,9 @@ class DynamicEmbeddingCollection(nn.Module):
         return None if is_default and "init_rows" not in vars(self) else self.init_rows
 
 
-def _output_places(tables: Sequence[TableConfig], blocks: Sequence[Block]) -> dict[str, tuple[int, int]]:
+def _output_places(
+    tables: Sequence[TableConfig], blocks: Sequence[FusedTables]
+) -> dict[str, tuple[int, int]]:
     """For each output's name, its block and its place there."""
     places = {}
     for number, block in enumerate(blocks):

@@ -9,7 +9,7 @@ from torch import nn
 from monolith_torch.errors import InputError
 from monolith_torch.features.bags import Bags
 from monolith_torch.nn.lookup.packing import check_bags
-from monolith_torch.nn.lookup.pull import Lookup
+from monolith_torch.nn.lookup.pull import PooledLookup
 from monolith_torch.nn.rows import Rows
 from monolith_torch.nn.table_view import TableAccess, describe, without_rows_line
 from monolith_torch.table.config import TableConfig
@@ -46,7 +46,7 @@ class _OneTable(TableAccess, nn.Module):
         return hook in vars(self) or getattr(type(self), hook) is not getattr(_OneTable, hook)
 
     @torch._disable_dynamo
-    def _embed(self, ids: Any) -> tuple[torch.Tensor, Lookup]:
+    def _embed(self, ids: Any) -> tuple[torch.Tensor, PooledLookup]:
         init_rows = (lambda _, ids: self.init_rows(ids)) if self._overrides("init_rows") else None
         (embedded,) = self.rows({self.config.features[0]: ids}, init_rows)
         return embedded.whole_rows().squeeze(-2), embedded.lookup

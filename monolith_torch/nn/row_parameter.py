@@ -26,7 +26,7 @@ class Binding:
 
 
 @dataclass(eq=False)
-class Touched:
+class PendingUpdate:
     """The distinct ids behind a gradient, with what their push must know of their pull."""
 
     binding: Binding
@@ -48,7 +48,7 @@ class RowParameter(nn.Parameter):
     segment: str
     segment_number: int
     group: str
-    touched: Touched | None
+    touched: PendingUpdate | None
     _grad_version: int
 
     def __new__(cls, segment: str, number: int, dim: int, group: str, trained: bool = True) -> "RowParameter":
@@ -74,22 +74,22 @@ class RowParameter(nn.Parameter):
     def detach(self) -> torch.Tensor:
         return _ZERO.new_zeros(self.shape)  # DDP writes to this, and a stride of zero forbids that
 
-    def pending(self) -> Touched | None:
+    def pending(self) -> PendingUpdate | None:
         """The ids of the gradient, unless that has been cleared, in either of `zero_grad`'s two ways."""
         if self.grad is None or (self.grad._version != self._grad_version and not self.grad.any()):
             return None
         return self.touched
 
-    def set_gradient(self, touched: Touched, gradient: torch.Tensor) -> None:
+    def set_gradient(self, touched: PendingUpdate, gradient: torch.Tensor) -> None:
         self.grad = None
         if self.shape != gradient.shape:
             self.data = _ZERO.expand(gradient.shape)  # a gradient must have its parameter's shape
         self.grad, self.touched, self._grad_version = gradient, touched, gradient._version
 
 
-def accumulate(touched: Touched, gradients: Sequence[tuple[RowParameter, torch.Tensor]]) -> None:
+def accumulate(touched: PendingUpdate, gradients: Sequence[tuple[RowParameter, torch.Tensor]]) -> None:
     """Add one lookup's gradients to what the parameters hold already, summing by id."""
-    unions: dict[Touched, tuple[Touched, torch.Tensor]] = {}
+    unions: dict[PendingUpdate, tuple[PendingUpdate, torch.Tensor]] = {}
     for parameter, gradient in gradients:
         earlier = parameter.pending()
         if earlier is None or parameter.grad is None:
@@ -103,7 +103,7 @@ def accumulate(touched: Touched, gradients: Sequence[tuple[RowParameter, torch.T
         parameter.set_gradient(union, summed.index_add_(0, places, torch.cat([parameter.grad, gradient])))
 
 
-def _unite(earlier: Touched, later: Touched) -> tuple[Touched, torch.Tensor]:
+def _unite(earlier: PendingUpdate, later: PendingUpdate) -> tuple[PendingUpdate, torch.Tensor]:
     """The union, and the place in it of each id of `earlier` and then of `later`."""
     numbers = np.concatenate([earlier.batch.table_numbers(), later.batch.table_numbers()])
     by_table = np.argsort(numbers, kind="stable")
@@ -115,7 +115,7 @@ def _unite(earlier: Touched, later: Touched) -> tuple[Touched, torch.Tensor]:
     places[by_table] = inverse + batch.offsets[numbers[by_table]]
 
     counts, missed = np.zeros(len(batch.ids), np.int32), np.zeros(len(batch.ids), bool)
-    union = Touched(later.binding, batch, counts, missed, None, earlier.lookups | later.lookups)
+    union = PendingUpdate(later.binding, batch, counts, missed, None, earlier.lookups | later.lookups)
     of_earlier, of_later = np.split(places, [len(earlier.counts)])
     for part, own in ((later, of_later), (earlier, of_earlier)):
         if own is not of_later or not later.lookups <= earlier.lookups:

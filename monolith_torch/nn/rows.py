@@ -10,9 +10,9 @@ from torch import nn
 
 from monolith_torch.errors import InputError
 from monolith_torch.nn import table_state
-from monolith_torch.nn.lookup.block import Block, InitRows
-from monolith_torch.nn.lookup.pull import Lookup
-from monolith_torch.nn.row_parameter import Binding, Touched
+from monolith_torch.nn.lookup.block import FusedTables, InitRows
+from monolith_torch.nn.lookup.pull import PooledLookup
+from monolith_torch.nn.row_parameter import Binding, PendingUpdate
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.distinct import find_distinct
 from monolith_torch.table.local_store import LocalStore
@@ -23,8 +23,8 @@ from monolith_torch.table.store import Store, TableIds
 class Embedded:
     """What one block made of an input: a tensor for each segment."""
 
-    block: Block
-    lookup: Lookup
+    block: FusedTables
+    lookup: PooledLookup
     vectors: Sequence[torch.Tensor]
 
     def whole_rows(self) -> torch.Tensor:
@@ -44,7 +44,7 @@ class Rows(nn.Module):
             raise InputError("a module needs at least one table, and each table a name of its own")
         self.binding = Binding(LocalStore(self.configs))
         self.keys = {name: name for name in self.configs}
-        self.blocks = Block.of(list(self.configs.values()))
+        self.blocks = FusedTables.of(list(self.configs.values()))
         self.in_state_dict = True
         self._output = torch.empty(0)  # has the device and the dtype that vectors are delivered in
         self._prefetched: list[tuple[Any, Future[list[Embedded]]]] = []
@@ -136,8 +136,8 @@ class Rows(nn.Module):
             first_values = (
                 block.first_values(distinct, pulled, init_rows) if init_rows and self.training else None
             )
-            touched = Touched(self.binding, distinct, counts, ~pulled.found, first_values)
-            lookup = Lookup(packed, block.table_features, block.modes, batch.offsets, inverse, touched)
+            touched = PendingUpdate(self.binding, distinct, counts, ~pulled.found, first_values)
+            lookup = PooledLookup(packed, block.table_features, block.modes, batch.offsets, inverse, touched)
             vectors = lookup.pool(pulled.rows, block.dims)
             embedded.append(
                 Embedded(block, lookup, [v.to(self._output) for v in vectors] if deliver else vectors)

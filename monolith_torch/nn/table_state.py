@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from monolith_torch.errors import InputError
-from monolith_torch.table.change import Change, Progress, Shard
+from monolith_torch.table.change import Change, Shard, ShardState
 from monolith_torch.table.ids import as_ids
 
 _BY_ROW = ("ids", "weights", "state", "history")
@@ -16,10 +16,10 @@ PARTS = (*_BY_ROW, "rules", "counters", "sketch")
 OPTIONAL_PARTS = ("counts",)  # which stored format 1 lacks
 
 
-def to_tensors(records: Iterable[Change | Progress]) -> dict[str, torch.Tensor]:
+def to_tensors(records: Iterable[Change | ShardState]) -> dict[str, torch.Tensor]:
     records = list(records)
     changes = [item for item in records if isinstance(item, Change)]
-    shards = [item for item in records if isinstance(item, Progress)]
+    shards = [item for item in records if isinstance(item, ShardState)]
     order = np.argsort(np.concatenate([change.ids for change in changes]))
     arrays = {
         part: np.concatenate([getattr(c, part) for c in changes]).take(order, axis=0) for part in _BY_ROW
@@ -35,7 +35,7 @@ def to_tensors(records: Iterable[Change | Progress]) -> dict[str, torch.Tensor]:
     return {part: torch.from_numpy(array) for part, array in arrays.items()}
 
 
-def from_tensors(table: str, tensors: Mapping[str, Any]) -> list[Change | Progress]:
+def from_tensors(table: str, tensors: Mapping[str, Any]) -> list[Change | ShardState]:
     arrays = {
         part: tensor.float().numpy(force=True) if part in ("weights", "state") else as_ids(tensor)
         for part, tensor in tensors.items()
@@ -49,7 +49,7 @@ def from_tensors(table: str, tensors: Mapping[str, Any]) -> list[Change | Progre
     waiting = arrays["sketch"], arrays["counts"].reshape(-1) if "counts" in arrays else None
     return [
         Change(table, **by_row, rules=tuple(arrays["rules"].tolist()), replaces=Shard()),
-        Progress(table, Shard(), step, admitted, refused, expired, evicted, bits, additions, *waiting),
+        ShardState(table, Shard(), step, admitted, refused, expired, evicted, bits, additions, *waiting),
     ]
 
 

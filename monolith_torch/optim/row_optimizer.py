@@ -9,7 +9,7 @@ import torch
 
 from monolith_torch.errors import InputError
 from monolith_torch.kernels.updates import flag_non_finite
-from monolith_torch.nn.row_parameter import RowParameter, Touched
+from monolith_torch.nn.row_parameter import PendingUpdate, RowParameter
 from monolith_torch.table.store import Push, Store, Update
 from monolith_torch.table.threads import spread
 
@@ -39,7 +39,7 @@ class RowOptimizer(torch.optim.Optimizer, abc.ABC):
         push(self.updates())
         return loss
 
-    def updates(self) -> Iterator[tuple[Touched, Update]]:
+    def updates(self) -> Iterator[tuple[PendingUpdate, Update]]:
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is None or parameter.touched is None:
@@ -64,9 +64,9 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
         return closure()
 
 
-def push(updates: Iterable[tuple[Touched, Update]]) -> None:
+def push(updates: Iterable[tuple[PendingUpdate, Update]]) -> None:
     """Apply all of the updates or, if any gradient is not finite, none."""
-    by_ids: dict[Touched, list[Update]] = {}
+    by_ids: dict[PendingUpdate, list[Update]] = {}
     for touched, update in updates:
         _check_finite(touched, update)
         by_ids.setdefault(touched, []).append(update)
@@ -82,7 +82,7 @@ def push(updates: Iterable[tuple[Touched, Update]]) -> None:
         store.push(pushes)
 
 
-def _check_finite(touched: Touched, update: Update) -> None:
+def _check_finite(touched: PendingUpdate, update: Update) -> None:
     batch = touched.batch
     bad = np.empty(len(batch.tables), np.bool_)
     spread(flag_non_finite, batch.offsets, batch.offsets, update.gradients, bad)

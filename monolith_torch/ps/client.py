@@ -9,7 +9,7 @@ import numpy as np
 
 from monolith_torch.ps.calls import Caller
 from monolith_torch.table.archive import RowFile, StoredFile
-from monolith_torch.table.change import Change, Progress, Shard, shard_of
+from monolith_torch.table.change import Change, Shard, ShardState, shard_of
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.local_store import copy_recipe
 from monolith_torch.table.memory import buffers
@@ -89,12 +89,12 @@ class ShardedStore:
         }
         return {table: total | {"load": total["load"] / self._count} for table, total in totals.items()}
 
-    def export(self, table: str) -> Iterator[Change | Progress]:
+    def export(self, table: str) -> Iterator[Change | ShardState]:
         return self._chunks("export", table)
 
-    def load(self, records: Iterable[Change | Progress]) -> None:
+    def load(self, records: Iterable[Change | ShardState]) -> None:
         shards = [Shard(index, self._count) for index in range(self._count)]
-        progress: dict[str, list[Progress]] = {}
+        progress: dict[str, list[ShardState]] = {}
         for item in records:
             if isinstance(item, Change):
                 self._caller.call_each("load", [([item.within(shard)],) for shard in shards])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from monolith_torch.data.kafka.records import Record, parse_records
 from monolith_torch.extras import needs_extra
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.columns.times import read_times
 
@@ -39,7 +39,7 @@ def read_events(
     ]
     if unusual:
         # Milliseconds and ISO 8601 mean here what they mean in training.
-        cells = Cells(tabulate({field: [times[row] for row in unusual]}, [field], (), {}))
+        cells = RawColumns(tabulate({field: [times[row] for row in unusual]}, [field], (), {}))
         seconds, faults = read_times(cells, field, time_format).tolist(), cells.reasons()
         for place, row in enumerate(unusual):
             if place in faults:

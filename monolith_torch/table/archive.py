@@ -11,7 +11,7 @@ import pyarrow as pa
 from monolith_torch.errors import CorruptFileError
 from monolith_torch.io import StoragePath, temporary_file
 from monolith_torch.table import codec
-from monolith_torch.table.change import Change, Progress, Shard
+from monolith_torch.table.change import Change, Shard, ShardState
 from monolith_torch.table.names import uncompiled
 
 _COPY_BYTES = 4 << 20
@@ -57,7 +57,7 @@ class RowFile(StoredFile):
 
     shard: Shard
 
-    def read(self, folder: str) -> Iterator[Change | Progress]:
+    def read(self, folder: str) -> Iterator[Change | ShardState]:
         with self._present(folder), self.open(folder) as stream:
             for item in map(codec.from_arrow, pa.ipc.open_stream(stream)):
                 yield replace(item, table=uncompiled(item.table))
@@ -66,7 +66,7 @@ class RowFile(StoredFile):
 class StagedFile:
     """Records on the local disk, waiting to be uploaded. The file has no name, so a crash leaves nothing."""
 
-    def __init__(self, name: str, shard: Shard, records: Iterable[Change | Progress]) -> None:
+    def __init__(self, name: str, shard: Shard, records: Iterable[Change | ShardState]) -> None:
         self._stream = temporary_file()
         with pa.ipc.new_stream(self._stream, codec.SCHEMA) as writer:
             for item in records:

@@ -66,7 +66,7 @@ class Change:
 
 @record("Progress")
 @dataclass(frozen=True)
-class Progress:
+class ShardState:
     """All that a shard of a table knows besides its rows.
 
     `counts` are entries of `kernels/counts.py`: all, or those changed since the record before. The `sketch`

@@ -10,7 +10,7 @@ import numpy as np
 from monolith_torch.errors import InputError
 from monolith_torch.kernels.layout import ID
 from monolith_torch.table.archive import RowFile, StagedFile
-from monolith_torch.table.change import Change, Progress, Shard
+from monolith_torch.table.change import Change, Shard, ShardState
 from monolith_torch.table.config import EXACT, TableConfig
 from monolith_torch.table.store import Pulled, Push, Store, TableIds
 from monolith_torch.table.table import Table
@@ -33,7 +33,7 @@ class LocalStore:
     def __reduce__(self) -> tuple[Any, ...]:
         return copy_recipe(self)
 
-    def __setstate__(self, records: Iterable[Change | Progress]) -> None:
+    def __setstate__(self, records: Iterable[Change | ShardState]) -> None:
         self.load(records)
 
     @property
@@ -82,14 +82,14 @@ class LocalStore:
         with self._lock:
             return {name: self._table(name).stats() for name in tables}
 
-    def export(self, table: str) -> Iterator[Change | Progress]:
+    def export(self, table: str) -> Iterator[Change | ShardState]:
         with self._lock:
             source = self._table(table)
             changes = source.export(table, None, weights_only=False)
             return iter([*changes, source.progress(table, source.counts.entries(), True)])
 
-    def load(self, records: Iterable[Change | Progress]) -> None:
-        progress: dict[str, list[Progress]] = {}
+    def load(self, records: Iterable[Change | ShardState]) -> None:
+        progress: dict[str, list[ShardState]] = {}
         for item in records:
             if isinstance(item, Change):
                 with self._lock:
@@ -121,7 +121,7 @@ class LocalStore:
     def restore(self, folder: str, files: Sequence[RowFile]) -> None:
         self.load(item for file in files if file.shard.overlaps(self.shard) for item in file.read(folder))
 
-    def _changes(self, consumer: str, full: bool, precision: str | None) -> Iterator[Change | Progress]:
+    def _changes(self, consumer: str, full: bool, precision: str | None) -> Iterator[Change | ShardState]:
         for name, table in self.tables.items():
             changed = table.journal.take(consumer, len(table))
             for change in table.export(name, None if full else changed, weights_only=precision is not None):

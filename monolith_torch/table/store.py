@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from monolith_torch.table.archive import RowFile
-from monolith_torch.table.change import Change, Progress
+from monolith_torch.table.change import Change, ShardState
 from monolith_torch.table.codec import record
 from monolith_torch.table.config import TableConfig
 
@@ -88,10 +88,10 @@ class Store(Protocol):
 
     def stats(self, tables: Sequence[str]) -> dict[str, dict[str, float]]: ...
 
-    def export(self, table: str) -> Iterator[Change | Progress]:
+    def export(self, table: str) -> Iterator[Change | ShardState]:
         """The whole of a table, in chunks."""
 
-    def load(self, records: Iterable[Change | Progress]) -> None:
+    def load(self, records: Iterable[Change | ShardState]) -> None:
         """Take in what `export` gave, from any number of shards."""
 
     def stage(self, consumer: str, name: str, full: bool, precision: str | None) -> None:

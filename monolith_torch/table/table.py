@@ -9,7 +9,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.kernels import rows
 from monolith_torch.kernels.layout import COUNT_BITS, ID, MAX_COUNT, META_COLUMNS, NO_CLOCK, SEEN, USAGE
 from monolith_torch.kernels.updates import STATE_SIZES
-from monolith_torch.table.change import Change, Progress, Shard
+from monolith_torch.table.change import Change, Shard, ShardState
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.eviction import EvictionQueue
 from monolith_torch.table.journal import Journal
@@ -129,9 +129,9 @@ class Table(Storage):
             self.header["step"] = max(self.header["step"], change.history[:, -1].max(initial=0) >> COUNT_BITS)
         self._queue.reset()
 
-    def progress(self, name: str, counts: np.ndarray, has_all_counts: bool) -> Progress:
+    def progress(self, name: str, counts: np.ndarray, has_all_counts: bool) -> ShardState:
         header = self.header
-        return Progress(
+        return ShardState(
             name,
             self.shard,
             step=int(header["step"]),
@@ -143,7 +143,7 @@ class Table(Storage):
             has_all_counts=has_all_counts,
         )
 
-    def resume(self, records: Sequence[Progress]) -> None:
+    def resume(self, records: Sequence[ShardState]) -> None:
         """Carry on from what each shard knew when the rows just applied were exported. Later records win."""
         header, stored = self.header, list({progress.shard: progress for progress in records}.values())
         header["step"] = max(progress.step for progress in stored)
@@ -159,7 +159,7 @@ class Table(Storage):
             )
             self.keep_cap(new_from=len(self))
 
-    def _resume_sketch(self, stored: Sequence[Progress]) -> None:
+    def _resume_sketch(self, stored: Sequence[ShardState]) -> None:
         """The sketches of several shards do not add up to one."""
         own = next((progress for progress in stored if progress.shard in (self.shard, Shard())), None)
         sketch = (own.sketch, own.sketch_bits, own.sketch_additions) if own else (np.empty(0), 0, 0)

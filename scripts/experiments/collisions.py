@@ -9,7 +9,7 @@ import numpy as np
 from monolith_torch.data import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Id, Lookup
-from scripts.experiments.trial import Outcome, Trial, size_of
+from scripts.experiments.trial import Trial, TrialResult, size_of
 
 
 def collisions(
@@ -18,7 +18,7 @@ def collisions(
     table: str = "collisionless",
     rows_per_id: float | None = None,
     merged: Sequence[float] | None = None,
-) -> Outcome:
+) -> TrialResult:
     """`table` is "collisionless", "md5" or "qr", and has room for `rows_per_id` rows for each distinct id.
 
     For "md5", `merged` can instead give the share of each feature's ids that are lost to collisions.
@@ -53,7 +53,9 @@ def collisions(
     curve = [
         trainer.fit(train, shuffle=schedule.shuffle).evaluate(test)["auc"] for _ in range(schedule.epochs)
     ]
-    return Outcome(max(curve), {"first epoch": curve[0], **told_apart, **size_of(trainer)}, curve, "epoch")
+    return TrialResult(
+        max(curve), {"first epoch": curve[0], **told_apart, **size_of(trainer)}, curve, "epoch"
+    )
 
 
 def md5(ids: np.ndarray, seed: int) -> np.ndarray:

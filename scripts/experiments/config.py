@@ -16,7 +16,7 @@ from monolith_torch.cli.sections.schedule import ScheduleConfig
 
 
 @dataclass
-class Config:
+class ExperimentsConfig:
     """A variant is a name and its overrides. With `columns`, each variant is run with each of those too.
 
     `protocol` has the `name` of what is done with a model, and the arguments of that.
@@ -48,10 +48,10 @@ _DEFAULTS = [
     {"schedule": "batch"},
     {"experiment": MISSING},
 ]
-ConfigStore.instance().store("experiment_keys", Config)
+ConfigStore.instance().store("experiment_keys", ExperimentsConfig)
 ConfigStore.instance().store("experiments", {"defaults": [*_DEFAULTS, "_self_"]})
 
 
-def configure(arguments: Sequence[str]) -> Config:
+def configure(arguments: Sequence[str]) -> ExperimentsConfig:
     with initialize_config_module("monolith_torch.configs", version_base="1.3"):
-        return cast(Config, OmegaConf.to_object(compose("experiments", for_hydra(arguments, {}))))
+        return cast(ExperimentsConfig, OmegaConf.to_object(compose("experiments", for_hydra(arguments, {}))))

@@ -10,10 +10,10 @@ from monolith_torch.checkpoint.saved_model import dense_to_bytes, load_dense
 from monolith_torch.data import Dataset
 from monolith_torch.serving.live_predictor import LivePredictor
 from monolith_torch.training.metrics import Scores, mean_of
-from scripts.experiments.trial import Outcome, Trial
+from scripts.experiments.trial import Trial, TrialResult
 
 
-def sync(trial: Trial, *, rows_every: int | None, dense_every: int | None) -> Outcome:
+def sync(trial: Trial, *, rows_every: int | None, dense_every: int | None) -> TrialResult:
     """A replica that follows the delta log does the scoring, and catches up every so many slices."""
     history, slices = _history_and_slices(trial)
     trainer = trial.trainer(run_dir=trial.folder, snapshot_every=None).fit(history)
@@ -30,10 +30,10 @@ def sync(trial: Trial, *, rows_every: int | None, dense_every: int | None) -> Ou
                     if dense_every and number % dense_every == 0:
                         dense = dense_to_bytes(replica.model)
                     load_dense(replica.model, dense)
-    return Outcome(mean_of(curve), {}, curve, "slice")
+    return TrialResult(mean_of(curve), {}, curve, "slice")
 
 
-def failure(trial: Trial, *, servers: int | None = None) -> Outcome:
+def failure(trial: Trial, *, servers: int | None = None) -> TrialResult:
     """The one snapshot is of the history. Half way through the stream, one of the `servers` is killed.
 
     The AUC is that of the slices from then on.
@@ -57,7 +57,7 @@ def failure(trial: Trial, *, servers: int | None = None) -> Outcome:
             os.kill(cluster.pids[0], signal.SIGKILL)
             curve += replay(slices[half:])
     after = curve[half:]
-    return Outcome(mean_of(after), {"next 5 slices": mean_of(after[:5])}, curve, "slice")
+    return TrialResult(mean_of(after), {"next 5 slices": mean_of(after[:5])}, curve, "slice")
 
 
 def _history_and_slices(trial: Trial) -> tuple[Dataset, list[Dataset]]:

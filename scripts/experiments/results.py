@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scripts.experiments.trial import Outcome
+from scripts.experiments.trial import TrialResult
 
 _KEYS = ["variant", "column", "seed"]
 
@@ -15,7 +15,7 @@ _KEYS = ["variant", "column", "seed"]
 class Results:
     """`trials` has a row for each variant, column and seed, and `curves` one for each of their points."""
 
-    def __init__(self, title: str, outcomes: Mapping[tuple[str, str, int], Outcome]) -> None:
+    def __init__(self, title: str, outcomes: Mapping[tuple[str, str, int], TrialResult]) -> None:
         self.title = title
         index = pd.MultiIndex.from_tuples(list(outcomes), names=_KEYS)
         self.trials = pd.DataFrame([{"auc": each.auc, **each.figures} for each in outcomes.values()], index)

@@ -14,10 +14,10 @@ from scripts.experiments.collisions import collisions
 from scripts.experiments.config import configure
 from scripts.experiments.online import failure, sync
 from scripts.experiments.results import Results
-from scripts.experiments.trial import Outcome, Trial, size_of
+from scripts.experiments.trial import Trial, TrialResult, size_of
 
 
-def schedule(trial: Trial) -> Outcome:
+def schedule(trial: Trial) -> TrialResult:
     """What `monolith-torch train` does with schedule=batch or schedule=replay."""
     config, trainer = trial.config, trial.trainer()
     if (kind := config.schedule.kind) not in ("batch", "replay"):
@@ -25,10 +25,10 @@ def schedule(trial: Trial) -> Outcome:
     follow = getattr(schedules, kind)
     settings = checked(follow, given(config.schedule, but=("kind",)), "schedule", f"schedule={kind}")
     follow(trainer, trial.data, config.data.negative_rate, trial.seed, **settings)
-    return Outcome(trainer.metrics["test" if kind == "batch" else "online"]["auc"], size_of(trainer))
+    return TrialResult(trainer.metrics["test" if kind == "batch" else "online"]["auc"], size_of(trainer))
 
 
-_PROTOCOLS: dict[str, Callable[..., Outcome]] = {
+_PROTOCOLS: dict[str, Callable[..., TrialResult]] = {
     protocol.__name__: protocol for protocol in (schedule, collisions, sync, failure)
 }
 
@@ -43,7 +43,7 @@ def run(arguments: Sequence[str]) -> Results:
         (variant, column): configure([*arguments, *own.split(), *shared.split()])
         for (column, shared), (variant, own) in cells
     }
-    outcomes: dict[tuple[str, str, int], Outcome] = {}
+    outcomes: dict[tuple[str, str, int], TrialResult] = {}
     loaded: dict[str, Dataset] = {}
     for (cell, config), seed in itertools.product(configs.items(), experiment.seeds):
         if (key := repr(config.data)) not in loaded:

@@ -12,11 +12,11 @@ from monolith_torch.data import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.training.trainer import Trainer
-from scripts.experiments.config import Config
+from scripts.experiments.config import ExperimentsConfig
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     """`figures` go into the table beside `auc`. `curve` is the AUC by `unit`, such as "epoch"."""
 
     auc: float
@@ -29,7 +29,7 @@ class Outcome:
 class Trial:
     """`folder` is empty, and lasts as long as the trial."""
 
-    config: Config
+    config: ExperimentsConfig
     data: Dataset
     seed: int
     folder: Path

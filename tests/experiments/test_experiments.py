@@ -9,7 +9,7 @@ from scripts.experiments.config import configure
 from scripts.experiments.online import failure, sync
 from scripts.experiments.results import Results
 from scripts.experiments.runner import run
-from scripts.experiments.trial import Outcome, Trial
+from scripts.experiments.trial import Trial, TrialResult
 from tests.cli.commands import train
 
 SMALL = ["data=synthetic", "data.rows=6000"]
@@ -99,7 +99,7 @@ def test_a_killed_server_changes_only_the_slices_after_it(trial):
 def test_the_table_pairs_seeds_and_keeps_the_order_of_variants(tmp_path):
     aucs = {("z", 0): 0.70, ("z", 1): 0.80, ("a", 0): 0.71, ("a", 1): 0.81}
     outcomes = {
-        (variant, "", seed): Outcome(auc, {"rows": 1000 + 2 * seed}, [auc, None], "slice")
+        (variant, "", seed): TrialResult(auc, {"rows": 1000 + 2 * seed}, [auc, None], "slice")
         for (variant, seed), auc in aucs.items()
     }
     Results("title", outcomes).save(tmp_path)
@@ -117,5 +117,7 @@ def test_the_table_pairs_seeds_and_keeps_the_order_of_variants(tmp_path):
 
 def test_columns_make_a_grid():
     aucs = {("z", "y"): 0.1, ("a", "y"): 0.2, ("z", "b"): 0.3, ("a", "b"): 0.4}
-    lines = Results("title", {(*cell, 0): Outcome(auc) for cell, auc in aucs.items()}).table().splitlines()
+    lines = (
+        Results("title", {(*cell, 0): TrialResult(auc) for cell, auc in aucs.items()}).table().splitlines()
+    )
     assert [lines[0], *lines[2:]] == ["|  | y | b |", "| z | 0.1000 | 0.3000 |", "| a | 0.2000 | 0.4000 |"]

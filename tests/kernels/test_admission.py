@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from monolith_torch.checkpoint.snapshots import require_snapshot
-from monolith_torch.table.change import Progress
+from monolith_torch.table.change import ShardState
 from tests.table.stores import held, make_store, train
 
 
@@ -77,8 +77,8 @@ def test_at_the_bound_the_ids_unseen_for_longest_are_forgotten():
 
 def test_the_counts_in_a_count_min_sketch_of_format_1_go_on_until_it_has_faded():
     snapshot = require_snapshot(Path(__file__).parents[1] / "saved/format_1/run")
-    records = [item for item in snapshot.rows[-1].read(snapshot.folder) if isinstance(item, Progress)]
-    stored = Progress(**vars(next(item for item in records if item.table == "user_id")) | {"table": "t"})
+    records = [item for item in snapshot.rows[-1].read(snapshot.folder) if isinstance(item, ShardState)]
+    stored = ShardState(**vars(next(item for item in records if item.table == "user_id")) | {"table": "t"})
 
     def opened(**options):
         (store := make_store(min_count=2, **options)).load([stored])

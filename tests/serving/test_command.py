@@ -54,12 +54,12 @@ def test_a_shard_and_its_server_follow_a_run_on_loopback_until_they_are_stopped(
 )
 def test_a_wrong_setting_is_named(tmp_path, keys, cause):
     with pytest.raises(mt.InputError, match=cause):
-        serve.run(serve.Config(**{"run_dir": str(tmp_path), "port": 0, **keys}))
+        serve.run(serve.ServeConfig(**{"run_dir": str(tmp_path), "port": 0, **keys}))
 
 
 def test_a_shard_beyond_loopback_needs_a_token_or_leave_to_do_without(tmp_path, monkeypatch):
     monkeypatch.setattr(Credentials, "url", lambda *_: "grpc+tcp://127.0.0.1:0")  # whatever it is asked for
-    config = serve.Config(str(tmp_path), "0.0.0.0", 0, shard="0/1")
+    config = serve.ServeConfig(str(tmp_path), "0.0.0.0", 0, shard="0/1")
     with pytest.raises(mt.InputError, match=r"flight\.insecure=true"), serve._server(config):
         pass
     config.flight.insecure = True

@@ -13,7 +13,7 @@ from monolith_torch.cli.signals import stop_on_signals
 
 
 @dataclass
-class Config:
+class DumpConfig:
     input: str = MISSING
     output: str = MISSING
     partition_by: str = "date"
@@ -26,7 +26,7 @@ class Config:
     kafka: dict[str, Any] = field(default_factory=dict)
 
 
-def run(config: Config) -> None:
+def run(config: DumpConfig) -> None:
     with stop_on_signals() as stop:
         from monolith_torch.streaming import dump
 

@@ -12,7 +12,7 @@ from monolith_torch.cli.settings import given
 
 
 @dataclass
-class Config:
+class EncodeConfig:
     output: str = MISSING
     min_count: int = 1
     engine: str = "local"
@@ -21,7 +21,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
 
 
-def run(config: Config) -> None:
+def run(config: EncodeConfig) -> None:
     from monolith_torch.encoding import encode
 
     data = config.data.load().sample_negatives(config.data.negative_rate)

@@ -15,11 +15,11 @@ from monolith_torch.errors import CorruptFileError
 
 
 @dataclass
-class Config:
+class InspectConfig:
     run_dir: str = MISSING
 
 
-def run(config: Config) -> None:
+def run(config: InspectConfig) -> None:
     from monolith_torch.checkpoint.manifests import list_manifests
     from monolith_torch.checkpoint.run_folder import RunFolder
     from monolith_torch.checkpoint.saved_model import ModelSpec

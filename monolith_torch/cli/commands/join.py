@@ -14,7 +14,7 @@ from monolith_torch.cli.signals import stop_on_signals
 
 
 @dataclass
-class Config:
+class JoinConfig:
     feature_log: str = MISSING
     action_log: str = MISSING
     output: str = MISSING
@@ -35,7 +35,7 @@ class Config:
     kafka: dict[str, Any] = field(default_factory=dict)
 
 
-def run(config: Config) -> None:
+def run(config: JoinConfig) -> None:
     from monolith_torch.data.kafka.topic import is_topic
     from monolith_torch.streaming import join
 

@@ -15,7 +15,7 @@ from monolith_torch.errors import InputError
 
 
 @dataclass
-class Config:
+class PredictConfig:
     run_dir: str = MISSING
     input: str = MISSING
     output: str = MISSING
@@ -23,7 +23,7 @@ class Config:
     data: DialectConfig = field(default_factory=DialectConfig)
 
 
-def run(config: Config) -> None:
+def run(config: PredictConfig) -> None:
     from monolith_torch.data.formats.outputs import write_tables
     from monolith_torch.data.inputs import read_inputs
     from monolith_torch.serving.load import load

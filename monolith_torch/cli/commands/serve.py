@@ -30,7 +30,7 @@ class FlightConfig:
 
 
 @dataclass
-class Config:
+class ServeConfig:
     run_dir: str | None = None
     host: str = "127.0.0.1"
     port: int = 8080
@@ -48,7 +48,7 @@ class Config:
     kafka: dict[str, Any] = field(default_factory=dict)
 
 
-def run(config: Config) -> None:
+def run(config: ServeConfig) -> None:
     _check(config)
     with _server(config) as address, stop_on_signals() as stop:
         print(f"Serving at {address}", flush=True)
@@ -57,7 +57,7 @@ def run(config: Config) -> None:
             pass
 
 
-def _server(config: Config) -> AbstractContextManager[str]:
+def _server(config: ServeConfig) -> AbstractContextManager[str]:
     from monolith_torch.ps.transport.flight import Credentials
 
     host = f"[{config.host}]" if ":" in config.host else config.host
@@ -100,7 +100,7 @@ def _index_and_count(shard: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _check(config: Config) -> None:
+def _check(config: ServeConfig) -> None:
     flight = config.flight
     if bool(config.run_dir) == bool(config.shards):
         raise InputError("serve needs run_dir=... or, in front of serving shards, shards=[...]; not both")
@@ -116,7 +116,7 @@ def _check(config: Config) -> None:
     if config.shard is None:
         if flight != FlightConfig() and not config.shards:
             raise InputError("flight.* secures the way to serving shards. For HTTP, say token=...")
-    elif config.shards or config.feature_log or config.token or config.model_name != Config.model_name:
+    elif config.shards or config.feature_log or config.token or config.model_name != ServeConfig.model_name:
         raise InputError(
             "a shard answers no HTTP: shards, model_name, feature_log and token belong to the server in front"
         )

@@ -15,7 +15,7 @@ from monolith_torch.errors import InputError
 
 
 @dataclass
-class Config:
+class SimulateConfig:
     feature_log: str = MISSING
     action_log: str = MISSING
     actions: list[str] | None = None
@@ -27,7 +27,7 @@ class Config:
     kafka: dict[str, Any] = field(default_factory=dict)
 
 
-def run(config: Config) -> None:
+def run(config: SimulateConfig) -> None:
     from monolith_torch.streaming import simulate
 
     if config.data.negative_rate != 1:

@@ -41,7 +41,7 @@ class OptimizerConfig:
 
 
 @dataclass
-class Config:
+class TrainConfig:
     run_dir: str = MISSING
     resume: Any = False
     overwrite: bool = False
@@ -72,7 +72,7 @@ class Outcome(NamedTuple):
     is_replacing: bool  # whether the run that is to be overwritten still stands
 
 
-def run(config: Config) -> None:
+def run(config: TrainConfig) -> None:
     if HydraConfig.initialized() and (hydra := HydraConfig.get()).mode == RunMode.MULTIRUN:
         config.run_dir = f"{config.run_dir.rstrip('/')}/{hydra.job.num}"
     _check(config)
@@ -99,13 +99,13 @@ def run(config: Config) -> None:
         raise KeyboardInterrupt
 
 
-def work(config: Config, earlier_snapshot: int, worker: Worker) -> Outcome:
+def work(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcome:
     """One worker's part. Snapshots up to the number `earlier_snapshot` are those of another run."""
     with interrupted_by_signals(worker.stop):
         return _train(config, earlier_snapshot, worker)
 
 
-def _train(config: Config, earlier_snapshot: int, worker: Worker) -> Outcome:
+def _train(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcome:
     import torch
 
     from monolith_torch.checkpoint.run_folder import RunFolder
@@ -147,7 +147,7 @@ def _train(config: Config, earlier_snapshot: int, worker: Worker) -> Outcome:
     return Outcome(trainer.metrics, is_finished, folder.is_replacing)
 
 
-def _check(config: Config) -> None:
+def _check(config: TrainConfig) -> None:
     if not config.run_dir:
         raise InputError("train needs run_dir=...")
     if config.resume and config.overwrite:

@@ -13,7 +13,7 @@ from monolith_torch.data.blocks import Block, select
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.listing import list_files
-from monolith_torch.data.formats.pages import Dialect, Page
+from monolith_torch.data.formats.parsed import Dialect, ParsedChunk
 from monolith_torch.data.loading import Loader
 from monolith_torch.errors import InputError, first_line
 from monolith_torch.features import Features, Number
@@ -62,10 +62,10 @@ def bare_layout(file: File) -> Layout | None:
     return None
 
 
-def criteo_pages(file: File, layout: Layout) -> Iterator[Page]:
+def criteo_chunks(file: File, layout: Layout) -> Iterator[ParsedChunk]:
     for lines, text in _cut(file, layout):
         table = lines.parse(text, as_text=True)
-        yield Page(file.name, lines.row_numbers, table, table)
+        yield ParsedChunk(file.name, lines.row_numbers, table, table)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,13 +12,13 @@ from monolith_torch.data.blocks import naming
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.listing import list_files
-from monolith_torch.data.formats.pages import Dialect, Page, Wanted
-from monolith_torch.data.formats.reading import read_pages
+from monolith_torch.data.formats.parsed import ColumnSelection, Dialect, ParsedChunk
+from monolith_torch.data.formats.reading import read_chunks
 from monolith_torch.data.formats.schemas import concatenate
 from monolith_torch.data.loading import Loader
 from monolith_torch.errors import InputError
 from monolith_torch.features import Bag, Features, Id, Lookup
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import read_numbers
 from monolith_torch.features.ragged import Ragged, offsets_of
 from monolith_torch.io import Location, StoragePath
@@ -56,8 +56,8 @@ def movielens(path: Location, *, side_features: bool = False) -> Dataset:
     ratings, files = _release(path)
     ids = ["user_id", "movie_id", *(_side_features(ratings, files) if side_features else ())]
     loader = Loader(Features(ids=ids, labels=["liked"], timestamp="timestamp"))
-    wanted = Wanted(_RATING_COLUMNS, ids=_RATING_COLUMNS[:2], no_fractions=_RATING_COLUMNS[:2])
-    loader.add_pages(map(_labelled, read_pages(ratings, wanted, ratings_dialect(ratings) or Dialect())))
+    wanted = ColumnSelection(_RATING_COLUMNS, ids=_RATING_COLUMNS[:2], no_fractions=_RATING_COLUMNS[:2])
+    loader.add_chunks(map(_labelled, read_chunks(ratings, wanted, ratings_dialect(ratings) or Dialect())))
     return loader.dataset(os.fspath(path), "movielens")
 
 
@@ -67,15 +67,15 @@ def ratings_dialect(file: File) -> Dialect | None:
     return Dialect(found[1].decode(), names=_RATING_COLUMNS) if found and file.format == "text" else None
 
 
-def _labelled(page: Page) -> Page:
-    cells = Cells(page.select(_RATING_COLUMNS))
-    with naming(page.origin, page.row_numbers):
-        ratings = read_numbers(cells, "rating")
+def _labelled(chunk: ParsedChunk) -> ParsedChunk:
+    columns = RawColumns(chunk.select(_RATING_COLUMNS))
+    with naming(chunk.origin, chunk.row_numbers):
+        ratings = read_numbers(columns, "rating")
         bad = ~((ratings >= 0) & (ratings <= 5))
-        cells.reject("rating", bad, "a rating is from 0 to 5, not {}", cells.column("rating"))
-        cells.raise_first()
-    table = cells.raw.append_column("liked", pa.array((ratings >= LIKED_FROM).astype(np.int8)))
-    return Page(page.origin, page.row_numbers, table, table)
+        columns.reject("rating", bad, "a rating is from 0 to 5, not {}", columns.column("rating"))
+        columns.raise_first()
+    table = columns.raw.append_column("liked", pa.array((ratings >= LIKED_FROM).astype(np.int8)))
+    return ParsedChunk(chunk.origin, chunk.row_numbers, table, table)
 
 
 def _release(url: Location) -> tuple[File, list[File]]:
@@ -107,7 +107,7 @@ def _only_ratings(files: list[File], name: str) -> File:
 
 
 def _side_features(ratings: File, files: list[File]) -> Iterator[Lookup]:
-    movies = _beside(ratings, files, _MOVIE_FILES, Wanted(["movie_id"]))
+    movies = _beside(ratings, files, _MOVIE_FILES, ColumnSelection(["movie_id"]))
     if movies is None:
         raise InputError(f"side_features needs one of {', '.join(_MOVIE_FILES)} beside {ratings.name}")
     name, table = movies
@@ -117,7 +117,7 @@ def _side_features(ratings: File, files: list[File]) -> Iterator[Lookup]:
         table = table.append_column("genres", genres.to_arrow())
     with naming(name, range(len(table))):
         yield Lookup("genres", key="movie_id", value=Bag("genres")).filled(table)
-    if users := _beside(ratings, files, _USER_FILES, Wanted(["user_id"])):
+    if users := _beside(ratings, files, _USER_FILES, ColumnSelection(["user_id"])):
         name, table = users
         with naming(name, range(len(table))):
             for column in ("gender", "age", "occupation"):
@@ -125,12 +125,12 @@ def _side_features(ratings: File, files: list[File]) -> Iterator[Lookup]:
 
 
 def _beside(
-    ratings: File, files: list[File], dialects: dict[str, Dialect], wanted: Wanted
+    ratings: File, files: list[File], dialects: dict[str, Dialect], wanted: ColumnSelection
 ) -> tuple[str, pa.Table] | None:
     by_path = {file.path: file for file in files}
     for name, dialect in dialects.items():
         file = by_path.get(posixpath.join(posixpath.dirname(ratings.path), name))
-        pages = read_pages(file, wanted, dialect) if file and file.location.exists() else ()
-        if tables := [page.table for page in pages]:
+        chunks = read_chunks(file, wanted, dialect) if file and file.location.exists() else ()
+        if tables := [chunk.table for chunk in chunks]:
             return posixpath.join(posixpath.dirname(ratings.name), name), concatenate(tables)
     return None

@@ -12,7 +12,7 @@ import pyarrow as pa
 from monolith_torch.data.blocks import naming
 from monolith_torch.data.formats import duck
 from monolith_torch.data.formats.file import File
-from monolith_torch.data.formats.pages import Dialect, Page, Wanted
+from monolith_torch.data.formats.parsed import ColumnSelection, Dialect, ParsedChunk
 from monolith_torch.errors import InputError, first_line
 from monolith_torch.features.columns.raw import match_columns, no_such_column, show
 from monolith_torch.features.columns.tabulation import to_column
@@ -22,7 +22,7 @@ MAX_NAMES = 1_000
 _RECORDS_A_PAGE = 16_384
 
 
-def json_pages(file: File, wanted: Wanted, dialect: Dialect) -> Iterator[Page]:
+def json_chunks(file: File, wanted: ColumnSelection, dialect: Dialect) -> Iterator[ParsedChunk]:
     names: dict[str, None] = {}
     rows = 0
     for records in _records(file, dialect):
@@ -36,16 +36,16 @@ def json_pages(file: File, wanted: Wanted, dialect: Dialect) -> Iterator[Page]:
             table = to_table(columns, wanted)
             found = match_columns(names, wanted.columns)
         written = pa.table([_as_written(table[name], columns[name]) for name in names], list(names))
-        # A record may leave out a value, and so may all the records of a page.
+        # A record may leave out a value, and so may all the records of a chunk.
         for name in wanted.columns:
             if name not in found:
                 table = table.append_column(name, pa.nulls(len(records)))
-        yield Page(file.name, row_numbers, written, table)
+        yield ParsedChunk(file.name, row_numbers, written, table)
     if rows and (absent := wanted.absent(list(names))):
         raise InputError(f"{file.name}: {no_such_column(absent, names)}")
 
 
-def to_table(columns: Mapping[str, Any], wanted: Wanted) -> pa.Table:
+def to_table(columns: Mapping[str, Any], wanted: ColumnSelection) -> pa.Table:
     """All the columns of Python values. Any of them may hold lists."""
     roles = {found: name for name, found in match_columns(columns, wanted.columns).items()}
     arrays = {}

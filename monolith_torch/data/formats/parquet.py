@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from monolith_torch.data.blocks import BLOCK_ROWS, Block, digest, naming
 from monolith_torch.data.formats.file import PARQUET_MAGIC, File
-from monolith_torch.data.formats.pages import Page, Wanted
+from monolith_torch.data.formats.parsed import ColumnSelection, ParsedChunk
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.raw import match_columns, no_such_column
 from monolith_torch.io import Reader
@@ -41,7 +41,7 @@ def read_schema(file: File) -> pa.Schema:
         return _footer(stream).schema_arrow
 
 
-def row_groups(file: File, wanted: Wanted) -> tuple[list[RowGroup], pa.Schema, str]:
+def row_groups(file: File, wanted: ColumnSelection) -> tuple[list[RowGroup], pa.Schema, str]:
     """The blocks of a file, its schema, and a digest of its footer."""
     with _opened(file) as stream:
         parquet = _checked(file, _footer(stream), wanted)
@@ -57,7 +57,7 @@ def row_groups(file: File, wanted: Wanted) -> tuple[list[RowGroup], pa.Schema, s
     return groups, parquet.schema_arrow, contents
 
 
-def parquet_pages(file: File, wanted: Wanted) -> Iterator[Page]:
+def parquet_chunks(file: File, wanted: ColumnSelection) -> Iterator[ParsedChunk]:
     rows = 0
     with _opened(file) as stream:
         metadata = _checked(file, _footer(stream), wanted).metadata
@@ -66,7 +66,7 @@ def parquet_pages(file: File, wanted: Wanted) -> Iterator[Page]:
             _prefetch(stream, metadata.row_group(index), parquet.schema_arrow.names)
             for batch in parquet.iter_batches(BLOCK_ROWS, [index], use_threads=False):
                 table = pa.table(batch).replace_schema_metadata()
-                yield Page(file.name, range(rows, rows + len(table)), table, table)
+                yield ParsedChunk(file.name, range(rows, rows + len(table)), table, table)
                 rows += len(table)
 
 
@@ -97,7 +97,7 @@ def _span(chunk: pq.ColumnChunkMetaData) -> range:
     return range(start, start + chunk.total_compressed_size)
 
 
-def _checked(file: File, parquet: pq.ParquetFile, wanted: Wanted) -> pq.ParquetFile:
+def _checked(file: File, parquet: pq.ParquetFile, wanted: ColumnSelection) -> pq.ParquetFile:
     names = parquet.schema_arrow.names
     with naming(file.name, range(0)):
         if absent := wanted.absent(names):

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from monolith_torch.data.formats.file import File
-from monolith_torch.data.formats.json_lines import json_pages
-from monolith_torch.data.formats.pages import Dialect, Page, Wanted
-from monolith_torch.data.formats.parquet import parquet_pages
-from monolith_torch.data.formats.text import text_pages
+from monolith_torch.data.formats.json_lines import json_chunks
+from monolith_torch.data.formats.parquet import parquet_chunks
+from monolith_torch.data.formats.parsed import ColumnSelection, Dialect, ParsedChunk
+from monolith_torch.data.formats.text import text_chunks
 
 
-def read_pages(file: File, wanted: Wanted, dialect: Dialect) -> Iterator[Page]:
+def read_chunks(file: File, wanted: ColumnSelection, dialect: Dialect) -> Iterator[ParsedChunk]:
     """All the rows of a file, in order. It is an error for it to lack a wanted column."""
     if file.format == "parquet":
-        return parquet_pages(file, wanted)
-    return (json_pages if file.format == "json" else text_pages)(file, wanted, dialect)
+        return parquet_chunks(file, wanted)
+    return (json_chunks if file.format == "json" else text_chunks)(file, wanted, dialect)

@@ -13,7 +13,7 @@ from monolith_torch.data.blocks import RowNumbers, naming
 from monolith_torch.data.formats import duck
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.formulas import unescaped
-from monolith_torch.data.formats.pages import Dialect, Page, Wanted
+from monolith_torch.data.formats.parsed import ColumnSelection, Dialect, ParsedChunk
 from monolith_torch.errors import InputError, first_line
 from monolith_torch.features import BadValueError
 from monolith_torch.features.columns.raw import match_columns, no_such_column, show
@@ -29,7 +29,7 @@ class _Layout:
     names: list[str]
 
 
-def text_pages(file: File, wanted: Wanted, dialect: Dialect) -> Iterator[Page]:
+def text_chunks(file: File, wanted: ColumnSelection, dialect: Dialect) -> Iterator[ParsedChunk]:
     with duck.plain_copy(file, dialect.encoding) as copy, duck.connect() as connection:
         if copy is None:
             return
@@ -40,10 +40,10 @@ def text_pages(file: File, wanted: Wanted, dialect: Dialect) -> Iterator[Page]:
             skip_header = "" if dialect.names else " OFFSET 1"
             for table in duck.query(connection, _select(copy, layout, dialect) + skip_header):
                 written = table.rename_columns(layout.names)
-                page = _page(file.name, range(rows, rows + len(table)), written, wanted, dialect)
+                chunk = _chunk(file.name, range(rows, rows + len(table)), written, wanted, dialect)
                 rows += len(table)
-                if len(page.table):
-                    yield page
+                if len(chunk.table):
+                    yield chunk
         except duck.errors() as error:
             raise InputError(f"{file.name}{_explain(error)}") from None
 
@@ -77,7 +77,7 @@ def _sniff(connection: Any, copy: str, dialect: Dialect, lenient: bool) -> _Layo
     return _Layout(delimiter, skip_rows, [name or "" for name in header])
 
 
-def _find_layout(connection: Any, copy: str, wanted: Wanted, dialect: Dialect) -> _Layout:
+def _find_layout(connection: Any, copy: str, wanted: ColumnSelection, dialect: Dialect) -> _Layout:
     """A strict look finds a title above the header. A ragged row defeats it, and a lenient look then finds
     the layout under which reading names that row."""
     try:
@@ -102,7 +102,9 @@ def _explain(error: Exception) -> str:
     return f", line {found[1]}: {cause}"
 
 
-def _page(origin: str, rows: range, written: pa.Table, wanted: Wanted, dialect: Dialect) -> Page:
+def _chunk(
+    origin: str, rows: range, written: pa.Table, wanted: ColumnSelection, dialect: Dialect
+) -> ParsedChunk:
     columns = [pc.utf8_trim_whitespace(unescaped(column)) for column in written.columns]
     filled = np.zeros(len(written), bool)
     for column in columns:
@@ -120,7 +122,7 @@ def _page(origin: str, rows: range, written: pa.Table, wanted: Wanted, dialect: 
     if not filled.all():
         # Spreadsheets save an empty row as bare delimiters.
         row_numbers, written, table = np.array(rows)[filled], written.filter(filled), table.filter(filled)
-    return Page(origin, row_numbers, written, table)
+    return ParsedChunk(origin, row_numbers, written, table)
 
 
 def _refuse_floats(name: str, ids: pa.ChunkedArray) -> None:

@@ -13,8 +13,8 @@ import pyarrow as pa
 from monolith_torch.data.blocks import Window, with_columns
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.file import File
-from monolith_torch.data.formats.pages import Wanted
 from monolith_torch.data.formats.parquet import row_groups
+from monolith_torch.data.formats.parsed import ColumnSelection
 from monolith_torch.data.kafka.records import report_skipped
 from monolith_torch.data.kafka_dump import PinnedDump
 from monolith_torch.data.loading import Loader
@@ -22,7 +22,7 @@ from monolith_torch.data.preparation import checkable, with_bags
 from monolith_torch.data.source import Chunk
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
-from monolith_torch.features.columns.raw import Cells, no_such_column
+from monolith_torch.features.columns.raw import RawColumns, no_such_column
 from monolith_torch.features.columns.values import NEGATIVE_RATE
 from monolith_torch.io import StoragePath
 
@@ -34,7 +34,7 @@ def read_history(dump: PinnedDump, features: Features) -> Dataset:
     files = [File.at(StoragePath(url)) for url in dump.files]
     # Opening a remote file is mostly waiting.
     with ThreadPoolExecutor(16) as pool:
-        for groups, schema, footer in pool.map(row_groups, files, itertools.repeat(Wanted(()))):
+        for groups, schema, footer in pool.map(row_groups, files, itertools.repeat(ColumnSelection(()))):
             loader.features = with_bags(loader.features, schema)
             loader.add_blocks(groups, footer)
             names |= dict.fromkeys(schema.names)
@@ -66,9 +66,13 @@ class _History(Dataset):
             yield self._numbers(window)[is_good], raw.filter(is_good), encoded
 
     def _column(
-        self, window: Window, name: str, read: Callable[[Cells, str], np.ndarray], among: Sequence[str] = ()
+        self,
+        window: Window,
+        name: str,
+        read: Callable[[RawColumns, str], np.ndarray],
+        among: Sequence[str] = (),
     ) -> np.ndarray:
-        return read(Cells(self._raw(window)), name)
+        return read(RawColumns(self._raw(window)), name)
 
     def _raw(self, window: Window) -> pa.Table:
         return with_columns(super()._raw(window), self.features.labelled_columns)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import is_list, is_text, plain, to_mask
 from monolith_torch.features.ragged import Ragged, offsets_of
 
@@ -23,14 +23,14 @@ def exact_limit(float_type: Any) -> float:
     return 2.0 ** (np.finfo(float_type).nmant + 1)
 
 
-def read_ids(cells: Cells, name: str) -> Ragged:
+def read_ids(columns: RawColumns, name: str) -> Ragged:
     """At most one id a row."""
-    return _ids(cells, name, plain(cells.column(name)), None)
+    return _ids(columns, name, plain(columns.column(name)), None)
 
 
-def read_bags(cells: Cells, name: str, delimiter: str) -> Ragged:
+def read_bags(columns: RawColumns, name: str, delimiter: str) -> Ragged:
     """The ids of a list, or of text that is split at `delimiter`."""
-    values = plain(cells.column(name))
+    values = plain(columns.column(name))
     if is_text(values.type):
         values = pc.split_pattern(values, delimiter)
         items = pc.list_flatten(values).cast(pa.large_binary()).view(pa.large_string())
@@ -38,9 +38,9 @@ def read_bags(cells: Cells, name: str, delimiter: str) -> Ragged:
     elif is_list(values.type):
         items = plain(pc.list_flatten(values))
     else:
-        return _ids(cells, name, values, None)
+        return _ids(columns, name, values, None)
     groups = offsets_of(pc.list_value_length(values).fill_null(0).to_numpy())
-    return _ids(cells, name, items, groups).merged(groups)
+    return _ids(columns, name, items, groups).merged(groups)
 
 
 def hash_text(values: pa.Array) -> Ragged:
@@ -57,7 +57,7 @@ def hash_text(values: pa.Array) -> Ragged:
     return Ragged(ids[: text_ids(np.frombuffer(text, np.uint8), own_bounds, ids, offsets)], offsets)
 
 
-def _ids(cells: Cells, name: str, values: pa.Array, groups: np.ndarray | None) -> Ragged:
+def _ids(columns: RawColumns, name: str, values: pa.Array, groups: np.ndarray | None) -> Ragged:
     kind = values.type
     if is_text(kind):
         return hash_text(values)
@@ -68,9 +68,9 @@ def _ids(cells: Cells, name: str, values: pa.Array, groups: np.ndarray | None) -
     if pa.types.is_floating(kind):
         numbers = values.to_numpy(zero_copy_only=False)
         exact = (np.abs(numbers) < exact_limit(numbers.dtype)) & (numbers == np.floor(numbers))
-        cells.reject(name, ~exact & ~np.isnan(numbers), FLOAT_ID, values, groups)
+        columns.reject(name, ~exact & ~np.isnan(numbers), FLOAT_ID, values, groups)
         return Ragged.where(exact, numbers)
     if pa.types.is_nested(kind):
-        cells.reject(name, to_mask(values.is_valid()), LIST_ID, values, groups)
+        columns.reject(name, to_mask(values.is_valid()), LIST_ID, values, groups)
         return hash_text(pa.nulls(len(values), pa.string()))
     return hash_text(values.cast(pa.large_string()))

@@ -79,7 +79,7 @@ class _Fault:
         return BadValueError(self.column, int(self.rows[index]), reason)
 
 
-class Cells:
+class RawColumns:
     """Readers note bad rows here and carry on, so that one pass finds them all."""
 
     def __init__(self, raw: pa.Table) -> None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import is_text, parse_numbers, plain
 
 SECONDS, SPREADSHEET = "seconds", "spreadsheet"
@@ -42,12 +42,12 @@ def check_time_format(time_format: object) -> None:
         ) from None
 
 
-def read_times(cells: Cells, name: str, time_format: str | None = None) -> np.ndarray:
+def read_times(columns: RawColumns, name: str, time_format: str | None = None) -> np.ndarray:
     """Unix seconds. A time without a zone is in UTC.
 
     Under any format, unix seconds and full ISO 8601 are read too, since servers and `simulate` write those.
     """
-    values = plain(cells.column(name))
+    values = plain(columns.column(name))
     if pa.types.is_date(values.type):
         values = values.cast(pa.timestamp("ms"))
     if pa.types.is_timestamp(values.type):
@@ -64,7 +64,7 @@ def read_times(cells: Cells, name: str, time_format: str | None = None) -> np.nd
         else "a time is in unix seconds, milliseconds or ISO 8601 (2024-01-31T09:30:00Z), not {}; "
         "name any other form in time_format"
     )
-    cells.reject(name, ~(np.abs(seconds) < 1e11), reason, values)
+    columns.reject(name, ~(np.abs(seconds) < 1e11), reason, values)
     return seconds
 
 

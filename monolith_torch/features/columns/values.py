@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monolith_torch.features.columns.raw import Cells
+from monolith_torch.features.columns.raw import RawColumns
 
 NEGATIVE_RATE = "negative_rate"
 
@@ -61,34 +61,34 @@ def parse_numbers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return numbers, to_mask(pc.invert(pc.or_(readable, missing)))
 
 
-def read_numbers(cells: Cells, name: str) -> np.ndarray:
+def read_numbers(columns: RawColumns, name: str) -> np.ndarray:
     """Float64 values, NaN where missing."""
-    values = plain(cells.column(name))
+    values = plain(columns.column(name))
     numbers, unreadable = parse_numbers(values)
     reason = "{} is not a number such as 1234.5"
     if is_text(values.type) and unreadable.any():
         has_comma = to_mask(pc.match_substring_regex(values, r"^\s*[+-]?\d+,\d+\s*$"))
-        cells.reject(name, has_comma, f"{reason}; for decimal commas in a CSV, set data.decimal=,", values)
-    cells.reject(name, unreadable, reason, values)
+        columns.reject(name, has_comma, f"{reason}; for decimal commas in a CSV, set data.decimal=,", values)
+    columns.reject(name, unreadable, reason, values)
     too_large = np.abs(numbers) > _LARGEST
     if too_large.any():
-        cells.reject(name, too_large, "{} is not a finite 32-bit number", values)
+        columns.reject(name, too_large, "{} is not a finite 32-bit number", values)
         return np.where(too_large, np.nan, numbers)
     return numbers
 
 
-def read_labels(cells: Cells, name: str) -> np.ndarray:
-    values = plain(cells.column(name))
+def read_labels(columns: RawColumns, name: str) -> np.ndarray:
+    values = plain(columns.column(name))
     labels, _ = parse_numbers(values)
-    cells.reject(name, (labels != 0) & (labels != 1), "a label is 0, 1, true or false, not {}", values)
+    columns.reject(name, (labels != 0) & (labels != 1), "a label is 0, 1, true or false, not {}", values)
     return (labels == 1).astype(np.float32)
 
 
-def read_negative_rates(cells: Cells) -> np.ndarray:
-    if NEGATIVE_RATE not in cells:
-        return np.ones(len(cells.raw), np.float32)
-    values = plain(cells.column(NEGATIVE_RATE))
+def read_negative_rates(columns: RawColumns) -> np.ndarray:
+    if NEGATIVE_RATE not in columns:
+        return np.ones(len(columns.raw), np.float32)
+    values = plain(columns.column(NEGATIVE_RATE))
     rates, unreadable = parse_numbers(values)
     bad = unreadable | (rates < np.finfo(np.float32).tiny) | (rates > 1)
-    cells.reject(NEGATIVE_RATE, bad, "a rate is above 0 and at most 1, not {}", values)
+    columns.reject(NEGATIVE_RATE, bad, "a rate is above 0 and at most 1, not {}", values)
     return np.where(np.isnan(rates) | bad, 1, rates).astype(np.float32)

@@ -15,7 +15,7 @@ from monolith_torch.table.store import Pulled, TableIds
 InitRows = Callable[[str, torch.Tensor], torch.Tensor]
 
 
-class Block:
+class FusedTables:
     """`features` are the inputs that it takes, table by table. `keys` are its tables' names in the store."""
 
     def __init__(self, configs: Sequence[TableConfig]) -> None:
@@ -35,11 +35,11 @@ class Block:
         self._feature_configs = [config for config in configs for _ in config.features] if rewrites else None
 
     @staticmethod
-    def of(configs: Sequence[TableConfig]) -> list["Block"]:
+    def of(configs: Sequence[TableConfig]) -> list["FusedTables"]:
         alike: dict[Any, list[TableConfig]] = {}
         for config in configs:
             alike.setdefault((config.group, *((s.name, s.dim) for s in config.segments)), []).append(config)
-        return [Block(members) for members in alike.values()]
+        return [FusedTables(members) for members in alike.values()]
 
     def pack(self, inputs: Any, weighted: bool) -> Packed:
         """Take this block's features from a mapping or a KeyedJaggedTensor."""

@@ -10,13 +10,13 @@ from torch.autograd.function import once_differentiable
 
 from monolith_torch.kernels import pooling
 from monolith_torch.nn.lookup.packing import ONE_ID_EACH, Packed
-from monolith_torch.nn.row_parameter import RowParameter, Touched, accumulate
+from monolith_torch.nn.row_parameter import PendingUpdate, RowParameter, accumulate
 from monolith_torch.table.memory import buffers
 from monolith_torch.table.threads import spread
 
 
 @dataclass
-class Lookup:
+class PooledLookup:
     """Ties the vectors that the caller gets to the distinct rows that the store gave.
 
     Features of one shape come out side by side, as [*shape, features, dim], which is how models use them.
@@ -28,7 +28,7 @@ class Lookup:
     modes: np.ndarray
     id_offsets: np.ndarray
     inverse: np.ndarray
-    touched: Touched
+    touched: PendingUpdate
 
     def __post_init__(self) -> None:
         packed, features = self.packed, len(self.packed.shapes)
@@ -98,7 +98,7 @@ class Lookup:
 class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, lookup: Lookup | None, vectors: list[torch.Tensor], *parameters: RowParameter
+        ctx: Any, lookup: PooledLookup | None, vectors: list[torch.Tensor], *parameters: RowParameter
     ) -> Any:
         ctx.lookup, ctx.parameters = lookup, parameters
         return tuple(vectors)

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from monolith_torch.ps.launch.launcher import Outcome, ending, exit_now, on_stop_signal, signals_held
+from monolith_torch.ps.launch.launcher import ProcessResult, ending, exit_now, on_stop_signal, signals_held
 from monolith_torch.ps.launch.plan import Plan
 from monolith_torch.ps.launch.roles import run_server, run_worker
 
@@ -38,9 +38,9 @@ class Child:
         return self.process.exitcode is not None
 
     @functools.cached_property
-    def outcome(self) -> Outcome | None:
+    def outcome(self) -> ProcessResult | None:
         """To be read once it has ended. None if it died without a word."""
-        return Outcome.read(self.folder / "outcome")
+        return ProcessResult.read(self.folder / "outcome")
 
     @property
     def has_finished(self) -> bool:
@@ -75,6 +75,6 @@ class Child:
             on_stop_signal(lambda: os.kill(supervisor, signal.SIGTERM))
             life = functools.partial(run_server, plan, self.rank, self.folder)
         threading.Thread(target=lambda: (wait([lifeline]), os._exit(1)), daemon=True).start()
-        outcome = Outcome.of(life)
+        outcome = ProcessResult.of(life)
         outcome.write(self.folder / "outcome")
         exit_now(0 if outcome.error is None else 1)

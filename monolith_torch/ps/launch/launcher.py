@@ -35,7 +35,7 @@ _DEFAULT_ENVIRONMENT = {
 
 
 @dataclass
-class Outcome:
+class ProcessResult:
     """What a process returned or raised, left in the plan's folder for the process that started it."""
 
     value: Any = None
@@ -43,7 +43,7 @@ class Outcome:
     time: float = field(default_factory=time.monotonic)
 
     @classmethod
-    def of(cls, function: Callable[[], Any]) -> "Outcome":
+    def of(cls, function: Callable[[], Any]) -> "ProcessResult":
         try:
             return cls(function())
         except BaseException as error:
@@ -56,7 +56,7 @@ class Outcome:
             return cls(error=copy)
 
     @staticmethod
-    def read(path: Path) -> "Outcome | None":
+    def read(path: Path) -> "ProcessResult | None":
         return pickle.loads(path.read_bytes()) if path.exists() else None
 
     def write(self, path: Path) -> None:
@@ -94,7 +94,7 @@ class Launch:
             )
             self.process.terminate()
         self.process.wait()
-        if (outcome := Outcome.read(self._folder / "outcome")) is None:
+        if (outcome := ProcessResult.read(self._folder / "outcome")) is None:
             raise PeerLostError(f"the cluster's supervisor {ending(self.process.returncode)}")
         if outcome.error is not None:
             raise outcome.error

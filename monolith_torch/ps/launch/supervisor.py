@@ -24,7 +24,7 @@ from monolith_torch.kernels.layout import NO_CLOCK
 from monolith_torch.kernels.updates import SGD
 from monolith_torch.ps.launch import torchrun
 from monolith_torch.ps.launch.child import Child
-from monolith_torch.ps.launch.launcher import Outcome, exit_now, on_stop_signal
+from monolith_torch.ps.launch.launcher import ProcessResult, exit_now, on_stop_signal
 from monolith_torch.ps.launch.plan import Plan
 from monolith_torch.ps.launch.roles import SUPERVISORS
 from monolith_torch.ps.transport.interface import PeerLostError
@@ -185,7 +185,7 @@ def _supervise(folder: Path, lifeline: int) -> Any:
 
 
 def main(folder: Path, lifeline: int) -> None:
-    outcome = Outcome.of(lambda: _supervise(folder, lifeline))
+    outcome = ProcessResult.of(lambda: _supervise(folder, lifeline))
     if wait([lifeline], 0):
         shutil.rmtree(folder)
     else:

@@ -13,7 +13,7 @@ import orjson
 
 from monolith_torch.data.kafka.sink import Sink
 from monolith_torch.errors import InputError
-from monolith_torch.features.columns.raw import Cells, show
+from monolith_torch.features.columns.raw import RawColumns, show
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.columns.times import read_times
 from monolith_torch.serving.http.query import Query, Record
@@ -101,8 +101,8 @@ def _check_ids(query: Query, ids: Mapping[int, Any]) -> None:
 
 def _check_times(query: Query, time_format: str | None) -> None:
     if given := query.given("timestamp"):
-        cells = Cells(tabulate({"timestamp": list(given.values())}, ["timestamp"], (), {}))
-        seconds, faults = read_times(cells, "timestamp", time_format), cells.reasons()
+        columns = RawColumns(tabulate({"timestamp": list(given.values())}, ["timestamp"], (), {}))
+        seconds, faults = read_times(columns, "timestamp", time_format), columns.reasons()
         unusable = ~((seconds >= 0) & (seconds < time.time() + _MOST_SECONDS_AHEAD))
         for place in sorted({*faults, *np.flatnonzero(unusable).tolist()}):
             row = list(given)[place]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from monolith_torch.checkpoint.snapshots import Snapshot
 from monolith_torch.errors import InputError
-from monolith_torch.table.change import Change, Progress, Shard
+from monolith_torch.table.change import Change, Shard, ShardState
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.local_store import LocalStore
 
@@ -20,7 +20,7 @@ class ReplicaStore(LocalStore):
     def create(self, configs: Mapping[str, TableConfig]) -> None:
         check_tables(self.dims, configs)
 
-    def load(self, records: Iterable[Change | Progress]) -> None:
+    def load(self, records: Iterable[Change | ShardState]) -> None:
         for change in records:
             if isinstance(change, Change):
                 if change.table not in self.tables:

@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Iterator, Sequence
 
 from monolith_torch.data.formats.file import MOST_LINE_BYTES, File
-from monolith_torch.data.formats.pages import Dialect, Wanted
-from monolith_torch.data.formats.reading import read_pages
+from monolith_torch.data.formats.parsed import ColumnSelection, Dialect
+from monolith_torch.data.formats.reading import read_chunks
 from monolith_torch.data.kafka.records import Unreadable, to_json
 from monolith_torch.features.columns.raw import match_columns
 from monolith_torch.streaming.events import MOST_RECORD_BYTES, Message
@@ -46,6 +46,6 @@ def _lines(file: File) -> Iterator[bytes]:
 
 
 def _rows(file: File, fields: Sequence[str]) -> Iterator[bytes]:
-    for page in read_pages(file, Wanted(fields, ids=fields), Dialect()):
+    for page in read_chunks(file, ColumnSelection(fields, ids=fields), Dialect()):
         names = {found: name for name, found in match_columns(page.table.column_names, fields).items()}
         yield from map(to_json, page.table.rename_columns(names).to_pylist())

@@ -8,7 +8,7 @@ import numpy as np
 
 from monolith_torch.kernels import counts
 from monolith_torch.kernels.counts import AGE_MASK, AGE_SHIFT, AGES, KEY_MASK
-from monolith_torch.table.change import Progress, Shard
+from monolith_torch.table.change import Shard, ShardState
 
 # Shares of the slots: used after a rebuild, counted at the bound, and used when a rebuild is due.
 _FRESH, _AT_BOUND, _FULL = 0.7, 0.75, 0.85
@@ -63,7 +63,7 @@ class Counts:
         if consumer == self._consumer:
             self._consumer = None
 
-    def load(self, stored: Sequence[Progress], shard: Shard) -> None:
+    def load(self, stored: Sequence[ShardState], shard: Shard) -> None:
         """Take in this shard's part of what any shards exported, in order."""
         if any(progress.has_all_counts for progress in stored):
             self._allocate(_LEAST_SLOTS)

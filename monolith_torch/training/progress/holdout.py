@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 from monolith_torch.data.blocks import Block, Blocks, Lineage, Window, digest
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.file import File
-from monolith_torch.data.formats.pages import Wanted
 from monolith_torch.data.formats.parquet import row_groups
+from monolith_torch.data.formats.parsed import ColumnSelection
 from monolith_torch.data.lineage import ORIGINS
 from monolith_torch.features.ragged import Ragged
 from monolith_torch.io import StoragePath, final_name
@@ -110,7 +110,7 @@ class Holdout:
         if not (path := self._folder / name).exists():
             logger.warning("%s is gone. Its rows are trained on only if their files are named again.", path)
             return None
-        groups, schema, _ = row_groups(File.at(path), Wanted([_NUMBER]))
+        groups, schema, _ = row_groups(File.at(path), ColumnSelection([_NUMBER]))
         origins = Blocks((_Origins(group.origin, group.row_numbers, group) for group in groups), "")
         blocks, state = Blocks(groups, name, Lineage(NUMBERED, origins)), self._state
         span, columns = range(len(blocks)), tuple(schema.names[:-1])

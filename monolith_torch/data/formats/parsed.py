@@ -32,7 +32,7 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSelection:
     """The columns that a file must have, and what they are read as."""
 
     columns: Sequence[str]
@@ -44,7 +44,7 @@ class Wanted:
     patterned: str | None = None
 
     @classmethod
-    def by(cls, features: Features, *, labelled: bool = True) -> "Wanted":
+    def by(cls, features: Features, *, labelled: bool = True) -> "ColumnSelection":
         strict = {s.column for s in features.column_specs if isinstance(s, Id) and not s.decimals}
         strict -= {
             s.column for s in features.column_specs if isinstance(s, Bag) or getattr(s, "decimals", False)
@@ -66,7 +66,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Page:
+class ParsedChunk:
     """Rows of a file, with all its columns: `written` as they stand there, and `table` to be encoded."""
 
     origin: str
