@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from monolith_torch.serving.http.options import ServerOptions
 from monolith_torch.serving.http.server import model_server
 
 PREDICT = "/v1/models/monolith:predict"
@@ -17,8 +18,9 @@ def connect(url):
 
 
 @contextmanager
-def serving(run_dir, **options):
-    with model_server(run_dir, poll_seconds=0.01, **options) as url, connect(url) as client:
+def serving(run_dir, credentials=None, port=0, **settings):
+    options = ServerOptions(run_dir, port=port, poll_every=0.01, **settings)
+    with model_server(options, credentials) as url, connect(url) as client:
         yield client
 
 

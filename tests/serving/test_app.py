@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.serving.http.server import model_server
 from tests.serving.client import PREDICT, metrics_of, serving, step_of
 from tests.serving.runs import FEATURES, PROBE, clicks, new_model, new_trainer, predictions_of
 from tests.waiting import wait_until
@@ -182,4 +181,4 @@ def test_it_waits_for_a_run_and_follows_it_with_several_labels(tmp_path):
 
 def test_a_port_in_use_is_named(client, run_dir):
     with pytest.raises(mt.InputError, match=f"port={client.base_url.port} cannot"):
-        model_server(run_dir, port=client.base_url.port).__enter__()
+        serving(run_dir, port=client.base_url.port).__enter__()

@@ -3,19 +3,19 @@
 import functools
 import logging
 import os
-import re
 import socket
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from monolith_torch.data.kafka.sink import open_sink
+from monolith_torch.durations import to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
-from monolith_torch.io import Location
 from monolith_torch.ps.calls import Caller
 from monolith_torch.ps.transport.flight import Credentials, FlightTransport
+from monolith_torch.serving.http.options import ServerOptions
 from monolith_torch.serving.replica.follower import Follower
 from monolith_torch.serving.replica.polling import Poller
 from monolith_torch.serving.replica.served_replica import ServedReplica
@@ -42,34 +42,17 @@ _SHARD_TIMEOUT_SECONDS = 5.0
 
 
 @contextmanager
-def model_server(
-    run_dir: Location | None,
-    *,
-    shards: Sequence[str] = (),
-    credentials: Credentials | None = None,
-    host: str = "127.0.0.1",
-    port: int = 0,
-    model_name: str = "monolith",
-    token: str | None = None,
-    feature_log: Location | None = None,
-    kafka: Mapping[str, Any] | None = None,
-    trust: bool = False,
-    poll_seconds: float = 0.2,
-    max_body_mb: float = 8,
-    max_batch: int = 10_000,
-) -> Iterator[str]:
-    """Serve a run, or else what `shards` hold, within the block. It is given the server's URL."""
-    # It becomes part of the routes, where other characters have meanings of their own.
-    if not re.fullmatch(r"\w[\w.-]*", model_name):
-        raise InputError(
-            f"model_name={model_name!r} must be letters, digits and _, with . or - after the first"
-        )
-    limits = RequestLimits(int(max_body_mb * 2**20), max_batch)
-    source = "the set of shards" if run_dir is None else os.fspath(run_dir)
-    replica = ServedReplica(source, None, trust)
+def model_server(options: ServerOptions, credentials: Credentials | None = None) -> Iterator[str]:
+    """Serve within the block, which is given the server's URL. `credentials` are for the shards."""
+    options.check()
+    run_dir, shards, host, name = options.run_dir, options.shards, options.url_host, options.model_name
+    limits = RequestLimits(int(options.max_body_mb * 2**20), options.max_batch)
+    poll_seconds = to_seconds(options.poll_every, "poll_every")
+    source = os.fspath(run_dir) if run_dir else "the set of shards"
+    replica = ServedReplica(source, None, options.trust)
     with ExitStack() as stack:
-        listener = stack.enter_context(_listen(host, port))
-        if run_dir is None:
+        listener = stack.enter_context(_listen(host, options.port))
+        if not run_dir:
             transport = FlightTransport(shards, credentials or Credentials(), _SHARD_TIMEOUT_SECONDS)
             caller = Caller(stack.enter_context(closing(transport)), len(shards))
             refresh = ShardFollower(caller, replica).refresh
@@ -77,12 +60,13 @@ def model_server(
             refresh = Follower(run_dir, replica, Shard()).refresh
         poller = stack.enter_context(closing(Poller(refresh, poll_seconds)))
         log = None
-        if feature_log:
+        if options.feature_log:
             # The joiner drops a repeated request, and one rejected record must not end the log.
-            log = stack.enter_context(closing(FeatureLog(open_sink(feature_log, kafka, idempotent=False))))
+            sink = open_sink(options.feature_log, options.kafka, idempotent=False)
+            log = stack.enter_context(closing(FeatureLog(sink)))
         connections = Connections(limits)
-        metrics = ServerMetrics(model_name, replica, lambda: poller.failures, log, connections.dropped)
-        app = create_app(model_name, replica, metrics, log, limits, token)
+        metrics = ServerMetrics(name, replica, lambda: poller.failures, log, connections.dropped)
+        app = create_app(name, replica, metrics, log, limits, options.token)
         # Before the model is loaded, so that health checks have an answer meanwhile.
         stack.enter_context(_running(app, listener, connections))
         poller.start()

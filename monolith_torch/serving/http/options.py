@@ -1,0 +1,46 @@
+"""The settings of a model server."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from monolith_torch.errors import InputError
+
+
+@dataclass
+class ServerOptions:
+    """It serves `run_dir`, or else what `shards` hold. docs/serving.md describes the rest."""
+
+    run_dir: str | None = None
+    host: str = "127.0.0.1"
+    port: int = 8080
+    model_name: str = "monolith"
+    token: str | None = None
+    feature_log: str | None = None
+    trust: bool = False
+    poll_every: Any = 0.2
+    max_body_mb: float = 8
+    max_batch: int = 10_000
+    shards: list[str] = field(default_factory=list)
+    kafka: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def url_host(self) -> str:
+        """As in a URL, where an IPv6 address stands in brackets."""
+        return f"[{self.host}]" if ":" in self.host else self.host
+
+    def check(self) -> None:
+        if bool(self.run_dir) == bool(self.shards):
+            raise InputError("serve needs run_dir=... or, in front of serving shards, shards=[...]; not both")
+        if not self.host or not 0 <= self.port < 2**16:
+            raise InputError(f"host={self.host} port={self.port} must be a host, and a port up to 65535")
+        # It becomes part of the routes, where other characters have meanings of their own.
+        if not re.fullmatch(r"\w[\w.-]*", self.model_name):
+            raise InputError(
+                f"model_name={self.model_name!r} must be letters, digits and _, with . or - after the first"
+            )
+        if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
+            raise InputError("token must be printable ASCII without spaces, and not empty")
+        for address in self.shards:
+            if not re.fullmatch(r"[^/\s]+:\d{1,5}", address):
+                raise InputError(f"shards has {address!r}, which is not host:port")
