@@ -7,6 +7,9 @@ import numpy as np
 from monolith_torch.kernels.hashing import routing
 from monolith_torch.table.codec import record
 
+# In place of an optimizer's rule: the rows had state, which was left behind. They cannot be trained.
+STATE_DROPPED = -2
+
 
 @record("Shard")
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ import numpy as np
 from monolith_torch.errors import InputError
 from monolith_torch.kernels import rows
 from monolith_torch.kernels.layout import COUNT_BITS, ID, MAX_COUNT, META_COLUMNS, NO_CLOCK, SEEN, USAGE
-from monolith_torch.kernels.updates import STATE_SIZES
-from monolith_torch.table.change import Change, Shard, ShardState
+from monolith_torch.table.change import STATE_DROPPED, Change, Shard, ShardState
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.eviction import EvictionQueue
 from monolith_torch.table.journal import Journal
-from monolith_torch.table.memory.storage import Storage
+from monolith_torch.table.memory.storage import STATE_SIZES, Storage
 
 logger = logging.getLogger(__name__)
 
@@ -24,19 +23,28 @@ class Table(Storage):
     """Rows with their policies and their journal. The store that holds it does the locking."""
 
     def __init__(self, config: TableConfig, shard: Shard) -> None:
-        super().__init__(config)
         self.shard = shard
+        super().__init__(config)
         self.journal = Journal(self.header)
-        self.cap = None if config.max_rows is None else config.max_rows // shard.count
+        self._expired = self._evicted = 0
+
+    def configure(self, config: TableConfig) -> None:
+        super().configure(config)
+        self.cap = None if config.max_rows is None else config.max_rows // self.shard.count
         if self.cap == 0:
             raise InputError(
                 f"table {config.name!r}: max_rows={config.max_rows} is less than one for each shard"
             )
         self._queue = EvictionQueue(config.eviction)
-        self._expired = self._evicted = 0
 
     def prepare(self, incoming: int, rules: Sequence[int]) -> None:
         """Get ready for a push of `incoming` ids."""
+        if STATE_DROPPED in self.rules:
+            raise InputError(
+                f"the rows of table {self.config.name!r} come from mt.load, which leaves out the optimizer's "
+                "state and the admission counts. To train on from a run, use "
+                "mt.Trainer(model, warm_start=RUN_DIR)"
+            )
         self.reserve(incoming)
         self.journal.reserve(incoming, len(self))
         if not self.header["sketch_alone"]:

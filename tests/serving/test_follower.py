@@ -69,7 +69,7 @@ def test_deltas_are_applied_in_place_and_only_once(tmp_path):
 def test_a_replica_holds_weights_alone(tmp_path):
     new_trainer(tmp_path, new_model(**FORGETFUL), sync_every=None).fit(clicks(0))
     for table in store_in(following(tmp_path)).tables.values():
-        assert len(table) and table.state.size == table.sketch.size == 0 and table.cap is None
+        assert len(table) and table.state.size == table.sketch.size == len(table.counts) == 0
 
 
 def test_rows_and_dense_weights_have_separate_intervals(tmp_path):

@@ -95,9 +95,7 @@ class Follower:
         self._replace(version, store, "delta log")
 
     def _load(self, whole: Snapshot) -> tuple[Version, ReplicaStore]:
-        version, store = Version.of(whole), ReplicaStore()
-        store.load(read_changes(whole, self._shard))
-        return version, store
+        return Version.of(whole), ReplicaStore.of(whole, self._shard)
 
     def _replace(self, version: Version, store: ReplicaStore, source: str) -> None:
         if not version.step and store.tables and not any(map(len, store.tables.values())):

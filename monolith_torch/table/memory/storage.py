@@ -9,6 +9,7 @@ import numpy as np
 
 from monolith_torch.kernels import count_min, layout, updates
 from monolith_torch.kernels.hashing import first_values
+from monolith_torch.table.change import STATE_DROPPED
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.memory.counts import Counts
 from monolith_torch.table.memory.cuckoo_map import CuckooMap
@@ -16,16 +17,15 @@ from monolith_torch.table.memory.region import Region
 
 logger = logging.getLogger(__name__)
 
+STATE_SIZES = updates.STATE_SIZES | {STATE_DROPPED: (0, 0)}
+
 
 class Storage:
     """Owns the arrays that a table's header points to. Views of them must not outlive a `reserve`."""
 
     def __init__(self, config: TableConfig) -> None:
-        self.config = config
         self.index = CuckooMap()
         self._meta, self._weights, self._state = Region(), Region(), Region()
-        self._initializers = _initializers(config)
-        self.counts = Counts(config.min_count, config.sketch_bytes)
         self._sketch = np.empty(0, np.int64)
         self._most_rows = 0
 
@@ -33,11 +33,17 @@ class Storage:
         self.address = headers.ctypes.data
         self.header = header = headers[0]
         header["index_at"], header["dim"] = self.index.header.ctypes.data, config.dim
+        self.configure(config)
+        self.reserve(1)
+
+    def configure(self, config: TableConfig) -> None:
+        """Take settings for rows of the same width, which have no state or admission counts yet."""
+        self.config, self._initializers, header = config, _initializers(config), self.header
+        self.counts = Counts(config.min_count, config.sketch_bytes)
         header["initializers_at"] = self._initializers.ctypes.data
         self.reseed(config.seed)
         header["min_count"], header["admit_probability"] = config.min_count, config.admit_probability
         header["counts_at"] = self.counts.header.ctypes.data
-        self.reserve(1)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -93,7 +99,7 @@ class Storage:
     def state_sizes(self, rules: Sequence[int]) -> list[int]:
         """The floats of optimizer state that each segment of a row has under these rules."""
         return [
-            updates.STATE_SIZES[rule][0] * segment.dim + updates.STATE_SIZES[rule][1]
+            STATE_SIZES[rule][0] * segment.dim + STATE_SIZES[rule][1]
             for rule, segment in zip(rules, self.config.segments, strict=True)
         ]
 
@@ -112,7 +118,7 @@ class Storage:
             if rules[number] == old_rules[number]:
                 kept = old_state[:, old_starts[number] : old_starts[number] + size]
                 self.state[:, starts[number] : starts[number + 1]] = kept
-            elif old_rules[number] != updates.SGD and len(self):
+            elif old_rules[number] not in (updates.SGD, STATE_DROPPED) and len(self):
                 logger.warning(
                     "Table %r has a new kind of optimizer for %r, whose state starts afresh.",
                     self.config.name,
