@@ -1,11 +1,74 @@
-"""From a section of a config to a function's arguments."""
+"""From a function's arguments to a section of a config, and back."""
 
+import ast
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from omegaconf import MISSING
 
 from monolith_torch.errors import InputError
+
+# The annotations that Hydra checks. Any other value is left to what receives it.
+_TYPES = {"bool": bool, "int": int, "float": float, "str": str, "Location": str, "Sequence[str]": list[str]}
+
+
+class Section:
+    """A base for a dataclass that has a key for each argument of a function or class, with its default.
+
+        @dataclass
+        class DumpConfig(Section, of="streaming/dumper/job.py:dump", but=["stop"]):
+            ...  # keys of its own, and any whose type or default differs on the command line
+
+    The signature is read from the source, since importing it could bring in torch or Numba, and `--help`
+    would take seconds. So its defaults must be literals. With `unset`, every key is None until it is given.
+    """
+
+    _argument_names: ClassVar[list[str]]
+
+    def __init_subclass__(cls, *, of: str, but: Collection[str] = (), unset: bool = False) -> None:
+        own, types = inspect.get_annotations(cls), {}
+        for name, annotation, default in _declared(*of.split(":")):
+            if name in but:
+                continue
+            plain = annotation.removesuffix(" | None")
+            kind: Any = _TYPES.get(plain, Any)
+            types[name] = kind | None if kind is not Any and (unset or plain != annotation) else kind
+            if name not in own:
+                setattr(cls, name, None if unset else _default(default))
+        cls._argument_names, cls.__annotations__ = list(types), types | own
+
+    def arguments(self) -> dict[str, Any]:
+        """The keys that are arguments of what this section is of."""
+        return {name: getattr(self, name) for name in self._argument_names}
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def _declared(path: str, name: str) -> Iterator[tuple[str, str, ast.expr | None]]:
+    """The name, annotation and default of each argument of a function or a class, or field of a dataclass."""
+
+    def find(body: list[ast.stmt], name: str) -> Any:
+        return next((node for node in body if getattr(node, "name", None) == name), None)
+
+    node = find(ast.parse((files("monolith_torch") / path).read_bytes()).body, name)
+    if function := find(node.body, "__init__") if isinstance(node, ast.ClassDef) else node:
+        spec = function.args
+        defaults = [*[None] * (len(spec.args) - len(spec.defaults)), *spec.defaults, *spec.kw_defaults]
+        found = [(a.arg, a.annotation, d) for a, d in zip(spec.args + spec.kwonlyargs, defaults, strict=True)]
+    else:
+        fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
+        found = [(ast.unparse(each.target), each.annotation, each.value) for each in fields]
+    return ((key, ast.unparse(kind), default) for key, kind, default in found if key not in ("self", "_"))
+
+
+def _default(written: ast.expr | None) -> Any:
+    value = MISSING if written is None else ast.literal_eval(written)
+    return dataclasses.field(default_factory=lambda: list(value)) if isinstance(value, tuple) else value
 
 
 def given(section: Any, *, but: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -5,19 +5,12 @@ monolith-torch encode data=criteo data.path=train.txt min_count=2 engine=local o
 
 from dataclasses import dataclass, field
 
-from omegaconf import MISSING
-
 from monolith_torch.cli.sections.data import DataConfig
-from monolith_torch.cli.settings import given
+from monolith_torch.cli.settings import Section
 
 
 @dataclass
-class EncodeConfig:
-    output: str = MISSING
-    min_count: int = 1
-    engine: str = "local"
-    format: str = "parquet"
-    master: str | None = None
+class EncodeConfig(Section, of="encoding/job.py:encode", but=["dataset"]):
     data: DataConfig = field(default_factory=DataConfig)
 
 
@@ -25,4 +18,4 @@ def run(config: EncodeConfig) -> None:
     from monolith_torch.encoding import encode
 
     data = config.data.load().sample_negatives(config.data.negative_rate)
-    print(encode(data, **given(config, but=("data",))))
+    print(encode(data, **config.arguments()))

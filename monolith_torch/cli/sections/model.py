@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from monolith_torch.cli.settings import checked, given
+from monolith_torch.cli.settings import Section, checked, given
 from monolith_torch.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,21 +17,11 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class TableOptions:
+class TableOptions(
+    Section, of="table/config.py:TableConfig", but=["name", "dim", "features", "segments", "seed"], unset=True
+):
     """Options of `mt.TableConfig` for every table, and under `per_feature` for single ones."""
 
-    init: str | None = None
-    init_scale: float | None = None
-    mode: str | None = None
-    group: str | None = None
-    min_count: int | None = None
-    admit_probability: float | None = None
-    sketch_bytes: int | None = None
-    expire_after: Any = None
-    max_rows: int | None = None
-    eviction: str | None = None
-    hashing: str | None = None
-    buckets: int | None = None
     per_feature: Any = None
 
 

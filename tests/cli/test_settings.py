@@ -1,0 +1,44 @@
+import inspect
+from dataclasses import dataclass
+
+import pytest
+from omegaconf import MISSING, OmegaConf, ValidationError
+
+import monolith_torch as mt
+from monolith_torch.cli.settings import Section
+from monolith_torch.ps.config import ClusterConfig
+from monolith_torch.streaming import join
+
+
+@pytest.mark.parametrize(
+    ("place", "target"),
+    [
+        ("streaming/joiner/job.py:join", join),
+        ("training/trainer.py:Trainer", mt.Trainer),
+        ("ps/config.py:ClusterConfig", ClusterConfig),
+    ],
+)
+def test_a_section_has_the_arguments_and_defaults_that_python_sees(place, target):
+    @dataclass
+    class Keys(Section, of=place):
+        more: int = 1
+
+    def as_key(default):
+        listed = list(default) if isinstance(default, tuple) else default
+        return MISSING if default is inspect.Parameter.empty else listed
+
+    expected = {name: as_key(each.default) for name, each in inspect.signature(target).parameters.items()}
+    assert Keys().arguments() == expected
+    assert OmegaConf.to_container(OmegaConf.structured(Keys)) == expected | {"more": 1}
+
+
+def test_keys_keep_their_types_and_can_be_left_out_changed_or_unset():
+    @dataclass
+    class Keys(Section, of="table/config.py:TableConfig", but=["name"], unset=True):
+        mode: str = "mean"
+
+    config = OmegaConf.merge(Keys, {"min_count": "3", "expire_after": "1d"})
+    given = {key: value for key, value in OmegaConf.to_object(config).arguments().items() if value}
+    assert given == {"mode": "mean", "min_count": 3, "expire_after": "1d"} and "name" not in config
+    with pytest.raises(ValidationError, match="min_count"):
+        config.min_count = "many"
