@@ -3,17 +3,20 @@
 monolith-torch dump input=kafka://host:9092/examples output=hdfs://nn/examples
 """
 
-from monolith_torch.cli.settings import given
+from dataclasses import dataclass, field
+from typing import Any
+
+from monolith_torch.cli.settings import Section
 from monolith_torch.cli.signals import stop_on_signals
-from monolith_torch.cli.signature_keys import with_keys_of
-from monolith_torch.streaming import dump
 
 
-@with_keys_of(dump, but=["stop"])
-class DumpConfig:
-    pass
+@dataclass
+class DumpConfig(Section, of="streaming/dumper/job.py:dump", but=["stop"]):
+    kafka: dict[str, Any] = field(default_factory=dict)
 
 
 def run(config: DumpConfig) -> None:
     with stop_on_signals() as stop:
-        print(dump(**given(config), stop=stop))
+        from monolith_torch.streaming import dump
+
+        print(dump(**config.arguments(), stop=stop))

@@ -4,21 +4,22 @@ monolith-torch join feature_log=URL action_log=URL output=URL window=1h 'labels=
 """
 
 from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
 
-from monolith_torch.cli.settings import given
+from monolith_torch.cli.settings import Section
 from monolith_torch.cli.signals import stop_on_signals
-from monolith_torch.cli.signature_keys import with_keys_of
-from monolith_torch.data.kafka.topic import is_topic
-from monolith_torch.streaming import join
 
 
-@with_keys_of(join, but=["stop"])
-class JoinConfig:
-    pass
+@dataclass
+class JoinConfig(Section, of="streaming/joiner/job.py:join", but=["stop"]):
+    kafka: dict[str, Any] = field(default_factory=dict)
 
 
 def run(config: JoinConfig) -> None:
-    settings = given(config)
+    from monolith_torch.data.kafka.topic import is_topic
+    from monolith_torch.streaming import join
+
     # A join of files has nothing to commit, so a signal just interrupts it.
-    with stop_on_signals() if is_topic(settings["feature_log"]) else nullcontext() as stop:
-        print(join(**settings, stop=stop))
+    with stop_on_signals() if is_topic(config.feature_log) else nullcontext() as stop:
+        print(join(**config.arguments(), stop=stop))

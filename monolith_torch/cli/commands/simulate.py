@@ -3,24 +3,26 @@
 monolith-torch simulate data=movielens data.path=ml-1m.zip feature_log=URL action_log=URL
 """
 
-from dataclasses import field
+from dataclasses import dataclass, field
+from typing import Any
 
 from monolith_torch.cli.sections.data import DataConfig
-from monolith_torch.cli.settings import given
+from monolith_torch.cli.settings import Section
 from monolith_torch.cli.signals import stop_on_signals
-from monolith_torch.cli.signature_keys import with_keys_of
 from monolith_torch.errors import InputError
-from monolith_torch.streaming import simulate
 
 
-@with_keys_of(simulate, but=["stop"])
-class SimulateConfig:
+@dataclass
+class SimulateConfig(Section, of="streaming/simulator.py:simulate", but=["data", "stop"]):
     data: DataConfig = field(default_factory=DataConfig)
+    kafka: dict[str, Any] = field(default_factory=dict)
 
 
 def run(config: SimulateConfig) -> None:
+    from monolith_torch.streaming import simulate
+
     if config.data.negative_rate != 1:
         raise InputError("simulate plays every row: give negative_rate to join")
     data = config.data.load().in_time_order()  # here, where a signal still interrupts
     with stop_on_signals() as stop:
-        print(simulate(**given(config, but=("data",)), data=data, stop=stop))
+        print(simulate(**config.arguments(), data=data, stop=stop))
