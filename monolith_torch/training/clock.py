@@ -36,6 +36,7 @@ class EventClock:
 
     def __init__(self, model: nn.Module) -> None:
         self.now = NO_TIME
+        self.stale: list[str] = []  # the tables that the last `set` made due for a sweep
         self._modules = nn.ModuleList(rows_in(model))
         self.lifetimes = {
             rows.keys[name]: config.expire_after
@@ -66,18 +67,20 @@ class EventClock:
         self._recent, middle = times[-_LEAST_WITNESSES:], (len(times) - 1) // 2
         return float(np.partition(times, middle)[middle])
 
-    def set(self, now: float, examples: int) -> list[str]:
-        """Move to the time that the workers agree on. Returns the tables that are due for a sweep."""
+    def set(self, now: float, examples: int) -> None:
+        """Move to the time that the workers agree on."""
+        self.stale = []
         if self.lifetimes and now != NO_TIME:
             now = self._believed(now, examples)
         if now in (NO_TIME, self.now):
-            return []
+            return
         before, self.now = self.now, now
         set_clock(self._modules, now)
         ticks = {
             name: max(lifetime / _SWEEPS_PER_LIFETIME, 1e-3) for name, lifetime in self.lifetimes.items()
         }
-        return [name for name, tick in ticks.items() if before != NO_TIME and now // tick > before // tick]
+        if before != NO_TIME:
+            self.stale = [name for name, tick in ticks.items() if now // tick > before // tick]
 
     def sweep_time(self, table: str) -> float:
         """The time to expire by. Rows that were used while a leap was in doubt age from its far side."""

@@ -92,3 +92,13 @@ def in_words(figures: Mapping[str, Any], prefix: str = "") -> str:
         return f"{prefix}{name} {shown}"
 
     return ", ".join(one(*item) for item in figures.items())
+
+
+def flattened(figures: Metrics, prefix: str = "") -> dict[str, float]:
+    """The figures that exist, by names such as `auc` or, with several labels, `auc_click`."""
+    return {
+        prefix + (f"{name}_{label}" if len(figures) > 1 else name): value
+        for label, by_name in figures.items()
+        for name, value in by_name.items()
+        if value is not None
+    }

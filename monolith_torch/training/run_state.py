@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from datetime import UTC, datetime
 from typing import Any
 
@@ -19,7 +18,8 @@ from monolith_torch.nn.devices import generator_state, restore_generator
 from monolith_torch.nn.model_tables import rows_in, store_of
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.store import Store
-from monolith_torch.training.clock import NO_TIME, EventClock
+from monolith_torch.training.callbacks.callback import Callbacks
+from monolith_torch.training.clock import EventClock
 from monolith_torch.training.label_classes import LabelClasses
 from monolith_torch.training.progress.train_progress import TrainProgress
 from monolith_torch.training.step import TrainStep
@@ -29,14 +29,17 @@ logger = logging.getLogger(__name__)
 
 
 class RunState:
+    """`results` are the figures of `metrics.json`, and `lag` the unread records of a stream."""
+
+    callbacks: Callbacks
+
     def __init__(self, train_step: TrainStep, workers: WorkerGroup, features: Features | None) -> None:
         self.train_step, self.model, self.workers = train_step, train_step.model, workers
         self._store = store_of(self.model)
-        self.clock, self.progress, self.classes = (
-            EventClock(self.model),
-            TrainProgress(workers=workers),
-            LabelClasses(),
-        )
+        self.clock, self.classes = EventClock(self.model), LabelClasses()
+        self.progress = TrainProgress(workers=workers)
+        self.results: dict[str, Any] = {}
+        self.lag = 0
         self.data_kind = "files"
         self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot
         self._features = None if features is None else with_side_tables(features)
@@ -115,13 +118,6 @@ class RunState:
                     f"table {table!r} has expire_after, which needs time order, not a random one"
                 )
 
-    def sweep(self, tables: list[str]) -> None:
-        """Expire rows, once every worker has pushed."""
-        if tables and self.clock.now != NO_TIME:
-            self.workers.wait_for_all()
-            times = {table: math.floor(1000 * self.clock.sweep_time(table)) for table in tables}
-            self.workers.on_leader(lambda: [self.store.expire([table], times[table]) for table in tables])
-
     def recipe(self) -> ModelSpec:
         return ModelSpec.of(self.model, self.features)
 
@@ -140,6 +136,7 @@ class RunState:
             "ledger": self.progress.state_dict(),
             "clock": self.clock.state_dict(),
             "optimizer": self.train_step.state_dict(),
+            "callbacks": self.callbacks.state_dict(),
             "generators": generators,
             "device_generators": device_generators,
         }
@@ -171,10 +168,9 @@ class RunState:
         self.workers.on_leader(lambda: self.store.restore(snapshot.folder, snapshot.rows))
         state = tensor_file.from_bytes(snapshot.read("trainer"))
         self._set_features(stored)
-        self.data_kind, self.progress = (
-            snapshot.summary["data"],
-            TrainProgress(**state["ledger"], workers=self.workers),
-        )
+        self.data_kind = snapshot.summary["data"]
+        self.progress = TrainProgress(**state["ledger"], workers=self.workers)
+        self.callbacks.load_state_dict(state.get("callbacks", {}))
         self.classes.are_complete = self.progress.step > 0
         self.is_settled = snapshot.is_settled and snapshot.step > 0
         self.clock.load_state_dict(state["clock"])

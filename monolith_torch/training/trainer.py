@@ -5,7 +5,7 @@ import math
 import posixpath
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any, Literal, Self
 
@@ -18,14 +18,18 @@ from monolith_torch.data.source import Position, Source
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
-from monolith_torch.features.subclasses import check_storable
 from monolith_torch.io import Location
+from monolith_torch.training.callbacks.callback import Callback, Callbacks, Stage
 from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
+from monolith_torch.training.callbacks.checkpointing import Publishing, Snapshots
+from monolith_torch.training.callbacks.event_log import EventLog
+from monolith_torch.training.callbacks.expiry import Expiry
 from monolith_torch.training.callbacks.interval import Every
+from monolith_torch.training.callbacks.online_metrics import OnlineMetrics
 from monolith_torch.training.callbacks.progress_logger import ProgressLogger
 from monolith_torch.training.interrupts import interrupts_deferred
 from monolith_torch.training.loop import Loop, Stopped
-from monolith_torch.training.metrics import Scores, nested_if_several
+from monolith_torch.training.metrics import flattened, nested_if_several
 from monolith_torch.training.optimizers import Optimizers
 from monolith_torch.training.progress.train_progress import advance
 from monolith_torch.training.replay import Replay, beside
@@ -61,6 +65,7 @@ class Trainer:
         optimizer: Optimizers = None,
         batch_size: int = 1024,
         clip_norm: float | None = None,
+        callbacks: Sequence[Callback] = (),
         features: Features | None = None,
         run_dir: Location | None = None,
         resume: bool | Literal["model"] = False,
@@ -85,11 +90,20 @@ class Trainer:
             model, optimizer, workers, batch_size=batch_size, clip_norm=clip_norm, device=device
         )
         own = getattr(model, "features", None)
-        self._state = RunState(train_step, workers, features or (own if isinstance(own, Features) else None))
+        features = features or (own if isinstance(own, Features) else None)
+        state = self._state = RunState(train_step, workers, features)
+        self.model, self.optimizer, self.stopped = model, train_step.optimizer, False
+        self.stop = stop or threading.Event()
+        overlap = train_step.device.type == "cuda" if overlap is None else overlap
+        self._loop = Loop(state=state, batch_size=batch_size, overlap=overlap, stop=self.stop)
+        self._seed, self._is_training = seed, False
+        self._saved_to: dict[str, RunFolder] = {}
+        self._progress_logger, online = ProgressLogger(state, progress), OnlineMetrics(state)
+        chores: list[Callback] = [self._progress_logger, Expiry(state), online]
         self._checkpoints = None
         if run_dir is not None:
-            self._checkpoints = CheckpointManager(
-                self._state,
+            checkpoints = self._checkpoints = CheckpointManager(
+                state,
                 RunFolder(run_dir),
                 snapshot_every=snapshot_every,
                 snapshots_kept=snapshots_kept,
@@ -97,18 +111,25 @@ class Trainer:
                 dense_sync_every=dense_sync_every,
                 sync_precision=sync_precision,
             )
+            chores += [
+                EventLog(checkpoints.folder),
+                Publishing(state, checkpoints),
+                Snapshots(state, checkpoints, online),
+            ]
+        state.callbacks = Callbacks(self, chores, callbacks)
+        state.callbacks.call("setup")
+        if self._checkpoints:
             self._checkpoints.open(resume=resume, overwrite=overwrite)
-        self._loop = Loop(
-            state=self._state,
-            checkpoints=self._checkpoints,
-            batch_size=batch_size,
-            overlap=train_step.device.type == "cuda" if overlap is None else overlap,
-            stop=stop or threading.Event(),
-        )
-        self.model, self.optimizer, self.stopped = model, train_step.optimizer, False
-        self._seed, self._shows_progress = seed, progress
-        self._results: dict[str, Any] = {}
-        self._saved_to: dict[str, RunFolder] = {}
+
+    @property
+    def step(self) -> int:
+        """How many steps the run has taken."""
+        return self._state.progress.step
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is the one worker that writes and reports."""
+        return self._workers.is_leader
 
     @property
     def features(self) -> Features:
@@ -122,7 +143,7 @@ class Trainer:
         return {
             "examples": progress.examples,
             "examples_per_second": progress.examples / progress.seconds if progress.seconds else 0.0,
-            **self._results,
+            **self._state.results,
             "tables": {
                 name: {"rows": stats["rows"], "bytes": stats["bytes"]} for name, stats in tables.items()
             },
@@ -137,10 +158,10 @@ class Trainer:
         self._state.check_trainable(is_shuffled=data.is_shuffled or bool(shuffle))
         self._state.progress.meet(data, self._seed)
         self._state.classes.require_in(data)
-        with self._session("batch", epochs * len(data)) as monitor:
+        with self._stage(Stage("batch", epochs * len(data))):
             made = []
             for _ in range(epochs):
-                made.append(self._pass(data, monitor, shuffle))
+                made.append(self._pass(data, shuffle))
                 self._state.settle()
             if not any(made):
                 logger.warning("The run has made its passes over %s already.", data.name)
@@ -169,20 +190,16 @@ class Trainer:
             raise InputError("the stream must be read with the trainer's own features: trainer.features")
         self._state.check_trainable(is_shuffled=False)
         deadline = math.inf if duration is None else time.monotonic() + to_seconds(duration, "duration")
-        position, scores = self._state.progress.position_in(source), Scores(self.features.labels)
-        advance(position, start or {})
-
-        def snapshot(*, wait: bool = False) -> None:
-            merged = Scores.merged(self._workers.gather(scores))
-            self._results["online"] = nested_if_several(merged.metrics()) | {"lag": self._loop.lag}
-            if not (wait and self.stopped and self._loop.lag > self._state.progress.examples):
-                self._state.settle()  # unless it was stopped with most of the stream unread
-            self._snapshot(wait=wait, stream=source)
-
-        with self._session("online", None, snapshot) as monitor:
-            self._loop.train(
-                source, monitor, scores=scores, drain=drain, deadline=deadline, snapshot=snapshot
-            )
+        state = self._state
+        advance(state.progress.position_in(source), start or {})
+        with self._stage(Stage("online", stream=source)):
+            try:
+                self._loop.train(source, drain=drain, deadline=deadline)
+            except Stopped:
+                if state.lag <= state.progress.examples:  # unless most of the stream is unread
+                    state.settle()
+                raise
+            state.settle()
         return self
 
     def replay(self, stream: Dataset, slices: int = 100) -> Replay:
@@ -208,16 +225,16 @@ class Trainer:
         notes = progress.notes.setdefault(f"{name} {progress.visits[name]}", {"frozen": [], "scores": []})
         replay = Replay(posixpath.basename(stream.name.rstrip("/")), self.features.labels, notes["scores"])
         unseen = progress.coverage.unseen
-        with self._session("replay", len(stream)) as monitor:
+        with self._stage(Stage("replay", len(stream))):
             notes["frozen"] = notes["frozen"] or [self._loop.score(unseen(part)) for part in parts]
             for number, part in enumerate(parts):
                 if number == len(notes["scores"]):
                     notes["scores"].append(beside(self._loop.score(unseen(part)), notes["frozen"][number]))
-                    monitor.record("online", notes["scores"][-1], progress.step)
-                self._pass(part, monitor, shuffle=False)
+                    self.log(flattened(notes["scores"][-1], "online/"))
+                self._pass(part, shuffle=False)
             progress.end_pass(name)
             self._state.settle()
-            self._results["online"] = replay.metrics
+            self._state.results["online"] = replay.metrics
             if self._checkpoints and self._workers.is_leader:
                 replay.save(self._checkpoints.folder)
         return replay
@@ -234,17 +251,24 @@ class Trainer:
             logger.warning(
                 "The run has trained on %s of these rows: %s.", f"{len(data) - len(unseen):,}", left
             )
+        if self._is_training:  # a callback asks, whose figures are not the run's test
+            return nested_if_several(self._loop.score(unseen or data, may_stop=False))
         with self._interrupts_deferred(), suppress(Stopped):
             self.stopped = True
             metrics = self._loop.score(unseen or data)
             self.stopped = False
             if not unseen:
                 return nested_if_several(metrics)
-            self._results["test"] = nested_if_several(metrics)
-            with self._monitor("test", None, progress=False) as monitor:
-                monitor.record("test", metrics, self._state.progress.step)
-            self._write_metrics(self._checkpoints)
-        return {} if self.stopped else self._results["test"]
+            self._state.results["test"] = nested_if_several(metrics)
+            self.log(flattened(metrics, "test/"))
+            if self._checkpoints:
+                self._checkpoints.write_metrics(lambda: self.metrics)
+        return {} if self.stopped else self._state.results["test"]
+
+    def log(self, figures: Mapping[str, float]) -> None:
+        """Give figures of this step to TensorBoard, and to each callback's `on_metrics`."""
+        if figures and self.is_leader:
+            self._state.callbacks.call("on_metrics", figures)
 
     def save(self, run_dir: Location | None = None, *, overwrite: bool = False) -> None:
         """A snapshot and `metrics.json`, in the trainer's own `run_dir` or in a new one."""
@@ -270,7 +294,7 @@ class Trainer:
                 self._saved_to[folder.url] = folder
             with checkpoints.writing():
                 checkpoints.snapshot(wait=True, always=True)
-                self._write_metrics(checkpoints)
+                checkpoints.write_metrics(lambda: self.metrics)
             if checkpoints.folder.is_replacing:
                 logger.warning(
                     "The old run in %s stands until this one has made a pass.", checkpoints.folder.root
@@ -288,7 +312,7 @@ class Trainer:
         trained = f"{progress.examples:,} examples in {progress.step:,} steps, {rows:,} rows"
         return f"<Trainer of {type(self.model).__name__}: {trained}>"
 
-    def _pass(self, data: Dataset, monitor: ProgressLogger, shuffle: bool | None) -> bool:
+    def _pass(self, data: Dataset, shuffle: bool | None) -> bool:
         """One pass, less the rows that the run had done before it was resumed. False if none is left."""
         visit = self._state.progress.visits[data.fingerprint]
         reorders = (visit and data.is_shuffled and shuffle is not False) or (shuffle and not data.is_shuffled)
@@ -297,64 +321,37 @@ class Trainer:
             return data.shuffled(self._seed + 1 + visit) if reorders else data
 
         with self._state.progress.passing(data, order, self._state.clock.now) as rest:
-            monitor.skip(len(data) - len(rest or ()))
+            self._progress_logger.skip(len(data) - len(rest or ()))
             if rest:
-                self._loop.train(rest, monitor, snapshot=self._snapshot)
+                self._loop.train(rest)
         return bool(rest)
 
     @contextmanager
-    def _session(
-        self, title: str, total: int | None, snapshot: Callable[..., None] | None = None
-    ) -> Iterator[ProgressLogger]:
+    def _stage(self, stage: Stage) -> Iterator[None]:
         """Around every call that trains. It ends, or is stopped, with the run saved as it stands."""
-        state, checkpoints, was_training = self._state, self._checkpoints, self.model.training
-        self._results.pop("test", None)
-        if checkpoints:
-            check_storable(self.features.to_json())
+        state, checkpoints = self._state, self._checkpoints
+        if self._is_training:
+            raise InputError("the trainer is training already: a callback cannot make it begin again")
+        state.results.pop("test", None)
         with ExitStack() as stack:
             stack.enter_context(self._interrupts_deferred())
             stack.enter_context(checkpoints.writing() if checkpoints else nullcontext())
-            stack.callback(self.model.train, was_training)
-            monitor = stack.enter_context(self._monitor(title, total, self._shows_progress))
+            stack.callback(self.model.train, self.model.training)
+            stack.callback(setattr, self, "_is_training", False)
+            stack.callback(state.callbacks.call, "teardown")
             self.model.train()
-            if checkpoints and checkpoints.syncs:
-                checkpoints.sync()
+            self._is_training = True
+            state.callbacks.call("on_start", stage)
             with suppress(Stopped):
                 self.stopped = True
-                yield monitor
+                yield
                 self.stopped = False
-                state.sweep(list(state.clock.lifetimes))
             state.classes.check()
-            monitor.report(state.progress.step)
             state.prepare_to_store()
-            (snapshot or self._snapshot)(wait=True)
-            self._write_metrics(checkpoints)
-
-    def _snapshot(self, *, wait: bool = False, stream: Source | None = None) -> None:
-        if self._checkpoints is None:
-            return
-
-        def committed(offsets: Mapping[str, Position]) -> None:
-            if stream is not None:
-                stream.acknowledge(offsets[stream.fingerprint])
-
-        self._checkpoints.snapshot(wait=wait, then=committed)
-        if stream is not None and not wait:
-            self._write_metrics(self._checkpoints)
+            state.callbacks.call("on_end")
 
     def _interrupts_deferred(self) -> AbstractContextManager[None]:
-        return interrupts_deferred(self._loop.stop, lambda: self.stopped)
-
-    def _monitor(
-        self, title: str, total: int | None, progress: bool
-    ) -> AbstractContextManager[ProgressLogger]:
-        is_leader = self._workers.is_leader
-        folder = self._checkpoints.folder if self._checkpoints and is_leader else None
-        return ProgressLogger.open(title, total, self.features.labels, folder, progress and is_leader)
-
-    def _write_metrics(self, checkpoints: CheckpointManager | None) -> None:
-        if checkpoints and self._workers.is_leader:
-            checkpoints.folder.write_metrics(self.metrics)
+        return interrupts_deferred(self.stop, lambda: self.stopped)
 
 
 def _check_count(name: str, value: object) -> None:

@@ -272,7 +272,7 @@ def test_a_job_that_was_killed_goes_on_in_a_folder_that_has_grown(schedule, monk
     def dying(self, *arguments):
         if self.state.progress.step == 5:
             raise MemoryError
-        step(self, *arguments)
+        return step(self, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(loop.Loop, "_step", dying)
@@ -311,7 +311,7 @@ def test_a_program_that_splits_a_grown_folder_anew_tests_on_no_trained_row():
 
 def test_a_trainer_that_was_stopped_goes_on_in_the_same_process():
     trainer = fit(day(0), steps=3)
-    trainer._loop.stop.clear()
+    trainer.stop.clear()
     data = mt.data.files("logs", **COLUMNS)
     trainer.fit(data)
     assert each(0, 200) == TRAINED

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
+from monolith_torch.checkpoint import tensor_file
 from monolith_torch.checkpoint.deltas import DeltaLog
 from monolith_torch.checkpoint.manifests import number_of
 from monolith_torch.checkpoint.publishing import Publisher
@@ -20,6 +21,7 @@ from monolith_torch.training.run_state import RunState
 
 logger = logging.getLogger(__name__)
 
+_Place = tuple[dict[str, Any], bytes]
 OnCommit = Callable[[Mapping[str, Position]], None]  # is given the streams' offsets that were saved
 
 
@@ -52,9 +54,9 @@ class CheckpointManager:
         self._store: Store | None = None
         self._writer: SnapshotWriter | None = None
         self._publisher: Publisher | None = None
-        self._has_no_log = self._has_tried_to_switch = False
+        self._has_no_log = self._has_tried_to_switch = self._is_writing = False
         self._has_interval = self.syncs
-        self._saved_progress: dict[str, Any] | None = None
+        self._saved: _Place | None = None
 
     def open(self, *, resume: bool | str, overwrite: bool) -> None:
         """Claim the folder for a new run, or load the one that it holds."""
@@ -77,7 +79,9 @@ class CheckpointManager:
             return
         state.restore(snapshot)
         logger.info("Resumed at step %d, after %s examples.", snapshot.step, f"{state.progress.examples:,}")
-        self._saved_progress = state.progress.state_dict()
+        self._saved = _place(
+            {"ledger": state.progress.state_dict(), "callbacks": state.callbacks.state_dict()}
+        )
         for interval in (self._snapshots, self._deltas, self._dense_deltas):
             interval.restart(snapshot.step)
         if resume == "model":
@@ -88,29 +92,35 @@ class CheckpointManager:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the folder. Uploads end before it is let go, whatever comes of them."""
-        if not self._state.workers.is_leader:
+        if self._is_writing or not self._state.workers.is_leader:  # a callback may save or sync
             yield
             return
         with self.folder.writing():
             # Now, so that no step has to wait for the file system.
             self._bound_writer()
-            self._has_no_log = False
+            self._has_no_log, self._is_writing = False, True
             try:
                 yield
             finally:
+                self._is_writing = False
                 for part in self._uploaders():
                     _succeeds(part.finish)
 
-    def due(self, step: int) -> tuple[bool, bool]:
-        """Whether the leader wants a snapshot, and a delta, after `step`. Neither waits for an upload."""
-        if not self._state.workers.is_leader:
-            return False, False
+    def wants_snapshot(self, step: int) -> bool:
+        """Whether the leader wants one after `step`. Neither this nor a delta waits for an upload."""
+        if not self._state.workers.is_leader or (self._writer and self._writer.is_busy):
+            return False
         is_lost = self.folder.tickets.loss is not None  # by way of a snapshot, all workers learn of it
-        is_urgent = is_lost or (self._state.is_settled and self._can_switch and not self._has_tried_to_switch)
-        return (
-            (is_urgent or self._snapshots.is_due(step)) and not (self._writer and self._writer.is_busy),
-            self._deltas.is_due(step) and not (self._publisher and self._publisher.is_busy),
-        )
+        must_switch = self._state.is_settled and self._can_switch and not self._has_tried_to_switch
+        return is_lost or must_switch or self._snapshots.is_due(step)
+
+    def wants_delta(self, step: int) -> bool:
+        is_busy = self._publisher and self._publisher.is_busy
+        return self._state.workers.is_leader and not is_busy and self._deltas.is_due(step)
+
+    def write_metrics(self, metrics: Callable[[], Mapping[str, Any]]) -> None:
+        if self._state.workers.is_leader:
+            self.folder.write_metrics(metrics())
 
     def snapshot(self, *, wait: bool, always: bool = False, then: OnCommit = lambda _: None) -> None:
         """Unless `always`, only if the run has moved on. Without `wait`, a failure does not stop training."""
@@ -180,7 +190,7 @@ class CheckpointManager:
         self.folder.tickets.raise_if_lost()
         with suppress(OSError):  # the snapshot matters more
             self._tidy(is_behind)
-        if always or gathered["ledger"] != self._saved_progress:
+        if always or _place(gathered) != self._saved:
             self._begin(writer, gathered, then)
         elif wait:
             # The run that took the last snapshot may have died before it could tell.
@@ -231,7 +241,7 @@ class CheckpointManager:
 
     def _begin(self, writer: SnapshotWriter, gathered: dict[str, Any], then: OnCommit) -> None:
         def committed() -> None:
-            self._saved_progress = gathered["ledger"]
+            self._saved = _place(gathered)
             then(gathered["ledger"]["offsets"])
 
         writer.begin(self._state.parts(gathered), self._state.summary(), committed)
@@ -251,6 +261,11 @@ class CheckpointManager:
         """Changes are tracked by a store, so another store means starting from a full export."""
         if self._store is not self._state.store:
             self._store, self._writer, self._publisher = self._state.store, None, None
+
+
+def _place(gathered: Mapping[str, Any]) -> _Place:
+    """What tells whether a run has moved on."""
+    return gathered["ledger"], tensor_file.to_bytes(gathered["callbacks"])
 
 
 def _succeeds(finish: Callable[[], None]) -> bool:

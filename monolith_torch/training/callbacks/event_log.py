@@ -7,10 +7,14 @@ import logging
 import struct
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from monolith_torch.checkpoint.run_folder import RunFolder
 from monolith_torch.errors import StorageError
+from monolith_torch.training.callbacks.callback import Callback, Stage
+
+if TYPE_CHECKING:
+    from monolith_torch.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -18,19 +22,20 @@ logger = logging.getLogger(__name__)
 _FILE_BYTES = 256 << 10
 
 
-class EventLog:
+class EventLog(Callback):
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._is_failing = False
         self._begin_file()
 
-    def add(self, scalars: Mapping[str, float], step: int) -> None:
+    def on_start(self, trainer: "Trainer", stage: Stage) -> None:
+        self._begin_file()
+
+    def on_metrics(self, trainer: "Trainer", figures: Mapping[str, float]) -> None:
         from tensorboardX.summary import scalar
 
-        if not scalars:
-            return
-        for name, value in scalars.items():
-            self._content += _record(step=step, summary=scalar(name, value))
+        for name, value in figures.items():
+            self._content += _record(step=trainer.step, summary=scalar(name, value))
         if self._folder.root.is_local:
             self._append()
         else:

@@ -1,16 +1,18 @@
-"""Showing a run as it goes: a progress bar or, with no terminal, log lines; and TensorBoard events."""
+"""Showing a run as it goes: a progress bar or, with no terminal, log lines."""
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-import numpy as np
 from tqdm.auto import tqdm
 
-from monolith_torch.checkpoint.run_folder import RunFolder
-from monolith_torch.training.callbacks.event_log import EventLog
-from monolith_torch.training.metrics import Metrics, Scores
+from monolith_torch.training.callbacks.callback import Callback, Stage, Step
+from monolith_torch.training.loop import scored
+from monolith_torch.training.metrics import Scores, flattened
+from monolith_torch.training.run_state import RunState
+
+if TYPE_CHECKING:
+    from monolith_torch.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -19,61 +21,52 @@ _LOG_SECONDS = 10.0
 _RUNNING_EXAMPLES = 20_000
 
 
-class ProgressLogger:
+class ProgressLogger(Callback):
     """Its running figures are of the leader's latest examples, each scored before it was trained on."""
 
-    def __init__(self, bar: tqdm, board: EventLog | None, labels: Sequence[str], title: str) -> None:
-        self._bar, self._board, self._labels, self._title = bar, board, labels, title
-        self._running, self._examples = Scores(labels), 0
+    def __init__(self, state: RunState, has_bar: bool) -> None:
+        self._state, self._has_bar = state, has_bar and state.workers.is_leader
+
+    def on_start(self, trainer: "Trainer", stage: Stage) -> None:
+        hidden = None if self._has_bar else True
+        self._bar = tqdm(
+            desc=stage.name, total=stage.examples, unit=" examples", unit_scale=True, disable=hidden
+        )
+        self._stage, self._running, self._examples = stage, Scores(self._state.features.labels), 0
         self._figures: dict[str, float] = {}
         self._reported = self._logged = time.monotonic()
-
-    @classmethod
-    @contextmanager
-    def open(
-        cls, title: str, total: int | None, labels: Sequence[str], folder: RunFolder | None, progress: bool
-    ) -> Iterator["ProgressLogger"]:
-        board = None if folder is None else EventLog(folder)
-        hidden = None if progress else True
-        with tqdm(desc=title, total=total, unit=" examples", unit_scale=True, disable=hidden) as bar:
-            yield cls(bar, board, labels, title)
 
     def skip(self, examples: int) -> None:
         self._bar.update(examples)
 
-    def add(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
-        self._running.add(logits, labels, weights)
+    def on_step(self, trainer: "Trainer", step: Step) -> None:
+        self._bar.update(step.examples)
+        self._examples += step.examples
+        if step.batch is not None and step.outputs is not None:
+            self._running.add(*scored(step.outputs, step.batch))
 
-    def advance(self, examples: int, step: int, lag: int | None) -> None:
-        self._bar.update(examples)
-        self._examples += examples
-        if time.monotonic() - self._reported >= _REPORT_SECONDS:
-            self.report(step, lag)
+    def is_due(self, step: int) -> bool:
+        return time.monotonic() - self._reported >= _REPORT_SECONDS
 
-    def report(self, step: int, lag: int | None = None) -> None:
+    def on_due(self, trainer: "Trainer") -> None:
         self._reported = now = time.monotonic()
-        self._figures |= self.record("train", self._running.metrics(), step)
-        figures = self._figures
-        if lag is not None:
-            figures |= self.record("train", {"": {"lag": lag}}, step)
+        latest = flattened(self._running.metrics())
+        if self._stage.stream is not None:
+            latest["lag"] = self._state.lag
+        trainer.log({f"train/{name}": value for name, value in latest.items()})
+        self._figures |= latest
         shown = ", ".join(
-            f"{name} {value:{'.4f' if name != 'lag' else ',.0f'}}" for name, value in figures.items()
+            f"{name} {value:{'.4f' if name != 'lag' else ',.0f'}}" for name, value in self._figures.items()
         )
         self._bar.set_postfix_str(shown)
         if self._bar.disable and now - self._logged >= _LOG_SECONDS:
             self._logged = now
-            logger.info("%s: %s examples, %s", self._title, f"{self._examples:,}", shown)
+            logger.info("%s: %s examples, %s", self._stage.name, f"{self._examples:,}", shown)
         if self._running.examples >= _RUNNING_EXAMPLES:
-            self._running = Scores(self._labels)
+            self._running = Scores(self._state.features.labels)
 
-    def record(self, group: str, metrics: Metrics, step: int) -> dict[str, float]:
-        """Write the figures that exist to TensorBoard, and return them by name."""
-        figures = {
-            f"{name}_{label}" if len(metrics) > 1 else name: value
-            for label, by_name in metrics.items()
-            for name, value in by_name.items()
-            if value is not None
-        }
-        if self._board:
-            self._board.add({f"{group}/{name}": value for name, value in figures.items()}, step)
-        return figures
+    def on_end(self, trainer: "Trainer") -> None:
+        self.on_due(trainer)
+
+    def teardown(self, trainer: "Trainer") -> None:
+        self._bar.close()

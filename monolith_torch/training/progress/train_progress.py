@@ -52,12 +52,8 @@ class TrainProgress:
         self._settled: dict[str, int] = {}  # the position in them that the coverage has heard of
         self._is_in_doubt = "unrecorded" in self.notes and not len(self.coverage)
 
-    def count_step(self, examples: int, seconds: float) -> None:
-        self.step, self.examples, self.seconds = (
-            self.step + 1,
-            self.examples + examples,
-            self.seconds + seconds,
-        )
+    def count_step(self, examples: int) -> None:
+        self.step, self.examples = self.step + 1, self.examples + examples
 
     def meet(self, data: Dataset, seed: int) -> None:
         """Before any pass over `data`, or a part of it."""
