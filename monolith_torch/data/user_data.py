@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -21,7 +21,7 @@ from monolith_torch.data.loading import Loader
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.columns.raw import no_such_column
-from monolith_torch.features.pipeline import Entries
+from monolith_torch.features.pipeline import Entries, Labels
 from monolith_torch.io import Location
 
 # What `encode` leaves for a reader: the features, in each Parquet file's metadata.
@@ -31,12 +31,14 @@ ENCODED_FEATURES = b"monolith_torch.features"
 def files(
     path: Location | Sequence[Location],
     *,
-    labels: Iterable[str] = (),
+    labels: Labels = (),
     ids: Entries = (),
     numbers: Entries = (),
     timestamp: str | None = None,
     time_format: str | None = None,
     statistics: Entries = (),
+    weight: str | None = None,
+    group: str | None = None,
     features: Features | Mapping[str, Any] | None = None,
     delimiter: str | None = None,
     skip_rows: int | None = None,
@@ -53,7 +55,7 @@ def files(
         raise InputError("there are no files to read")
     # Patterns may overlap.
     found = list({file.location.url: file for each in paths for file in _committed_files(each)}.values())
-    chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format)
+    chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format, weight, group)
     stored = _stored_features(found[0])
     loader = Loader(chosen or stored or Features())
     for file in found:
@@ -64,16 +66,18 @@ def files(
 def frame(
     data: Any,
     *,
-    labels: Iterable[str] = (),
+    labels: Labels = (),
     ids: Entries = (),
     numbers: Entries = (),
     timestamp: str | None = None,
     time_format: str | None = None,
     statistics: Entries = (),
+    weight: str | None = None,
+    group: str | None = None,
     features: Features | Mapping[str, Any] | None = None,
 ) -> Dataset:
     """A pandas DataFrame, a mapping of columns, or anything that Arrow takes as a table."""
-    chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format)
+    chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format, weight, group)
     loader, name = Loader(chosen or Features()), "the frame"
     if isinstance(data, Mapping) or hasattr(data, "iloc"):
         if len({len(values) for _, values in data.items()}) > 1 or len(set(data.keys())) < len(data.keys()):
@@ -102,7 +106,7 @@ def _committed_files(path: str) -> list[File]:
 
 def _chosen(features: Features | Mapping[str, Any] | None, *parts: Any) -> Features | None:
     """`parts` are the arguments of `Features`, in their order."""
-    named = dict(zip((field.name for field in dataclasses.fields(Features)), parts, strict=True))
+    named = dict(zip((field.name for field in dataclasses.fields(Features)), parts, strict=False))
     if features is None:
         return Features(**named) if any(named.values()) else None
     if given := [key for key, value in named.items() if value]:

@@ -3,6 +3,7 @@
 from monolith_torch.features.buckets import Buckets, LogBuckets, QuantileBuckets
 from monolith_torch.features.columns.raw import BadValueError
 from monolith_torch.features.derived import Cross, Lookup
+from monolith_torch.features.labels import Label
 from monolith_torch.features.pipeline import Features
 from monolith_torch.features.specs import Bag, Id, Number, Sequence
 from monolith_torch.features.statistics import Statistic
@@ -14,6 +15,7 @@ __all__ = [
     "Cross",
     "Features",
     "Id",
+    "Label",
     "LogBuckets",
     "Lookup",
     "Number",

@@ -10,7 +10,7 @@ import torch
 
 from monolith_torch.features.bags import Bags
 from monolith_torch.features.columns.values import NEGATIVE_RATE
-from monolith_torch.features.pipeline import Features
+from monolith_torch.features.pipeline import GROUP, WEIGHT, Features
 from monolith_torch.features.ragged import Ragged
 from monolith_torch.features.statistics import amount_name
 
@@ -21,10 +21,12 @@ class Batch:
 
     ids              the bags of each id feature, in the order of `Features.id_names`, always on the CPU
     numbers          [B, len(features.number_names)]
-    labels           [B, len(features.labels)]
+    labels           [B, len(features.labels)]: a class as its index, and NaN where a row lacks the label
     negative_rates   [B]: the share of negative examples that sampling kept
     timestamps       [B], in unix seconds
     amounts          [B] for each column that a statistic sums
+    weights          [B], if the features name a `weight`
+    groups           int64 [B], if they name a `group`, on the CPU; `pipeline.NO_GROUP` where a row has none
 
     Examples without labels have only the first two.
     """
@@ -35,6 +37,8 @@ class Batch:
     negative_rates: torch.Tensor | None = None
     timestamps: np.ndarray | None = None
     amounts: dict[str, torch.Tensor] = field(default_factory=dict)
+    weights: torch.Tensor | None = None
+    groups: torch.Tensor | None = None
 
     @classmethod
     def from_arrow(cls, features: Features, examples: pa.Table) -> "Batch":
@@ -61,6 +65,8 @@ class Batch:
             negative_rates=vector(NEGATIVE_RATE) if NEGATIVE_RATE in present else None,
             timestamps=examples[features.timestamp].to_numpy() if features.timestamp in present else None,
             amounts={n: vector(amount_name(n)) for n in features.amounts if amount_name(n) in present},
+            weights=vector(WEIGHT) if WEIGHT in present else None,
+            groups=vector(GROUP) if GROUP in present else None,
         )
 
     def __len__(self) -> int:
@@ -74,4 +80,5 @@ class Batch:
             labels=None if self.labels is None else self.labels.to(device),
             negative_rates=None if self.negative_rates is None else self.negative_rates.to(device),
             amounts={name: amount.to(device) for name, amount in self.amounts.items()},
+            weights=None if self.weights is None else self.weights.to(device),
         )

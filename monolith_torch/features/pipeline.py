@@ -11,27 +11,35 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.errors import InputError
+from monolith_torch.features.columns.ids import read_ids
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.columns.times import check_time_format, read_times
 from monolith_torch.features.columns.values import (
     NEGATIVE_RATE,
-    read_labels,
     read_negative_rates,
     read_numbers,
+    read_weights,
 )
 from monolith_torch.features.derived import DerivedSpec, Lookup
+from monolith_torch.features.labels import Label, check_labels, encode_labels
 from monolith_torch.features.plain_form import ID_KINDS, NUMBER_KINDS, STATISTIC_KINDS, to_plain, to_spec
 from monolith_torch.features.specs import Bag, ColumnSpec, Id, IdSpec, Number, Spec
 from monolith_torch.features.statistics import Statistic, amount_name
 
 Entries = Iterable[str | Mapping[str, Any] | Spec]
+Labels = Iterable[str | Mapping[str, Any] | Label]
+
+# What encoded examples call these two, apart from any feature of the same column.
+WEIGHT, GROUP = "example:weight", "example:group"
+NO_GROUP = np.iinfo(np.int64).min
 
 _FORMAT = 1
+_OPTIONAL = ("time_format", "weight", "group")
 
 
 def _listed(entries: Any) -> list[Any]:
-    return [entries] if isinstance(entries, str | Mapping | Spec) else list(entries or ())
+    return [entries] if isinstance(entries, str | Mapping | Spec | Label) else list(entries or ())
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -39,7 +47,10 @@ class Features:
     """What a model reads from each row, and what it predicts.
 
     An entry is a column's name, a spec such as `Bag("genres")`, or a spec as a dict. `time_format` says how
-    the timestamp is written: a pattern such as "%y%m%d%H", "spreadsheet" or "seconds".
+    the timestamp is written: a pattern such as "%y%m%d%H", "spreadsheet" or "seconds". `weight` names a
+    column that says how much each example counts, and `group` one of ids, such as the user, for `gauc`.
+
+    `labels` holds the labels' names, and `label_specs` a `Label` for each.
 
     >>> features = Features(ids=["user", {"kind": "bag", "name": "tags"}], labels=["click"])
     >>> features.encode(features.tabulate({"user": 7, "tags": ["1|2", None]}), labelled=False).to_pydict()
@@ -52,23 +63,34 @@ class Features:
     timestamp: str | None
     statistics: tuple[Statistic, ...]
     time_format: str | None
+    weight: str | None
+    group: str | None
+    label_specs: tuple[Label, ...]
 
     def __init__(
         self,
         ids: Entries = (),
         numbers: Entries = (),
-        labels: Iterable[str] = (),
+        labels: Labels = (),
         timestamp: str | None = None,
         statistics: Entries = (),
         time_format: str | None = None,
+        weight: str | None = None,
+        group: str | None = None,
+        *,
+        label_specs: Iterable[Label] = (),
     ) -> None:
+        """`label_specs` say what names in `labels` stand for, so that `dataclasses.replace` keeps them."""
         fields = vars(self)
         fields["ids"] = tuple(to_spec(entry, ID_KINDS) for entry in _listed(ids))
         fields["numbers"] = tuple(to_spec(entry, NUMBER_KINDS) for entry in _listed(numbers))
-        fields["labels"] = tuple(_listed(labels))
+        known = {spec.name: spec for spec in label_specs}
+        entries = (known.get(entry, entry) if isinstance(entry, str) else entry for entry in _listed(labels))
+        fields["label_specs"] = tuple(map(Label.of, entries))
+        fields["labels"] = tuple(spec.name for spec in self.label_specs)
         fields["timestamp"] = timestamp
         fields["statistics"] = tuple(self._statistic(entry) for entry in _listed(statistics))
-        fields["time_format"] = time_format
+        fields.update(time_format=time_format, weight=weight, group=group)
         self._check()
 
     def __repr__(self) -> str:
@@ -82,6 +104,7 @@ class Features:
             ]
 
         parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        parts["labels"] = [s.name if s == Label.of(s.name) else s for s in parts.pop("label_specs")]
         return f"Features({', '.join(f'{name}={brief(part)!r}' for name, part in parts.items() if part)})"
 
     def _statistic(self, entry: Any) -> Statistic:
@@ -100,17 +123,23 @@ class Features:
         check_time_format(self.time_format)
         if self.time_format and not self.timestamp:
             raise InputError("time_format needs a column to read: name it in `timestamp`")
+        for key in ("timestamp", "weight", "group"):
+            if not isinstance(column := getattr(self, key), str | None):
+                raise InputError(f"the {key} is a column, named by text, not {column!r}")
         targets = [*self.labels, *filter(None, [self.timestamp])]
-        if not all(isinstance(name, str) and name for name in targets):
-            raise InputError(f"labels and the timestamp are named by text, not {targets}")
         names = [spec.name for spec in (*self.ids, *self.numbers, *self.statistics)]
-        for name, count in Counter([*names, *targets, NEGATIVE_RATE]).items():
+        for name, count in Counter([*names, *targets, NEGATIVE_RATE, WEIGHT, GROUP]).items():
             if count > 1:
                 raise InputError(
                     f"the name {name!r} is taken twice: give one feature a `name` and a `column`"
                 )
-        for label in set(self.labels) & set(self.columns):
-            raise InputError(f"the label {label!r} is also read by a feature, which would give it away")
+        check_labels(self.label_specs)
+        for label in self.label_specs:
+            if label.column in self.columns:
+                what = "" if label.column == label.name else f"the column {label.column!r} of "
+                raise InputError(
+                    f"{what}the label {label.name!r} is also read by a feature, which would give it away"
+                )
         for place, spec in enumerate(self.ids):
             if isinstance(spec, DerivedSpec) and (later := set(spec.inputs) & set(self.id_names[place:])):
                 raise InputError(f"feature {spec.name!r} must be listed after {min(later)!r}, which it reads")
@@ -147,13 +176,16 @@ class Features:
     @cached_property
     def labelled_columns(self) -> tuple[str, ...]:
         """The raw columns that training needs."""
-        names = [*self.columns, *self.labels, *filter(None, [self.timestamp]), *self.amounts]
-        return tuple(dict.fromkeys(names))
+        others = [self.timestamp, *self.amounts, self.weight, self.group]
+        return tuple(
+            dict.fromkeys([*self.columns, *(s.column for s in self.label_specs), *filter(None, others)])
+        )
 
     @cached_property
     def id_columns(self) -> frozenset[str]:
         """The raw columns whose values are ids."""
-        return frozenset(spec.column for spec in self.column_specs if isinstance(spec, Id | Bag))
+        names = [spec.column for spec in self.column_specs if isinstance(spec, Id | Bag)]
+        return frozenset([*names, *filter(None, [self.group])])
 
     @cached_property
     def delimiters(self) -> dict[str, str]:
@@ -166,13 +198,11 @@ class Features:
 
     def plus(self, *, ids: Entries = (), numbers: Entries = (), statistics: Entries = ()) -> "Features":
         """These features, and then more."""
-        return Features(
-            [*self.ids, *_listed(ids)],
-            [*self.numbers, *_listed(numbers)],
-            self.labels,
-            self.timestamp,
-            [*self.statistics, *_listed(statistics)],
-            self.time_format,
+        return dataclasses.replace(
+            self,
+            ids=(*self.ids, *_listed(ids)),
+            numbers=(*self.numbers, *_listed(numbers)),
+            statistics=(*self.statistics, *_listed(statistics)),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -180,10 +210,10 @@ class Features:
             "format": _FORMAT,
             "ids": [to_plain(spec) for spec in self.ids],
             "numbers": [to_plain(spec) for spec in self.numbers],
-            "labels": list(self.labels),
+            "labels": [spec.to_plain() for spec in self.label_specs],
             "timestamp": self.timestamp,
             "statistics": [to_plain(spec) for spec in self.statistics],
-        } | ({"time_format": self.time_format} if self.time_format else {})
+        } | {key: getattr(self, key) for key in _OPTIONAL if getattr(self, key)}
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The side tables, which are too bulky for `to_json`."""
@@ -197,7 +227,7 @@ class Features:
         settings = dict(plain)
         if (version := settings.pop("format", _FORMAT)) != _FORMAT:
             raise InputError(f"the features are saved in format {version}, and this version reads {_FORMAT}")
-        known = [field.name for field in dataclasses.fields(cls)]
+        known = [field.name for field in dataclasses.fields(cls) if field.name != "label_specs"]
         for key in settings.keys() - known:
             raise InputError(f"features have no setting {key!r}; there are {', '.join(known)}")
         settings["ids"] = [to_spec(entry, ID_KINDS, arrays) for entry in _listed(settings.get("ids"))]
@@ -215,7 +245,7 @@ class Features:
         """A list of int64 for each id feature and a float32 for each number.
 
         With `labelled`, also each label as float32, the timestamp as float64 unix seconds, the summed
-        columns, and `negative_rate`. The first bad value raises `BadValueError`.
+        columns, weight, group and `negative_rate`. The first bad value raises `BadValueError`.
         """
         columns = RawColumns(raw)
         encoded = self._encode(columns, labelled)
@@ -241,11 +271,17 @@ class Features:
             columns.ids[spec.name] = spec.encode(columns)
         floats = {number.name: number.encode(columns) for number in self.numbers}
         if labelled:
-            floats |= {name: read_labels(columns, name) for name in self.labels}
+            floats |= encode_labels(self.label_specs, columns)
             if self.timestamp:
                 floats[self.timestamp] = read_times(columns, self.timestamp, self.time_format)
             for name in self.amounts:
                 floats[amount_name(name)] = np.nan_to_num(read_numbers(columns, name)).astype(np.float32)
+            if self.weight:
+                floats[WEIGHT] = read_weights(columns, self.weight)
+            if self.group:
+                groups = read_ids(columns, self.group)
+                floats[GROUP] = np.full(len(columns.raw), NO_GROUP)
+                floats[GROUP][groups.lengths > 0] = groups.ids
             floats[NEGATIVE_RATE] = read_negative_rates(columns)
         arrays = [ids.to_arrow() for ids in columns.ids.values()] + [pa.array(f) for f in floats.values()]
         return pa.Table.from_arrays(arrays, [*columns.ids, *floats])

@@ -18,6 +18,7 @@ from monolith_torch.models.standardize import Standardize
 from monolith_torch.nn.collection import DynamicEmbeddingCollection, Embeddings
 from monolith_torch.nn.statistics import RunningStatistics
 from monolith_torch.table.config import Segment, TableConfig
+from monolith_torch.tasks import Tasks
 
 TableOptions = Mapping[str, Any] | None
 
@@ -72,7 +73,8 @@ class Model(nn.Module):
             raise InputError(f"{type(self).__name__} needs at least one id feature and one label")
         names = [*features.id_names, *(statistic.name for statistic in features.statistics)]
         options = _options_by_feature(table or {}, names)
-        first_order = [Segment("linear", len(features.labels), init="zeros")] if linear else []
+        self.tasks = Tasks(features)
+        first_order = [Segment("linear", self.tasks.width, init="zeros")] if linear else []
 
         self._sequences = [
             spec.name for spec in features.ids if _is_sequence(spec) and "mode" not in options(spec.name)
@@ -91,14 +93,14 @@ class Model(nn.Module):
         self.tables = DynamicEmbeddingCollection([config(name) for name in names])
         self.statistics = RunningStatistics(features, options) if features.statistics else None
         self.standardize = Standardize(len(features.numbers))
-        self.base_rate = BaseRate(len(features.labels))
+        self.base_rate = BaseRate(self.tasks)
         self.register_buffer("sums_sequences", torch.tensor(False))
 
     def embed(self, batch: Batch) -> tuple[Embeddings, torch.Tensor]:
         """The rows of each feature, and the standardized numbers as [batch, numbers].
 
         `.stack("vector")` of the rows is [batch, vector_count, dim], and `.stack("linear")` is
-        [batch, features, labels].
+        [batch, features, tasks.width].
         """
         ids = batch.ids if self.statistics is None else batch.ids | self.statistics(batch)
         return self.tables(ids), self.standardize(batch.numbers)
@@ -117,12 +119,8 @@ def _with_base_rate(forward: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:
         logits, batch = forward(self, *args, **kwargs), next(iter([*args, *kwargs.values()]), None)
         # A parent's `forward`, called through `super`, gives only a part of the logits.
-        is_whole = type(self).forward is wrapper and isinstance(logits, torch.Tensor)
-        if is_whole and isinstance(batch, Batch):
-            shape = (len(batch), len(self.base_rate.offset))
-            if logits.shape == shape or (*logits.shape, 1) == shape:
-                return self.base_rate(logits.reshape(shape), batch).reshape(logits.shape)
-        return logits
+        is_whole = type(self).forward is wrapper and isinstance(batch, Batch)
+        return self.base_rate.added_to(logits, batch) if is_whole else logits
 
     wrapper.adds_base_rate = True  # type: ignore[attr-defined]
     return wrapper

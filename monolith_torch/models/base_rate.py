@@ -1,14 +1,15 @@
 """Keeping a model's mean prediction at the rate of each label."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from monolith_torch.features.batch import Batch
-from monolith_torch.nn.sampling import sampling_weights
+from monolith_torch.tasks import Tasks
 
 _FEW, _ENOUGH = 30, 10_000  # examples of the rarer class, which give its rate within about 20% and 1%
 _RECENT = 1024  # examples: more would lag behind the optimizer, and fewer be too small a sample
@@ -29,8 +30,9 @@ class BaseRate(nn.Module):
 
     offset: torch.Tensor
 
-    def __init__(self, labels: int) -> None:
+    def __init__(self, tasks: Tasks) -> None:
         super().__init__()
+        self.tasks, labels = tasks, tasks.width
         self.register_buffer("offset", torch.zeros(labels))
         # No buffer, since it must stay exact under any device and precision.
         self._state = first_state(np.full((2, labels), 0.5))
@@ -43,13 +45,33 @@ class BaseRate(nn.Module):
             return self._learn_from(logits, batch)
         return logits
 
+    def added_to(self, returned: Any, batch: Any) -> Any:
+        """For what a `forward` returned, a tensor or named outputs. Anything else is left as it is."""
+
+        def fits(outputs: Any, width: int) -> bool:
+            shape = (len(batch), width)
+            return isinstance(outputs, torch.Tensor) and shape in (outputs.shape, (*outputs.shape, 1))
+
+        if fits(returned, self.tasks.width):
+            return self(returned.reshape(len(batch), self.tasks.width), batch).reshape(returned.shape)
+        if isinstance(returned, Mapping) and all(fits(returned.get(t.name), t.width) for t in self.tasks):
+            whole = torch.column_stack([returned[name] for name in self.tasks.names])
+            parts = self.tasks.split(self(whole, batch))
+            return {**returned, **{name: part.reshape(returned[name].shape) for name, part in parts.items()}}
+        return returned
+
     def totals(self, logits: torch.Tensor | None, batch: Batch | None) -> torch.Tensor:
         """What `learn` takes, to be summed over the workers: a step's classes, as seen and as predicted."""
         totals = np.zeros((5, self._state.shape[1]))
-        if logits is not None and batch is not None and batch.labels is not None:
+        if (
+            logits is not None
+            and batch is not None
+            and batch.labels is not None
+            and all(t.label.is_binary for t in self.tasks)
+        ):
             uncorrected = logits.detach().cpu().double() - torch.from_numpy(self._state[-1])
-            seen, predicted = batch.labels.numpy(force=True), uncorrected.sigmoid().numpy()
-            weights = sampling_weights(batch).numpy(force=True)
+            seen, predicted = batch.labels.nan_to_num().numpy(force=True), uncorrected.sigmoid().numpy()
+            weights = self.tasks.example_weights(batch).numpy(force=True)
             totals[:4], totals[4] = weights @ np.stack([1 - seen, seen, 1 - predicted, predicted]), len(batch)
         return torch.from_numpy(totals)
 

@@ -31,7 +31,7 @@ class DCNv2(Model):
         width = self.vector_count * dim + len(features.numbers)
         self.crosses = nn.ModuleList(_square(width, rank) for _ in range(cross_layers))
         self.deep = perceptron(width, hidden)
-        self.output = nn.Linear(width + [width, *hidden][-1], len(features.labels))
+        self.output = nn.Linear(width + [width, *hidden][-1], self.tasks.width)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         rows, numbers = self.embed(batch)

@@ -22,7 +22,7 @@ class DeepFM(Model):
         table: TableOptions = None,
     ) -> None:
         super().__init__(features, dim, linear=True, table=table)
-        numbers, labels = len(features.numbers), len(features.labels)
+        numbers, labels = len(features.numbers), self.tasks.width
         self.first_order = FirstOrder(self.table_count, numbers, labels)
         self.pair_scale = Scale(self.vector_count, 2)
         self.deep = perceptron(self.vector_count * dim + numbers, hidden, labels)

@@ -33,7 +33,7 @@ class DLRM(Model):
         self.bottom = perceptron(max(len(features.numbers), 1), [*bottom, dim])
         first, second = torch.triu_indices(count, count, offset=1)
         self.register_buffer("pairs", first * count + second, persistent=False)
-        self.top = perceptron(dim + len(self.pairs), hidden, len(features.labels))
+        self.top = perceptron(dim + len(self.pairs), hidden, self.tasks.width)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         rows, numbers = self.embed(batch)

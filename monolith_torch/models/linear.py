@@ -20,7 +20,7 @@ class LogisticRegression(Model):
 
     def __init__(self, features: Features, *, table: TableOptions = None) -> None:
         super().__init__(features, None, linear=True, table=table)
-        self.first_order = FirstOrder(self.table_count, len(features.numbers), len(features.labels))
+        self.first_order = FirstOrder(self.table_count, len(features.numbers), self.tasks.width)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         rows, numbers = self.embed(batch)
@@ -45,7 +45,7 @@ class WideAndDeep(Model):
         super().__init__(
             features, dim, linear=True, table=table, without_vectors=() if only_crosses else crosses
         )
-        numbers, labels = len(features.numbers), len(features.labels)
+        numbers, labels = len(features.numbers), self.tasks.width
         self.wide = FirstOrder(self.table_count, numbers, labels)
         self.deep = perceptron(self.vector_count * dim + numbers, hidden, labels)
 

@@ -26,7 +26,9 @@ class MultiTower(Model):
         super().__init__(features, dim, table=table)
         width = self.vector_count * dim + len(features.numbers)
         self.shared = perceptron(width, hidden)
-        self.towers = nn.ModuleList(perceptron([width, *hidden][-1], tower, 1) for _ in features.labels)
+        self.towers = nn.ModuleList(
+            perceptron([width, *hidden][-1], tower, task.width) for task in self.tasks
+        )
 
     def forward(self, batch: Batch) -> torch.Tensor:
         rows, numbers = self.embed(batch)

@@ -31,7 +31,11 @@ class RunningStatistics(nn.Module):
         self, features: Features, options: Callable[[str], Mapping[str, Any]] = lambda _: {}
     ) -> None:
         super().__init__()
-        self.specs, self.labels = features.statistics, features.labels
+        self.specs, self.labels, self._label_specs = (
+            features.statistics,
+            features.labels,
+            features.label_specs,
+        )
         configs = []
         for spec in self.specs:
             policies = {key: value for key, value in options(spec.name).items() if key in _POLICIES}
@@ -62,7 +66,7 @@ class RunningStatistics(nn.Module):
     def update(self, batch: Batch) -> None:
         """Count a labelled batch in. Call it after the step, so that no example sees its own label."""
         distinct, counts, places = self._find(batch)
-        weights = sampling_weights(batch).numpy(force=True)
+        weights = sampling_weights(batch, self._label_specs).numpy(force=True)
         additions = np.zeros((len(counts), 2))
         for spec in self.specs:
             amounts = np.column_stack([weights, weights * self._values(spec, batch)])

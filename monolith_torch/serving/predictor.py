@@ -12,6 +12,7 @@ from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.scoring import logits_of
 from monolith_torch.nn.devices import device_of
+from monolith_torch.tasks import Tasks
 
 _BATCH_SIZE = 8192
 
@@ -47,6 +48,6 @@ class Predictor:
         probabilities = np.empty((len(examples), labels), np.float32)
         for start in range(0, len(examples), _BATCH_SIZE):
             batch = Batch.from_arrow(self.features, examples.slice(start, _BATCH_SIZE))
-            logits = logits_of(self.model, batch.to(device), labels)
+            logits = logits_of(self.model, batch.to(device), Tasks(self.features))
             probabilities[start : start + len(batch)] = logits.sigmoid().numpy(force=True)
         return probabilities

@@ -7,6 +7,7 @@ from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.features.batch import Batch
 from monolith_torch.models import Model
 from monolith_torch.models.base_rate import BaseRate, trained_state
+from monolith_torch.tasks import Tasks
 from monolith_torch.training.workers import WorkerGroup
 
 
@@ -20,10 +21,10 @@ class Calibration:
         self._biases: dict[int, list[int]] = {}  # a parameter's place, and the labels that it is added to
         self._stored: dict[str, torch.Tensor] | None = {}
 
-    def learn(self, logits: torch.Tensor | None, batch: Batch | None) -> torch.Tensor | None:
+    def learn(self, logits: torch.Tensor | None, batch: Batch | None, tasks: Tasks) -> torch.Tensor | None:
         """Take in a step's logits, and return them as the loss is to see them. Every worker calls this."""
         if self._must_search:
-            self._search(logits)
+            self._search(logits, tasks)
         if self._base_rate is None:
             return logits
         moved, for_loss = self._base_rate.learn(self._workers.sum(self._base_rate.totals(logits, batch)))
@@ -40,12 +41,12 @@ class Calibration:
         """A snapshot of format 1 has None."""
         self._stored = state
 
-    def _search(self, logits: torch.Tensor | None) -> None:
+    def _search(self, logits: torch.Tensor | None, tasks: Tasks) -> None:
         found = None if logits is None else (logits.shape[1], _output_biases(logits, self._parameters))
         labels, self._biases = next(filter(None, self._workers.gather(found)))
         self._must_search = False
         if self._biases:
-            self._base_rate = BaseRate(labels)
+            self._base_rate = BaseRate(tasks)
             if self._stored is None:
                 self._base_rate.set_extra_state(trained_state(labels))
             elif self._stored:

@@ -28,6 +28,7 @@ class LabelClasses:
     def require_in(self, data: Dataset) -> None:
         """Read only until both classes of every label have come."""
         labels, counts = data.features.labels, self._counts
+        self.are_complete |= not all(label.is_binary for label in data.features.label_specs)
         for window in () if self.are_complete else data.windows():
             examples = data.encode(window)
             counts = counts + _count(np.stack([examples[label].to_numpy() for label in labels], axis=1))

@@ -13,14 +13,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.errors import InputError
+from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.base_rate import BaseRate, held
-from monolith_torch.models.scoring import logits_of
+from monolith_torch.models.scoring import extra_loss, joined, logits_of
 from monolith_torch.nn.collection import DynamicEmbeddingCollection
 from monolith_torch.nn.devices import device_of, usable
 from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
-from monolith_torch.nn.sampling import corrected_loss
 from monolith_torch.nn.statistics import RunningStatistics
+from monolith_torch.tasks import Tasks
+from monolith_torch.tasks.objective import Objective
 from monolith_torch.training.calibration import Calibration
 from monolith_torch.training.divergence import Divergence, diverged
 from monolith_torch.training.optimizers import Optimizers, combine, load_state
@@ -62,21 +64,32 @@ class TrainStep:
         # Not the mean of each batch: a slow topic's few examples would then count as much as a full batch.
         self._scale = 1 / (batch_size * workers.size)
         workers.copy_from(0, [*self._dense, *model.buffers()])
+        if isinstance(features := getattr(model, "features", None), Features):
+            self.set_features(features)
+
+    def set_features(self, features: Features) -> None:
+        """A plain module's labels are known only once there is data."""
+        self.tasks = Tasks(features)
+        self._objective = Objective(self.tasks)
 
     def step(self, batch: Batch | None) -> torch.Tensor | None:
         """Train, and return the logits from before. A worker with no batch still takes the team's step."""
         self.optimizer.zero_grad()
-        logits = None
+        logits = extra = None
+        self._guess_tasks(batch)
         if batch is not None:
             self._last_batch = batch = batch.to(self.device)
             self._own_examples += len(batch)
             # One example has no variance of its own, so it is normalized by the running one.
             with held(self._base_rates), _evaluating(self._batch_norms if len(batch) == 1 else ()):
-                logits = self.logits(batch)
-            self._divergence.watch(*_on_host(logits, batch))
-        for_loss = self._calibration.learn(logits, batch)
+                returned = self.model(batch)
+            logits = joined(returned, len(batch), self.tasks, self.model)
+            extra = extra_loss(returned, self.tasks, self.model)
+            self._divergence.watch(*_on_host(logits, batch, self.tasks))
+        for_loss = self._calibration.learn(logits, batch, self.tasks)
         if batch is not None and for_loss is not None:
-            (corrected_loss(for_loss, batch) * self._scale).backward()
+            loss = self._objective(for_loss, batch)
+            ((loss if extra is None else loss + len(batch) * extra) * self._scale).backward()
         self._workers.sum_gradients([parameter for parameter in self._dense if parameter.requires_grad])
         if self._clip_norm is not None:
             self._clip(self._clip_norm)
@@ -95,12 +108,13 @@ class TrainStep:
         if (batch := self._last_batch) is not None:
             with torch.no_grad(), _evaluating([self.model]):
                 # This is no step, so the user's hooks do not see it, and nothing is compiled for it.
-                logits = original(self.model).forward(batch).float().reshape(len(batch), -1)
-            self._divergence.check(*_on_host(logits, batch))
+                logits = joined(original(self.model).forward(batch), len(batch), self.tasks, self.model)
+            self._divergence.check(*_on_host(logits, batch, self.tasks))
 
     def logits(self, batch: Batch) -> torch.Tensor:
-        assert batch.labels is not None
-        return logits_of(self.model, batch.to(self.device), batch.labels.shape[1])
+        """[batch, tasks.width]. A regression's column is in the units of its label."""
+        self._guess_tasks(batch)
+        return logits_of(self.model, batch.to(self.device), self.tasks)
 
     def prefetch(self, batch: Batch, submit: Callable[..., Future]) -> None:
         """Begin to pull a later step's rows, which will then be one step stale."""
@@ -124,6 +138,11 @@ class TrainStep:
             return
         for optimizer, stored in zip(self.optimizer.optimizers, state["states"], strict=True):
             load_state(optimizer, stored)
+
+    def _guess_tasks(self, batch: Batch | None) -> None:
+        if not hasattr(self, "tasks"):
+            count = 1 if batch is None or batch.labels is None else batch.labels.shape[1]
+            self.set_features(Features(["id"], labels=[str(place) for place in range(count)]))
 
     def _kinds(self) -> list[list[Any]]:
         return [
@@ -152,6 +171,8 @@ def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
             each.training = True
 
 
-def _on_host(logits: torch.Tensor, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+def _on_host(logits: torch.Tensor, batch: Batch, tasks: Tasks) -> tuple[np.ndarray, np.ndarray]:
     assert batch.labels is not None
-    return logits.numpy(force=True), batch.labels.numpy(force=True)
+    if not all(task.label.is_binary for task in tasks):
+        return (0 * logits).numpy(force=True), np.zeros(1)
+    return logits.numpy(force=True), batch.labels.nan_to_num().numpy(force=True)

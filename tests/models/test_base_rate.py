@@ -89,7 +89,10 @@ def test_the_score_before_a_step_knows_nothing_of_its_label():
 
 def test_a_rate_that_really_moves_is_not_corrected_away():
     """The logits are the truth here, so the right offset is 0 throughout."""
-    base_rate, generator = BaseRate(1), torch.Generator().manual_seed(0)
+    base_rate, generator = (
+        BaseRate(mt.tasks.Tasks(mt.Features(["id"], labels=["click"]))),
+        torch.Generator().manual_seed(0),
+    )
     for rate in [0.02] * 100 + [0.04] * 20:
         labels = (torch.rand(1024, 1, generator=generator) < rate).float()
         batch = mt.Batch({}, torch.empty(1024, 0), labels, torch.ones(1024))

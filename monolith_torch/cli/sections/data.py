@@ -29,12 +29,14 @@ class DataConfig(DialectConfig):
 
     kind: str = "files"
     path: Any = None
-    labels: list[str] | None = None
+    labels: list[Any] | None = None
     ids: list[Any] | None = None
     numbers: list[Any] | None = None
     statistics: list[Any] | None = None
     timestamp: str | None = None
     time_format: str | None = None
+    weight: str | None = None
+    group: str | None = None
     side_features: bool | None = None
     rows: int | None = None
     days: float | None = None
@@ -70,4 +72,4 @@ class DataConfig(DialectConfig):
         if self.kind != "files" or not (self.ids or self.numbers):
             return None
         named = (self.ids or (), self.numbers or (), self.labels or (), self.timestamp, self.statistics or ())
-        return Features(*named, self.time_format)
+        return Features(*named, self.time_format, self.weight, self.group)

@@ -1,5 +1,8 @@
 """Numbers and labels from columns of any type."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +13,7 @@ NEGATIVE_RATE = "negative_rate"
 
 _DECIMAL = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
 _MISSING = ["", "na", "n/a", "nan", "none", "null", "\\n"]
+_MOST_WEIGHT = 1e12
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -77,11 +81,48 @@ def read_numbers(columns: RawColumns, name: str) -> np.ndarray:
     return numbers
 
 
-def read_labels(columns: RawColumns, name: str) -> np.ndarray:
+def read_flags(columns: RawColumns, name: str, *, optional: bool) -> np.ndarray:
+    """0 and 1, and with `optional` NaN where missing."""
     values = plain(columns.column(name))
-    labels, _ = parse_numbers(values)
-    columns.reject(name, (labels != 0) & (labels != 1), "a label is 0, 1, true or false, not {}", values)
-    return (labels == 1).astype(np.float32)
+    flags, unreadable = parse_numbers(values)
+    bad = (flags != 0) & (flags != 1)
+    if optional:
+        bad &= unreadable | ~np.isnan(flags)
+    columns.reject(name, bad, "a label is 0, 1, true or false, not {}", values)
+    return np.where(bad, 0, flags)
+
+
+def read_choices(columns: RawColumns, name: str, choices: Sequence[Any]) -> np.ndarray:
+    """Each value's place among `choices`: -1 if it has none, and NaN if it is missing.
+
+    A value is a choice if it is spelled the same, or else is the same number. So the type of a column does
+    not matter. Among choices of text only an empty value is missing, since "none" may well be meant.
+    """
+    values = plain(columns.column(name))
+    if pa.types.is_nested(values.type):
+        columns.reject(name, to_mask(values.is_valid()), "{} is not one value", values)
+        return np.full(len(values), np.nan)
+    if is_text(values.type):
+        text = values.cast(pa.large_binary()).view(pa.large_string())
+    else:
+        text = values.cast(pa.large_string())
+    coded = pc.ascii_trim_whitespace(text.fill_null("")).dictionary_encode()
+    found, spelled = coded.dictionary, pa.array([str(each).strip() for each in choices], pa.large_string())
+    (numbers, unreadable), wanted = parse_numbers(found), parse_numbers(spelled)[0]
+    exact = pa.array(wanted, mask=~(np.abs(wanted) < 2**53))
+    same_number = pc.index_in(pa.array(numbers + 0.0), exact, skip_nulls=True)
+    places = pc.coalesce(pc.index_in(found, spelled), same_number).fill_null(-1).to_numpy().astype(np.float64)
+    has_words = is_text(values.type) and np.isnan(wanted).any()
+    missing = to_mask(pc.equal(found, "")) if has_words else np.isnan(numbers) & ~unreadable
+    return np.where(missing, np.nan, places)[coded.indices.to_numpy()]
+
+
+def read_weights(columns: RawColumns, name: str) -> np.ndarray:
+    values = plain(columns.column(name))
+    weights, _ = parse_numbers(values)
+    bad = ~((weights >= 0) & (weights <= _MOST_WEIGHT))
+    columns.reject(name, bad, f"a weight is a number from 0 to {_MOST_WEIGHT:.0e}, not {{}}", values)
+    return np.where(bad, 0, weights).astype(np.float32)
 
 
 def read_negative_rates(columns: RawColumns) -> np.ndarray:
