@@ -1,7 +1,7 @@
 """The delta log as it lies in `run_dir/sync`. docs/serving.md describes the format.
 
 A base is a snapshot of weights alone. A delta has the same form, and holds what changed since the number
-before its own. Manifests lie apart from their files, so that looking for news lists little.
+before its own. Manifests lie apart from their files, so that polling lists little.
 """
 
 import dataclasses

@@ -72,10 +72,10 @@ def push(updates: Iterable[tuple[PendingUpdate, Update]]) -> None:
         by_ids.setdefault(touched, []).append(update)
     by_store: dict[Store, list[Push]] = {}
     for touched, own in by_ids.items():
-        news = Push(
+        request = Push(
             touched.batch, touched.counts, touched.missed, touched.first_values, touched.binding.clock, own
         )
-        by_store.setdefault(touched.binding.store, []).append(news)
+        by_store.setdefault(touched.binding.store, []).append(request)
         # Occurrences count once, however many optimizers and steps use this gradient.
         touched.counts = np.zeros(len(touched.counts), np.int32)
     for store, pushes in by_store.items():

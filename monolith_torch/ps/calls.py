@@ -40,12 +40,12 @@ class Responder:
 
     def _run_once(self, request: Request) -> np.ndarray:
         with self._lock:
-            number, reply = self._latest.get(request.line, (-1, Future()))
+            number, reply = self._latest.get(request.channel, (-1, Future()))
             if request.number < number:
                 raise InputError("the caller has given up on this call")
             if request.number > number:
                 reply = Future()
-                self._latest[request.line] = request.number, reply
+                self._latest[request.channel] = request.number, reply
         if request.number > number and request.method == "push":
             reply.set_result(self._run(request))  # it is quick, and a thread would slow every step
         elif request.number > number:
@@ -69,7 +69,7 @@ class Caller:
         self.servers = servers
         self._transport = transport
         self._numbers = itertools.count()
-        self._idle_lines: list[str] = []
+        self._idle_channels: list[str] = []
         self._threads = ThreadPoolExecutor(_CALLS_AT_ONCE * servers, thread_name_prefix="calls")
 
     def call(self, server: int, method: str, *arguments: Any) -> Any:
@@ -95,15 +95,15 @@ class Caller:
 
     def _prepare(self, server: int, method: str, arguments: Sequence[Any]) -> Callable[[], Any]:
         try:
-            line = self._idle_lines.pop()
+            channel = self._idle_channels.pop()
         except IndexError:
-            line = uuid.uuid4().hex
-        request = pack(Request(line, next(self._numbers), method, arguments))
+            channel = uuid.uuid4().hex
+        request = pack(Request(channel, next(self._numbers), method, arguments))
 
         def call() -> Any:
             while isinstance(reply := unpack(self._transport.call(server, request)), Pending):
                 pass
-            self._idle_lines.append(line)
+            self._idle_channels.append(channel)
             if isinstance(reply, Failure):
                 raise reply.error(server)
             return reply

@@ -94,14 +94,14 @@ class ShardedStore:
 
     def load(self, records: Iterable[Change | ShardState]) -> None:
         shards = [Shard(index, self._count) for index in range(self._count)]
-        progress: dict[str, list[ShardState]] = {}
+        states: dict[str, list[ShardState]] = {}
         for item in records:
             if isinstance(item, Change):
                 self._caller.call_each("load", [([item.within(shard)],) for shard in shards])
             else:
-                progress.setdefault(item.table, []).append(item)
+                states.setdefault(item.table, []).append(item)
         # A table resumes once all its rows are in, from what all of its earlier shards knew.
-        for of_table in progress.values():
+        for of_table in states.values():
             self._caller.call_all("load", of_table)
 
     def stage(self, consumer: str, name: str, full: bool, precision: str | None) -> None:

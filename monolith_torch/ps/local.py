@@ -18,10 +18,10 @@ from monolith_torch.ps.client import ShardedStore
 from monolith_torch.ps.config import ClusterConfig
 from monolith_torch.ps.host_group import host_group
 from monolith_torch.ps.launch.launcher import Launch
-from monolith_torch.ps.launch.plan import Plan
+from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.transport.interface import PeerLostError
-from monolith_torch.ps.transport.reconnecting import Membership
-from monolith_torch.ps.transport.rendezvous import Roster
+from monolith_torch.ps.transport.reconnecting import ReconnectingTransport
+from monolith_torch.ps.transport.rendezvous import Rendezvous
 from monolith_torch.table.local_store import LocalStore
 
 logger = logging.getLogger(__name__)
@@ -30,13 +30,13 @@ logger = logging.getLogger(__name__)
 class LocalCluster:
     """What `local_cluster` yields."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._record = plan, plan.record()
+    def __init__(self, plan: LaunchPlan) -> None:
+        self._plan, self._job_store = plan, plan.job_store()
 
     @property
     def pids(self) -> list[int]:
         """The process that is each server now."""
-        return [int(self._record.get(f"pid/{rank}")) for rank in self._plan.roles]
+        return [int(self._job_store.get(f"pid/{rank}")) for rank in self._plan.roles]
 
     def __repr__(self) -> str:
         return f"<LocalCluster: servers={self._plan.config.servers}, transport={self._plan.config.transport}>"
@@ -96,11 +96,11 @@ def _share_seeds(model: nn.Module) -> None:
         rows.reseed(own)
 
 
-def _connect(config: ClusterConfig, rank: int, stack: ExitStack) -> tuple[Plan, ShardedStore]:
+def _connect(config: ClusterConfig, rank: int, stack: ExitStack) -> tuple[LaunchPlan, ShardedStore]:
     shared: list[Any] = [None, None]
     if rank == 0:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="monolith-torch-"))
-        plan = Plan.make(config, Path(folder), work=None)
+        plan = LaunchPlan.make(config, Path(folder), work=None)
         shared = [plan, stack.enter_context(closing(Launch(plan))).process.pid]
     if config.workers > 1:
         dist.broadcast_object_list(shared, group=_all_ranks())
@@ -115,10 +115,10 @@ def _connect(config: ClusterConfig, rank: int, stack: ExitStack) -> tuple[Plan, 
         except psutil.NoSuchProcess:
             return True
 
-    roster = Roster(plan.meeting(), rank, plan.size, "worker")
-    group = roster.gather(config.timeout_seconds, is_over)
-    membership = stack.enter_context(closing(Membership(plan, roster, group, None, is_over)))
-    return plan, ShardedStore(Caller(membership, config.servers), only_client=config.workers == 1)
+    rendezvous = Rendezvous(plan.attempt_store(), rank, plan.size, "worker")
+    group = rendezvous.gather(config.timeout_seconds, is_over)
+    transport = stack.enter_context(closing(ReconnectingTransport(plan, rendezvous, group, None, is_over)))
+    return plan, ShardedStore(Caller(transport, config.servers), only_client=config.workers == 1)
 
 
 def _wait_for_all(config: ClusterConfig) -> None:

@@ -33,9 +33,9 @@ _PASSED_ON = (
 @codec.record("Request")
 @dataclass(frozen=True)
 class Request:
-    """A `line` carries one call at a time, numbered upwards, so that a server knows a repeat."""
+    """A `channel` carries one call at a time, numbered upwards, so that a server knows a repeat."""
 
-    line: str
+    channel: str
     number: int
     method: str
     arguments: Sequence[Any]

@@ -86,20 +86,20 @@ class LocalStore:
         with self._lock:
             source = self._table(table)
             changes = source.export(table, None, weights_only=False)
-            return iter([*changes, source.progress(table, source.counts.entries(), True)])
+            return iter([*changes, source.shard_state(table, source.counts.entries(), True)])
 
     def load(self, records: Iterable[Change | ShardState]) -> None:
-        progress: dict[str, list[ShardState]] = {}
+        states: dict[str, list[ShardState]] = {}
         for item in records:
             if isinstance(item, Change):
                 with self._lock:
                     self._table(item.table).apply(item.within(self.shard))
             else:
-                earlier = progress.get(item.table, [])
+                earlier = states.get(item.table, [])
                 kept = [each for each in earlier if each.shard != item.shard or not item.has_all_counts]
-                progress[item.table] = [*kept, item]
+                states[item.table] = [*kept, item]
         with self._lock:
-            for name, of_table in progress.items():
+            for name, of_table in states.items():
                 self._table(name).resume(of_table)
 
     def stage(self, consumer: str, name: str, full: bool, precision: str | None) -> None:
@@ -127,7 +127,7 @@ class LocalStore:
             for change in table.export(name, None if full else changed, weights_only=precision is not None):
                 yield _halved(change) if precision == "float16" and table.config.group != EXACT else change
             if precision is None:
-                yield table.progress(name, *table.counts.take(consumer, full))
+                yield table.shard_state(name, *table.counts.take(consumer, full))
 
     def _table(self, name: str) -> Table:
         if name not in self.tables:

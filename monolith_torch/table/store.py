@@ -49,7 +49,7 @@ class Update:
 @record("Push")
 @dataclass(frozen=True)
 class Push:
-    """A step's news of some distinct ids.
+    """What a step sends to the store about some distinct ids.
 
     Only an id that the pull `missed`, and whose count is not zero, can be admitted. It then starts from
     its row of `first_values` or, without those, from the table's initializer.

@@ -137,7 +137,7 @@ class Table(Storage):
             self.header["step"] = max(self.header["step"], change.history[:, -1].max(initial=0) >> COUNT_BITS)
         self._queue.reset()
 
-    def progress(self, name: str, counts: np.ndarray, has_all_counts: bool) -> ShardState:
+    def shard_state(self, name: str, counts: np.ndarray, has_all_counts: bool) -> ShardState:
         header = self.header
         return ShardState(
             name,
@@ -153,10 +153,10 @@ class Table(Storage):
 
     def resume(self, records: Sequence[ShardState]) -> None:
         """Carry on from what each shard knew when the rows just applied were exported. Later records win."""
-        header, stored = self.header, list({progress.shard: progress for progress in records}.values())
-        header["step"] = max(progress.step for progress in stored)
+        header, stored = self.header, list({state.shard: state for state in records}.values())
+        header["step"] = max(state.step for state in stored)
         # After resharding the totals stay right: each old shard's counters go to one new shard.
-        own = [progress for progress in stored if progress.shard.index % self.shard.count == self.shard.index]
+        own = [state for state in stored if state.shard.index % self.shard.count == self.shard.index]
         header["admitted"], header["refused"] = sum(p.admitted for p in own), sum(p.refused for p in own)
         self._expired, self._evicted = sum(p.expired for p in own), sum(p.evicted for p in own)
         self.counts.load(records, self.shard)
@@ -169,7 +169,7 @@ class Table(Storage):
 
     def _resume_sketch(self, stored: Sequence[ShardState]) -> None:
         """The sketches of several shards do not add up to one."""
-        own = next((progress for progress in stored if progress.shard in (self.shard, Shard())), None)
+        own = next((state for state in stored if state.shard in (self.shard, Shard())), None)
         sketch = (own.sketch, own.sketch_bits, own.sketch_additions) if own else (np.empty(0), 0, 0)
         is_lost = not self.set_sketch(*sketch) and any(p.sketch.any() for p in ([own] if own else stored))
         if is_lost and self.config.min_count > 1 and self.shard.index == 0:

@@ -45,8 +45,8 @@ class TableGroup:
         first_values = self._no_first_values if push.first_values is None else push.first_values
         guesses = next((numbers for batch, numbers in self._pulled if batch is push.batch), None)
         numbers = buffers.empty((size,), np.int64) if guesses is None else guesses
-        news = push.batch.ids, push.counts, push.missed, first_values, push.clock, guesses is not None
-        spread(rows.begin_push, offsets, tables, offsets, *news, numbers)
+        arguments = push.batch.ids, push.counts, push.missed, first_values, push.clock, guesses is not None
+        spread(rows.begin_push, offsets, tables, offsets, *arguments, numbers)
         for update in push.updates:
             settings = np.array([update.settings.get(name, 0) for name in updates.NAMES], np.float64)
             change = update.gradients, update.segment, sum(self._dims[: update.segment]), settings

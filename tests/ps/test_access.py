@@ -11,7 +11,7 @@ import torch
 
 import monolith_torch as mt
 from monolith_torch.ps.config import ClusterConfig
-from monolith_torch.ps.launch.plan import Plan
+from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.transport.flight import Credentials
 from scripts.fault_drill import SETTINGS, TRAIN, Drill
 from tests.ps.processes import listeners
@@ -20,9 +20,9 @@ from tests.ps.servers import calling
 WORKER = """
 import pickle, sys
 from monolith_torch.ps.launch import roles
-from monolith_torch.ps.transport import rendezvous as roster
+from monolith_torch.ps.transport import rendezvous
 plan = pickle.load(sys.stdin.buffer)
-with roles._team(plan, rendezvous.Group("team", plan.meeting(), 1, 2, int(sys.argv[1]))):
+with roles._process_group(plan, rendezvous.Group("workers", plan.attempt_store(), 1, 2, int(sys.argv[1]))):
     print("joined")
 """
 
@@ -71,7 +71,9 @@ def test_the_command_refuses_strangers_and_shows_its_token_nowhere(tmp_path):
 
 @pytest.mark.slow
 def test_workers_refuse_one_with_another_token(tmp_path):
-    ours = Plan.make(ClusterConfig(launcher="local", servers=1, workers=2, timeout="2m"), tmp_path, print)
+    ours = LaunchPlan.make(
+        ClusterConfig(launcher="local", servers=1, workers=2, timeout="2m"), tmp_path, print
+    )
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     workers = [subprocess.Popen([sys.executable, "-c", WORKER, index], **pipes) for index in "01"]
     for worker, credentials in zip(workers, (ours.credentials, Credentials("wrong")), strict=True):

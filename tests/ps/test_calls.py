@@ -32,7 +32,7 @@ def test_a_message_that_is_too_long_is_refused(monkeypatch):
 
 
 def test_a_damaged_message_is_answered_with_an_error():
-    responder, whole = Responder({"pull": len}), pack(Request("line", 0, "pull", [np.arange(5)]))
+    responder, whole = Responder({"pull": len}), pack(Request("channel", 0, "pull", [np.arange(5)]))
     for damaged in (whole[:0], whole[:5], whole[:-8], np.full(64, 255, np.uint8)):
         assert isinstance(unpack(responder(damaged)), Failure)
     assert unpack(responder(whole)) == 5
@@ -43,8 +43,10 @@ def test_a_call_runs_once_however_often_it_is_sent(method):
     seen = []
     responder = Responder({method: lambda value: seen.append(value) or value})
 
-    def send(line, number):
-        while isinstance(reply := unpack(responder(pack(Request(line, number, method, [number])))), Pending):
+    def send(channel, number):
+        while isinstance(
+            reply := unpack(responder(pack(Request(channel, number, method, [number])))), Pending
+        ):
             pass
         return reply
 
@@ -57,7 +59,7 @@ def test_a_slow_call_is_pending_and_holds_up_no_other(monkeypatch):
     monkeypatch.setattr(calls, "_PENDING_SECONDS", 0.01)
     release = threading.Event()
     responder = Responder({"upload": release.wait})
-    assert unpack(responder(pack(Request("line", 0, "upload", [60])))) == Pending()
+    assert unpack(responder(pack(Request("channel", 0, "upload", [60])))) == Pending()
     with listening({"upload": release.wait, "pull": release.set}) as addresses, calling(addresses) as caller:
         (upload,) = caller.begin_each("upload", [[60]])
         caller.call(0, "pull")

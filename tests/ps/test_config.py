@@ -2,7 +2,7 @@ import pytest
 
 from monolith_torch.errors import InputError
 from monolith_torch.ps.config import ClusterConfig
-from monolith_torch.ps.launch.plan import Plan
+from monolith_torch.ps.launch.plan import LaunchPlan
 from tests.cli.commands import run
 
 
@@ -29,7 +29,7 @@ def test_a_bad_setting_is_named(settings, cause):
 
 def test_a_local_cluster_has_a_token_of_its_own(tmp_path):
     config = ClusterConfig(launcher="local", servers=1)
-    first, second = (Plan.make(config, tmp_path, print).credentials.token for _ in range(2))
+    first, second = (LaunchPlan.make(config, tmp_path, print).credentials.token for _ in range(2))
     assert len(first) >= 32
     assert first != second
     assert config.transport == "flight"
@@ -52,7 +52,7 @@ def torchrun_plan(tmp_path, monkeypatch):
             "TORCHELASTIC_ERROR_FILE": tmp_path / job / str(rank) / "error.json",
         }.items():
             monkeypatch.setenv(name, str(value))
-        return Plan.make(ClusterConfig(launcher="torchrun", servers=1, **settings), tmp_path, print)
+        return LaunchPlan.make(ClusterConfig(launcher="torchrun", servers=1, **settings), tmp_path, print)
 
     return make
 
@@ -80,7 +80,7 @@ def test_rpc_on_loopback_is_one_key_away(torchrun_plan, caplog):
 
 def test_torchrun_must_be_the_launcher(tmp_path):
     with pytest.raises(InputError, match="must be started by torchrun"):
-        Plan.make(ClusterConfig(launcher="torchrun", servers=1), tmp_path, print)
+        LaunchPlan.make(ClusterConfig(launcher="torchrun", servers=1), tmp_path, print)
 
 
 @pytest.mark.parametrize("start", ["resume=false", "resume=model", "overwrite=true"])

@@ -34,7 +34,7 @@ def metrics(drill):
 
 
 @pytest.mark.slow
-def test_ctrl_c_saves_and_another_team_finishes_the_run_through_a_death(drill):
+def test_ctrl_c_saves_and_another_cluster_finishes_the_run_through_a_death(drill):
     launcher, processes = started(drill, "cluster.workers=2", "snapshot_every=null")
     assert len(processes) == 5
     assert listening_addresses(processes) == {"127.0.0.1"}

@@ -48,8 +48,8 @@ def test_two_workers_learn_movielens_as_well_as_one_process(tmp_path, real_data)
         assert metrics["examples"] == 800_167
         return metrics["test"]["auc"]
 
-    team = "cluster=local", "cluster.servers=2", "cluster.workers=2"
-    assert auc("team", *team) == pytest.approx(auc("alone"), abs=0.005)
+    cluster = "cluster=local", "cluster.servers=2", "cluster.workers=2"
+    assert auc("cluster", *cluster) == pytest.approx(auc("alone"), abs=0.005)
 
 
 def test_a_topic_is_learned_exactly_once_through_a_death(tmp_path, new_topic):

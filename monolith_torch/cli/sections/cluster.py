@@ -30,10 +30,10 @@ def run_workers(work: Callable[[Worker], Any], config: ClusterConfig) -> Any:
             return work(Worker(stop=stop))
 
         from monolith_torch.ps.launch.launcher import Launch
-        from monolith_torch.ps.launch.plan import Plan
+        from monolith_torch.ps.launch.plan import LaunchPlan
 
         with (
             tempfile.TemporaryDirectory(prefix="monolith-torch-") as folder,
-            closing(Launch(Plan.make(config, Path(folder), work, _PRELOADED))) as launch,
+            closing(Launch(LaunchPlan.make(config, Path(folder), work, _PRELOADED))) as launch,
         ):
             return launch.result(stop)

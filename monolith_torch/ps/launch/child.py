@@ -14,16 +14,16 @@ from typing import Any
 import psutil
 
 from monolith_torch.ps.launch.launcher import ProcessResult, ending, exit_now, on_stop_signal, signals_held
-from monolith_torch.ps.launch.plan import Plan
+from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.launch.roles import run_server, run_worker
 
 _MOST_SECONDS_STOPPED = 2.0
 
 
 class Child:
-    """`folder` takes its outcome and, from a server, the notes for a successor."""
+    """`folder` takes its result and, from a server, the notes for a successor."""
 
-    def __init__(self, plan: Plan, rank: int, folder: Path, lifeline: int) -> None:
+    def __init__(self, plan: LaunchPlan, rank: int, folder: Path, lifeline: int) -> None:
         self.rank, self.role, self.folder = rank, plan.roles[rank], folder
         number = rank - plan.config.workers if self.role == "server" else rank
         self.name = f"the {self.role} of rank {rank}" if plan.agent else f"{self.role} {number}"
@@ -38,17 +38,17 @@ class Child:
         return self.process.exitcode is not None
 
     @functools.cached_property
-    def outcome(self) -> ProcessResult | None:
+    def result(self) -> ProcessResult | None:
         """To be read once it has ended. None if it died without a word."""
-        return ProcessResult.read(self.folder / "outcome")
+        return ProcessResult.read(self.folder / "result")
 
     @property
     def has_finished(self) -> bool:
-        return self.has_ended and self.outcome is not None and self.outcome.error is None
+        return self.has_ended and self.result is not None and self.result.error is None
 
     def cause_of_death(self) -> str:
-        if self.outcome is not None:
-            return f"{self.name} failed: {self.outcome.error}"
+        if self.result is not None:
+            return f"{self.name} failed: {self.result.error}"
         cause = (
             "was stopped, and has been killed" if self._was_stopped else ending(self.process.exitcode or 0)
         )
@@ -64,7 +64,7 @@ class Child:
             self._was_stopped = True
             self.process.kill()
 
-    def _live(self, plan: Plan, lifeline: int) -> None:
+    def _live(self, plan: LaunchPlan, lifeline: int) -> None:
         supervisor, stop = os.getppid(), threading.Event()
         life: Callable[[], Any]
         if self.role == "worker":
@@ -75,6 +75,6 @@ class Child:
             on_stop_signal(lambda: os.kill(supervisor, signal.SIGTERM))
             life = functools.partial(run_server, plan, self.rank, self.folder)
         threading.Thread(target=lambda: (wait([lifeline]), os._exit(1)), daemon=True).start()
-        outcome = ProcessResult.of(life)
-        outcome.write(self.folder / "outcome")
-        exit_now(0 if outcome.error is None else 1)
+        result = ProcessResult.of(life)
+        result.write(self.folder / "result")
+        exit_now(0 if result.error is None else 1)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from monolith_torch.ps.launch.plan import Plan
+from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.transport.interface import PeerLostError
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class ProcessResult:
 class Launch:
     """A supervisor at work on `plan`. It and all its processes end when this does, however that happens."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LaunchPlan) -> None:
         self._folder, self._is_under_torchrun = plan.folder, plan.agent is not None
         level = logging.getLogger("monolith_torch").getEffectiveLevel()
         (plan.folder / "plan").write_bytes(pickle.dumps((plan, level)))
@@ -94,11 +94,11 @@ class Launch:
             )
             self.process.terminate()
         self.process.wait()
-        if (outcome := ProcessResult.read(self._folder / "outcome")) is None:
+        if (result := ProcessResult.read(self._folder / "result")) is None:
             raise PeerLostError(f"the cluster's supervisor {ending(self.process.returncode)}")
-        if outcome.error is not None:
-            raise outcome.error
-        return outcome.value
+        if result.error is not None:
+            raise result.error
+        return result.value
 
     def close(self) -> None:
         with suppress(BrokenPipeError):

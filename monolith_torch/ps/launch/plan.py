@@ -25,7 +25,7 @@ _jobs = itertools.count()  # a multirun makes several plans under one torchrun
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """One launcher's part of a cluster.
 
     Args:
@@ -57,7 +57,7 @@ class Plan:
         folder: Path,
         work: Callable[[Worker], Any] | None,
         preload: Sequence[str] = (),
-    ) -> "Plan":
+    ) -> "LaunchPlan":
         """Without `work`, the workers are processes of the user's own, and only servers are started."""
         credentials = Credentials.read(
             config.token_file, config.tls_certificate, config.tls_key, config.insecure
@@ -83,13 +83,13 @@ class Plan:
         agent = *torchrun.store_address(), f"{torchrun.variable('TORCHELASTIC_RUN_ID')}/{next(_jobs)}"
         return cls(config, folder, size, {rank: role}, host, credentials, agent, work, preload)
 
-    def meeting(self) -> "Store":
-        """Where the servers and workers of this attempt meet."""
+    def attempt_store(self) -> "Store":
+        """The rendezvous of the servers and workers of this attempt."""
         return self._store(f"attempt-{self.attempt}")
 
-    def record(self) -> "Store":
+    def job_store(self) -> "Store":
         """What must outlast an attempt."""
-        return self._store("record")
+        return self._store("job")
 
     def interface(self) -> str:
         """The name by which gloo and TensorPipe know `host`."""

@@ -17,12 +17,12 @@ from monolith_torch.ps.calls import Caller, Responder
 from monolith_torch.ps.client import ShardedStore
 from monolith_torch.ps.config import Worker
 from monolith_torch.ps.launch import torchrun
-from monolith_torch.ps.launch.plan import Plan
+from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.recovery import RecoverableStore
 from monolith_torch.ps.server import shard_methods
 from monolith_torch.ps.transport.interface import PeerLostError
-from monolith_torch.ps.transport.reconnecting import Membership, listening_on
-from monolith_torch.ps.transport.rendezvous import Bulletin, Group, Roster
+from monolith_torch.ps.transport.reconnecting import ReconnectingTransport, listening_on
+from monolith_torch.ps.transport.rendezvous import Group, Rendezvous, StoreLog
 from monolith_torch.table.change import Shard
 from monolith_torch.table.local_store import LocalStore
 
@@ -31,45 +31,45 @@ SUPERVISORS = "supervisors"
 _BEGUN = "begun"
 
 
-def run_server(plan: Plan, rank: int, notes: Path) -> None:
+def run_server(plan: LaunchPlan, rank: int, notes: Path) -> None:
     # Before joining, since the others wait for a newcomer only briefly once they have seen it.
     store: LocalStore | None = RecoverableStore.recover(notes)
-    roster = Roster(plan.meeting(), rank, plan.size, "server")
-    group = roster.gather(plan.config.timeout_seconds)
+    rendezvous = Rendezvous(plan.attempt_store(), rank, plan.size, "server")
+    group = rendezvous.gather(plan.config.timeout_seconds)
     if store is None:
         shard = Shard(group.index, group.servers)
         store = RecoverableStore(shard, notes) if plan.config.recovery == "shard" else LocalStore(shard=shard)
-    Membership(plan, roster, group, Responder(shard_methods(store))).serve()
+    ReconnectingTransport(plan, rendezvous, group, Responder(shard_methods(store))).serve()
 
 
-def run_worker(plan: Plan, rank: int, stop: threading.Event) -> tuple[int, Any]:
+def run_worker(plan: LaunchPlan, rank: int, stop: threading.Event) -> tuple[int, Any]:
     """This worker's number, and what its work returned."""
     assert plan.work is not None
-    record = plan.record()
-    is_restart = record.check([_BEGUN])  # before the group can form, so all workers read the same
-    roster = Roster(plan.meeting(), rank, plan.size, "worker")
+    job_store = plan.job_store()
+    is_restart = job_store.check([_BEGUN])  # before the group can form, so all workers read the same
+    rendezvous = Rendezvous(plan.attempt_store(), rank, plan.size, "worker")
     try:
-        group = roster.gather(plan.config.timeout_seconds, stop.is_set)
+        group = rendezvous.gather(plan.config.timeout_seconds, stop.is_set)
     except TimeoutError:
         if stop.is_set():
             raise KeyboardInterrupt from None  # there is nothing to save yet
         raise
-    caller = Caller(Membership(plan, roster, group, None), group.servers)
+    caller = Caller(ReconnectingTransport(plan, rendezvous, group, None), group.servers)
     store = ShardedStore(caller, only_client=group.workers == 1)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // group.workers, 1))
     local_rank = int(torchrun.variable("LOCAL_RANK")) if plan.agent else rank
-    with _team(plan, group) as team:
-        worker = Worker(store, team, stop, is_restart, lambda: record.set(_BEGUN, ""), local_rank)
+    with _process_group(plan, group) as workers:
+        worker = Worker(store, workers, stop, is_restart, lambda: job_store.set(_BEGUN, ""), local_rank)
         value = plan.work(worker)
         if stop.is_set():
             # Its supervisor says so too, but perhaps only after the others have taken this for a normal end.
-            Bulletin(record, SUPERVISORS).post("stop")
+            StoreLog(job_store, SUPERVISORS).append("stop")
         return group.index, value
 
 
 @contextmanager
-def _team(plan: Plan, group: Group) -> Iterator[dist.ProcessGroup | None]:
+def _process_group(plan: LaunchPlan, group: Group) -> Iterator[dist.ProcessGroup | None]:
     if group.workers == 1:
         yield None
         return
@@ -77,7 +77,7 @@ def _team(plan: Plan, group: Group) -> Iterator[dist.ProcessGroup | None]:
         with listening_on(plan.interface()):
             dist.init_process_group(
                 "gloo",
-                store=dist.PrefixStore(f"{group.name}/workers", plan.meeting()),
+                store=dist.PrefixStore(f"{group.name}/workers", plan.attempt_store()),
                 rank=group.index,
                 world_size=group.workers,
                 timeout=timedelta(seconds=plan.config.timeout_seconds),
@@ -92,7 +92,7 @@ def _team(plan: Plan, group: Group) -> Iterator[dist.ProcessGroup | None]:
         raise
 
 
-def _authenticate_workers(plan: Plan, group: Group) -> None:
+def _authenticate_workers(plan: LaunchPlan, group: Group) -> None:
     """Gloo gives a worker's place to whoever connects first, and workers unpickle what they send each other.
 
     It never connects again, so each end of each connection shows, once, that it has the token.

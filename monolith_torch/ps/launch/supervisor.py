@@ -25,10 +25,10 @@ from monolith_torch.kernels.updates import SGD
 from monolith_torch.ps.launch import torchrun
 from monolith_torch.ps.launch.child import Child
 from monolith_torch.ps.launch.launcher import ProcessResult, exit_now, on_stop_signal
-from monolith_torch.ps.launch.plan import Plan
+from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.launch.roles import SUPERVISORS
 from monolith_torch.ps.transport.interface import PeerLostError
-from monolith_torch.ps.transport.rendezvous import Bulletin
+from monolith_torch.ps.transport.rendezvous import StoreLog
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.store import Push, TableIds, Update
@@ -40,10 +40,10 @@ _SECONDS_TO_END = 30  # for a worker or a rank, once the others have finished
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, lifeline: int) -> None:
+    def __init__(self, plan: LaunchPlan, lifeline: int) -> None:
         self._plan, self._lifeline = plan, lifeline
-        self._record = plan.record()
-        self._bulletin = Bulletin(self._record, SUPERVISORS)
+        self._job_store = plan.job_store()
+        self._log = StoreLog(self._job_store, SUPERVISORS)
         self._children: dict[int, Child] = {}
         self._restarts: list[float] = []
         self._is_asked_to_stop = self._is_stopping = False
@@ -52,34 +52,34 @@ class Supervisor:
     def run(self) -> Any:
         on_stop_signal(lambda: setattr(self, "_is_asked_to_stop", True))
         try:
-            # If torchrun has started everything again, there are old notices. Only their count matters.
-            self._start_all(self._latest_attempt(self._bulletin.news().values()))
+            # If torchrun has started everything again, there are old entries. Only their count matters.
+            self._start_all(self._latest_attempt(self._log.read_new().values()))
             self._watch()
-            self._bulletin.post("done")
-            outcomes = [child.outcome for child in self._workers if child.has_finished]
+            self._log.append("done")
+            results = [child.result for child in self._workers if child.has_finished]
         except BaseException as error:
-            self._bulletin.post(f"failed {str(error) or 'it was interrupted'}")
+            self._log.append(f"failed {str(error) or 'it was interrupted'}")
             raise
         finally:
             self._kill_all()
         if self._plan.agent:
             self._end_rank()
-        return dict(outcome.value for outcome in outcomes if outcome).get(0)
+        return dict(result.value for result in results if result).get(0)
 
     def _end_rank(self) -> None:
         deadline = time.monotonic() + _SECONDS_TO_END
         # The store may go with rank 0, and the others have yet to read of the end there.
         while 0 in self._plan.roles and self._ranks_done < self._plan.size and time.monotonic() < deadline:
             time.sleep(_TICK_SECONDS / 4)
-            self._news()
+            self._read_log()
         if self._is_stopping and not self._is_asked_to_stop:
             # After a status of 0, torchrun would end the job as done, and not wait for another host.
             raise PeerLostError("another rank was told to stop, so the run has ended with a snapshot")
 
-    def _news(self) -> list[str]:
-        news = list(self._bulletin.news().values())
-        self._ranks_done += news.count("done")
-        return news
+    def _read_log(self) -> list[str]:
+        entries = list(self._log.read_new().values())
+        self._ranks_done += entries.count("done")
+        return entries
 
     @property
     def _workers(self) -> list[Child]:
@@ -92,29 +92,29 @@ class Supervisor:
             if wait([self._lifeline], 0):
                 raise PeerLostError("its launcher has gone")
             has_finished = self._workers and all(child.has_finished for child in self._workers)
-            news = self._news()
-            self._pass_on_stop(is_news="stop" in news)
-            if has_finished or "done" in news:
+            entries = self._read_log()
+            self._pass_on_stop(is_logged="stop" in entries)
+            if has_finished or "done" in entries:
                 for child in self._workers:
                     child.process.join(_SECONDS_TO_END)
                 return
-            for notice in news:
-                if notice.startswith("failed "):
-                    raise PeerLostError(f"another rank has failed: {notice.removeprefix('failed ')}")
+            for entry in entries:
+                if entry.startswith("failed "):
+                    raise PeerLostError(f"another rank has failed: {entry.removeprefix('failed ')}")
             for child in self._children.values():
                 child.kill_if_stopped()
-            if (attempt := self._latest_attempt(news)) > self._plan.attempt:
+            if (attempt := self._latest_attempt(entries)) > self._plan.attempt:
                 self._start_all(attempt)
             elif self._dead():
                 self._recover()
 
-    def _latest_attempt(self, news: Iterable[str]) -> int:
-        return max((int(notice.split()[1]) for notice in news if notice.startswith("attempt ")), default=0)
+    def _latest_attempt(self, entries: Iterable[str]) -> int:
+        return max((int(entry.split()[1]) for entry in entries if entry.startswith("attempt ")), default=0)
 
-    def _pass_on_stop(self, is_news: bool) -> None:
-        if (self._is_asked_to_stop or is_news) and not self._is_stopping:
+    def _pass_on_stop(self, is_logged: bool) -> None:
+        if (self._is_asked_to_stop or is_logged) and not self._is_stopping:
             self._is_stopping = True
-            self._bulletin.post("stop")
+            self._log.append("stop")
             for child in self._workers:
                 child.process.terminate()
 
@@ -122,17 +122,17 @@ class Supervisor:
         return [child for child in self._children.values() if child.has_ended and not child.has_finished]
 
     def _recover(self) -> None:
-        if all(child.outcome for child in self._dead()):
+        if all(child.result for child in self._dead()):
             time.sleep(_TICK_SECONDS)  # an error may be only the first sign of another's death
-        dead = sorted(self._dead(), key=lambda child: child.outcome.time if child.outcome else 0)
+        dead = sorted(self._dead(), key=lambda child: child.result.time if child.result else 0)
         first, config = dead[0], self._plan.config
-        if first.outcome and first.outcome.error and not isinstance(first.outcome.error, PeerLostError):
-            raise first.outcome.error  # the program's own, which a restart would only repeat
+        if first.result and first.result.error and not isinstance(first.result.error, PeerLostError):
+            raise first.result.error  # the program's own, which a restart would only repeat
         cause = first.cause_of_death()
         self._restarts = [*(t for t in self._restarts if t > time.monotonic() - 3600), time.monotonic()]
         if len(self._restarts) > config.max_restarts:
             raise PeerLostError(f"{cause}, after cluster.max_restarts={config.max_restarts} within an hour")
-        if config.recovery == "shard" and all(child.role == "server" and not child.outcome for child in dead):
+        if config.recovery == "shard" and all(child.role == "server" and not child.result for child in dead):
             for child in dead:
                 logger.warning("Replacing a server: %s.", child.cause_of_death())
                 self._start(child.rank, child.folder)
@@ -140,7 +140,7 @@ class Supervisor:
             raise PeerLostError(cause)
         else:
             logger.warning("Returning to the last snapshot: %s.", cause)
-            self._bulletin.post(f"attempt {self._plan.attempt + 1}")
+            self._log.append(f"attempt {self._plan.attempt + 1}")
             self._start_all(self._plan.attempt + 1)
 
     def _start_all(self, attempt: int) -> None:
@@ -151,7 +151,7 @@ class Supervisor:
 
     def _start(self, rank: int, folder: Path) -> None:
         self._children[rank] = child = Child(self._plan, rank, folder, self._lifeline)
-        self._record.set(f"pid/{rank}", str(child.process.pid))
+        self._job_store.set(f"pid/{rank}", str(child.process.pid))
         logger.info("Started %s (pid %d).", child.name, child.process.pid)
 
     def _kill_all(self) -> None:
@@ -161,7 +161,7 @@ class Supervisor:
             child.process.join()
 
 
-def _warm_up(plan: Plan) -> None:
+def _warm_up(plan: LaunchPlan) -> None:
     for module in plan.preload if "worker" in plan.roles.values() else ():
         importlib.import_module(module)
     store = LocalStore({"table": TableConfig("table", dim=1)})
@@ -185,11 +185,11 @@ def _supervise(folder: Path, lifeline: int) -> Any:
 
 
 def main(folder: Path, lifeline: int) -> None:
-    outcome = ProcessResult.of(lambda: _supervise(folder, lifeline))
+    result = ProcessResult.of(lambda: _supervise(folder, lifeline))
     if wait([lifeline], 0):
         shutil.rmtree(folder)
     else:
-        outcome.write(folder / "outcome")
+        result.write(folder / "result")
     exit_now(0)
 
 

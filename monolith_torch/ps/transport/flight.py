@@ -142,14 +142,14 @@ def join(
 ) -> Transport:
     """Take a place in `group`: as a server, which has a handler, or as a worker."""
     if handler is None:
-        addresses = [group.meeting.get(f"address/{server}").decode() for server in range(group.servers)]
+        addresses = [group.store.get(f"address/{server}").decode() for server in range(group.servers)]
         return FlightTransport(addresses, credentials, timeout, scope=group.name)
     host = f"[{host}]" if ":" in host else host
     transport = FlightTransport([], credentials, timeout)
     transport.listener = FlightListener(
         handler, f"{host}:0", credentials.scoped(f"{group.name}/{group.index}")
     )
-    group.meeting.set(f"address/{group.index}", f"{host}:{transport.listener.port}")
+    group.store.set(f"address/{group.index}", f"{host}:{transport.listener.port}")
     return transport
 
 

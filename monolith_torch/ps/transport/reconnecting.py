@@ -1,4 +1,4 @@
-"""A process's place in a cluster, kept while other processes are replaced."""
+"""A transport that outlasts the replacement of other processes."""
 
 import os
 import threading
@@ -8,16 +8,16 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from monolith_torch.ps.launch.plan import Plan
+from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.transport import flight
 from monolith_torch.ps.transport.interface import Handler, PeerLostError, Transport
-from monolith_torch.ps.transport.rendezvous import Group, Roster
+from monolith_torch.ps.transport.rendezvous import Group, Rendezvous
 
 _POLL_SECONDS = 0.1
 
 
-class Membership:
-    """A transport made of one transport after another: whenever the roster changes, all members join anew.
+class ReconnectingTransport:
+    """A transport made of one transport after another: whenever a member is replaced, all join anew.
 
     With `recovery="shard"` a call that fails is sent again until then, and after. `is_over` says that no
     replacement will come.
@@ -25,13 +25,13 @@ class Membership:
 
     def __init__(
         self,
-        plan: Plan,
-        roster: Roster,
+        plan: LaunchPlan,
+        rendezvous: Rendezvous,
         group: Group,
         handler: Handler | None,
         is_over: Callable[[], bool] = bool,
     ) -> None:
-        self._plan, self._roster, self._handler, self._is_over = plan, roster, handler, is_over
+        self._plan, self._rendezvous, self._handler, self._is_over = plan, rendezvous, handler, is_over
         self._timeout = plan.config.timeout_seconds
         self._patience = self._timeout if plan.config.recovery == "shard" else 0
         self._transport: Transport | None = self._join(group)
@@ -39,7 +39,7 @@ class Membership:
         self._turns = threading.Condition()
         self._ended = threading.Event()
         self._reason = "the parameter servers have been shut down"
-        self._follower = threading.Thread(target=self._follow, name="membership", daemon=True)
+        self._follower = threading.Thread(target=self._follow, name="reconnect", daemon=True)
         self._follower.start()
 
     def call(self, server: int, request: np.ndarray) -> np.ndarray:
@@ -64,9 +64,9 @@ class Membership:
     def _follow(self) -> None:
         try:
             while not self._ended.wait(_POLL_SECONDS):
-                if self._roster.has_changed():
+                if self._rendezvous.has_changed():
                     self._leave()
-                    group = self._roster.gather(
+                    group = self._rendezvous.gather(
                         self._timeout, lambda: self._ended.is_set() or self._is_over()
                     )
                     self._transport = self._join(group)

@@ -18,26 +18,26 @@ JOIN_TIMEOUT = timedelta(seconds=30)  # for connecting to processes that have ju
 _POLL_SECONDS = 0.01
 
 
-class Bulletin:
-    """Notices that all processes read in the same order. Each has a name of its own."""
+class StoreLog:
+    """An append-only log in a store: all processes read its entries in one order. Each has a unique name."""
 
-    def __init__(self, meeting: dist.Store, topic: str) -> None:
-        self._store = dist.PrefixStore(topic, meeting)
+    def __init__(self, store: dist.Store, topic: str) -> None:
+        self._store = dist.PrefixStore(topic, store)
         self._read = 0
 
-    def post(self, text: str) -> None:
-        notice = f"{uuid.uuid4().hex} {text}"
+    def append(self, text: str) -> None:
+        entry = f"{uuid.uuid4().hex} {text}"
         for place in itertools.count(self._read):
-            if self._store.compare_set(str(place), "", notice).decode() == notice:
+            if self._store.compare_set(str(place), "", entry).decode() == entry:
                 return
 
-    def news(self) -> dict[str, str]:
-        """The notices posted since the last call, by name."""
-        notices = {}
+    def read_new(self) -> dict[str, str]:
+        """The entries appended since the last call, by name."""
+        entries = {}
         while self._store.check([str(self._read)]):
-            name, _, notices[name] = self._store.get(str(self._read)).decode().partition(" ")
+            name, _, entries[name] = self._store.get(str(self._read)).decode().partition(" ")
             self._read += 1
-        return notices
+        return entries
 
 
 @dataclass(frozen=True)
@@ -45,28 +45,28 @@ class Group:
     """Live processes that agree on who they are. `index` is this one's number among those of its role."""
 
     name: str
-    meeting: dist.Store
+    store: dist.Store
     servers: int
     workers: int
     index: int
 
 
-class Roster:
-    """Each process posts its rank and role. The last notice names a group, formed once all have read it."""
+class Rendezvous:
+    """Each process appends its rank and role. The last entry names a group, formed once all have read it."""
 
-    def __init__(self, meeting: dist.Store, rank: int, size: int, role: str) -> None:
-        self._meeting, self._rank, self._size = meeting, rank, size
-        self._bulletin = Bulletin(meeting, "roster")
+    def __init__(self, store: dist.Store, rank: int, size: int, role: str) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._log = StoreLog(store, "rendezvous")
         self._roles: dict[int, str] = {}
         self._name = ""
-        self._bulletin.post(f"{rank} {role}")
+        self._log.append(f"{rank} {role}")
 
     def has_changed(self) -> bool:
-        news = self._bulletin.news()
-        for self._name, notice in news.items():
-            rank, role = notice.split()
+        joined = self._log.read_new()
+        for self._name, entry in joined.items():
+            rank, role = entry.split()
             self._roles[int(rank)] = role
-        return bool(news)
+        return bool(joined)
 
     def gather(self, timeout: float, is_over: Callable[[], bool] = bool) -> Group:
         deadline, answered = time.monotonic() + timeout, None
@@ -74,12 +74,12 @@ class Roster:
             self.has_changed()
             ready = [f"{self._name}/ready/{rank}" for rank in range(self._size)]
             if answered != self._name:
-                self._meeting.set(ready[self._rank], "yes")
+                self._store.set(ready[self._rank], "yes")
                 answered = self._name
-            if self._meeting.check(ready):
+            if self._store.check(ready):
                 return self._group()
             if time.monotonic() > deadline or is_over():
-                absent = [str(rank) for rank, key in enumerate(ready) if not self._meeting.check([key])]
+                absent = [str(rank) for rank, key in enumerate(ready) if not self._store.check([key])]
                 raise TimeoutError(f"the cluster did not form: nothing came from rank {', '.join(absent)}")
             time.sleep(_POLL_SECONDS)
 
@@ -89,4 +89,4 @@ class Roster:
         if not servers or not workers:
             raise InputError(f"a cluster needs a server and a worker; this has {servers} and {workers}")
         index = roles[: self._rank].count(roles[self._rank])
-        return Group(self._name, dist.PrefixStore(self._name, self._meeting), servers, workers, index)
+        return Group(self._name, dist.PrefixStore(self._name, self._store), servers, workers, index)

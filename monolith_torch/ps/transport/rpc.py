@@ -28,7 +28,7 @@ class RpcTransport:
         options = rpc.TensorPipeRpcBackendOptions(_transports=["uv"], _channels=["basic"])
         # This is `init_rpc` less its collectives, which a newcomer could not take part in. It takes no store.
         autograd._init(rank)
-        rpc.api._init_rpc_states(rpc.TensorPipeAgent(group.meeting, name, rank, size, options, {}, []))
+        rpc.api._init_rpc_states(rpc.TensorPipeAgent(group.store, name, rank, size, options, {}, []))
 
     def call(self, server: int, request: np.ndarray) -> np.ndarray:
         arguments = (torch.from_numpy(request),)

@@ -65,7 +65,7 @@ class Counts:
 
     def load(self, stored: Sequence[ShardState], shard: Shard) -> None:
         """Take in this shard's part of what any shards exported, in order."""
-        if any(progress.has_all_counts for progress in stored):
+        if any(state.has_all_counts for state in stored):
             self._allocate(_LEAST_SLOTS)
         parts = [_within(p.counts, shard) for p in stored if p.counts is not None and p.shard.overlaps(shard)]
         if not self._highest or not any(map(len, parts)):
