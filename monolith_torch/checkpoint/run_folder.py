@@ -5,11 +5,9 @@ other's place in one step, by committing a snapshot beside the other's. The rest
 trainer finishes if this one is killed.
 """
 
-import fcntl
 import functools
 import json
 import logging
-import os
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -87,7 +85,9 @@ class RunFolder:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the folder. Within the block `write` neither waits nor fails; the block's end does both."""
-        with self._locked(), ThreadPoolExecutor(1, thread_name_prefix="run-folder") as sender:
+        # On a local disk a second trainer is refused at once, and so the first goes on.
+        lock = self.root.locked(f"another trainer is writing to {self.root}")
+        with lock, ThreadPoolExecutor(1, thread_name_prefix="run-folder") as sender:
             self.tickets.take(self.tickets.issued + 1)
             if not self._is_claimed:
                 self._claim()
@@ -179,20 +179,3 @@ class RunFolder:
             if json.loads((self.root / "metrics.json").read_bytes())["examples"]:
                 return True
         return any(name[:10].isdecimal() for name in StoragePath(snapshot_folder(self.url)).entries())
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """On a local disk a second trainer is refused at once, and so the first goes on."""
-        self.root.make_folder()
-        if not self.root.is_local:
-            yield
-            return
-        descriptor = os.open(self.root.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another trainer is writing to {self.root}") from None
-            yield
-        finally:
-            os.close(descriptor)

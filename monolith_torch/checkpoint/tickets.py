@@ -1,4 +1,4 @@
-"""Tickets: how a run's versions are numbered, and how two trainers find each other out.
+"""Tickets, the fencing tokens of a run: they number its versions, and stop all trainers but one.
 
 No snapshot or delta is committed before its number has been taken, by creating a file that only one trainer
 can create. So no number is used twice, and a trainer that finds another's ticket after its own stops. All
@@ -48,7 +48,9 @@ class Tickets:
             while self.taken < number:
                 self.raise_if_lost()
                 content = json.dumps({"token": self._token, "saved": bool(self.was_saved)}).encode()
-                (self._folder / f"{self.taken + 1:010}").write_bytes(content, replace=False)
+                # Not `claim`: a trainer that has taken over may have removed the ticket again.
+                with (self._folder / f"{self.taken + 1:010}").create(replace=False) as file:
+                    file.write(content)
                 self.check()
                 self.taken += 1
 

@@ -82,8 +82,7 @@ class Manifests:
         token = uuid.uuid4().hex
         manifest = {"format": _FORMAT, "token": token, "topic": topic, "position": position, "files": files}
         content = json.dumps(manifest).encode()
-        self._path(number).write_bytes(content, replace=False)
-        if self._path(number).read_bytes() != content:
+        if self._path(number).claim(content) != content:
             raise TakenOverError(f"{self.root}: another dump job has taken over this folder")
 
     def _path(self, number: int) -> StoragePath:

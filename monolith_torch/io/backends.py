@@ -154,6 +154,13 @@ class Local(Backend):
     def rename(self, draft: str, path: str, replace: bool) -> None:
         with suppress(FileExistsError):
             (os.replace if replace else os.link)(draft, path)
+        # The file has its name by now, and some mounts cannot sync a folder.
+        with suppress(OSError):
+            folder = os.open(os.path.dirname(path), os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
 
     def remove(self, path: str) -> None:
         os.unlink(path)

@@ -1,5 +1,7 @@
 """A file or a folder, local or remote."""
 
+import fcntl
+import functools
 import io
 import os
 import posixpath
@@ -116,15 +118,23 @@ class StoragePath:
     def make_folder(self) -> None:
         self._written(lambda: self._backend.make_folder(self.path))
 
-    def write_bytes(self, content: bytes, *, replace: bool = True) -> None:
-        with self.create(replace=replace) as file:
+    def write_bytes(self, content: bytes) -> None:
+        with self.create() as file:
             file.write(content)
 
-    @contextmanager
-    def create(self, *, replace: bool = True) -> Iterator[IO[bytes]]:
-        """A file that takes its name only once it is whole and stored. Its folder is made.
+    def claim(self, content: bytes, *, private: bool = False) -> bytes:
+        """Write a file unless it exists, and return what it holds. Of all who try, exactly one writes."""
+        with self.create(replace=False, private=private) as file:
+            file.write(content)
+        return self.read_bytes()
 
-        Without `replace`, a file that has the name stays as it is, even if it came a moment before. A remote
+    @contextmanager
+    def create(self, *, replace: bool = True, private: bool = False) -> Iterator[IO[bytes]]:
+        """The one way to commit a file: it takes its name only once it is whole and stored.
+
+        Its folder is made. Without `replace`, a file that has the name stays as it is, even if it came a
+        moment before. A local file is synced before it is renamed and its folder after, so commits outlast
+        a power cut in the order in which they were made. If `private`, no other user can read it. A remote
         file waits in a temporary one, so that a broken upload can begin again.
         """
         if not self.is_local:
@@ -134,7 +144,11 @@ class StoragePath:
                 self.upload(file, replace=replace)
             return
         self.parent.make_folder()
-        with self._draft(replace) as draft, self._written(lambda: io.FileIO(draft, "x")) as raw:
+        opener = functools.partial(os.open, mode=0o600 if private else 0o666)
+        with (
+            self._draft(replace) as draft,
+            self._written(lambda: io.FileIO(draft, "x", opener=opener)) as raw,
+        ):
             with _writer(raw, str(self)) as content:
                 yield content
             self._written(lambda: os.fsync(raw.fileno()))
@@ -183,6 +197,23 @@ class StoragePath:
                         yield file
                 finally:
                     self.upload(spool)
+
+    @contextmanager
+    def locked(self, refusal: str) -> Iterator[None]:
+        """Hold a folder against other processes, or raise `refusal` at once. Only a local one can be held."""
+        self.make_folder()
+        if not self.is_local:
+            yield
+            return
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(refusal) from None
+            yield
+        finally:
+            os.close(descriptor)
 
     def remove(self) -> None:
         """Remove a file, if it is there."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from monolith_torch.errors import InputError
+from monolith_torch.io import StoragePath
 from monolith_torch.ps.messages import pack, unpack
 from monolith_torch.ps.transport.interface import PeerLostError
 from monolith_torch.table import codec
@@ -123,6 +124,5 @@ class RecoverableStore(LocalStore):
 
     def _note(self) -> None:
         with self._noting:
-            draft = self._folder / "draft"
-            draft.write_bytes(pack((self.shard, self.configs, self._stagings, self._chains)).tobytes())
-            draft.replace(self._folder / "notes")
+            notes = pack((self.shard, self.configs, self._stagings, self._chains))
+            StoragePath(self._folder / "notes").write_bytes(notes.tobytes())

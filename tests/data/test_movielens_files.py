@@ -95,7 +95,7 @@ def test_only_a_whole_download_is_cached(tmp_path, mirror):
         mirror.append(broken)
         with pytest.raises(InputError, match="could not download"):
             data.movielens("ml-1m")
-        assert list((tmp_path / "cache" / "monolith_torch").iterdir()) == []
+        assert list(tmp_path.glob("cache/*/*")) == []
     mirror.extend([whole, b"never asked for"])
     assert len(data.movielens("ml-1m")) == len(data.movielens("ml-1m")) == 2
     assert mirror == [b"never asked for"]

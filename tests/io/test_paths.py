@@ -1,7 +1,9 @@
 """What every file system must do alike."""
 
+import os
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
@@ -19,7 +21,7 @@ def check_files(root):
     for name in ODD_NAMES:
         (root / name / name).write_bytes(b"old")
         (root / name / name).write_bytes(name.encode())
-        (root / name / name).write_bytes(b"too late", replace=False)
+        assert (root / name / name).claim(b"too late") == name.encode()
     assert root.entries() == dict.fromkeys(ODD_NAMES, True)
     assert [(root / name / name).read_bytes().decode() for name in ODD_NAMES] == ODD_NAMES
     for name in ("run[1]", "*"):
@@ -43,6 +45,20 @@ def check_files(root):
 
 def test_local_names_are_literal_and_files_are_whole(tmp_path):
     check_files(StoragePath(tmp_path / "folder"))
+
+
+def test_of_many_who_claim_a_file_one_wins_and_all_learn_which(tmp_path):
+    contents = [bytes([number]) * 1000 for number in range(16)]
+    with ThreadPoolExecutor(len(contents)) as threads:
+        (winner,) = set(threads.map(StoragePath(tmp_path / "claim").claim, contents))
+    assert winner in contents and os.listdir(tmp_path) == ["claim"]
+
+
+def test_a_file_is_synced_before_it_takes_its_name_and_its_folder_after(tmp_path, monkeypatch):
+    file, synced = tmp_path / "file", []
+    monkeypatch.setattr(os, "fsync", lambda opened: synced.append((os.fstat(opened).st_ino, file.exists())))
+    StoragePath(file).write_bytes(b"whole")
+    assert synced == [(file.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
 
 
 def test_remote_names_are_literal_and_files_are_whole(remote):

@@ -106,7 +106,7 @@ def test_a_download_that_breaks_goes_on(bucket, s3_proxy):
 def test_a_write_whose_answer_is_lost_is_stored(bucket, s3_proxy):
     file, faults = StoragePath(f"{bucket}/file"), s3_proxy.faults
     s3_proxy.lose_reply_to(b"PUT /")
-    file.write_bytes(CONTENT, replace=False)
+    file.claim(CONTENT)
     assert file.read_bytes() == CONTENT and s3_proxy.faults == faults + 1
 
 

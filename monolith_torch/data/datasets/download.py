@@ -3,15 +3,16 @@
 import http.client
 import os
 import shutil
-import tempfile
 import urllib.request
 import zipfile
 import zlib
 from pathlib import Path
+from typing import IO
 
 from tqdm.auto import tqdm
 
 from monolith_torch.errors import InputError
+from monolith_torch.io import StoragePath, temporary_file
 
 
 def cached_zip(url: str) -> Path:
@@ -21,14 +22,12 @@ def cached_zip(url: str) -> Path:
     if path.exists():
         return path
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
-            partial = Path(scratch) / path.name
-            _fetch(url, partial)
-            with zipfile.ZipFile(partial) as archive:
+        with temporary_file() as file:
+            _fetch(url, file, path.name)
+            with zipfile.ZipFile(file) as archive:
                 if damaged := archive.testzip():
                     raise zipfile.BadZipFile(f"{damaged} is damaged")
-            partial.replace(path)
+            StoragePath(path).upload(file)
     except (OSError, http.client.HTTPException, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"could not download {url} ({error}): fetch it yourself and pass its path"
@@ -36,9 +35,9 @@ def cached_zip(url: str) -> Path:
     return path
 
 
-def _fetch(url: str, path: Path) -> None:
-    with urllib.request.urlopen(url, timeout=30) as response, path.open("wb") as file:
-        with tqdm.wrapattr(response, "read", total=response.length, desc=path.name, disable=None) as counted:
-            shutil.copyfileobj(counted, file)
-        file.flush()
-        os.fsync(file.fileno())
+def _fetch(url: str, file: IO[bytes], name: str) -> None:
+    with (
+        urllib.request.urlopen(url, timeout=30) as response,
+        tqdm.wrapattr(response, "read", total=response.length, desc=name, disable=None) as counted,
+    ):
+        shutil.copyfileobj(counted, file)

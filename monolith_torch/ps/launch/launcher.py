@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from monolith_torch.io import StoragePath
 from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.transport.interface import PeerLostError
 
@@ -60,9 +61,7 @@ class ProcessResult:
         return pickle.loads(path.read_bytes()) if path.exists() else None
 
     def write(self, path: Path) -> None:
-        draft = path.with_suffix(".draft")
-        draft.write_bytes(pickle.dumps(self))
-        draft.replace(path)
+        StoragePath(path).write_bytes(pickle.dumps(self))
 
 
 class Launch:

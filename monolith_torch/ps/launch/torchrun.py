@@ -3,13 +3,12 @@
 import functools
 import os
 import secrets
-import tempfile
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monolith_torch.errors import InputError, first_line
+from monolith_torch.io import StoragePath
 from monolith_torch.ps.transport.interface import PeerLostError
 
 if TYPE_CHECKING:
@@ -41,12 +40,8 @@ def host_token() -> str | None:
     if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return None
     # torchrun makes a private folder for each start, with one in it for each rank.
-    path = Path(error_file).parents[1] / "monolith-torch.token"
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
-        draft.write(secrets.token_hex())
-        draft.flush()
-        os.link(draft.name, path)  # the first rank's stands
-    return path.read_text()
+    path = StoragePath(Path(error_file).parents[1] / "monolith-torch.token")
+    return path.claim(secrets.token_hex().encode(), private=True).decode()  # the first rank's stands
 
 
 @functools.cache  # it stays open for all jobs of a multirun
