@@ -113,3 +113,15 @@ def test_the_real_releases(real_data, name, rows, users, movies, liked):
         assert len({*values(first, feature), *values(rest, feature)}) == count
     assert first["liked"].to_numpy().sum() + rest["liked"].to_numpy().sum() == liked
     assert (np.diff(np.concatenate([first["timestamp"], rest["timestamp"]])) >= 0).all()
+
+
+def test_the_rating_as_a_label_and_chosen_side_features(tmp_path):
+    (path := tmp_path / "data.zip").write_bytes(archive("ml-1m"))
+    rated = data.movielens(path, labels=["rating", "liked"], side_features=["zip", "age"])
+    assert [label.kind for label in rated.features.label_specs] == ["regression", "binary"]
+    assert rated.features.id_names == ("user_id", "movie_id", "zip", "age")
+    table = examples(rated).to_pydict()
+    assert (table["rating"], table["zip"]) == ([4, 3], [[85711], [94043]])
+    assert examples(data.movielens(path, drop_ratings=[3]))["liked"].to_pylist() == [1]
+    with pytest.raises(InputError, match=r"any of .*'zip'"):
+        data.movielens(path, side_features=["height"])

@@ -37,7 +37,8 @@ class DataConfig(DialectConfig):
     time_format: str | None = None
     weight: str | None = None
     group: str | None = None
-    side_features: bool | None = None
+    side_features: Any = None
+    drop_ratings: list[float] | None = None
     rows: int | None = None
     days: float | None = None
     seed: int | None = None

@@ -1,9 +1,9 @@
-"""MovieLens ratings (GroupLens) in any of their layouts, as a task of telling the liked movies."""
+"""MovieLens ratings (GroupLens) in any of their layouts, to tell the liked movies or the rating itself."""
 
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +17,13 @@ from monolith_torch.data.formats.reading import read_chunks
 from monolith_torch.data.formats.schemas import concatenate
 from monolith_torch.data.loading import Loader
 from monolith_torch.errors import InputError
-from monolith_torch.features import Bag, Features, Id, Lookup
+from monolith_torch.features import Bag, Features, Id, Label, Lookup
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import read_numbers
+from monolith_torch.features.labels import REGRESSION
+from monolith_torch.features.pipeline import Labels
 from monolith_torch.features.ragged import Ragged, offsets_of
+from monolith_torch.features.specs import is_finite
 from monolith_torch.io import Location, StoragePath
 
 LIKED_FROM = 3.5
@@ -29,6 +32,7 @@ _HOME = "https://files.grouplens.org/datasets/movielens"
 _NAMES = ("ml-100k", "ml-1m", "ml-10m", "ml-20m", "ml-25m", "ml-32m", "ml-latest-small", "ml-latest")
 _RATING_FILES = ("ratings.csv", "ratings.dat", "u.data")
 _RATING_COLUMNS = ("user_id", "movie_id", "rating", "timestamp")
+_USER_COLUMNS = ("gender", "age", "occupation", "zip")
 _GENRE_FLAGS = [f"genre{number}" for number in range(19)]
 
 
@@ -47,17 +51,33 @@ _USER_FILES = {
 }
 
 
-def movielens(path: Location, *, side_features: bool = False) -> Dataset:
+def movielens(
+    path: Location,
+    *,
+    side_features: bool | Sequence[str] = False,
+    labels: Labels = ("liked",),
+    drop_ratings: Sequence[float] = (),
+    group: str | None = None,
+) -> Dataset:
     """A zip, a folder, the ratings file itself, or a name such as "ml-1m" to download.
 
-    A rating of 3.5 or more is `liked`. `side_features` adds the movie's genres and, where the release has
-    them, the user's gender, age and occupation.
+    Args:
+        side_features: True adds the movie's genres and, where the release has them, the user's gender, age
+            and occupation. A list names any of these, and "zip".
+        labels: "liked" is a rating of 3.5 or more, and "rating" is the rating as a regression. A `Label` may
+            read either column.
+        drop_ratings: Rows with these ratings are left out, such as the lukewarm `[3]`.
     """
     ratings, files = _release(path)
-    ids = ["user_id", "movie_id", *(_side_features(ratings, files) if side_features else ())]
-    loader = Loader(Features(ids=ids, labels=["liked"], timestamp="timestamp"))
+    if not isinstance(drop_ratings, list | tuple) or not all(map(is_finite, drop_ratings)):
+        raise InputError(f"drop_ratings is a list of numbers such as [3], not {drop_ratings!r}")
+    ids = ["user_id", "movie_id", *_side_features(ratings, files, side_features)]
+    rating = Label("rating", kind=REGRESSION)
+    loader = Loader(Features(ids, labels=labels, timestamp="timestamp", group=group, label_specs=[rating]))
     wanted = ColumnSelection(_RATING_COLUMNS, ids=_RATING_COLUMNS[:2], no_fractions=_RATING_COLUMNS[:2])
-    loader.add_chunks(map(_labelled, read_chunks(ratings, wanted, ratings_dialect(ratings) or Dialect())))
+    chunks = read_chunks(ratings, wanted, ratings_dialect(ratings) or Dialect())
+    labelled = (_labelled(chunk, drop_ratings) for chunk in chunks)
+    loader.add_chunks(chunk for chunk in labelled if len(chunk.table))
     return loader.dataset(os.fspath(path), "movielens")
 
 
@@ -67,7 +87,7 @@ def ratings_dialect(file: File) -> Dialect | None:
     return Dialect(found[1].decode(), names=_RATING_COLUMNS) if found and file.format == "text" else None
 
 
-def _labelled(chunk: ParsedChunk) -> ParsedChunk:
+def _labelled(chunk: ParsedChunk, drop_ratings: Sequence[float] = ()) -> ParsedChunk:
     columns = RawColumns(chunk.select(_RATING_COLUMNS))
     with naming(chunk.origin, chunk.row_numbers):
         ratings = read_numbers(columns, "rating")
@@ -75,7 +95,10 @@ def _labelled(chunk: ParsedChunk) -> ParsedChunk:
         columns.reject("rating", bad, "a rating is from 0 to 5, not {}", columns.column("rating"))
         columns.raise_first()
     table = columns.raw.append_column("liked", pa.array((ratings >= LIKED_FROM).astype(np.int8)))
-    return ParsedChunk(chunk.origin, chunk.row_numbers, table, table)
+    row_numbers = chunk.row_numbers
+    if not (kept := ~np.isin(ratings, drop_ratings)).all():
+        row_numbers, table = np.array(row_numbers)[kept], table.filter(kept)
+    return ParsedChunk(chunk.origin, row_numbers, table, table)
 
 
 def _release(url: Location) -> tuple[File, list[File]]:
@@ -106,7 +129,20 @@ def _only_ratings(files: list[File], name: str) -> File:
     return found[0]
 
 
-def _side_features(ratings: File, files: list[File]) -> Iterator[Lookup]:
+def _side_features(ratings: File, files: list[File], names: bool | Sequence[str]) -> list[Lookup]:
+    if not names:
+        return []
+    found = {lookup.name: lookup for lookup in _lookups(ratings, files)}
+    if names is True:
+        return [lookup for name, lookup in found.items() if name != "zip"]
+    if not isinstance(names, list | tuple) or not all(name in list(found) for name in names):
+        raise InputError(
+            f"side_features is true, or for this release a list of any of {list(found)}, not {names!r}"
+        )
+    return [found[name] for name in names]
+
+
+def _lookups(ratings: File, files: list[File]) -> Iterator[Lookup]:
     movies = _beside(ratings, files, _MOVIE_FILES, ColumnSelection(["movie_id"]))
     if movies is None:
         raise InputError(f"side_features needs one of {', '.join(_MOVIE_FILES)} beside {ratings.name}")
@@ -120,7 +156,7 @@ def _side_features(ratings: File, files: list[File]) -> Iterator[Lookup]:
     if users := _beside(ratings, files, _USER_FILES, ColumnSelection(["user_id"])):
         name, table = users
         with naming(name, range(len(table))):
-            for column in ("gender", "age", "occupation"):
+            for column in _USER_COLUMNS:
                 yield Lookup(column, key="user_id", value=Id(column)).filled(table)
 
 
