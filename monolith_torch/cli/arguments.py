@@ -18,7 +18,9 @@ _TEXTS = re.compile(
 )
 _LISTS = re.compile(r"ids|numbers|labels|actions")
 # Sections whose keys are checked by what receives them, and so need no "+".
-_OPEN = re.compile(r"(kafka|model|optimizer\.\w+|table\.per_feature)\.|optimizer\.linear$")
+_OPEN = re.compile(
+    r"(kafka|model|optimizer\.\w+|table\.per_feature)\.|optimizer\.linear$|(combine|no_action)\b"
+)
 
 
 def for_hydra(arguments: Sequence[str], settings: Mapping[str, str]) -> list[str]:
