@@ -167,17 +167,17 @@ def reporting_deepfm(features: Any, **arguments: Any) -> Any:
     """The model of a drill. It is built in the worker, which is the chance to make that report."""
     import torch.distributed as dist
 
-    from monolith_torch.checkpoint import snapshot_writer
+    from monolith_torch.checkpoint import snapshotting, writer
     from monolith_torch.models import DeepFM
     from monolith_torch.ps.client import ShardedStore
 
-    snapshot_writer.SnapshotWriter.is_busy = False  # so that a slow disk makes snapshots no fewer
+    snapshotting.Snapshotter.is_busy = False  # so that a slow disk makes snapshots no fewer
     if not dist.is_initialized() or dist.get_rank() == 0:
         for owner, name, moment in (
             (ShardedStore, "push", "step"),
             (ShardedStore, "stage", "stage"),
             (ShardedStore, "upload", "upload"),
-            (snapshot_writer, "write_manifest", "commit"),
+            (writer, "write_manifest", "commit"),
         ):
             setattr(owner, name, _reporting(getattr(owner, name), moment))
     return DeepFM(features, **arguments)

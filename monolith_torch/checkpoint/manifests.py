@@ -7,7 +7,7 @@ which HDFS cannot do in one step.
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from monolith_torch.errors import CorruptFileError, InputError
@@ -23,11 +23,6 @@ def list_manifests(folder: str) -> list[str]:
 
 def number_of(name: str) -> int:
     return int(name[:10])
-
-
-def last_number(folder: str) -> int:
-    """0 where there is no manifest."""
-    return max(map(number_of, list_manifests(folder)), default=0)
 
 
 def write_manifest(folder: str, number: int, version: int, content: Mapping[str, Any]) -> str:
@@ -52,12 +47,12 @@ def read_manifest(folder: str, name: str, version: int) -> dict[str, Any]:
     return content
 
 
-def remove_numbered(folder: str, is_unwanted: Callable[[str], bool]) -> None:
+def remove_numbered(folders: Iterable[str], is_unwanted: Callable[[str], bool]) -> None:
     """Remove files, and drafts of files, by name. Manifests go first, so that none names what is gone."""
-    root = StoragePath(folder)
-    for name in sorted(root.entries(), key=lambda name: not _NAME.fullmatch(name)):
-        if final_name(name)[:10].isdigit() and is_unwanted(final_name(name)):
-            (root / name).remove()
+    for root in map(StoragePath, dict.fromkeys(folders)):
+        for name in sorted(root.entries(), key=lambda name: not _NAME.fullmatch(name)):
+            if final_name(name)[:10].isdigit() and is_unwanted(final_name(name)):
+                (root / name).remove()
 
 
 def _name(number: int, text: bytes) -> str:

@@ -1,18 +1,19 @@
-"""Writing the delta log: a short pause while changed rows go to the local disk, and the upload behind."""
+"""The delta log that serving follows: a base, then deltas, and a new base once those outweigh it."""
 
+import functools
 import logging
 import secrets
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import wait
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from monolith_torch.checkpoint.deltas import DeltaLog
-from monolith_torch.checkpoint.manifests import number_of
+from monolith_torch.checkpoint.retention import keep_from_base
+from monolith_torch.checkpoint.snapshots import DeltaLog, Snapshot
 from monolith_torch.checkpoint.tickets import Tickets
+from monolith_torch.checkpoint.writer import CheckpointWriter
 from monolith_torch.table.store import Store
 
 logger = logging.getLogger(__name__)
@@ -45,25 +46,25 @@ class Publisher:
     def __init__(
         self, store: Store, run_dir: str, recipe: bytes, data_kind: str, precision: str, tickets: Tickets
     ) -> None:
-        self._store, self._log, self._tickets = store, DeltaLog(run_dir), tickets
-        self._model, self._data_kind, self._precision = {"recipe": recipe}, data_kind, precision
+        self._log, self._tickets = DeltaLog(run_dir), tickets
+        self._model, self._data_kind = {"recipe": recipe}, data_kind
         self._number = 0
         self._lineage: _Lineage | None = None
-        # Later bases have a thread of their own, so that deltas keep flowing during their long upload.
-        self._uploaders = ThreadPoolExecutor(2, thread_name_prefix="sync")
-        self._upload: Future[None] = _done()
-        self._base_upload: Future[None] = _done()
+        self._writer = CheckpointWriter(store, self._log.deltas.manifests, tickets, self._break, precision)
+        # Later bases have a writer of their own, so that deltas keep flowing during their long upload.
+        self._base_writer = CheckpointWriter(
+            store, self._log.bases.manifests, tickets, self._report, precision
+        )
         self._rest_seconds = self._rest_until = 0.0
-        self._failure: Exception | None = None
 
     @property
     def is_busy(self) -> bool:
         """Whether to put the next delta off: the last is still on its way, or has just failed."""
-        return not self._upload.done() or time.monotonic() < self._rest_until
+        return self._writer.is_busy or time.monotonic() < self._rest_until
 
     def publish(self, dense: bytes | None, step: int, is_settled: bool = True) -> None:
         """Call it at a step boundary, the first time with `dense`. It returns once training may go on."""
-        self._upload.result()
+        self._writer.wait()
         version = self._tickets.issue()
         # Snapshots take versions too, and the numbers within a lineage have no gaps.
         self._number = self._number + 1 if self._lineage else version
@@ -71,107 +72,70 @@ class Publisher:
         self._model = self._model | parts
         lineage = self._lineage or _Lineage(secrets.token_hex(8), self._number)
         is_first, self._lineage = self._lineage is None, lineage
-        needs_base = lineage.needs_base and self._base_upload.done()
+        needs_base = lineage.needs_base and not self._base_writer.is_busy
+        if needs_base:
+            lineage.deltas = lineage.delta_bytes = 0
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         summary = {"lineage": lineage.name, "version": version, "step": step, "time": now}
         summary |= {"data": self._data_kind, "settled": is_settled}
-        stem = self._stem()
-        try:
-            self._store.stage(self._log.deltas, stem, is_first, self._precision)
-        except Exception as error:
-            self._fail(stem, error)
-            return
-        if needs_base:
-            lineage.deltas = lineage.delta_bytes = 0
-        self._upload = self._uploaders.submit(
-            self._commit, lineage, stem, is_first, self._model if is_first else parts, summary
-        )
-        if needs_base:
+
+        def committed(snapshot: Snapshot) -> None:
+            self._rest_seconds = self._rest_until = 0.0
+            if is_first:
+                self._adopt_base(lineage, snapshot)
+            else:
+                lineage.deltas += 1
+                lineage.delta_bytes += snapshot.size
+
+        log, parts = (self._log.bases, self._model) if is_first else (self._log.deltas, parts)
+        is_staged = self._writer.write(log, self._number, parts, summary, full=is_first, on_commit=committed)
+        if is_staged and needs_base:
             self._begin_base(lineage, summary)
 
     def finish(self) -> None:
         """Wait until all that was published is committed. Raises what kept the last delta from it."""
-        wait([self._upload, self._base_upload])
-        if self._failure is not None:
-            raise self._failure
+        self._base_writer.wait()
+        self._writer.upload.result()
 
     def close(self) -> None:
-        self._uploaders.shutdown()
-        with suppress(OSError):
-            self._store.forget(self._log.deltas)
-
-    def _stem(self) -> str:
-        # The random part keeps clear of whatever a killed run left under this number.
-        return f"{self._number:010}-{secrets.token_hex(3)}"
-
-    def _commit(
-        self,
-        lineage: _Lineage,
-        stem: str,
-        is_first: bool,
-        parts: Mapping[str, bytes],
-        summary: Mapping[str, Any],
-    ) -> None:
-        log = self._log
-        try:
-            rows = self._store.upload(log.deltas, log.files)
-            self._tickets.take(summary["version"])
-            size = log.commit(log.bases if is_first else log.deltas, stem, rows, parts, summary)
-        except Exception as error:
-            self._fail(stem, error)
-            return
-        self._failure, self._rest_seconds, self._rest_until = None, 0.0, 0.0
-        if is_first:
-            self._adopt_base(lineage, number_of(stem), size)
-        else:
-            lineage.deltas += 1
-            lineage.delta_bytes += size
+        self._base_writer.close()
+        self._writer.close()
 
     def _begin_base(self, lineage: _Lineage, summary: Mapping[str, Any]) -> None:
         """A base of the same number and weights as the delta just staged."""
-        log, stem, delta, model = self._log, self._stem(), self._upload, self._model
+        delta = self._writer.upload
 
-        def commit() -> None:
-            try:
-                rows = self._store.upload(log.bases, log.files)
-                self._store.forget(log.bases)
-                # A replica that saw the base before its delta would think that it had fallen behind.
-                delta.result()
-                self._tickets.take(summary["version"])
-                self._adopt_base(lineage, number_of(stem), log.commit(log.bases, stem, rows, model, summary))
-            except Exception as error:
-                self._discard(stem, error)
+        def before_commit() -> None:
+            self._base_writer.forget()
+            wait(
+                [delta]
+            )  # a replica that saw the base before its delta would think that it had fallen behind
 
-        try:
-            self._store.stage(log.bases, stem, True, self._precision)
-        except Exception as error:
-            self._discard(stem, error)
-        else:
-            self._base_upload = self._uploaders.submit(commit)
+        self._base_writer.write(
+            self._log.bases,
+            self._number,
+            self._model,
+            summary,
+            full=True,
+            before_commit=before_commit,
+            on_commit=functools.partial(self._adopt_base, lineage),
+        )
 
-    def _adopt_base(self, lineage: _Lineage, number: int, size: int) -> None:
+    def _adopt_base(self, lineage: _Lineage, base: Snapshot) -> None:
         """The base before stays, with its deltas, for replicas that are still reading them."""
-        kept_from, lineage.base_number, lineage.base_bytes = lineage.base_number, number, size
+        earlier, lineage.base_number, lineage.base_bytes = lineage.base_number, base.number, base.size
         try:
-            self._log.remove(lambda name: number_of(name) < kept_from)
+            keep_from_base(self._log, earlier)
         except OSError as error:
             logger.warning("Old deltas in %s could not be removed: %s", self._log.files, error)
 
-    def _fail(self, stem: str, error: Exception) -> None:
+    def _break(self, error: Exception) -> None:
         """The store has handed these changes over, so only a new base can make up for them."""
-        self._lineage, self._failure = None, error
+        self._lineage = None
         self._rest_seconds = min(2 * self._rest_seconds or 1.0, _LONGEST_REST_SECONDS)
         self._rest_until = time.monotonic() + self._rest_seconds
-        self._discard(stem, error)
+        self._report(error)
 
-    def _discard(self, stem: str, error: Exception) -> None:
+    def _report(self, error: Exception) -> None:
         if not self._tickets.loss:
             logger.error("Publishing to %s failed, and will be tried again: %s", self._log.files, error)
-        with suppress(OSError):
-            self._log.remove(lambda name: name.startswith(stem))
-
-
-def _done() -> Future[None]:
-    future: Future[None] = Future()
-    future.set_result(None)
-    return future

@@ -14,10 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from monolith_torch.checkpoint.deltas import DeltaLog
-from monolith_torch.checkpoint.manifests import last_number, number_of, remove_numbered
+from monolith_torch.checkpoint.manifests import number_of
 from monolith_torch.checkpoint.outbox import Outbox
-from monolith_torch.checkpoint.snapshots import latest_snapshot, snapshot_folder
+from monolith_torch.checkpoint.snapshots import DeltaLog, latest_snapshot, snapshot_log
 from monolith_torch.checkpoint.tickets import Tickets
 from monolith_torch.errors import CorruptFileError, InputError, TakenOverError
 from monolith_torch.io import Location, StoragePath, is_draft
@@ -128,7 +127,7 @@ class RunFolder:
         if not (first := self._untidy_below):
             return
         DeltaLog(self.url).remove(lambda name: number_of(name) < first)
-        remove_numbered(snapshot_folder(self.url), lambda name: number_of(name) < first)
+        snapshot_log(self.url).remove(lambda name: number_of(name) < first)
         with self._moving:
             for name in _FOR_PEOPLE:
                 (self.root / name).remove_tree()
@@ -157,7 +156,7 @@ class RunFolder:
         """Only what a run writes: the name may be that of a folder of the user's."""
         if not self._replacement.exists():
             return
-        remove_numbered(snapshot_folder(self._replacement.url), lambda _: True)
+        snapshot_log(self._replacement.url).remove(lambda _: True)
         names = self._replacement.entries()
         ours = [name for name in names if name in ("switch", "snapshots", *_FOR_PEOPLE) or is_draft(name)]
         for name in ours:
@@ -171,11 +170,11 @@ class RunFolder:
             (self.home / name).write_bytes(content)
 
     def _last_snapshots(self) -> list[int]:
-        return [last_number(snapshot_folder(each.url)) for each in (self.root, self._replacement)]
+        return [snapshot_log(each.url).last_number() for each in (self.root, self._replacement)]
 
     def _has_traces(self) -> bool:
         """Whether a run that has no tickets had a snapshot."""
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             if json.loads((self.root / "metrics.json").read_bytes())["examples"]:
                 return True
-        return any(name[:10].isdecimal() for name in StoragePath(snapshot_folder(self.url)).entries())
+        return any(name[:10].isdecimal() for name in StoragePath(snapshot_log(self.url).files).entries())

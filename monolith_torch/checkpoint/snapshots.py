@@ -1,18 +1,15 @@
-"""The snapshots of a run, as they lie in `run_dir/snapshots`, and how to find the last whole one."""
+"""The one reader of snapshots and deltas, which have the same form. docs/formats.md describes it."""
 
-import dataclasses
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from monolith_torch.checkpoint.manifests import list_manifests, number_of, read_manifest
+from monolith_torch.checkpoint.manifests import list_manifests, number_of, read_manifest, remove_numbered
 from monolith_torch.errors import CorruptFileError, InputError
 from monolith_torch.io import Location
-from monolith_torch.ps.client import ShardedStore
-from monolith_torch.ps.server import verify_files
-from monolith_torch.table.archive import RowFile, StoredFile
+from monolith_torch.table.archive import RowFile, StoredFile, verify_files
 from monolith_torch.table.change import Shard
 from monolith_torch.table.names import uncompiled
 from monolith_torch.table.store import Store
@@ -35,13 +32,6 @@ class Snapshot:
     parts: Mapping[str, StoredFile]
     summary: Mapping[str, Any]
 
-    @classmethod
-    def named(cls, folder: str, name: str) -> "Snapshot":
-        manifest = read_manifest(folder, name, FORMAT)
-        rows = [RowFile(**file | {"shard": Shard(**file["shard"])}) for file in manifest["rows"]]
-        parts = {part: StoredFile(**file) for part, file in manifest["parts"].items()}
-        return cls(folder, name, rows, parts, manifest["summary"])
-
     @property
     def number(self) -> int:
         return number_of(self.name)
@@ -59,6 +49,10 @@ class Snapshot:
     def files(self) -> list[StoredFile]:
         return [*self.rows, *self.parts.values()]
 
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
     def read(self, part: str) -> bytes:
         return self.parts[part].read_bytes(self.folder)
 
@@ -69,18 +63,54 @@ class Snapshot:
             )
 
 
-def manifest_of(
-    rows: Sequence[RowFile], parts: Mapping[str, StoredFile], summary: Mapping[str, Any]
-) -> dict[str, Any]:
-    return {
-        "summary": summary,
-        "parts": {part: dataclasses.asdict(file) for part, file in parts.items()},
-        "rows": [dataclasses.asdict(file) for file in rows],
-    }
+@dataclass(frozen=True)
+class SnapshotLog:
+    """Numbered snapshots: the folder of their `manifests`, and that of the `files` which those name."""
+
+    manifests: str
+    files: str
+
+    def names(self) -> list[str]:
+        """Oldest first."""
+        return list_manifests(self.manifests)
+
+    def last_number(self) -> int:
+        """0 where there is none."""
+        return max(map(number_of, self.names()), default=0)
+
+    def read(self, name: str) -> Snapshot:
+        """Only the manifest is read. Each file is checked when it is opened."""
+        manifest = read_manifest(self.manifests, name, FORMAT)
+        rows = [RowFile(**file | {"shard": Shard(**file["shard"])}) for file in manifest["rows"]]
+        parts = {part: StoredFile(**file) for part, file in manifest["parts"].items()}
+        return Snapshot(self.files, name, rows, parts, manifest["summary"])
+
+    def remove(self, is_unwanted: Callable[[str], bool]) -> None:
+        remove_numbered([self.manifests, self.files], is_unwanted)
 
 
-def snapshot_folder(run_dir: Location) -> str:
-    return f"{os.fspath(run_dir).rstrip('/')}/snapshots"
+class DeltaLog:
+    """What serving follows. A base is a snapshot of weights alone, and a delta has what changed since the
+    number before its own. Manifests lie apart from their files, so that polling lists little.
+    """
+
+    def __init__(self, run_dir: Location) -> None:
+        folder = f"{os.fspath(run_dir).rstrip('/')}/sync"
+        self.files = f"{folder}/files"
+        self.bases = SnapshotLog(f"{folder}/bases", self.files)
+        self.deltas = SnapshotLog(f"{folder}/deltas", self.files)
+
+    def last_number(self) -> int:
+        return max(self.bases.last_number(), self.deltas.last_number())
+
+    def remove(self, is_unwanted: Callable[[str], bool]) -> None:
+        remove_numbered([self.bases.manifests, self.deltas.manifests, self.files], is_unwanted)
+
+
+def snapshot_log(run_dir: Location) -> SnapshotLog:
+    """What a run resumes from."""
+    folder = f"{os.fspath(run_dir).rstrip('/')}/snapshots"
+    return SnapshotLog(folder, folder)
 
 
 def latest_snapshot(run_dir: Location, store: Store | None = None) -> Snapshot | None:
@@ -88,13 +118,13 @@ def latest_snapshot(run_dir: Location, store: Store | None = None) -> Snapshot |
 
     If `store` is on parameter servers, they share the reading.
     """
-    verify = store.verify if isinstance(store, ShardedStore) else verify_files
-    folder = snapshot_folder(run_dir)
+    verify = verify_files if store is None else store.verify
+    log = snapshot_log(run_dir)
     faults: dict[str, None] = {}
-    for name in reversed(list_manifests(folder)):
+    for name in reversed(log.names()):
         try:
-            snapshot = Snapshot.named(folder, name)
-            verify(folder, snapshot.files)
+            snapshot = log.read(name)
+            verify(log.files, snapshot.files)
         except CorruptFileError as error:
             faults[str(error)] = None
             continue

@@ -12,9 +12,7 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
-from monolith_torch.checkpoint.deltas import DeltaLog
-from monolith_torch.checkpoint.manifests import last_number
-from monolith_torch.checkpoint.snapshots import snapshot_folder
+from monolith_torch.checkpoint.snapshots import DeltaLog, snapshot_log
 from monolith_torch.errors import TakenOverError
 from monolith_torch.io import StoragePath
 
@@ -29,7 +27,7 @@ class Tickets:
         self._root = StoragePath(run_dir)
         self._folder, self._token = self._root / "tickets", uuid.uuid4().hex
         self._found = number, ticket = self._newest()
-        saved = last_number(snapshot_folder(run_dir))
+        saved = snapshot_log(run_dir).last_number()
         self.was_saved: bool | None = True if saved else ticket.get("saved")
         self.issued = self.taken = max(number, saved, DeltaLog(run_dir).last_number())
         self._lock = threading.RLock()

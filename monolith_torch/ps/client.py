@@ -118,7 +118,6 @@ class ShardedStore:
         self._caller.call_all("restore", folder, files)
 
     def verify(self, folder: str, files: Sequence[StoredFile]) -> None:
-        """Have the servers check these files between them, which may be too much for one host to read."""
         self._caller.call_each("verify", [(folder, files[n :: self._count]) for n in range(self._count)])
 
     @property

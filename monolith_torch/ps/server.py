@@ -1,16 +1,15 @@
 """What a shard server answers: the methods of its store."""
 
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from monolith_torch.ps.transport.interface import PeerLostError
-from monolith_torch.table.archive import StoredFile
 from monolith_torch.table.store import Store
 
 _DIRECT = (
     *("create", "pull", "push", "assign", "remove", "expire", "stats", "load"),
-    *("stage", "upload", "forget", "restore"),
+    *("stage", "upload", "forget", "restore", "verify"),
 )
 _IDS_IN_A_CHUNK = 1 << 20
 
@@ -38,11 +37,4 @@ def shard_methods(store: Store) -> dict[str, Callable[..., Any]]:
         "export": lambda table: open_cursor(store.export(table)),
         "ids": lambda table: open_cursor(id_chunks(table)),
         "next": next_chunk,
-        "verify": verify_files,
     }
-
-
-def verify_files(folder: str, files: Sequence[StoredFile]) -> None:
-    """Raises `CorruptFileError` for the first that fails its checksum."""
-    for file in files:
-        file.open(folder).close()

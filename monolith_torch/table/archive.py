@@ -1,7 +1,7 @@
 """Records of change in a file: an Arrow IPC stream, one batch a record, known by its checksum."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import IO
@@ -83,6 +83,12 @@ class StagedFile:
 def write_file(folder: str, name: str, content: bytes) -> StoredFile:
     (StoragePath(folder) / name).write_bytes(content)
     return StoredFile(name, len(content), hashlib.sha256(content).hexdigest())
+
+
+def verify_files(folder: str, files: Sequence[StoredFile]) -> None:
+    """Raises `CorruptFileError` for the first that fails its checksum."""
+    for file in files:
+        file.open(folder).close()
 
 
 def _measure(stream: IO[bytes]) -> tuple[int, str]:

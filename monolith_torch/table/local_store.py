@@ -9,7 +9,7 @@ import numpy as np
 
 from monolith_torch.errors import InputError
 from monolith_torch.kernels.layout import ID
-from monolith_torch.table.archive import RowFile, StagedFile
+from monolith_torch.table.archive import RowFile, StagedFile, StoredFile, verify_files
 from monolith_torch.table.change import Change, Shard, ShardState
 from monolith_torch.table.config import EXACT, TableConfig
 from monolith_torch.table.store import Pulled, Push, Store, TableIds
@@ -120,6 +120,9 @@ class LocalStore:
 
     def restore(self, folder: str, files: Sequence[RowFile]) -> None:
         self.load(item for file in files if file.shard.overlaps(self.shard) for item in file.read(folder))
+
+    def verify(self, folder: str, files: Sequence[StoredFile]) -> None:
+        verify_files(folder, files)
 
     def _changes(self, consumer: str, full: bool, precision: str | None) -> Iterator[Change | ShardState]:
         for name, table in self.tables.items():

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from monolith_torch.table.archive import RowFile
+from monolith_torch.table.archive import RowFile, StoredFile
 from monolith_torch.table.change import Change, ShardState
 from monolith_torch.table.codec import record
 from monolith_torch.table.config import TableConfig
@@ -108,3 +108,6 @@ class Store(Protocol):
 
     def restore(self, folder: str, files: Sequence[RowFile]) -> None:
         """Have each shard take its own rows from these files, in order."""
+
+    def verify(self, folder: str, files: Sequence[StoredFile]) -> None:
+        """Have the shards check these files between them, which may be too much for one host to read."""

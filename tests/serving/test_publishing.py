@@ -3,14 +3,15 @@ import json
 import os
 import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
 import monolith_torch as mt
-from monolith_torch.checkpoint.deltas import DeltaLog
-from monolith_torch.checkpoint.manifests import list_manifests
+from monolith_torch.checkpoint import writer
+from monolith_torch.checkpoint.snapshots import DeltaLog
 from monolith_torch.serving.replica.rows import read_changes
 from monolith_torch.table.change import Shard
 from tests.serving.runs import (
@@ -34,7 +35,7 @@ def test_a_delta_holds_exactly_the_touched_and_the_removed(tmp_path, precision):
     trainer.sync(dense=False)
     trainer.fit(clicks(1, rows=8))
     after, log = rows_of(store_in(trainer)), DeltaLog(tmp_path)
-    removal, _, training = (log.read(log.deltas, name) for name in list_manifests(log.deltas)[-3:])
+    removal, _, training = (log.deltas.read(name) for name in log.deltas.names()[-3:])
     assert [(c.table, len(c.ids), c.removed.tolist()) for c in read_changes(removal, Shard())] == [
         ("item", 0, [gone])
     ]
@@ -49,7 +50,7 @@ def test_a_trainer_publishes_before_its_first_step(tmp_path):
     new_trainer(tmp_path).fit(clicks(0))
     seen, model = [], new_model()
     model.register_forward_pre_hook(
-        lambda *_: seen.append(trainer._keeper._publisher.finish() or following(tmp_path).version)
+        lambda *_: seen.append(trainer._checkpoints._publisher.finish() or following(tmp_path).version)
     )
     before, trainer = following(tmp_path).version, new_trainer(tmp_path, model, resume=True)
     trainer.fit(clicks(1, rows=8))
@@ -67,9 +68,20 @@ def test_old_deltas_fold_into_bases(tmp_path):
     assert len(bases) == 2 and bases[-1] > 50 and most < 80
 
 
+def before_each_delta(monkeypatch, action):
+    commit = writer.write_manifest
+
+    def commit_later(folder, *rest):
+        if Path(folder).parent.name == "sync":
+            action()
+        return commit(folder, *rest)
+
+    monkeypatch.setattr(writer, "write_manifest", commit_later)
+
+
 def test_a_slow_folder_holds_up_no_step(tmp_path, monkeypatch):
-    trained, commit, model, steps = threading.Event(), DeltaLog.commit, new_model(), []
-    monkeypatch.setattr(DeltaLog, "commit", lambda *arguments: trained.wait() and commit(*arguments))
+    trained, model, steps = threading.Event(), new_model(), []
+    before_each_delta(monkeypatch, trained.wait)
     model.register_forward_hook(lambda *_: steps.append(1) or (trained.set() if len(steps) == 10 else None))
     trainer = new_trainer(tmp_path, model, sync_every=1).fit(clicks(0, rows=640))
     assert following(tmp_path).version.number <= 3
@@ -83,7 +95,7 @@ def test_a_failed_delta_stops_no_training_and_hides_no_snapshot(tmp_path, monkey
     trainer = new_trainer(tmp_path).fit(clicks(0))
     predictor = following(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(DeltaLog, "commit", full)
+        before_each_delta(patch, full)
         trainer.fit(clicks(1))
         with pytest.raises(OSError, match="No space"):
             trainer.sync()

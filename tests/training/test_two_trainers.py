@@ -1,7 +1,7 @@
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.checkpoint import snapshot_writer
+from monolith_torch.checkpoint import writer
 from tests.serving.runs import assert_mirrors, clicks, following, new_model, new_trainer
 
 LOST = "another trainer has written"
@@ -50,7 +50,7 @@ def test_a_trainer_that_is_overtaken_within_a_pass_stops_there(remote):
         if not others:
             others.append(new_trainer(remote, resume=True, sync_every=None).fit(clicks(2)))
         elif first._checkpoints._writer.is_busy:
-            first._checkpoints._writer._upload.exception()
+            first._checkpoints._writer._writer.wait()
 
     model.register_forward_hook(overtake)
     first = new_trainer(remote, model, resume=True, sync_every=None, snapshot_every=3)
@@ -66,9 +66,9 @@ def test_a_commit_that_lands_after_a_takeover_harms_nothing(bucket, monkeypatch)
     def late(*arguments):
         monkeypatch.undo()
         others.append(new_trainer(bucket, resume=True, sync_every=None).fit(clicks(2)))
-        return snapshot_writer.write_manifest(*arguments)
+        return writer.write_manifest(*arguments)
 
-    monkeypatch.setattr(snapshot_writer, "write_manifest", late)
+    monkeypatch.setattr(writer, "write_manifest", late)
     with pytest.raises(mt.InputError, match=LOST):
         first.fit(clicks(1))
     assert_only(bucket, others[0])

@@ -20,10 +20,9 @@ class InspectConfig:
 
 
 def run(config: InspectConfig) -> None:
-    from monolith_torch.checkpoint.manifests import list_manifests
     from monolith_torch.checkpoint.run_folder import RunFolder
     from monolith_torch.checkpoint.saved_model import ModelSpec
-    from monolith_torch.checkpoint.snapshots import Snapshot, require_snapshot
+    from monolith_torch.checkpoint.snapshots import require_snapshot, snapshot_log
 
     latest, folder = require_snapshot(config.run_dir), RunFolder(config.run_dir)
     recipe = ModelSpec.from_bytes(latest.read("recipe"), to_run=False)
@@ -39,16 +38,15 @@ def run(config: InspectConfig) -> None:
     with suppress(FileNotFoundError, ValueError):
         print(summarize(json.loads((folder.root / "metrics.json").read_bytes())))
     _print_table([{"table": name, **stats} for name, stats in latest.summary["tables"].items()])
-    snapshots = []
-    for name in list_manifests(latest.folder):
+    snapshots, log = [], snapshot_log(config.run_dir)
+    for name in log.names():
         with suppress(CorruptFileError):
-            snapshot = Snapshot.named(latest.folder, name)
+            snapshot = log.read(name)
             shown = {
                 key: snapshot.summary[key] for key in ("time", "step", "examples", "full", "pause_seconds")
             }
-            size = sum(file.size for file in snapshot.files)
             snapshots.append(
-                {"snapshot": snapshot.number, **shown, "bytes": size, "used": name == latest.name}
+                {"snapshot": snapshot.number, **shown, "bytes": snapshot.size, "used": name == latest.name}
             )
     _print_table(snapshots)
 

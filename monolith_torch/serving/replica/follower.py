@@ -4,9 +4,8 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from monolith_torch.checkpoint.deltas import DeltaLog
-from monolith_torch.checkpoint.manifests import list_manifests, number_of
-from monolith_torch.checkpoint.snapshots import Snapshot, snapshot_folder
+from monolith_torch.checkpoint.manifests import number_of
+from monolith_torch.checkpoint.snapshots import DeltaLog, Snapshot, snapshot_log
 from monolith_torch.errors import CorruptFileError
 from monolith_torch.io import Location
 from monolith_torch.serving.replica.rows import ReplicaStore, read_changes
@@ -26,29 +25,29 @@ class Follows(Protocol):
 
 class Follower:
     def __init__(self, run_dir: Location, replica: Follows, shard: Shard) -> None:
-        self._log, self._snapshots = DeltaLog(run_dir), snapshot_folder(run_dir)
+        self._log, self._snapshots = DeltaLog(run_dir), snapshot_log(run_dir)
         self._replica, self._shard = replica, shard
         self._held: Version | None = None
         self._forsaken_base: str | None = None  # its deltas are damaged, and a snapshot has overtaken them
 
     def refresh(self) -> None:
         """Catch up as far as whole files allow, and then raise CorruptFileError if any was damaged."""
-        bases = list_manifests(self._log.bases)
+        bases = self._log.bases.names()
         if not bases or bases[-1] == self._forsaken_base:
-            _newest_whole(list_manifests(self._snapshots), self._take_snapshot)
+            _newest_whole(self._snapshots.names(), self._take_snapshot)
             return
         try:
             _newest_whole(bases, lambda name: self._follow_base(name, is_newest=name == bases[-1]))
         except CorruptFileError:
-            for name in list_manifests(self._snapshots)[-1:]:
-                if not self._held or Snapshot.named(self._snapshots, name).step > self._held.step:
+            for name in self._snapshots.names()[-1:]:
+                if not self._held or self._snapshots.read(name).step > self._held.step:
                     self._take_snapshot(name)
                     self._forsaken_base = bases[-1]
             raise
 
     def _take_snapshot(self, name: str) -> None:
         if not self._held or self._held.lineage != name:
-            snapshot = Snapshot.named(self._snapshots, name)
+            snapshot = self._snapshots.read(name)
             if snapshot.is_settled or not self._holds_settled:
                 self._replace(*self._load(snapshot), "snapshot")
 
@@ -58,12 +57,12 @@ class Follower:
         return self._held is not None and self._held.is_settled
 
     def _has_settled(self, base: Snapshot) -> bool:
-        log = self._log
-        later = [name for name in list_manifests(log.deltas) if number_of(name) > base.number]
-        return base.is_settled or any(log.read(log.deltas, name).is_settled for name in later[-1:])
+        deltas = self._log.deltas
+        later = [name for name in deltas.names() if number_of(name) > base.number]
+        return base.is_settled or any(deltas.read(name).is_settled for name in later[-1:])
 
     def _follow_base(self, name: str, is_newest: bool) -> None:
-        base = self._log.read(self._log.bases, name)
+        base = self._log.bases.read(name)
         if self._held and self._held.lineage == base.summary["lineage"]:
             try:
                 self._advance(self._held)
@@ -105,15 +104,15 @@ class Follower:
         logger.info("Loaded version %d, of step %d, from the %s.", version.number, version.step, source)
 
     def _deltas_after(self, version: Version) -> Iterator[tuple[Version, list[Change]]]:
-        log = self._log
-        for name in list_manifests(log.deltas):
+        deltas = self._log.deltas
+        for name in deltas.names():
             if number_of(name) <= version.place:
                 continue
-            delta = log.read(log.deltas, name)
+            delta = deltas.read(name)
             if delta.summary["lineage"] != version.lineage:
                 continue
             if delta.number != version.place + 1:
-                raise CorruptFileError(f"{log.deltas} lacks delta {version.place + 1}")
+                raise CorruptFileError(f"{deltas.manifests} lacks delta {version.place + 1}")
             version = Version.of(delta, version)
             yield version, list(read_changes(delta, self._shard))
 

@@ -6,13 +6,12 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from monolith_torch.checkpoint import tensor_file
-from monolith_torch.checkpoint.deltas import DeltaLog
 from monolith_torch.checkpoint.manifests import number_of
 from monolith_torch.checkpoint.publishing import Publisher
 from monolith_torch.checkpoint.run_folder import RunFolder
 from monolith_torch.checkpoint.saved_model import dense_to_bytes
-from monolith_torch.checkpoint.snapshot_writer import SnapshotWriter
-from monolith_torch.checkpoint.snapshots import Snapshot, latest_snapshot
+from monolith_torch.checkpoint.snapshots import DeltaLog, Snapshot, latest_snapshot
+from monolith_torch.checkpoint.snapshotting import Snapshotter
 from monolith_torch.data.source import Position
 from monolith_torch.errors import InputError
 from monolith_torch.table.store import Store
@@ -52,7 +51,7 @@ class CheckpointManager:
         self._deltas = Interval(sync_every, "sync_every")
         self._dense_deltas = Interval(dense_sync_every, "dense_sync_every")
         self._store: Store | None = None
-        self._writer: SnapshotWriter | None = None
+        self._writer: Snapshotter | None = None
         self._publisher: Publisher | None = None
         self._has_no_log = self._has_tried_to_switch = self._is_writing = False
         self._has_interval = self.syncs
@@ -175,7 +174,7 @@ class CheckpointManager:
         """Take the old run's place. Training waits for this one upload."""
         self._has_tried_to_switch = True
         _succeeds(self._bound_writer().finish)
-        writer = SnapshotWriter(self._state.store, self.folder.url, self._kept, self.folder.tickets)
+        writer = Snapshotter(self._state.store, self.folder.url, self._kept, self.folder.tickets)
         with closing(writer), self.folder.switching():
             self._begin(writer, gathered, lambda _: None)
             self._finish(writer, gathered, lambda _: None)
@@ -199,7 +198,7 @@ class CheckpointManager:
             self._finish(writer, gathered, then)
             self._tidy(is_behind)
 
-    def _finish(self, writer: SnapshotWriter, gathered: dict[str, Any], then: OnCommit) -> None:
+    def _finish(self, writer: Snapshotter, gathered: dict[str, Any], then: OnCommit) -> None:
         if not _succeeds(writer.finish):
             self.folder.tickets.raise_if_lost()
             # The cause may have passed, as when a server was being replaced.
@@ -236,23 +235,23 @@ class CheckpointManager:
             DeltaLog(self.folder.url).remove(lambda name: number_of(name) <= self.folder.tickets.taken)
             self._has_no_log = True
 
-    def _uploaders(self) -> list[SnapshotWriter | Publisher]:
+    def _uploaders(self) -> list[Snapshotter | Publisher]:
         return [part for part in (self._writer, self._publisher) if part is not None]
 
-    def _begin(self, writer: SnapshotWriter, gathered: dict[str, Any], then: OnCommit) -> None:
+    def _begin(self, writer: Snapshotter, gathered: dict[str, Any], then: OnCommit) -> None:
         def committed() -> None:
             self._saved = _place(gathered)
             then(gathered["ledger"]["offsets"])
 
         writer.begin(self._state.parts(gathered), self._state.summary(), committed)
 
-    def _bound_writer(self) -> SnapshotWriter:
+    def _bound_writer(self) -> Snapshotter:
         self._rebind()
         folder = self.folder
         if self._writer and self._writer.run_dir != folder.home.url:
             self._writer.close()
             self._writer = None
-        self._writer = self._writer or SnapshotWriter(
+        self._writer = self._writer or Snapshotter(
             self._state.store, folder.home.url, self._kept, folder.tickets
         )
         return self._writer
