@@ -1,9 +1,9 @@
 """From distinct rows to a vector for each bag, and the gradient back.
 
 Table `t` has features `table_features[t] : table_features[t + 1]`, and its distinct rows begin at
-`row_offsets[t]`. Feature `f` has bags `feature_bags[f] : feature_bags[f + 1]`. Bag `b` has ids
-`bag_offsets[b] : bag_offsets[b + 1]`, or id `b` alone where `bag_offsets` is empty. `inverse` gives each
-id's place among its table's rows. The i-th bag of feature `f` is vector `places[f] + i * stride`.
+`row_offsets[t]`. Feature `f` has bags `feature_bags[f] : feature_bags[f + 1]`, pooled by `modes[f]`. Bag `b`
+has ids `bag_offsets[b] : bag_offsets[b + 1]`, or id `b` alone where `bag_offsets` is empty. `inverse` gives
+each id's place among its table's rows. The i-th bag of feature `f` is vector `places[f] + i * stride`.
 """
 
 import numpy as np
@@ -46,7 +46,7 @@ def pool(
     for table in range(first, last):
         own_rows = rows[row_offsets[table] : row_offsets[table + 1]]
         for feature in range(table_features[table], table_features[table + 1]):
-            place, mode = places[feature], modes[table]
+            place, mode = places[feature], modes[feature]
             for bag in range(feature_bags[feature], feature_bags[feature + 1]):
                 prefetch_row(vectors, place + AHEAD * stride)
                 begin, end, scale = _members(bag_offsets, np.uint64(bag), mode)
@@ -79,7 +79,7 @@ def unpool(
         own_rows = row_gradients[row_offsets[table] : row_offsets[table + 1]]
         own_rows.reshape(-1)[:] = 0.0
         for feature in range(table_features[table], table_features[table + 1]):
-            place, mode = places[feature], modes[table]
+            place, mode = places[feature], modes[feature]
             for bag in range(feature_bags[feature], feature_bags[feature + 1]):
                 prefetch_row(vector_gradients, place + AHEAD * stride)
                 begin, end, scale = _members(bag_offsets, np.uint64(bag), mode)

@@ -1,9 +1,6 @@
 """From files to a data set."""
 
-import zlib
 from collections.abc import Iterable, Sequence
-
-import pyarrow as pa
 
 from monolith_torch.data.blocks import Block, Blocks, Spool, digest
 from monolith_torch.data.dataset import Dataset
@@ -14,7 +11,7 @@ from monolith_torch.data.formats.reading import read_chunks
 from monolith_torch.data.preparation import checkable, with_bags, with_side_tables
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
-from monolith_torch.features.ragged import Ragged
+from monolith_torch.features.encoded import checksum
 
 
 class Loader:
@@ -51,11 +48,7 @@ class Loader:
     def check(self, chunk: ParsedChunk) -> int:
         """Raise for a bad value, or return a checksum of the examples."""
         self.features = with_bags(self.features, chunk.select(self.features.columns).schema)
-        checksum = 0
-        for column in chunk.encode(checkable(self.features)).columns:
-            values = Ragged.from_arrow(column).ids if pa.types.is_nested(column.type) else column.to_numpy()
-            checksum = zlib.crc32(values.data, checksum)
-        return checksum
+        return checksum(chunk.encode(checkable(self.features)))
 
     def dataset(self, name: str, kind: str) -> Dataset:
         blocks = Blocks(self._blocks, self._contents)

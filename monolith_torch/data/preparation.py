@@ -14,10 +14,10 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Bag, Features, Id, Lookup, QuantileBuckets
 from monolith_torch.features.columns.raw import match_columns
 from monolith_torch.features.columns.values import is_list
-from monolith_torch.features.specs import IdSpec
+from monolith_torch.features.specs import Spec, delimiters, id_columns
 
 
-def is_unfitted(spec: IdSpec) -> TypeGuard[QuantileBuckets]:
+def is_unfitted(spec: Spec) -> TypeGuard[QuantileBuckets]:
     return isinstance(spec, QuantileBuckets) and spec.boundaries is None
 
 
@@ -32,26 +32,34 @@ def with_bags(features: Features, schema: pa.Schema) -> Features:
     """Make a bag of each id whose column holds lists."""
     found = match_columns(schema.names, features.columns)
     lists = {name for name, column in found.items() if is_list(schema.field(column).type)}
-    return features.replacing(
-        lambda spec: Bag(spec.name, spec.column) if isinstance(spec, Id) and spec.column in lists else spec
-    )
+    return features.replacing(lambda spec: _as_bag(spec) if _is_id(spec) and spec.column in lists else spec)
 
 
 def with_side_tables(features: Features) -> Features:
     return features.replacing(
-        lambda spec: _filled(spec) if isinstance(spec, Lookup) and not spec.table else spec
+        lambda spec: _filled(spec) if isinstance(spec, Lookup) and not spec.contents else spec
     )
+
+
+def _is_id(spec: Spec) -> bool:
+    """Not one with code of its own, which a bag would lose."""
+    return isinstance(spec, Id) and type(spec).encode is Id.encode
+
+
+def _as_bag(spec: Id) -> Bag:
+    return Bag(spec.name, spec.column, table=spec.table)
 
 
 def _filled(spec: Lookup) -> Lookup:
     if spec.path is None:
         raise InputError(f"feature {spec.name!r} needs the `path` of its side table")
-    wanted = ColumnSelection((spec.table_key, spec.value.column), ids={spec.table_key, spec.value.column})
+    read = spec.side_columns
+    wanted = ColumnSelection([each.column for each in read], id_columns(read), delimiters(read))
     chunks = [chunk for file in list_files(spec.path) for chunk in read_chunks(file, wanted, Dialect())]
     if not chunks:
         raise InputError(f"{spec.path} has no rows")
     table = concatenate([chunk.select(wanted.columns) for chunk in chunks])
-    if isinstance(spec.value, Id) and is_list(table[spec.value.column].type):
-        spec = dataclasses.replace(spec, value=Bag(spec.value.name, spec.value.column))
+    if _is_id(spec.value) and is_list(table[spec.value.column].type):
+        spec = dataclasses.replace(spec, value=_as_bag(spec.value))
     with naming(spec.path or "", range(len(table))):
         return spec.filled(table)

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from monolith_torch.data.blocks import Block, Blocks, with_columns
 from monolith_torch.data.formats.parquet import RowGroup
 from monolith_torch.data.sampling import scramble
-from monolith_torch.features import Buckets, Features, LogBuckets, Number, QuantileBuckets
+from monolith_torch.features import Buckets, Features, LogBuckets, Number, QuantileBuckets, Vector
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.times import read_times
 from monolith_torch.features.columns.values import read_numbers
@@ -174,6 +174,8 @@ def _hashes(raw: pa.Table, features: Features) -> np.ndarray:
         if isinstance(spec, IdSpec) and not isinstance(spec, _NUMERIC):
             ids = spec.encode(columns)
             hashes = scramble(hashes + np.diff(offsets_of(scramble(ids.ids, 0))[ids.offsets]), 1)
+        elif isinstance(spec, Vector):
+            numbers += list(spec.encode(columns).T)
         else:
             numbers.append(read_numbers(columns, spec.column).astype(np.float32))
     for values in numbers:

@@ -45,8 +45,8 @@ def tallies(parts: Iterable[Dataset]) -> Iterator[Tally]:
     size = 0
     for part in parts:
         for examples in map(part.encode, part.windows()):
-            for feature, name in enumerate(part.features.id_names):
-                held[feature].append(feature_keys(name, Ragged.from_arrow(examples[name]).ids))
+            for feature, (name, table) in enumerate(part.features.tables.items()):
+                held[feature].append(feature_keys(table, Ragged.from_arrow(examples[name]).ids))
                 size += len(held[feature][-1])
             if size >= KEYS_A_TALLY:
                 yield from _drain(held)

@@ -14,8 +14,9 @@ from monolith_torch.data import Dataset
 from monolith_torch.data.user_data import ENCODED_FEATURES
 from monolith_torch.encoding.folder import OutputFolder
 from monolith_torch.encoding.index import FeatureIndex, HotCache, feature_keys
-from monolith_torch.features import Bag, Features
+from monolith_torch.features import Bag, Features, Vector
 from monolith_torch.features.columns.times import SECONDS
+from monolith_torch.features.encoded import positions_name, stack_numbers
 from monolith_torch.features.ragged import Ragged, offsets_of
 
 FORMATS = ("parquet", "libsvm")
@@ -35,7 +36,9 @@ class SampleWriter:
 
     def write(self, number: int, part: Dataset, index: FeatureIndex) -> dict[str, int]:
         """Write one part as one file. Returns the short cut's hits for each hot feature."""
-        caches = {name: HotCache(index, name, values) for name, values in self.hot.items()}
+        caches = {
+            name: HotCache(index, part.features.tables[name], values) for name, values in self.hot.items()
+        }
         tables = _one_hot(part, index, caches)
         with self.folder.create(part_name(number, self.format)) as file:
             if self.format == "parquet":
@@ -48,10 +51,10 @@ class SampleWriter:
 
 def _one_hot(part: Dataset, index: FeatureIndex, caches: Mapping[str, HotCache]) -> Iterator[pa.Table]:
     for examples in map(part.encode, part.windows()):
-        for place, name in enumerate(part.features.id_names):
+        for place, (name, table) in enumerate(part.features.tables.items()):
             ids = Ragged.from_arrow(examples[name])
             cache = caches.get(name)
-            positions = cache.positions(ids.ids) if cache else index.find(feature_keys(name, ids.ids))
+            positions = cache.positions(ids.ids) if cache else index.find(feature_keys(table, ids.ids))
             kept = positions >= 0
             numbers = (
                 Ragged(positions, ids.offsets)
@@ -59,14 +62,14 @@ def _one_hot(part: Dataset, index: FeatureIndex, caches: Mapping[str, HotCache])
                 else Ragged.where(kept, positions).merged(ids.offsets)
             )
             examples = examples.set_column(place, name, numbers.to_arrow())
-        yield examples
+        yield examples.drop_columns(list(map(positions_name, part.features.sequences)))
 
 
 def _write_parquet(file: IO[bytes], tables: Iterable[pa.Table], features: Features) -> None:
-    # Whatever made them, the columns are now plain bags and numbers.
+    # Whatever made them, the columns are now plain bags, numbers and vectors.
     as_written = Features(
-        map(Bag, features.id_names),
-        features.number_names,
+        [Bag(spec.name, table=spec.table) for spec in features.ids],
+        [spec.name if spec.size == 1 else Vector(spec.name, size=spec.size) for spec in features.numbers],
         features.labels,
         features.timestamp,
         time_format=features.time_format and SECONDS,
@@ -83,15 +86,14 @@ def _write_parquet(file: IO[bytes], tables: Iterable[pa.Table], features: Featur
 
 def _libsvm(table: pa.Table, features: Features, index_size: int) -> pa.Buffer:
     """Columns count from 1: first the index's positions, then the numbers. An id that repeats is counted."""
-    width, rows = index_size + len(features.numbers) + 1, np.arange(len(table))
+    width, rows = index_size + features.number_width + 1, np.arange(len(table))
     bags = [Ragged.from_arrow(table[name]) for name in features.id_names]
     ones = np.concatenate([rows[:0], *(np.repeat(rows, bag.lengths) * width + bag.ids + 1 for bag in bags)])
     one_hot, counts = np.unique(ones, return_counts=True)
-    cells, values = [one_hot], [pa.array(counts).cast(pa.large_string())]
-    for place, name in enumerate(features.number_names):
-        numbers = table[name].to_numpy()
-        cells.append(np.flatnonzero(numbers) * width + index_size + place + 1)
-        values.append(pa.array(numbers[numbers != 0]).cast(pa.large_string()))
+    numbers = stack_numbers(table, features.number_places)
+    number_rows, places = np.nonzero(numbers)
+    cells = [one_hot, number_rows * width + index_size + places + 1]
+    values = [_text(counts), _text(numbers[number_rows, places])]
     order = np.argsort(np.concatenate(cells), kind="stable")
     row_of, columns = np.divmod(np.concatenate(cells)[order], width)
     entries = _joined(" ", _text(columns), ":", pa.concat_arrays(values).take(order))

@@ -10,6 +10,7 @@ import torch
 
 from monolith_torch.features.bags import Bags
 from monolith_torch.features.columns.values import NEGATIVE_RATE
+from monolith_torch.features.encoded import positions_name, stack_numbers
 from monolith_torch.features.pipeline import GROUP, WEIGHT, Features
 from monolith_torch.features.ragged import Ragged
 from monolith_torch.features.statistics import amount_name
@@ -20,7 +21,7 @@ class Batch:
     """B examples.
 
     ids              the bags of each id feature, in the order of `Features.id_names`, always on the CPU
-    numbers          [B, len(features.number_names)]
+    numbers          [B, features.number_width]: a column for each number, and `size` for each vector
     labels           [B, len(features.labels)]: a class as its index, and NaN where a row lacks the label
     negative_rates   [B]: the share of negative examples that sampling kept
     timestamps       [B], in unix seconds
@@ -55,12 +56,15 @@ class Batch:
 
         def bags(name: str) -> Bags:
             ragged = Ragged.from_arrow(examples.column(name))
-            return Bags(torch.from_numpy(ragged.ids.copy()), torch.from_numpy(ragged.offsets))
+            positions = bags(positions_name(name)).ids if name in features.sequences else None
+            return Bags(
+                torch.from_numpy(ragged.ids.copy()), torch.from_numpy(ragged.offsets), None, positions
+            )
 
         present = set(examples.column_names)
         return cls(
             ids={name: bags(name) for name in features.id_names},
-            numbers=matrix(features.number_names),
+            numbers=torch.from_numpy(stack_numbers(examples, features.number_places)),
             labels=matrix(features.labels) if features.labels and present >= set(features.labels) else None,
             negative_rates=vector(NEGATIVE_RATE) if NEGATIVE_RATE in present else None,
             timestamps=examples[features.timestamp].to_numpy() if features.timestamp in present else None,

@@ -19,6 +19,8 @@ def _between(boundaries: tuple[float, ...], values: np.ndarray) -> Ragged:
 class Buckets(ColumnSpec, IdSpec):
     """The number of `boundaries` that the value has reached: with (18, 65), 17 is 0, 18 is 1 and 70 is 2."""
 
+    kind = "buckets"
+
     _: KW_ONLY
     boundaries: tuple[float, ...]
 
@@ -34,6 +36,8 @@ class Buckets(ColumnSpec, IdSpec):
 @dataclass(frozen=True)
 class LogBuckets(ColumnSpec, IdSpec):
     """`floor(log(1 + |value|, base))`, with the value's sign. In base 2: 0 is 0, 1-2 is 1, 3-6 is 2."""
+
+    kind = "log_buckets"
 
     _: KW_ONLY
     base: float = 2.0
@@ -52,6 +56,8 @@ class LogBuckets(ColumnSpec, IdSpec):
 @dataclass(frozen=True)
 class QuantileBuckets(ColumnSpec, IdSpec):
     """Up to `count` equally full buckets. `Dataset.fitted` finds the boundaries, on the training data."""
+
+    kind = "quantile_buckets"
 
     _: KW_ONLY
     count: int = 10

@@ -1,11 +1,10 @@
 """Features made of other features: crosses, and lookups in a side table."""
 
 import dataclasses
-import hashlib
 import os
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,10 @@ import pyarrow as pa
 from monolith_torch.features.columns.ids import read_ids
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
+from monolith_torch.features.encoded import encode_numbers
 from monolith_torch.features.ragged import Ragged, offsets_of
-from monolith_torch.features.specs import Bag, ColumnSpec, Id, IdSpec
+from monolith_torch.features.side_table import SideTable
+from monolith_torch.features.specs import ColumnSpec, Id, IdSpec, NumberSpec, Spec, delimiters, id_columns
 
 # Two long bags cross into millions of ids, so one row could take all the memory there is.
 MAX_CROSSED_IDS = 10_000
@@ -29,13 +30,18 @@ class DerivedSpec(IdSpec):
     @abstractmethod
     def inputs(self) -> tuple[str, ...]: ...
 
+    def reads(self) -> tuple[ColumnSpec, ...]:
+        return tuple(map(Id, self.inputs))
+
     def _read_inputs(self, columns: RawColumns) -> list[Ragged]:
-        return [columns.ids.get(name) or read_ids(columns, name) for name in self.inputs]
+        return [columns.ids[name] if name in columns.ids else read_ids(columns, name) for name in self.inputs]
 
 
 @dataclass(frozen=True)
 class Cross(DerivedSpec):
     """One id for each combination of the ids `of` two or more features; none where one is missing."""
+
+    kind = "cross"
 
     of: tuple[str, ...]
 
@@ -66,32 +72,6 @@ class Cross(DerivedSpec):
         return left
 
 
-@dataclass(frozen=True, eq=False)
-class SideTable:
-    """The ids of each key. `keys` are sorted."""
-
-    keys: np.ndarray = field(repr=False)
-    values: Ragged = field(repr=False)
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {"keys": self.keys, "ids": self.values.ids, "offsets": self.values.offsets}
-
-    @cached_property
-    def digest(self) -> str:
-        return hashlib.sha256(b"/".join(array.tobytes() for array in self.arrays().values())).hexdigest()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, SideTable) and self.digest == other.digest
-
-    def __hash__(self) -> int:
-        return hash(self.digest)
-
-    def find(self, keys: np.ndarray) -> Ragged:
-        rows = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
-        starts, ends = self.values.offsets[rows], self.values.offsets[rows + 1]
-        return self.values.spans(starts, np.where(self.keys[rows] == keys, ends - starts, 0))
-
-
 @dataclass(frozen=True)
 class Lookup(DerivedSpec):
     """What a side table says of the feature `key`, such as the genres of a movie. An unknown key has no ids.
@@ -99,14 +79,18 @@ class Lookup(DerivedSpec):
     `value` is the column of the table to read, or a feature of it such as `Bag("genres")`; `table_key` is
     the table's column of keys. They default to `name` and `key`. A data set reads the table from `path`;
     `filled` takes one from memory. Its contents are saved with the model, so serving needs no file.
+
+    If the value is a number or a vector, so is the lookup: the mean over the known keys, or zeros.
     """
+
+    kind = "lookup"
 
     _: KW_ONLY
     key: str
     path: str | None = field(default=None, compare=False)
     table_key: str = ""
     value: Any = None
-    table: SideTable | None = None
+    contents: SideTable | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,33 +99,60 @@ class Lookup(DerivedSpec):
         self._require(isinstance(self.key, str) and isinstance(self.table_key, str), "keys are named by text")
         if isinstance(self.value, str | None):
             self._set("value", Id(self.value or self.name))
-        reads_ids = isinstance(self.value, IdSpec) and isinstance(self.value, ColumnSpec)
-        self._require(reads_ids, "`value` must be a column's name, or an id, bag, sequence or buckets")
+        is_plain = isinstance(self.value, IdSpec | NumberSpec) and not isinstance(self.value, DerivedSpec)
+        self._require(is_plain, "`value` must be a column's name, or a feature that reads columns")
+        self._require(not (self.table and gives_numbers(self)), "numbers have no `table`")
+        self._require(not getattr(self.value, "table", None), "`table` goes on the lookup, not on its value")
 
     @property
     def inputs(self) -> tuple[str, ...]:
         return (self.key,)
 
+    @property
+    def size(self) -> int:
+        """Of a lookup of numbers."""
+        return self.value.size
+
+    @property
+    def side_columns(self) -> tuple[ColumnSpec, ...]:
+        """What is read of the side table."""
+        return (Id(self.table_key), *self.value.reads())
+
+    def sequence_length(self, earlier: Mapping[str, int]) -> int | None:
+        return earlier.get(self.key) or self.value.sequence_length({})
+
     def filled(self, table: Any) -> "Lookup":
         """The same feature with the contents of a DataFrame, an Arrow table or a mapping of columns."""
-        column = self.value.column
-        bags = {column: self.value.delimiter} if isinstance(self.value, Bag) else {}
-        columns = RawColumns(tabulate(table, [self.table_key, column], {self.table_key, column}, bags))
-        keys, values = read_ids(columns, self.table_key), self.value.encode(columns)
+        read = self.side_columns
+        columns = RawColumns(tabulate(table, [s.column for s in read], id_columns(read), delimiters(read)))
+        keys = read_ids(columns, self.table_key)
+        values = encode_numbers(self.value, columns) if gives_numbers(self) else self.value.encode(columns)
         order = np.argsort(keys.ids, kind="stable")
         sorted_keys, rows = keys.ids[order], np.flatnonzero(keys.lengths)[order]
-        repeated = np.zeros(len(columns.raw), bool)
+        repeated = np.zeros(len(columns), bool)
         repeated[rows[1:][sorted_keys[1:] == sorted_keys[:-1]]] = True
         columns.reject(
             self.table_key, repeated, "the key {} has an earlier row", columns.column(self.table_key)
         )
         columns.raise_first()
         self._require(len(rows) > 0, "its side table has no keys")
-        values = values.spans(values.offsets[rows], values.lengths[rows])
-        return dataclasses.replace(self, table=SideTable(sorted_keys, values))
+        is_ids = isinstance(values, Ragged)
+        values = values.spans(values.offsets[rows], values.lengths[rows]) if is_ids else values[rows]
+        return dataclasses.replace(self, contents=SideTable(sorted_keys, values))
 
-    def encode(self, columns: RawColumns) -> Ragged:
-        self._require(self.table is not None, "its side table is not read yet: give it to a data set")
-        assert self.table is not None
+    def encode(self, columns: RawColumns) -> Any:
+        self._require(self.contents is not None, "its side table is not read yet: give it to a data set")
+        assert self.contents is not None
         (keys,) = self._read_inputs(columns)
-        return self.table.find(keys.ids).merged(keys.offsets)
+        if gives_numbers(self):
+            return self.contents.mean_of(keys)
+        found = self.contents.ids_of(keys.ids)
+        if keys.positions is not None:
+            found = dataclasses.replace(found, positions=np.repeat(keys.positions, found.lengths))
+        elif self.value.sequence_length({}):
+            found = found.with_positions()
+        return found.merged(keys.offsets)
+
+
+def gives_numbers(spec: Spec) -> bool:
+    return isinstance(spec.value if isinstance(spec, Lookup) else spec, NumberSpec)

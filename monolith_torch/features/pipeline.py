@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,20 @@ from monolith_torch.features.columns.values import (
     read_numbers,
     read_weights,
 )
-from monolith_torch.features.derived import DerivedSpec, Lookup
+from monolith_torch.features.derived import DerivedSpec, Lookup, gives_numbers
+from monolith_torch.features.encoded import encode_features
 from monolith_torch.features.labels import Label, check_labels, encode_labels
-from monolith_torch.features.plain_form import ID_KINDS, NUMBER_KINDS, STATISTIC_KINDS, to_plain, to_spec
-from monolith_torch.features.specs import Bag, ColumnSpec, Id, IdSpec, Number, Spec
+from monolith_torch.features.plain_form import to_plain, to_spec
+from monolith_torch.features.specs import (
+    ColumnSpec,
+    Id,
+    IdSpec,
+    Number,
+    NumberSpec,
+    Spec,
+    delimiters,
+    id_columns,
+)
 from monolith_torch.features.statistics import Statistic, amount_name
 
 Entries = Iterable[str | Mapping[str, Any] | Spec]
@@ -58,7 +69,7 @@ class Features:
     """
 
     ids: tuple[IdSpec, ...]
-    numbers: tuple[Number, ...]
+    numbers: tuple[NumberSpec, ...]
     labels: tuple[str, ...]
     timestamp: str | None
     statistics: tuple[Statistic, ...]
@@ -82,8 +93,11 @@ class Features:
     ) -> None:
         """`label_specs` say what names in `labels` stand for, so that `dataclasses.replace` keeps them."""
         fields = vars(self)
-        fields["ids"] = tuple(to_spec(entry, ID_KINDS) for entry in _listed(ids))
-        fields["numbers"] = tuple(to_spec(entry, NUMBER_KINDS) for entry in _listed(numbers))
+        specs = [to_spec(entry, "ids") for entry in _listed(ids)]
+        specs += [to_spec(entry, "numbers") for entry in _listed(numbers)]
+        # A lookup of numbers is among the numbers, wherever it was listed.
+        fields["ids"] = tuple(spec for spec in specs if not gives_numbers(spec))
+        fields["numbers"] = tuple(filter(gives_numbers, specs))
         known = {spec.name: spec for spec in label_specs}
         entries = (known.get(entry, entry) if isinstance(entry, str) else entry for entry in _listed(labels))
         fields["label_specs"] = tuple(map(Label.of, entries))
@@ -108,7 +122,7 @@ class Features:
         return f"Features({', '.join(f'{name}={brief(part)!r}' for name, part in parts.items() if part)})"
 
     def _statistic(self, entry: Any) -> Statistic:
-        spec = to_spec(entry, STATISTIC_KINDS)
+        spec = to_spec(entry, "statistics")
         if spec.key not in self.id_names:
             raise InputError(f"feature {spec.name!r}: its key {spec.key!r} is not one of {self.id_names}")
         if spec.kind == "rate":
@@ -143,6 +157,9 @@ class Features:
         for place, spec in enumerate(self.ids):
             if isinstance(spec, DerivedSpec) and (later := set(spec.inputs) & set(self.id_names[place:])):
                 raise InputError(f"feature {spec.name!r} must be listed after {min(later)!r}, which it reads")
+            table = spec.table or spec.name
+            if table in names and self.tables.get(table) != table:
+                raise InputError(f"feature {spec.name!r}: {table!r} has no table of its own to share")
 
     @cached_property
     def id_names(self) -> tuple[str, ...]:
@@ -153,6 +170,30 @@ class Features:
         return tuple(spec.name for spec in self.numbers)
 
     @cached_property
+    def number_places(self) -> dict[str, slice]:
+        """The columns of `Batch.numbers` that each number or vector has."""
+        ends = accumulate(spec.size for spec in self.numbers)
+        return {spec.name: slice(end - spec.size, end) for spec, end in zip(self.numbers, ends, strict=True)}
+
+    @cached_property
+    def number_width(self) -> int:
+        return sum(spec.size for spec in self.numbers)
+
+    @cached_property
+    def tables(self) -> dict[str, str]:
+        """The table of each id feature."""
+        return {spec.name: spec.table or spec.name for spec in self.ids}
+
+    @cached_property
+    def sequences(self) -> dict[str, int]:
+        """The length of each id feature that keeps an order."""
+        lengths: dict[str, int] = {}
+        for spec in self.ids:
+            if length := spec.sequence_length(lengths):
+                lengths[spec.name] = length
+        return lengths
+
+    @cached_property
     def amounts(self) -> tuple[str, ...]:
         """The columns that statistics sum."""
         return tuple(dict.fromkeys(spec.of for spec in self.statistics if spec.kind == "sum" and spec.of))
@@ -160,13 +201,12 @@ class Features:
     @cached_property
     def column_specs(self) -> tuple[ColumnSpec, ...]:
         """Every reading of a raw column, with those that crosses and lookups make on their own."""
-        specs: list[ColumnSpec] = []
-        for spec in (*self.ids, *self.numbers):
-            if isinstance(spec, DerivedSpec):
-                specs += [Id(name) for name in spec.inputs if name not in self.id_names]
-            elif isinstance(spec, ColumnSpec):
-                specs.append(spec)
-        return tuple(specs)
+        return tuple(
+            read
+            for spec in (*self.ids, *self.numbers)
+            for read in spec.reads()
+            if not (isinstance(spec, DerivedSpec) and read.name in self.id_names)
+        )
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
@@ -184,17 +224,17 @@ class Features:
     @cached_property
     def id_columns(self) -> frozenset[str]:
         """The raw columns whose values are ids."""
-        names = [spec.column for spec in self.column_specs if isinstance(spec, Id | Bag)]
-        return frozenset([*names, *filter(None, [self.group])])
+        return id_columns(self.column_specs).union(filter(None, [self.group]))
 
     @cached_property
     def delimiters(self) -> dict[str, str]:
-        """What splits the text of each raw column of bags."""
-        return {spec.column: spec.delimiter for spec in self.column_specs if isinstance(spec, Bag)}
+        """What splits the text of each raw column of bags or vectors."""
+        return delimiters(self.column_specs)
 
-    def replacing(self, change: Callable[[Any], IdSpec]) -> "Features":
-        """These features with `change` applied to each id feature."""
-        return dataclasses.replace(self, ids=tuple(map(change, self.ids)))
+    def replacing(self, change: Callable[[Any], Any]) -> "Features":
+        """These features with `change` applied to each of `ids` and `numbers`."""
+        ids, numbers = (tuple(map(change, specs)) for specs in (self.ids, self.numbers))
+        return dataclasses.replace(self, ids=ids, numbers=numbers)
 
     def plus(self, *, ids: Entries = (), numbers: Entries = (), statistics: Entries = ()) -> "Features":
         """These features, and then more."""
@@ -217,7 +257,9 @@ class Features:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The side tables, which are too bulky for `to_json`."""
-        tables = {spec.name: spec.table for spec in self.ids if isinstance(spec, Lookup) and spec.table}
+        tables = {
+            s.name: s.contents for s in (*self.ids, *self.numbers) if isinstance(s, Lookup) and s.contents
+        }
         return {f"{name}.{part}": array for name in tables for part, array in tables[name].arrays().items()}
 
     @classmethod
@@ -230,19 +272,20 @@ class Features:
         known = [field.name for field in dataclasses.fields(cls) if field.name != "label_specs"]
         for key in settings.keys() - known:
             raise InputError(f"features have no setting {key!r}; there are {', '.join(known)}")
-        settings["ids"] = [to_spec(entry, ID_KINDS, arrays) for entry in _listed(settings.get("ids"))]
+        for section in ("ids", "numbers"):
+            settings[section] = [to_spec(entry, section, arrays) for entry in _listed(settings.get(section))]
         return cls(**settings)
 
     def tabulate(self, data: Any) -> pa.Table:
         """The raw columns of an Arrow table, a DataFrame, a mapping of columns or a list of records.
 
-        In a mapping, a scalar stands for every row, and so does a bag's column of one list. Columns that
-        no feature, label or timestamp reads are left out.
+        In a mapping, a scalar stands for every row, and so does one list for a bag or a vector. Columns
+        that no feature, label or timestamp reads are left out.
         """
         return tabulate(data, [*self.labelled_columns, NEGATIVE_RATE], self.id_columns, self.delimiters)
 
     def encode(self, raw: pa.Table, *, labelled: bool = True) -> pa.Table:
-        """A list of int64 for each id feature and a float32 for each number.
+        """A list of int64 for each id feature and a float32 for each number: see `encoded`.
 
         With `labelled`, also each label as float32, the timestamp as float64 unix seconds, the summed
         columns, weight, group and `negative_rate`. The first bad value raises `BadValueError`.
@@ -267,9 +310,8 @@ class Features:
         return encoded, reasons
 
     def _encode(self, columns: RawColumns, labelled: bool) -> pa.Table:
-        for spec in self.ids:
-            columns.ids[spec.name] = spec.encode(columns)
-        floats = {number.name: number.encode(columns) for number in self.numbers}
+        encoded = encode_features(columns, self.ids, self.numbers, self.sequences)
+        floats: dict[str, np.ndarray] = {}
         if labelled:
             floats |= encode_labels(self.label_specs, columns)
             if self.timestamp:
@@ -283,5 +325,4 @@ class Features:
                 floats[GROUP] = np.full(len(columns.raw), NO_GROUP)
                 floats[GROUP][groups.lengths > 0] = groups.ids
             floats[NEGATIVE_RATE] = read_negative_rates(columns)
-        arrays = [ids.to_arrow() for ids in columns.ids.values()] + [pa.array(f) for f in floats.values()]
-        return pa.Table.from_arrays(arrays, [*columns.ids, *floats])
+        return pa.Table.from_arrays([*encoded.values(), *map(pa.array, floats.values())], [*encoded, *floats])

@@ -1,6 +1,7 @@
 """Feature specs as plain dicts and lists: the form of a saved model, and of a Hydra config."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,50 +9,62 @@ import numpy as np
 
 from monolith_torch.errors import InputError
 from monolith_torch.features import subclasses
-from monolith_torch.features.buckets import Buckets, LogBuckets, QuantileBuckets
-from monolith_torch.features.derived import Cross, Lookup, SideTable
-from monolith_torch.features.ragged import Ragged
-from monolith_torch.features.specs import Bag, Id, Number, Sequence, Spec
+from monolith_torch.features.derived import Cross, Lookup, gives_numbers
+from monolith_torch.features.side_table import SideTable
+from monolith_torch.features.specs import KINDS, ColumnSpec, Id, IdSpec, Number, NumberSpec, Spec, is_built_in
 from monolith_torch.features.statistics import Statistic
 
-ID_KINDS: dict[str, type[Spec]] = {
-    "id": Id,
-    "bag": Bag,
-    "sequence": Sequence,
-    "buckets": Buckets,
-    "log_buckets": LogBuckets,
-    "quantile_buckets": QuantileBuckets,
-    "cross": Cross,
-    "lookup": Lookup,
+_BASES: dict[str, tuple[type[Spec], ...]] = {
+    "ids": (IdSpec,),
+    "numbers": (NumberSpec, Lookup),
+    "value": (IdSpec, NumberSpec),
+    "statistics": (Statistic,),
 }
-NUMBER_KINDS: dict[str, type[Spec]] = {"number": Number}
-STATISTIC_KINDS: dict[str, type[Spec]] = dict.fromkeys(("rate", "count", "sum"), Statistic)
-_KIND_OF = {cls: kind for kind, cls in (ID_KINDS | NUMBER_KINDS).items()}
 
 
 def to_plain(spec: Spec) -> dict[str, Any]:
-    base = next((cls for cls in type(spec).__mro__ if cls in _KIND_OF or cls is Statistic), Spec)
-    plain: dict[str, Any] = {"kind": _KIND_OF.get(base, "id")}
+    """A user's class is told as the built-in kind that it comes from, and what it adds to that."""
+    base = next(cls for cls in type(spec).__mro__ if is_built_in(cls) and cls is not ColumnSpec)
+    plain: dict[str, Any] = {"kind": vars(base).get("kind", "number" if gives_numbers(spec) else "id")}
     for field in dataclasses.fields(base):
         value = getattr(spec, field.name)
         if isinstance(value, Spec):
             value = to_plain(value)
         elif isinstance(value, SideTable):
             value = value.digest
-        plain[field.name] = list(value) if isinstance(value, tuple) else value
+        if value is not None or field.name != "table":
+            plain[field.name] = list(value) if isinstance(value, tuple) else value
     return plain | subclasses.describe(spec, base)
 
 
-def to_spec(
-    entry: Any, kinds: Mapping[str, type[Spec]], arrays: Mapping[str, np.ndarray] | None = None
-) -> Any:
-    """A spec of one of `kinds` from a column's name, a dict or a spec. The first kind is the default."""
-    if isinstance(entry, tuple(kinds.values())):
-        return entry
-    if not isinstance(entry, str | Mapping):
+def to_spec(entry: Any, section: str, arrays: Mapping[str, np.ndarray] | None = None) -> Any:
+    """A spec from a column's name, a dict or a spec. `section` says where it stands: a key of `_BASES`."""
+    kinds = _kinds(section)
+    if isinstance(entry, str | Mapping):
+        entry = _from_settings(entry, kinds, section, arrays or {})
+    if not isinstance(entry, _BASES[section]):
         raise InputError(
             f"{entry!r} is neither a column's name nor a feature of the kinds {', '.join(kinds)}"
         )
+    if section == "numbers" and not gives_numbers(entry):
+        if entry.contents or type(entry.value) is not Id:
+            raise InputError(f"feature {entry.name!r} is in `numbers`, so its value is a number or a vector")
+        return dataclasses.replace(entry, value=Number(entry.value.name, entry.value.column))
+    return entry
+
+
+def _kinds(section: str) -> dict[str, type[Spec]]:
+    """The first is the default."""
+    own = {kind: cls for kind, cls in KINDS.items() if issubclass(cls, _BASES[section])}
+    return own | dict.fromkeys(("count", "sum"), Statistic) if section == "statistics" else own
+
+
+def _from_settings(
+    entry: str | Mapping[str, Any],
+    kinds: Mapping[str, type[Spec]],
+    section: str,
+    arrays: Mapping[str, np.ndarray],
+) -> Spec:
     settings: dict[str, Any] = {"name": entry} if isinstance(entry, str) else dict(entry)
     kind, subclass = settings.pop("kind", next(iter(kinds))), settings.pop(subclasses.KEY, None)
     if kind not in list(kinds):
@@ -59,32 +72,35 @@ def to_spec(
     cls = kinds[kind]
     if cls is Statistic:
         settings["kind"] = kind
-    if cls is Cross and isinstance(settings.get("of"), list | tuple):
+    if issubclass(cls, Cross) and isinstance(settings.get("of"), list | tuple):
         settings.setdefault("name", "_x_".join(map(str, settings["of"])))
-    if isinstance(settings.get("value"), Mapping):
-        settings["value"] = to_spec({"name": settings.get("name"), **settings["value"]}, ID_KINDS)
     _check_keys(entry, cls, settings)
-    if isinstance(settings.get("table"), str):
-        settings["table"] = _side_table(settings["name"], settings["table"], arrays or {})
+    if issubclass(cls, Lookup):
+        _read_lookup(settings, section, arrays)
     return cls(**settings) if subclass is None else subclasses.rebuild(cls(**settings), subclass)
 
 
 def _check_keys(entry: Any, cls: type[Spec], settings: Mapping[str, Any]) -> None:
-    defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+    fields = {field.name: field for field in dataclasses.fields(cls)}
     for key in settings:
-        if key not in defaults:
-            raise InputError(f"feature {entry!r}: no setting {key!r}; there are {', '.join(defaults)}")
-    for key, default in defaults.items():
-        if default is dataclasses.MISSING and key not in settings:
+        if key not in fields:
+            raise InputError(f"feature {entry!r}: no setting {key!r}; there are {', '.join(fields)}")
+    for key, field in fields.items():
+        if field.default is field.default_factory is dataclasses.MISSING and key not in settings:
             raise InputError(f"feature {entry!r} needs the setting {key!r}")
 
 
-def _side_table(name: str, digest: str, arrays: Mapping[str, np.ndarray]) -> SideTable:
-    parts = [arrays.get(f"{name}.{part}", ()) for part in ("keys", "ids", "offsets")]
-    keys, ids, offsets = (np.array(part, np.int64) for part in parts)
-    table = SideTable(keys, Ragged(ids, offsets))
-    if table.digest != digest:
-        raise InputError(
-            f"feature {name!r}: its saved side table is missing or changed (a file goes in `path`)"
-        )
-    return table
+def _read_lookup(settings: dict[str, Any], section: str, arrays: Mapping[str, np.ndarray]) -> None:
+    name = settings["name"]
+    if isinstance(value := settings.get("value"), Mapping):
+        settings["value"] = to_spec({"name": name, **value}, section if section == "numbers" else "value")
+    # Format 1 has the digest under `table`.
+    if "contents" not in settings and re.fullmatch("[0-9a-f]{64}", str(settings.get("table"))):
+        settings["contents"] = settings.pop("table")
+    if (digest := settings.get("contents")) is not None:
+        own = {key.rpartition(".")[2]: arrays[key] for key in arrays if key.rpartition(".")[0] == name}
+        settings["contents"] = SideTable.from_arrays(own)
+        if settings["contents"].digest != digest:
+            raise InputError(
+                f"feature {name!r}: its saved side table is missing or changed (a file goes in `path`)"
+            )

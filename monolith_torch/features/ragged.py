@@ -21,10 +21,17 @@ def one_array(column: pa.ChunkedArray) -> pa.Array:
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Row `i` has `ids[offsets[i] : offsets[i + 1]]`. The offsets run from 0 to `len(ids)`."""
+    """Row `i` has `ids[offsets[i] : offsets[i + 1]]`. The offsets run from 0 to `len(ids)`.
+
+    A sequence has `positions`: how far each id stands from the end of its row, with empty items counted.
+    """
 
     ids: np.ndarray
     offsets: np.ndarray
+    positions: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
 
     @classmethod
     def where(cls, present: np.ndarray, ids: np.ndarray) -> "Ragged":
@@ -39,19 +46,38 @@ class Ragged:
         return cls(lists.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
 
     def to_arrow(self) -> pa.Array:
-        values = pa.Array.from_buffers(pa.int64(), len(self.ids), [None, pa.py_buffer(self.ids)])
-        buffers = [None, pa.py_buffer(self.offsets)]
-        return pa.Array.from_buffers(ID_LISTS, len(self.offsets) - 1, buffers, children=[values])
+        ids, offsets = (
+            pa.py_buffer(np.ascontiguousarray(part, np.int64)) for part in (self.ids, self.offsets)
+        )
+        values = pa.Array.from_buffers(pa.int64(), len(self.ids), [None, ids])
+        return pa.Array.from_buffers(ID_LISTS, len(self), [None, offsets], children=[values])
 
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
 
+    @property
+    def rows(self) -> np.ndarray:
+        """The row of each id."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.positions is not None and not np.array_equal(self.positions, self._counted_back())
+
+    def with_positions(self) -> "Ragged":
+        """Its own positions or, failing those, the ones that it has with no empty items."""
+        return self if self.positions is not None else Ragged(self.ids, self.offsets, self._counted_back())
+
     def merged(self, groups: np.ndarray) -> "Ragged":
         """Join the rows from `groups[i]` up to `groups[i + 1]` into row `i`."""
-        return Ragged(self.ids, self.offsets[groups])
+        return Ragged(self.ids, self.offsets[groups], self.positions)
 
     def spans(self, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
         """Row `i` gets `ids[starts[i] : starts[i] + lengths[i]]`."""
         offsets = offsets_of(lengths)
-        return Ragged(self.ids[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])], offsets)
+        places = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return Ragged(self.ids[places], offsets, None if self.positions is None else self.positions[places])
+
+    def _counted_back(self) -> np.ndarray:
+        return np.repeat(self.offsets[1:] - 1, self.lengths) - np.arange(len(self.ids))

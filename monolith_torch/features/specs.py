@@ -1,9 +1,9 @@
-"""The features that read one column as it stands: ids, bags, sequences and numbers."""
+"""What a feature is, and those that read one column as it stands: ids, bags, sequences, numbers, vectors."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
 from numbers import Real
 from typing import Any
@@ -11,23 +11,37 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.columns.ids import read_bags, read_ids
+from monolith_torch.features.columns.ids import read_bags, read_ids, read_sequences
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import read_numbers
+from monolith_torch.features.columns.vectors import ANY_DELIMITER, read_vectors
 from monolith_torch.features.ragged import Ragged
+
+MAX_VECTOR_SIZE = 2**16
+KINDS: dict[str, type["Spec"]] = {}
 
 
 @dataclass(frozen=True)
 class Spec:
-    """What every feature has: a name, and settings that are checked when it is made."""
+    """What every feature has: a name, and settings that are checked when it is made.
+
+    A class that sets `kind = "text"` goes by that in dicts and configs.
+    """
 
     name: str
+
+    def __init_subclass__(cls) -> None:
+        if isinstance(kind := vars(cls).get("kind"), str):
+            # The same name is the same class, from a notebook's cell or a script that is loaded again.
+            if (taken := KINDS.get(kind)) and (is_built_in(taken) or taken.__qualname__ != cls.__qualname__):
+                raise InputError(f"the kind {kind!r} is taken by {taken.__module__}.{taken.__qualname__}")
+            KINDS[kind] = cls
 
     def __post_init__(self) -> None:
         self._require(isinstance(self.name, str) and self.name != "", "its name must be text")
 
-    def _set(self, field: str, value: Any) -> None:
-        object.__setattr__(self, field, value)
+    def _set(self, setting: str, value: Any) -> None:
+        object.__setattr__(self, setting, value)
 
     def _require(self, holds: bool, rule: str) -> None:
         if not holds:
@@ -40,16 +54,50 @@ class Spec:
         return tuple(map(float, listed))
 
 
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith(f"{__package__}.")
+
+
 def is_finite(value: object) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
 
 
 @dataclass(frozen=True)
 class IdSpec(Spec, ABC):
-    """A feature that comes out as ids."""
+    """A feature that comes out as ids. Their rows are in `table`, which by default has the feature's name."""
+
+    _: KW_ONLY
+    table: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(isinstance(self.table, str | None) and self.table != "", "its table is named by text")
 
     @abstractmethod
     def encode(self, columns: RawColumns) -> Ragged: ...
+
+    def reads(self) -> tuple["ColumnSpec", ...]:
+        """The raw columns that `encode` reads, each as the plain feature that would read it alike."""
+        return (Id(self.name, decimals=True),)
+
+    def sequence_length(self, earlier: Mapping[str, int]) -> int | None:
+        """Its number of positions, if it is a sequence. `earlier` has those of the sequences before it."""
+        return None
+
+
+@dataclass(frozen=True)
+class NumberSpec(Spec, ABC):
+    """A feature that comes out as `size` floats."""
+
+    size = 1
+
+    @abstractmethod
+    def encode(self, columns: RawColumns) -> np.ndarray:
+        """[rows] or [rows, size]. NaN is a missing value, and becomes 0."""
+
+    def reads(self) -> tuple["ColumnSpec", ...]:
+        """See `IdSpec.reads`."""
+        return (Number(self.name),)
 
 
 @dataclass(frozen=True)
@@ -63,6 +111,9 @@ class ColumnSpec(Spec):
         self._set("column", self.column or self.name)
         self._require(isinstance(self.column, str), "its column must be named by text")
 
+    def reads(self) -> tuple["ColumnSpec", ...]:
+        return (self,)
+
 
 @dataclass(frozen=True)
 class Id(ColumnSpec, IdSpec):
@@ -71,6 +122,8 @@ class Id(ColumnSpec, IdSpec):
     A text file whose column holds only numbers, some with fractions, is refused as a column of floats.
     `decimals=True` says that these are names, such as the versions "1.1" and "1.10".
     """
+
+    kind = "id"
 
     _: KW_ONLY
     decimals: bool = False
@@ -82,6 +135,8 @@ class Id(ColumnSpec, IdSpec):
 @dataclass(frozen=True)
 class Bag(ColumnSpec, IdSpec):
     """Any number of ids a row: a list, or text such as "Comedy|Drama"."""
+
+    kind = "bag"
 
     _: KW_ONLY
     delimiter: str = "|"
@@ -96,7 +151,12 @@ class Bag(ColumnSpec, IdSpec):
 
 @dataclass(frozen=True)
 class Sequence(Bag):
-    """The last `length` ids of a bag that is written oldest first, in their order."""
+    """The last `length` ids of a bag that is written oldest first, in their order.
+
+    An empty item has no id, but keeps its position, so that parallel sequences stay aligned.
+    """
+
+    kind = "sequence"
 
     _: KW_ONLY
     length: int = 50
@@ -106,9 +166,12 @@ class Sequence(Bag):
         self._require(isinstance(self.length, int) and self.length > 0, "length must be at least 1")
 
     def encode(self, columns: RawColumns) -> Ragged:
-        whole = super().encode(columns)
+        whole = read_sequences(columns, self.column, self.delimiter)
         lengths = np.minimum(whole.lengths, self.length)
         return whole.spans(whole.offsets[1:] - lengths, lengths)
+
+    def sequence_length(self, earlier: Mapping[str, int]) -> int:
+        return self.length
 
 
 def _keeping_sign(function: np.ufunc) -> Callable[[np.ndarray], np.ndarray]:
@@ -123,11 +186,13 @@ _TRANSFORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 @dataclass(frozen=True)
-class Number(ColumnSpec):
+class Number(ColumnSpec, NumberSpec):
     """A float: `(transform(value) - center) / scale`, or 0 where the value is missing.
 
     "log1p" and "sqrt" act on the magnitude and keep the sign.
     """
+
+    kind = "number"
 
     _: KW_ONLY
     transform: str = "none"
@@ -155,3 +220,34 @@ class Number(ColumnSpec):
                 self.column, np.isinf(values), "{} is too large to scale", columns.column(self.column)
             )
         return values
+
+
+@dataclass(frozen=True)
+class Vector(ColumnSpec, NumberSpec):
+    """`size` floats, such as a pretrained embedding: a list, an array, or text. A missing one is zeros."""
+
+    kind = "vector"
+
+    _: KW_ONLY
+    size: int = field()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fits = isinstance(self.size, int) and 1 <= self.size <= MAX_VECTOR_SIZE
+        self._require(fits, f"size is from 1 to {MAX_VECTOR_SIZE:,}")
+
+    def encode(self, columns: RawColumns) -> np.ndarray:
+        return read_vectors(columns, self.column, self.size)
+
+
+def id_columns(specs: Iterable[ColumnSpec]) -> frozenset[str]:
+    return frozenset(spec.column for spec in specs if isinstance(spec, Id | Bag))
+
+
+def delimiters(specs: Iterable[ColumnSpec]) -> dict[str, str]:
+    """What splits the text of each column of lists."""
+    return {
+        spec.column: spec.delimiter if isinstance(spec, Bag) else ANY_DELIMITER
+        for spec in specs
+        if isinstance(spec, Bag | Vector)
+    }

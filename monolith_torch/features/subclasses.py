@@ -46,7 +46,8 @@ def rebuild(spec: Spec, described: Mapping[str, str]) -> Spec:
             "say trust=true"
         )
     own = object.__new__(found[-1])
-    vars(own).update(vars(spec) | _settings(spec.name, described))
+    inherited = {field.name for field in dataclasses.fields(own)} & vars(spec).keys()
+    vars(own).update({name: vars(spec)[name] for name in inherited} | _settings(spec.name, described))
     return own
 
 

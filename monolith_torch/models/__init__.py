@@ -5,6 +5,7 @@ from monolith_torch.models.dcn import DCNv2
 from monolith_torch.models.deepfm import DeepFM
 from monolith_torch.models.dlrm import DLRM
 from monolith_torch.models.linear import LogisticRegression, WideAndDeep
+from monolith_torch.models.mmoe import MMoE
 from monolith_torch.models.multi_tower import MultiTower
 
-__all__ = ["DLRM", "DCNv2", "DeepFM", "LogisticRegression", "Model", "MultiTower", "WideAndDeep"]
+__all__ = ["DLRM", "DCNv2", "DeepFM", "LogisticRegression", "MMoE", "Model", "MultiTower", "WideAndDeep"]

@@ -1,9 +1,9 @@
-"""What the built-in models share: a table for each id feature, and the way from a batch to its vectors."""
+"""What the built-in models share: the tables of the id features, and the way from a batch to its vectors."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, ClassVar, Self
 
 import torch
@@ -15,27 +15,31 @@ from monolith_torch.features.batch import Batch
 from monolith_torch.models.base_rate import BaseRate
 from monolith_torch.models.migration import from_format_1
 from monolith_torch.models.standardize import Standardize
+from monolith_torch.models.table_options import TableOptions, TablePlan
 from monolith_torch.nn.collection import DynamicEmbeddingCollection, Embeddings
 from monolith_torch.nn.statistics import RunningStatistics
-from monolith_torch.table.config import Segment, TableConfig
+from monolith_torch.table.config import Segment
 from monolith_torch.tasks import Tasks
-
-TableOptions = Mapping[str, Any] | None
-
-_SET_BY_THE_MODEL = ("name", "dim", "features", "segments")
-_OPTIONS = [field.name for field in dataclasses.fields(TableConfig) if field.name not in _SET_BY_THE_MODEL]
 
 
 class Model(nn.Module):
-    """A base for ranking models. A subclass calls `embed` in its `forward(batch)`, and returns logits.
+    """A base for ranking models: a lookup, `embed`, and then a function of tensors, `forward_dense`.
+
+    A subclass defines `forward_dense`, or else a `forward(batch)` that calls `embed`.
 
     Args:
-        features: There is a table for each id feature and each statistic, named after it.
+        features: Each id feature has rows in the table that it names, and each statistic in its own.
         dim: The length of each id's vector, or None for none.
-        linear: Whether each id also has a first-order weight for each label.
-        table: Options of `TableConfig` for all tables, and under "per_feature" for single ones:
-            `{"min_count": 2, "per_feature": {"user_id": {"max_rows": 1_000_000}}}`.
+        linear: Whether each id also has a first-order weight for each output.
+        table: Options of `TableConfig` for all tables, and under "per_feature" for single ones, which may
+            also have a `dim`: `{"min_count": 2, "per_feature": {"user_id": {"dim": 32}}}`.
         without_vectors: Features that have first-order weights alone.
+        unpooled: Sequences that keep a vector for each position.
+
+    Attributes:
+        vector_dims: The dimension of each pooled feature that has a vector, in the order of `vectors`.
+        input_layout: The columns of `torch.cat([vectors, numbers], dim=1)` that each feature has.
+        input_width: The number of those columns.
 
     Each label's base rate is added to what `forward` returns. The arguments of a subclass's constructor are
     remembered, so that `mt.load` can build it again.
@@ -43,6 +47,7 @@ class Model(nn.Module):
 
     linear_optimizer: ClassVar[Mapping[str, Any] | None] = None  # where the vectors' does not suit
     arguments: dict[str, Any] | None
+    forward_dense: Callable[..., Any]  # takes what `dense_inputs` gives, by name, and nothing but tensors
     sums_sequences: torch.Tensor  # as weights of format 1 were trained to
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -63,53 +68,83 @@ class Model(nn.Module):
         linear: bool = False,
         table: TableOptions = None,
         without_vectors: Sequence[str] = (),
+        unpooled: Sequence[str] = (),
     ) -> None:
         super().__init__()
         if not isinstance(features, Features):
             raise InputError(
                 f"a model takes features, such as `data.features`, not {type(features).__name__}"
             )
-        if not features.ids or not features.labels:
-            raise InputError(f"{type(self).__name__} needs at least one id feature and one label")
-        names = [*features.id_names, *(statistic.name for statistic in features.statistics)]
-        options = _options_by_feature(table or {}, names)
-        self.tasks = Tasks(features)
+        if not features.labels:
+            raise InputError(f"{type(self).__name__} needs at least one label")
+        self.features, self.tasks = features, Tasks(features)
+        tables = features.tables | {statistic.name: statistic.name for statistic in features.statistics}
+        plan, self._unpooled = TablePlan(table, tables), _lengths(features, unpooled)
         first_order = [Segment("linear", self.tasks.width, init="zeros")] if linear else []
-
-        self._sequences = [
-            spec.name for spec in features.ids if _is_sequence(spec) and "mode" not in options(spec.name)
-        ]
-
-        def config(name: str) -> TableConfig:
-            own = options(name)
-            if name in self._sequences:
-                own["mode"] = "sqrtn"  # a sum of 50 vectors would drown the other features
-            init = {key: own.pop(key) for key in ("init", "init_scale") if key in own}
-            vector = [] if dim is None or name in without_vectors else [Segment("vector", dim, **init)]
-            return TableConfig(name, segments=vector + first_order, **own)
-
-        self.features = features
-        self.table_count, self.vector_count = len(names), len(set(names) - set(without_vectors))
-        self.tables = DynamicEmbeddingCollection([config(name) for name in names])
-        self.statistics = RunningStatistics(features, options) if features.statistics else None
-        self.standardize = Standardize(len(features.numbers))
+        configs = plan.configs(dim, without_vectors, first_order)
+        self.tables = DynamicEmbeddingCollection(configs, self._unpooled)
+        self.statistics = RunningStatistics(features, plan.options) if features.statistics else None
+        self.standardize = Standardize(features.number_width)
         self.base_rate = BaseRate(self.tasks)
         self.register_buffer("sums_sequences", torch.tensor(False))
 
-    def embed(self, batch: Batch) -> tuple[Embeddings, torch.Tensor]:
-        """The rows of each feature, and the standardized numbers as [batch, numbers].
+        modes = {name: plan.options(name).get("mode") for name in tables}
+        self._sequences = [spec.name for spec in features.ids if _is_sequence(spec) and not modes[spec.name]]
+        self.tables.rows.pool_by({name: mode or "sum" for name, mode in modes.items()})
+        self._pool_sequences()
 
-        `.stack("vector")` of the rows is [batch, vector_count, dim], and `.stack("linear")` is
-        [batch, features, tasks.width].
+        pooled = {
+            name: config.segments[0]
+            for config in configs
+            for name in config.features
+            if name not in self._unpooled
+        }
+        self.vector_dims = {name: first.dim for name, first in pooled.items() if first.name == "vector"}
+        self.table_count, self.vector_count, self._has_linear = len(pooled), len(self.vector_dims), linear
+        widths = self.vector_dims | {spec.name: spec.size for spec in features.numbers}
+        ends = dict(zip(widths, accumulate(widths.values()), strict=True))
+        self.input_layout = {name: slice(ends[name] - width, ends[name]) for name, width in widths.items()}
+        self.input_width = sum(widths.values())
+
+    def forward(self, batch: Batch) -> Any:
+        return self.forward_dense(**self.dense_inputs(batch))
+
+    def embed(self, batch: Batch) -> tuple[Embeddings, torch.Tensor]:
+        """The rows of each feature, and the standardized numbers as [batch, features.number_width].
+
+        Of the rows, `.stack("vector")` is [batch, vector_count, dim] if all have one dimension,
+        `.concat("vector")` is [batch, sum of vector_dims], and `.sequence(name)` gives an unpooled feature.
         """
         ids = batch.ids if self.statistics is None else batch.ids | self.statistics(batch)
         return self.tables(ids), self.standardize(batch.numbers)
 
+    def dense_inputs(self, batch: Batch) -> dict[str, Any]:
+        """What `embed` finds, as the arguments of `forward_dense`.
+
+        vectors     [batch, sum of vector_dims]
+        numbers     [batch, features.number_width]
+        linear      [batch, table_count, tasks.width], if the model has first-order weights
+        sequences   for each unpooled feature, if there are any, [batch, length, dim] and its mask
+        """
+        rows, numbers = self.embed(batch)
+        vectors = rows.concat("vector") if self.vector_count else numbers[:, :0]
+        inputs: dict[str, Any] = {"vectors": vectors, "numbers": numbers}
+        if self._has_linear and self.table_count:
+            inputs["linear"] = rows.stack("linear")
+        elif self._has_linear:
+            inputs["linear"] = numbers.new_zeros(len(numbers), 0, self.tasks.width)
+        if self._unpooled:
+            inputs["sequences"] = {name: rows.sequence(name, "vector") for name in self._unpooled}
+        return inputs
+
+    def _pool_sequences(self) -> None:
+        # A sum of 50 vectors would drown the other features.
+        self.tables.rows.pool_by(dict.fromkeys(self._sequences, "sum" if self.sums_sequences else "sqrtn"))
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         from_format_1(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
-        for name in self._sequences:
-            self.tables.rows.pool_by(name, "sum" if self.sums_sequences else "sqrtn")
+        self._pool_sequences()
 
 
 def _with_base_rate(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,19 +165,14 @@ def _is_sequence(spec: specs.Spec) -> bool:
     return isinstance(spec.value if isinstance(spec, Lookup) else spec, specs.Sequence)
 
 
-def _options_by_feature(table: Mapping[str, Any], names: Sequence[str]) -> Callable[[str], dict[str, Any]]:
-    shared = dict(table)
-    per_feature = shared.pop("per_feature", None) or {}
-    for name in per_feature.keys() - set(names):
-        raise InputError(f"table.per_feature names {name!r}, and the features are {', '.join(names)}")
-    for options in (shared, *per_feature.values()):
-        if not isinstance(options, Mapping):
-            raise InputError(
-                f"table.per_feature holds a mapping of options for each feature, not {options!r}"
-            )
-        for key in options.keys() - set(_OPTIONS):
-            raise InputError(f"a table has no option {key!r}; there are {', '.join(_OPTIONS)}")
-    return lambda name: {**shared, **per_feature.get(name, {})}
+def _lengths(features: Features, unpooled: Sequence[str]) -> dict[str, int]:
+    names = [unpooled] if isinstance(unpooled, str) else unpooled
+    if others := [name for name in names if name not in features.sequences]:
+        known = ", ".join(features.sequences) or "none"
+        raise InputError(
+            f"only a sequence can stay unpooled, and {others[0]!r} is not one; there are {known}"
+        )
+    return {name: features.sequences[name] for name in names}
 
 
 def _named_arguments(

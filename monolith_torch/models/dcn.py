@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from monolith_torch.features import Features
-from monolith_torch.features.batch import Batch
-from monolith_torch.models.base import Model, TableOptions
+from monolith_torch.models.base import Model
 from monolith_torch.models.layers import perceptron
+from monolith_torch.models.table_options import TableOptions
 
 
 class DCNv2(Model):
@@ -28,14 +28,13 @@ class DCNv2(Model):
         table: TableOptions = None,
     ) -> None:
         super().__init__(features, dim, table=table)
-        width = self.vector_count * dim + len(features.numbers)
+        width = self.input_width
         self.crosses = nn.ModuleList(_square(width, rank) for _ in range(cross_layers))
         self.deep = perceptron(width, hidden)
         self.output = nn.Linear(width + [width, *hidden][-1], self.tasks.width)
 
-    def forward(self, batch: Batch) -> torch.Tensor:
-        rows, numbers = self.embed(batch)
-        crossed = inputs = torch.cat([rows.stack("vector").flatten(1), numbers], dim=1)
+    def forward_dense(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+        crossed = inputs = torch.cat([vectors, numbers], dim=1)
         for cross in self.crosses:
             crossed = torch.addcmul(crossed, inputs, cross(crossed))
         return self.output(torch.cat([crossed, self.deep(inputs)], dim=1))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from monolith_torch.features import Features
-from monolith_torch.features.batch import Batch
-from monolith_torch.models.base import Model, TableOptions
-from monolith_torch.models.layers import FirstOrder, Scale, perceptron
+from monolith_torch.models.base import Model
+from monolith_torch.models.layers import FirstOrder, Projection, Scale, perceptron
+from monolith_torch.models.table_options import TableOptions
 
 
 class DeepFM(Model):
@@ -22,16 +22,18 @@ class DeepFM(Model):
         table: TableOptions = None,
     ) -> None:
         super().__init__(features, dim, linear=True, table=table)
-        numbers, labels = len(features.numbers), self.tasks.width
+        numbers, labels = features.number_width, self.tasks.width
         self.first_order = FirstOrder(self.table_count, numbers, labels)
         self.pair_scale = Scale(self.vector_count, 2)
-        self.deep = perceptron(self.vector_count * dim + numbers, hidden, labels)
+        self.deep = perceptron(self.input_width, hidden, labels)
+        self.projection = Projection(self.vector_dims, dim)
 
-    def forward(self, batch: Batch) -> torch.Tensor:
-        rows, numbers = self.embed(batch)
-        vectors = rows.stack("vector")
-        flat = vectors.flatten(1)
+    def forward_dense(
+        self, vectors: torch.Tensor, numbers: torch.Tensor, linear: torch.Tensor
+    ) -> torch.Tensor:
+        fields = self.projection(vectors)
+        flat = fields.flatten(1)
         # The sum of the dot products of all pairs, at a cost linear in the number of features.
-        pairs = (vectors.sum(dim=1).square().sum(dim=1) - torch.linalg.vecdot(flat, flat)) / 2
-        deep = self.deep(torch.cat([flat, numbers], dim=1))
-        return self.first_order(rows.stack("linear"), numbers) + self.pair_scale(pairs)[:, None] + deep
+        pairs = (fields.sum(dim=1).square().sum(dim=1) - torch.linalg.vecdot(flat, flat)) / 2
+        deep = self.deep(torch.cat([vectors, numbers], dim=1))
+        return self.first_order(linear, numbers) + self.pair_scale(pairs)[:, None] + deep

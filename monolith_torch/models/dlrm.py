@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from monolith_torch.features import Features
-from monolith_torch.features.batch import Batch
-from monolith_torch.models.base import Model, TableOptions
-from monolith_torch.models.layers import perceptron
+from monolith_torch.models.base import Model
+from monolith_torch.models.layers import Projection, perceptron
+from monolith_torch.models.table_options import TableOptions
 
 
 class DLRM(Model):
@@ -30,14 +30,14 @@ class DLRM(Model):
     ) -> None:
         super().__init__(features, dim, table=table)
         count = self.vector_count + 1
-        self.bottom = perceptron(max(len(features.numbers), 1), [*bottom, dim])
+        self.bottom = perceptron(max(features.number_width, 1), [*bottom, dim])
         first, second = torch.triu_indices(count, count, offset=1)
         self.register_buffer("pairs", first * count + second, persistent=False)
         self.top = perceptron(dim + len(self.pairs), hidden, self.tasks.width)
+        self.projection = Projection(self.vector_dims, dim)
 
-    def forward(self, batch: Batch) -> torch.Tensor:
-        rows, numbers = self.embed(batch)
+    def forward_dense(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
         dense = self.bottom(numbers if numbers.shape[1] else nn.functional.pad(numbers, (0, 1), value=1.0))
-        vectors = torch.cat([dense[:, None], rows.stack("vector")], dim=1)
-        products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
+        fields = torch.cat([dense[:, None], self.projection(vectors)], dim=1)
+        products = (fields @ fields.mT).flatten(1).index_select(1, self.pairs)
         return self.top(torch.cat([dense, products], dim=1))

@@ -1,6 +1,6 @@
 """The dense parts that several models use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -20,6 +20,29 @@ def perceptron(inputs: int, hidden: Sequence[int], outputs: int | None = None) -
     return nn.Sequential(*layers, *([] if outputs is None else [nn.Linear(sizes[-1], outputs)]))
 
 
+class Projection(nn.Module):
+    """Brings the vectors of all features to one dimension, for dot products. Those that have it stay."""
+
+    def __init__(self, dims: Mapping[str, int], dim: int) -> None:
+        super().__init__()
+        self.dims, self.dim = list(dims.values()), dim
+        # By name, so that a matrix stays with its feature when others are added. Torch takes no dot in one.
+        self.keys = [f"of_{name}".replace("%", "%25").replace(".", "%2E") for name in dims]
+        sized = zip(self.keys, self.dims, strict=True)
+        self.matrices = nn.ModuleDict(
+            {key: nn.Linear(own, dim, bias=False) for key, own in sized if own != dim}
+        )
+
+    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
+        """[batch, sum of dims] gives [batch, features, dim]."""
+        if not self.matrices:
+            return vectors.unflatten(1, (len(self.dims), self.dim))
+        parts = zip(self.keys, vectors.split(self.dims, dim=1), strict=True)
+        return torch.stack(
+            [self.matrices[key](own) if key in self.matrices else own for key, own in parts], dim=1
+        )
+
+
 class Scale(nn.Module):
     """Shrinks a sum that grows with the number of features to the size that it has with a few.
 
@@ -31,7 +54,7 @@ class Scale(nn.Module):
 
     def __init__(self, features: int, power: float) -> None:
         super().__init__()
-        self.register_buffer("factor", torch.tensor(min(1.0, _FEW_FEATURES / features) ** power))
+        self.register_buffer("factor", torch.tensor(min(1.0, _FEW_FEATURES / max(features, 1)) ** power))
 
     def forward(self, summed: torch.Tensor) -> torch.Tensor:
         return summed * self.factor

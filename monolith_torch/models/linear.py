@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from monolith_torch.features import Cross, Features
-from monolith_torch.features.batch import Batch
-from monolith_torch.models.base import Model, TableOptions
+from monolith_torch.models.base import Model
 from monolith_torch.models.layers import FirstOrder, perceptron
+from monolith_torch.models.table_options import TableOptions
 
 # Gradients are means over a batch, so beta is far below the 1 that suits single examples.
 _FTRL = {"name": "ftrl", "lr": 0.1, "beta": 1e-3}
@@ -20,11 +20,12 @@ class LogisticRegression(Model):
 
     def __init__(self, features: Features, *, table: TableOptions = None) -> None:
         super().__init__(features, None, linear=True, table=table)
-        self.first_order = FirstOrder(self.table_count, len(features.numbers), self.tasks.width)
+        self.first_order = FirstOrder(self.table_count, features.number_width, self.tasks.width)
 
-    def forward(self, batch: Batch) -> torch.Tensor:
-        rows, numbers = self.embed(batch)
-        return self.first_order(rows.stack("linear"), numbers)
+    def forward_dense(
+        self, vectors: torch.Tensor, numbers: torch.Tensor, linear: torch.Tensor
+    ) -> torch.Tensor:
+        return self.first_order(linear, numbers)
 
 
 class WideAndDeep(Model):
@@ -45,11 +46,12 @@ class WideAndDeep(Model):
         super().__init__(
             features, dim, linear=True, table=table, without_vectors=() if only_crosses else crosses
         )
-        numbers, labels = len(features.numbers), self.tasks.width
+        numbers, labels = features.number_width, self.tasks.width
         self.wide = FirstOrder(self.table_count, numbers, labels)
-        self.deep = perceptron(self.vector_count * dim + numbers, hidden, labels)
+        self.deep = perceptron(self.input_width, hidden, labels)
 
-    def forward(self, batch: Batch) -> torch.Tensor:
-        rows, numbers = self.embed(batch)
-        deep = self.deep(torch.cat([rows.stack("vector").flatten(1), numbers], dim=1))
-        return self.wide(rows.stack("linear"), numbers) + deep
+    def forward_dense(
+        self, vectors: torch.Tensor, numbers: torch.Tensor, linear: torch.Tensor
+    ) -> torch.Tensor:
+        deep = self.deep(torch.cat([vectors, numbers], dim=1))
+        return self.wide(linear, numbers) + deep

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from monolith_torch.features import Features
-from monolith_torch.features.batch import Batch
-from monolith_torch.models.base import Model, TableOptions
+from monolith_torch.models.base import Model
 from monolith_torch.models.layers import perceptron
+from monolith_torch.models.table_options import TableOptions
 
 
 class MultiTower(Model):
@@ -24,13 +24,12 @@ class MultiTower(Model):
         table: TableOptions = None,
     ) -> None:
         super().__init__(features, dim, table=table)
-        width = self.vector_count * dim + len(features.numbers)
+        width = self.input_width
         self.shared = perceptron(width, hidden)
         self.towers = nn.ModuleList(
             perceptron([width, *hidden][-1], tower, task.width) for task in self.tasks
         )
 
-    def forward(self, batch: Batch) -> torch.Tensor:
-        rows, numbers = self.embed(batch)
-        shared = self.shared(torch.cat([rows.stack("vector").flatten(1), numbers], dim=1))
+    def forward_dense(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+        shared = self.shared(torch.cat([vectors, numbers], dim=1))
         return torch.cat([tower(shared) for tower in self.towers], dim=1)

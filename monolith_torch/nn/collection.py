@@ -22,7 +22,10 @@ _TABLES_SHOWN = 40
 
 
 class Embeddings(Mapping[str, torch.Tensor]):
-    """The vectors of each feature, by table and then by feature. It is split up only if it is indexed."""
+    """The vectors of each feature, by table and then by feature. It is split up only if it is indexed.
+
+    `stack` and `concat` leave out the unpooled features, which `sequence` gives.
+    """
 
     def __init__(self, embedded: Sequence[Embedded], places: Mapping[str, tuple[int, int]]) -> None:
         self._embedded, self._places = embedded, places
@@ -45,26 +48,54 @@ class Embeddings(Mapping[str, torch.Tensor]):
 
         Where their tables are alike, nothing is copied.
         """
+        if isinstance(parts := self._pooled(segment), torch.Tensor):
+            return parts
+        if len(dims := {part.shape[-1] for part in parts}) > 1:
+            raise InputError(f"vectors of the dimensions {sorted(dims)} cannot be stacked: use `concat`")
+        return torch.stack(parts, dim=-2)
+
+    def concat(self, segment: str | None = None) -> torch.Tensor:
+        """The same as [batch, sum of their dimensions], which may differ."""
+        parts = self._pooled(segment)
+        return parts.flatten(-2) if isinstance(parts, torch.Tensor) else torch.cat(parts, dim=-1)
+
+    def sequence(self, feature: str, segment: str | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """An unpooled feature as [batch, length, dim], with the newest item last, and its mask.
+
+        The mask, [batch, length], is True where there is an item. Elsewhere the vectors are zeros.
+        """
+        block, place = self._places.get(feature, (None, 0))
+        if block is None or not self._is_unpooled(block, place):
+            raise InputError(f"{feature!r} is not unpooled: name it in the constructor's `unpooled`")
+        embedded = self._embedded[block]
+        if (vectors := _select(embedded, segment)) is None:
+            raise InputError(f"the table of {feature!r} has no segment {segment!r}")
+        return _split(embedded, vectors)[place], embedded.lookup.mask(place).to(vectors.device)
+
+    def _pooled(self, segment: str | None) -> torch.Tensor | list[torch.Tensor]:
+        """Each feature's vectors: as one tensor if they lie side by side already."""
         chosen = {
             block: vectors
             for block, each in enumerate(self._embedded)
             if (vectors := _select(each, segment)) is not None
         }
-        if not chosen:
-            raise InputError(f"no table has a segment {segment!r}")
-        first = next(iter(chosen))
-        if len(chosen) == 1 and self._embedded[first].lookup.side_by_side:
-            return chosen[first]
-        parts = {block: _split(self._embedded[block], vectors) for block, vectors in chosen.items()}
-        return torch.stack(
-            [parts[block][place] for block, place in self._places.values() if block in parts], dim=-2
-        )
+        if len(chosen) == 1:
+            [(block, vectors)] = chosen.items()
+            if self._embedded[block].lookup.side_by_side and not self._embedded[block].block.unpooled:
+                return vectors
+        split = {block: _split(self._embedded[block], vectors) for block, vectors in chosen.items()}
+        parts = [
+            split[block][place]
+            for block, place in self._places.values()
+            if block in split and not self._is_unpooled(block, place)
+        ]
+        if not parts:
+            raise InputError(f"no table of a pooled feature has a segment {segment!r}")
+        return parts
 
-    def concat(self) -> torch.Tensor:
-        """All features as [batch, sum of their dimensions]."""
-        return (
-            self.stack().flatten(-2) if len(self._embedded) == 1 else torch.cat(list(self.values()), dim=-1)
-        )
+    def _is_unpooled(self, block: int, place: int) -> bool:
+        tables = self._embedded[block].block
+        return tables.features[place] in tables.unpooled
 
     @cached_property
     def _by_feature(self) -> list[Sequence[torch.Tensor]]:
@@ -92,16 +123,22 @@ class DynamicEmbeddingCollection(nn.Module):
     """Tables looked up together, at a cost that follows the ids and not the number of tables.
 
     A feature that is in two tables comes out as `feature@table`. `tables["user"]` is one table, with
-    `len`, `in`, `ids`, `stats`, `assign` and `remove`. A subclass may override `forward` and `init_rows`.
+    `len`, `in`, `ids`, `stats`, `read`, `assign` and `remove`. A subclass may override `forward` and
+    `init_rows`. `unpooled` has the length of each feature that is to stay a sequence: see `Embeddings`.
 
     >>> tables = DynamicEmbeddingCollection([TableConfig("item", dim=8, features=["shown", "bought"])])
     >>> tables({"shown": torch.tensor([1, 2]), "bought": torch.tensor([[1, 5, 6], [2, 2, 9]])})
     Embeddings(shown: [2, 8], bought: [2, 3, 8])
     """
 
-    def __init__(self, tables: Sequence[TableConfig]) -> None:
+    def __init__(self, tables: Sequence[TableConfig], unpooled: Mapping[str, int] | None = None) -> None:
         super().__init__()
-        self.rows = Rows(tables)
+        for name, length in (unpooled or {}).items():
+            if not any(name in config.features for config in tables):
+                raise InputError(f"unpooled names {name!r}, which no table has as a feature")
+            if not isinstance(length, int) or length < 1:
+                raise InputError(f"the length of the unpooled {name!r} must be at least 1, not {length!r}")
+        self.rows = Rows(tables, unpooled)
         self._places = _output_places(tables, self.rows.blocks)
 
     def forward(self, features: Any) -> Embeddings:
@@ -116,7 +153,7 @@ class DynamicEmbeddingCollection(nn.Module):
         return torch.from_numpy(draw_first_values(self.rows.configs[table], as_ids(ids).reshape(-1)))
 
     def __getitem__(self, table: str) -> TableView:
-        return TableView(self.rows, table)
+        return TableView(self.rows, table, self.init_rows)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.rows.configs)

@@ -34,17 +34,18 @@ class Embedded:
 class Rows(nn.Module):
     """A child module, so that its owner's own parameters are saved and moved as usual and these are not."""
 
-    def __init__(self, configs: Sequence[TableConfig]) -> None:
+    def __init__(self, configs: Sequence[TableConfig], unpooled: Mapping[str, int] | None = None) -> None:
         super().__init__()
         self.configs = {config.name: _seeded(config) for config in configs}
         # Stored format 1 has no seeds: they were those that the program gives, or else this one.
         self._given_seeds = {config.name: config.seed for config in configs if config.seed is not None}
         self.unstored_seed = 0
-        if not configs or len(self.configs) != len(configs):
-            raise InputError("a module needs at least one table, and each table a name of its own")
+        if len(self.configs) != len(configs):
+            raise InputError("each table of a module needs a name of its own")
         self.binding = Binding(LocalStore(self.configs))
         self.keys = {name: name for name in self.configs}
-        self.blocks = FusedTables.of(list(self.configs.values()))
+        self.blocks = FusedTables.of(list(self.configs.values()), unpooled or {})
+        self._modes: dict[str, str] = {}
         self.in_state_dict = True
         self._output = torch.empty(0)  # has the device and the dtype that vectors are delivered in
         self._prefetched: list[tuple[Any, Future[list[Embedded]]]] = []
@@ -86,7 +87,7 @@ class Rows(nn.Module):
     def _reconfigure(self, changed: Mapping[str, TableConfig]) -> None:
         self.configs |= changed
         for block in self.blocks:
-            block.configure([self.configs[config.name] for config in block.configs])
+            block.configure([self.configs[config.name] for config in block.configs], self._modes)
 
     def rebind(self, store: Store, keys: dict[str, str]) -> None:
         """From now on find the tables in `store`, under these names. Pending gradients are dropped."""
@@ -95,9 +96,11 @@ class Rows(nn.Module):
             block.keys = tuple(keys[config.name] for config in block.configs)
         self.zero_grad()
 
-    def pool_by(self, table: str, mode: str) -> None:
-        """Change a table's `mode`, which is no concern of the store's."""
-        self._reconfigure({table: replace(self.configs[table], mode=mode)})
+    def pool_by(self, modes: Mapping[str, str]) -> None:
+        """Pool these features in their own ways, whatever their tables' `mode`."""
+        if not modes.items() <= self._modes.items():
+            self._modes |= modes
+            self._reconfigure({})
 
     @torch._disable_dynamo
     def forward(self, inputs: Any, init_rows: InitRows | None, weighted: bool = True) -> list[Embedded]:
@@ -122,6 +125,8 @@ class Rows(nn.Module):
     def _fetch(
         self, inputs: Any, init_rows: InitRows | None, weighted: bool, deliver: bool = True
     ) -> list[Embedded]:
+        if not self.blocks:
+            return []
         packs = [block.pack(inputs, weighted) for block in self.blocks]
         batches = [
             TableIds(block.keys, packed.feature_ids[block.table_features], packed.ids)

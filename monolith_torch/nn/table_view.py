@@ -8,20 +8,28 @@ import torch
 from tqdm import tqdm
 
 from monolith_torch.errors import InputError
+from monolith_torch.features.columns.tabulation import to_ids
 from monolith_torch.kernels.layout import NO_CLOCK
+from monolith_torch.nn.lookup.block import InitRows
 from monolith_torch.nn.rows import Rows
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.ids import as_ids
-from monolith_torch.table.store import TableIds
+from monolith_torch.table.store import Pulled, TableIds
 
 _TIME_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
 class TableAccess:
-    """The methods that a one-table module shares with a table of a collection."""
+    """The methods that a one-table module shares with a table of a collection.
+
+    Ids are integers, or text as it stands in the data.
+    """
 
     rows: Rows
     _name: str
+
+    def init_rows(self, ids: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
 
     @property
     def config(self) -> TableConfig:
@@ -34,8 +42,7 @@ class TableAccess:
         return True
 
     def __contains__(self, id_: Any) -> bool:
-        batch = TableIds((self._key,), np.array([0, 1]), as_ids(id_).reshape(1))
-        return bool(self.rows.store.pull([batch], False)[0].found[0])
+        return bool(self._pull(_as_ids(id_).reshape(1)).found[0])
 
     def ids(self) -> torch.Tensor:
         """The ids that have a row, as sorted int64. `.view(torch.uint64)` reads them as unsigned."""
@@ -45,24 +52,38 @@ class TableAccess:
         """`rows`, `bytes`, the index's `load`, and ids `admitted`, `refused`, `expired` and `evicted`."""
         return self.rows.store.stats([self._key])[self._key]
 
-    def assign(self, ids: Any, vectors: Any) -> None:
-        """Set the rows of `ids` to `vectors`, of shape [..., dim]. No filter applies; a cap does."""
-        ids, vectors = (
-            as_ids(ids),
-            torch.as_tensor(vectors, dtype=torch.float32, device="cpu").numpy(force=True),
-        )
-        if vectors.shape != (*ids.shape, self.config.dim):
+    def read(self, ids: Any, segment: str | None = None) -> torch.Tensor:
+        """A copy of the rows of `ids`, or of one segment, as [..., dim]. An id with no row reads as zeros."""
+        ids = _as_ids(ids)
+        rows = self._pull(ids.reshape(-1)).rows[:, self._columns(segment)]
+        return torch.from_numpy(rows.copy()).view(*ids.shape, rows.shape[1])
+
+    def assign(self, ids: Any, vectors: Any, segment: str | None = None) -> None:
+        """Set the rows of `ids`, or one segment, to `vectors`, as [..., dim]. No filter applies; a cap does.
+
+        The other segments stay as they are or, in a new row, take their first values.
+        """
+        ids, columns = _as_ids(ids), self._columns(segment)
+        vectors = torch.as_tensor(vectors, dtype=torch.float32, device="cpu").numpy(force=True)
+        if vectors.shape != (*ids.shape, dim := columns.stop - columns.start):
+            names = " and ".join(repr(each.name) for each in self.config.segments)
+            advice = (
+                f": a row is {names}, so name a `segment`" if self.config.segments[1:] and not segment else ""
+            )
             raise InputError(
-                f"expected vectors of shape {[*ids.shape, self.config.dim]}, not {list(vectors.shape)}"
+                f"expected vectors of shape {[*ids.shape, dim]}, not {list(vectors.shape)}{advice}"
             )
         if not np.isfinite(vectors).all():
             raise InputError("the vectors to assign hold a NaN or an infinity")
-        flat = vectors.reshape(-1, self.config.dim)
-        self.rows.store.assign(self._key, ids.reshape(-1), flat, self.rows.binding.clock)
+        ids, rows = ids.reshape(-1), vectors.reshape(-1, dim)
+        if dim < self.config.dim:
+            rows = self._whole_rows(ids)
+            rows[:, columns] = vectors.reshape(-1, dim)
+        self.rows.store.assign(self._key, ids, rows, self.rows.binding.clock)
 
     def remove(self, ids: Any) -> int:
         """Remove rows, and return how many there were."""
-        return self.rows.store.remove(self._key, as_ids(ids).reshape(-1))
+        return self.rows.store.remove(self._key, _as_ids(ids).reshape(-1))
 
     def expire(self) -> int:
         """Remove the rows unseen for longer than `expire_after`, and return how many there were."""
@@ -72,15 +93,48 @@ class TableAccess:
     def _key(self) -> str:
         return self.rows.keys[self._name]
 
+    def _pull(self, ids: np.ndarray) -> Pulled:
+        return self.rows.store.pull([TableIds((self._key,), np.array([0, len(ids)]), ids)], False)[0]
+
+    def _whole_rows(self, ids: np.ndarray) -> np.ndarray:
+        pulled = self._pull(ids)
+        rows, new = pulled.rows.copy(), ~pulled.found
+        if new.any():
+            rows[new] = torch.as_tensor(self.init_rows(torch.from_numpy(ids[new]))).numpy(force=True)
+        return rows
+
+    def _columns(self, segment: str | None) -> slice:
+        start = 0
+        for each in self.config.segments:
+            if each.name == segment:
+                return slice(start, start + each.dim)
+            start += each.dim
+        if segment is not None:
+            names = ", ".join(each.name for each in self.config.segments)
+            raise InputError(f"table {self._name!r} has no segment {segment!r}; it has {names}")
+        return slice(0, start)
+
 
 class TableView(TableAccess):
     """One table of a collection."""
 
-    def __init__(self, rows: Rows, name: str) -> None:
-        self.rows, self._name = rows, rows.configs[name].name
+    def __init__(self, rows: Rows, name: str, init_rows: InitRows) -> None:
+        self.rows, self._name, self._init_rows = rows, rows.configs[name].name, init_rows
+
+    def init_rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._init_rows(self._name, ids)
 
     def __repr__(self) -> str:
         return f"Table({self.config.name!r}, {describe(self.config, self.stats())})"
+
+
+def _as_ids(ids: Any) -> np.ndarray:
+    if isinstance(ids, torch.Tensor) or (values := np.asarray(ids)).dtype.kind not in "OSTU":
+        return as_ids(ids)
+    found = to_ids(np.asarray(ids, object).reshape(-1))
+    if len(found.ids) < values.size:
+        raise InputError(f"id number {found.lengths.argmin() + 1} is missing or empty")
+    return as_ids(found.ids).reshape(values.shape)
 
 
 def expire(rows: Rows, names: list[str]) -> int:

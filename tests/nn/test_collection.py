@@ -163,7 +163,7 @@ def test_mistakes_are_named():
         tables(RAW)
     with pytest.raises(mt.InputError, match="vector in default"):
         mt.sparse_parameters(tables, segment="weight")
-    for configs in ([], [mt.TableConfig("a", 2)] * 2, [mt.TableConfig("a", 2, ["x", "x"])]):
+    for configs in ([mt.TableConfig("a", 2)] * 2, [mt.TableConfig("a", 2, ["x", "x"])]):
         with pytest.raises(mt.InputError):
             mt.DynamicEmbeddingCollection(configs)
 

@@ -54,7 +54,7 @@ def to_table(columns: Mapping[str, Any], wanted: ColumnSelection) -> pa.Table:
         of_objects = getattr(values, "dtype", np.dtype(object)) == np.dtype(object)
         has_lists = of_objects and not {list, tuple, np.ndarray}.isdisjoint(map(type, values))
         arrays[name] = to_column(
-            values, role in wanted.ids, wanted.delimiters.get(role, "|") if has_lists else None
+            values, role in wanted.ids, wanted.delimiters.get(role, "|" if has_lists else None)
         )
     return pa.table(arrays)
 

@@ -28,8 +28,23 @@ def read_ids(columns: RawColumns, name: str) -> Ragged:
     return _ids(columns, name, plain(columns.column(name)), None)
 
 
-def read_bags(columns: RawColumns, name: str, delimiter: str) -> Ragged:
+def read_bags(columns: RawColumns, name: str, delimiter: str = "|") -> Ragged:
     """The ids of a list, or of text that is split at `delimiter`."""
+    items, groups = _items(columns, name, delimiter)
+    return items if groups is None else items.merged(groups)
+
+
+def read_sequences(columns: RawColumns, name: str, delimiter: str) -> Ragged:
+    """As `read_bags`, with the positions."""
+    items, groups = _items(columns, name, delimiter)
+    if groups is None:
+        return items.with_positions()
+    bags = items.merged(groups)
+    return Ragged(bags.ids, bags.offsets, np.repeat(groups[1:] - 1, bags.lengths) - items.rows)
+
+
+def _items(columns: RawColumns, name: str, delimiter: str) -> tuple[Ragged, np.ndarray | None]:
+    """At most one id for each item, and where each row's items begin, unless each row is one item."""
     values = plain(columns.column(name))
     if is_text(values.type):
         values = pc.split_pattern(values, delimiter)
@@ -38,9 +53,9 @@ def read_bags(columns: RawColumns, name: str, delimiter: str) -> Ragged:
     elif is_list(values.type):
         items = plain(pc.list_flatten(values))
     else:
-        return _ids(columns, name, values, None)
+        return _ids(columns, name, values, None), None
     groups = offsets_of(pc.list_value_length(values).fill_null(0).to_numpy())
-    return _ids(columns, name, items, groups).merged(groups)
+    return _ids(columns, name, items, groups), groups
 
 
 def hash_text(values: pa.Array) -> Ragged:

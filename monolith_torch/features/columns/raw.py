@@ -80,12 +80,15 @@ class _Fault:
 
 
 class RawColumns:
-    """Readers note bad rows here and carry on, so that one pass finds them all."""
+    """The rows that a spec encodes. Readers note bad ones here and carry on, so one pass finds them all."""
 
     def __init__(self, raw: pa.Table) -> None:
         self.raw = raw
         self.ids: dict[str, Ragged] = {}
         self._faults: list[_Fault] = []
+
+    def __len__(self) -> int:
+        return len(self.raw)
 
     def __contains__(self, name: str) -> bool:
         return bool(self.raw.schema.get_all_field_indices(name))

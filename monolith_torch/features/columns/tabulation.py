@@ -10,16 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.columns.ids import FLOAT_ID, LIST_ID, exact_limit
-from monolith_torch.features.columns.raw import FLAWED_FIELDS, match_columns, show
-from monolith_torch.features.ragged import offsets_of
+from monolith_torch.features.columns.ids import FLOAT_ID, LIST_ID, exact_limit, read_ids
+from monolith_torch.features.columns.raw import FLAWED_FIELDS, RawColumns, match_columns, show
+from monolith_torch.features.columns.vectors import ANY_DELIMITER, split_numbers
+from monolith_torch.features.ragged import Ragged, offsets_of
 
 _ARROW_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
 _LISTS = (list, tuple, np.ndarray)
 
 
 def tabulate(data: Any, names: Iterable[str], ids: Collection[str], bags: Mapping[str, str]) -> pa.Table:
-    """Those of the columns `names` that `data` has. `ids` hold ids, and `bags` ids between delimiters."""
+    """Those of the columns `names` that `data` has. `ids` hold ids, and `bags` lists or delimited text."""
     if isinstance(data, pa.Table | pa.RecordBatch):
         found = match_columns(data.column_names, names)
         return pa.table(data).select(list(found.values())).rename_columns(list(found))
@@ -37,6 +38,19 @@ def tabulate(data: Any, names: Iterable[str], ids: Collection[str], bags: Mappin
         if len(array) != rows:
             arrays[name] = array.take(np.zeros(rows, np.int64))
     return pa.table(arrays) if arrays else pa.table([pa.nulls(rows)], [""]).select([])
+
+
+def to_ids(values: Any) -> Ragged:
+    """The id of each value of a list, an array or a series, by the rules of `Id`: none where it is missing.
+
+    >>> ids = to_ids(["7", None, 8.0])
+    >>> ids.ids.tolist(), ids.lengths.tolist()
+    ([7, 8], [1, 0, 1])
+    """
+    columns = RawColumns(pa.table({"ids": to_column(values, True, None)}))
+    ids = read_ids(columns, "ids")
+    columns.raise_first()
+    return ids
 
 
 def _from_records(records: Any, names: Iterable[str]) -> dict[str, list[Any]]:
@@ -77,6 +91,8 @@ def to_column(values: Any, is_id: bool, delimiter: str | None) -> pa.Array | pa.
             return pa.array(values, from_pandas=True)
     values = list(values)
     if delimiter is not None and any(isinstance(value, _LISTS) for value in values):
+        if not is_id and (numbers := _lists_of_floats(values)) is not None:
+            return numbers
         array, flaws = _bags(values, delimiter)
     else:
         array, flaws = _scalars(values, is_id)
@@ -86,15 +102,26 @@ def to_column(values: Any, is_id: bool, delimiter: str | None) -> pa.Array | pa.
     return pa.StructArray.from_arrays([array, reasons], FLAWED_FIELDS)
 
 
+def _lists_of_floats(values: list[Any]) -> pa.Array | None:
+    with suppress(OverflowError, TypeError, ValueError, pa.ArrowException):
+        lists = pa.array(values, from_pandas=True)
+        if pa.types.is_list(lists.type) and pa.types.is_floating(lists.type.value_type):
+            return lists
+    return None
+
+
 def _bags(values: list[Any], delimiter: str) -> tuple[pa.Array, dict[int, str]]:
     def as_list(value: Any) -> Any:
+        if delimiter == ANY_DELIMITER and not isinstance(value, _LISTS):
+            text, flaws = _scalars([value], is_id=False)
+            return [value] if flaws else split_numbers(text.cast(pa.string()))[0].as_py() or []
         if isinstance(value, str):
             return [piece.strip(" \t\n\r\v\f") for piece in value.split(delimiter)]
         return value if isinstance(value, _LISTS) else [value]
 
     lists = [as_list(value) for value in values]
     offsets = offsets_of(np.fromiter(map(len, lists), np.int64))
-    items, flaws = _scalars([item for items in lists for item in items], is_id=True)
+    items, flaws = _scalars([item for items in lists for item in items], is_id=delimiter != ANY_DELIMITER)
     rows = np.searchsorted(offsets, list(flaws), side="right") - 1
     return pa.LargeListArray.from_arrays(offsets, items), dict(
         zip(rows.tolist(), flaws.values(), strict=True)

@@ -12,9 +12,9 @@ from monolith_torch.features.columns.raw import RawColumns
 NEGATIVE_RATE = "negative_rate"
 
 _DECIMAL = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
-_MISSING = ["", "na", "n/a", "nan", "none", "null", "\\n"]
+MISSING = ["", "na", "n/a", "nan", "none", "null", "\\n"]
 _MOST_WEIGHT = 1e12
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -61,7 +61,7 @@ def parse_numbers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         text = pc.if_else(pc.equal(text, word), digit, text)
     readable = pc.match_substring_regex(text, _DECIMAL)
     numbers = pc.if_else(readable, text, None).cast(pa.float64()).to_numpy(zero_copy_only=False)
-    missing = pc.is_in(text, pa.array(_MISSING, text.type))
+    missing = pc.is_in(text, pa.array(MISSING, text.type))
     return numbers, to_mask(pc.invert(pc.or_(readable, missing)))
 
 
@@ -74,7 +74,7 @@ def read_numbers(columns: RawColumns, name: str) -> np.ndarray:
         has_comma = to_mask(pc.match_substring_regex(values, r"^\s*[+-]?\d+,\d+\s*$"))
         columns.reject(name, has_comma, f"{reason}; for decimal commas in a CSV, set data.decimal=,", values)
     columns.reject(name, unreadable, reason, values)
-    too_large = np.abs(numbers) > _LARGEST
+    too_large = np.abs(numbers) > LARGEST
     if too_large.any():
         columns.reject(name, too_large, "{} is not a finite 32-bit number", values)
         return np.where(too_large, np.nan, numbers)

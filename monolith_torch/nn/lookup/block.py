@@ -1,6 +1,7 @@
 """Tables that are looked up, and trained, as one: those of one group whose rows have the same segments."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,16 @@ InitRows = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 class FusedTables:
-    """`features` are the inputs that it takes, table by table. `keys` are its tables' names in the store."""
+    """`features` are the inputs that it takes, table by table. `keys` are its tables' names in the store.
 
-    def __init__(self, configs: Sequence[TableConfig]) -> None:
-        self.configure(configs)
+    `unpooled` has the length of each feature that is to come out as a sequence.
+    """
+
+    def __init__(self, configs: Sequence[TableConfig], unpooled: Mapping[str, int]) -> None:
+        self.configure(configs, {})
         self.keys = tuple(config.name for config in configs)
         self.features = [feature for config in configs for feature in config.features]
+        self.unpooled = {name: length for name, length in unpooled.items() if name in self.features}
         self.table_features = np.cumsum([0, *(len(config.features) for config in configs)])
         self.dims = [segment.dim for segment in configs[0].segments]
         self.parameters = [
@@ -29,24 +34,30 @@ class FusedTables:
             for number, segment in enumerate(configs[0].segments)
         ]
 
-    def configure(self, configs: Sequence[TableConfig]) -> None:
-        self.configs, self.modes = configs, np.array([MODES[config.mode] for config in configs])
+    def configure(self, configs: Sequence[TableConfig], modes: Mapping[str, str]) -> None:
+        """`modes` are of the features that are not pooled by their table's."""
+        by_feature = [
+            replace(config, mode=modes[feature]) if modes.get(feature, config.mode) != config.mode else config
+            for config in configs
+            for feature in config.features
+        ]
+        self.configs, self.modes = configs, np.array([MODES[config.mode] for config in by_feature])
         rewrites = any(config.padding_idx is not None or config.hashing for config in configs)
-        self._feature_configs = [config for config in configs for _ in config.features] if rewrites else None
+        self._feature_configs = by_feature if rewrites else None
 
     @staticmethod
-    def of(configs: Sequence[TableConfig]) -> list["FusedTables"]:
+    def of(configs: Sequence[TableConfig], unpooled: Mapping[str, int]) -> list["FusedTables"]:
         alike: dict[Any, list[TableConfig]] = {}
         for config in configs:
             alike.setdefault((config.group, *((s.name, s.dim) for s in config.segments)), []).append(config)
-        return [FusedTables(members) for members in alike.values()]
+        return [FusedTables(members, unpooled) for members in alike.values()]
 
     def pack(self, inputs: Any, weighted: bool) -> Packed:
         """Take this block's features from a mapping or a KeyedJaggedTensor."""
         if not isinstance(inputs, Mapping):
             if not hasattr(inputs, "length_per_key"):
                 raise InputError(f"expected a mapping of feature to ids, not {type(inputs).__name__}")
-            is_plain = self._feature_configs is None and not inputs.variable_stride_per_key()
+            is_plain = not (self._feature_configs or self.unpooled or inputs.variable_stride_per_key())
             if is_plain and inputs.keys() == self.features:
                 return pack_jagged(inputs, self.features, weighted)
             inputs = unpack_jagged(inputs, weighted)
@@ -54,7 +65,7 @@ class FusedTables:
             values = [inputs[feature] for feature in self.features]
         except KeyError as error:
             raise InputError(f"the input has no feature {error}; it has {', '.join(inputs)}") from None
-        return pack(values, self.features, self._feature_configs)
+        return pack(values, self.features, self._feature_configs, self.unpooled)
 
     def first_values(self, batch: TableIds, pulled: Pulled, init_rows: InitRows) -> np.ndarray:
         """Ask `init_rows` for the ids that the pull missed. Without an admission filter they read so now."""

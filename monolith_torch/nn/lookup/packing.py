@@ -9,6 +9,7 @@ import torch
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.bags import Bags
+from monolith_torch.features.ragged import Ragged, offsets_of
 from monolith_torch.nn.lookup.collisions import collide
 from monolith_torch.table.config import MODES, TableConfig
 from monolith_torch.table.ids import as_ids
@@ -44,13 +45,18 @@ class _Feature:
         return np.arange(len(self.ids) + 1) if self.offsets is None else self.offsets
 
 
-def pack(inputs: Sequence[Any], names: Sequence[str], configs: Sequence[TableConfig] | None) -> Packed:
+def pack(
+    inputs: Sequence[Any],
+    names: Sequence[str],
+    configs: Sequence[TableConfig] | None,
+    unpooled: Mapping[str, int],
+) -> Packed:
     """Pack tensors or bags. `configs`, one for each feature, are needed only for padding and hashing."""
-    if configs is None and _alike_id_tensors(inputs):
+    if configs is None and not unpooled and _alike_id_tensors(inputs):
         shape, count = tuple(inputs[0].shape), inputs[0].numel()
         ids = as_ids(inputs[0] if len(inputs) == 1 else torch.stack(list(inputs))).reshape(-1)
         return Packed(ids, ONE_ID_EACH, np.arange(len(inputs) + 1) * count, None, [shape] * len(inputs))
-    features = [_read(value, name) for value, name in zip(inputs, names, strict=True)]
+    features = [_read(value, name, unpooled.get(name)) for value, name in zip(inputs, names, strict=True)]
     if configs is not None:
         features = [_rewrite(feature, config) for feature, config in zip(features, configs, strict=True)]
     starts = np.cumsum([0, *(len(feature.ids) for feature in features)])
@@ -95,18 +101,36 @@ def _alike_id_tensors(inputs: Sequence[Any]) -> bool:
     return len(kinds) == 1 and inputs[0].dtype == torch.int64
 
 
-def _read(value: Any, name: str) -> _Feature:
+def _read(value: Any, name: str, length: int | None) -> _Feature:
     try:
         if not isinstance(value, Bags):
+            if length:
+                raise InputError(f"an unpooled feature takes Bags, not {type(value).__name__}")
             ids = as_ids(value)
             return _Feature(ids.reshape(-1), None, None, ids.shape)
         ids, offsets = as_ids(value.ids), as_ids(value.offsets)
         check_bags(ids, offsets)
         if value.weights is not None and value.weights.shape != ids.shape:
             raise InputError(f"{len(ids)} ids cannot have weights of shape {list(value.weights.shape)}")
+        if length:
+            positions = None if value.positions is None else as_ids(value.positions)
+            return _by_position(Ragged(ids, offsets, positions), value.weights, length)
         return _Feature(ids, offsets, value.weights, (len(offsets) - 1,))
     except InputError as error:
         raise InputError(f"feature {name!r}: {error}") from None
+
+
+def _by_position(sequences: Ragged, weights: torch.Tensor | None, length: int) -> _Feature:
+    """A bag for each of the last `length` positions of each sequence, oldest first."""
+    positions = sequences.with_positions().positions
+    if positions is None or positions.shape != sequences.ids.shape or (positions < 0).any():
+        raise InputError("each id must have one position, of 0 or more")
+    kept = np.flatnonzero(positions < length)
+    bags = (sequences.rows[kept] + 1) * length - 1 - positions[kept]
+    kept = kept[np.argsort(bags, kind="stable")]
+    offsets = offsets_of(np.bincount(bags, minlength=len(sequences) * length))
+    weights = None if weights is None else weights[torch.from_numpy(kept)]
+    return _Feature(sequences.ids[kept], offsets, weights, (len(sequences), length))
 
 
 def _rewrite(feature: _Feature, config: TableConfig) -> _Feature:

@@ -77,11 +77,17 @@ class PooledLookup:
             )
         return torch.from_numpy(~missed).view(self.packed.shapes[0])
 
+    def mask(self, feature: int) -> torch.Tensor:
+        """Which bags of a feature have ids."""
+        first, last = self.packed.feature_bags[feature : feature + 2]
+        lengths = np.diff(self.packed.bag_offsets[first : last + 1])
+        return torch.from_numpy(lengths > 0).view(self.packed.shapes[feature])
+
     def _weigh(self, vectors: torch.Tensor) -> torch.Tensor:
         packed = self.packed
         assert packed.weights is not None
         lengths = np.diff(packed.bag_offsets)
-        modes = np.repeat(self.modes, np.diff(packed.feature_bags[self.table_features]))
+        modes = np.repeat(self.modes, np.diff(packed.feature_bags))
         divisors = torch.from_numpy(np.maximum(lengths, 1) ** (modes / 2)).to(vectors)
         bags = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths)).to(vectors.device)
         weighted = vectors * packed.weights.to(vectors)[:, None]

@@ -76,7 +76,8 @@ class Query(ABC):
         self._squeeze_all(features.columns, features)
         columns = {name: self._column(name) for name in features.columns}
         for name, delimiter in features.delimiters.items():
-            self._check_bags(name, columns[name], delimiter)
+            if name in features.id_columns:
+                self._check_bags(name, columns[name], delimiter)
         try:
             scores = predictor.predict(columns)
         except BadValueError as error:

@@ -40,8 +40,10 @@ class ServedReplica(Replica):
         """Kernels load on first use, which takes too long for a request."""
         with self.turn(), suppress(InputError, ConnectionError):
             predictor = self.held[1]
+            features = predictor.features
+            vectors = dict.fromkeys(features.delimiters.keys() - features.id_columns)
             for value in (0, "0"):
-                predictor.predict(dict.fromkeys(predictor.features.columns, value))
+                predictor.predict(dict.fromkeys(features.columns, value) | vectors)
             self._totals.clear()
 
     def _count(self, batch: TableIds, pulled: Pulled) -> None:

@@ -40,6 +40,9 @@ class Inputs:
     def stack(self, segment: str) -> torch.Tensor:
         return getattr(self, segment)
 
+    def concat(self, segment: str) -> torch.Tensor:
+        return self.stack(segment).flatten(1)
+
 
 class DenseNetwork(mt.models.DeepFM):
     def embed(self, batch: Any) -> Any:
