@@ -5,7 +5,7 @@ from typing import Any
 
 
 def summarize(metrics: Mapping[str, Any]) -> str:
-    from monolith_torch.training.metrics import in_words
+    from monolith_torch.metrics.figures import in_words
 
     tables = metrics["tables"].values()
     rows, size = (sum(table[key] for table in tables) for key in ("rows", "bytes"))

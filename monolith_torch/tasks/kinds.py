@@ -11,7 +11,7 @@ class Binary(Task):
     """The output is a logit, and the prediction the chance of a 1."""
 
     kind = BINARY
-    default_metrics = ("auc", "logloss", "ne", "calibration")
+    default_metrics = ("auc", "logloss", "ne", "calibration", "gauc")
 
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return functional.binary_cross_entropy_with_logits(outputs.squeeze(1), targets, reduction="none")

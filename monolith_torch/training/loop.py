@@ -9,14 +9,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from monolith_torch.data.source import Position, Source
 from monolith_torch.features.batch import Batch
-from monolith_torch.nn.sampling import sampling_weights
+from monolith_torch.metrics.figures import Figures
+from monolith_torch.tasks.evaluation import Evaluation
 from monolith_torch.training.callbacks.callback import Step
-from monolith_torch.training.metrics import Metrics, Scores
 from monolith_torch.training.prefetcher import PrefetchedBatch, Prefetcher
 from monolith_torch.training.progress.train_progress import advance
 from monolith_torch.training.run_state import RunState
@@ -77,23 +76,27 @@ class Loop:
                 state.callbacks.call_due(due)
                 patience = _PATIENCE_WHEN_BUSY if agreed.examples else _PATIENCE_WHEN_IDLE
 
+    def score(self, source: Source, *, may_stop: bool = True) -> Figures:
+        """The run's metrics of the model as it stands."""
+        return self.measure(source, self.state.evaluation(), may_stop=may_stop).compute()
+
     @torch.no_grad()
-    def score(self, source: Source, *, may_stop: bool = True) -> Metrics:
-        """Metrics of the model as it stands. Nothing changes."""
-        state, scores = self.state, Scores(self.state.features.labels)
+    def measure(self, source: Source, evaluation: Evaluation, *, may_stop: bool = True) -> Evaluation:
+        """Each worker adds its share to its `evaluation`, and gets them all as one. Nothing changes."""
+        state = self.state
         was_training, stop = state.model.training, self.stop if may_stop else threading.Event()
         state.train_step.align()
         state.model.eval()
         try:
             with closing(self._prefetcher(source, _SCORING_BATCH, {}, stop, drain=False)) as prefetcher:
                 while (batch := (taken := prefetcher.take()).batch) is not None and not stop.is_set():
-                    scores.add(*scored(state.train_step.logits(batch), batch))
+                    evaluation.add(state.train_step.logits(batch), batch)
         finally:
             state.model.train(was_training)
-        parts, were_cut_short = zip(*state.workers.gather((scores, not taken.is_end)), strict=True)
+        parts, were_cut_short = zip(*state.workers.gather((evaluation, not taken.is_end)), strict=True)
         if any(were_cut_short):
             raise Stopped
-        return Scores.merged(parts).metrics()
+        return Evaluation.merged(parts)
 
     def _step(self, batch: Batch | None, agreed: StepVote) -> Step:
         state, examples = self.state, int(agreed.examples)
@@ -124,8 +127,3 @@ class Loop:
         examples, lags, *others = zip(*state.workers.gather_numbers([*own, *votes]), strict=True)
         agreed = [sum(examples), sum(lags), *map(max, others)]
         return StepVote(*agreed[: len(own)]), agreed[len(own) :]
-
-
-def scored(logits: torch.Tensor, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    assert batch.labels is not None
-    return logits.numpy(force=True), batch.labels.numpy(), sampling_weights(batch).numpy()

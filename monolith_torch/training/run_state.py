@@ -14,10 +14,13 @@ from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.preparation import checkable, is_unfitted, with_side_tables
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
+from monolith_torch.metrics import Metric
 from monolith_torch.nn.devices import generator_state, restore_generator
 from monolith_torch.nn.model_tables import rows_in, store_of
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.store import Store
+from monolith_torch.tasks import Tasks
+from monolith_torch.tasks.evaluation import Evaluation
 from monolith_torch.training.callbacks.callback import Callbacks
 from monolith_torch.training.clock import EventClock
 from monolith_torch.training.label_classes import LabelClasses
@@ -38,6 +41,7 @@ class RunState:
         self._store = store_of(self.model)
         self.clock, self.classes = EventClock(self.model), LabelClasses()
         self.progress = TrainProgress(workers=workers)
+        self.metrics: list[Metric] = []  # beside the tasks' own
         self.results: dict[str, Any] = {}
         self.lag = 0
         self.data_kind = "files"
@@ -105,7 +109,11 @@ class RunState:
         )
         return dataclasses.replace(viewed, features=checkable(features))
 
+    def evaluation(self) -> Evaluation:
+        return Evaluation(Tasks(self.features), self.metrics)
+
     def check_trainable(self, *, is_shuffled: bool) -> None:
+        self.evaluation()  # a metric that suits no label is refused before training, not after
         if self.features.statistics and not self.train_step.statistics:
             raise InputError("the features have statistics, which need a model built on mt.models.Model")
         if self.workers.size > 1 and isinstance(self.store, LocalStore) and self.store.configs:

@@ -19,6 +19,12 @@ from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.io import Location
+from monolith_torch.metrics.calibration import CalibrationCurve, Reliability
+from monolith_torch.metrics.figures import flattened, nested_if_several
+from monolith_torch.metrics.metric import MetricChoice
+from monolith_torch.tasks import Tasks
+from monolith_torch.tasks.evaluation import Evaluation, to_metrics
+from monolith_torch.tasks.segments import evaluation_of
 from monolith_torch.training.callbacks.callback import Callback, Callbacks, Stage
 from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
 from monolith_torch.training.callbacks.checkpointing import Publishing, Snapshots
@@ -29,7 +35,6 @@ from monolith_torch.training.callbacks.online_metrics import OnlineMetrics
 from monolith_torch.training.callbacks.progress_logger import ProgressLogger
 from monolith_torch.training.interrupts import interrupts_deferred
 from monolith_torch.training.loop import Loop, Stopped
-from monolith_torch.training.metrics import flattened, nested_if_several
 from monolith_torch.training.optimizers import Optimizers
 from monolith_torch.training.progress.train_progress import advance
 from monolith_torch.training.replay import Replay, beside
@@ -46,6 +51,7 @@ class Trainer:
     Args:
         optimizer: Your own, a list of them, or settings such as `{"rows": {"lr": 0.02}}`. The default is
             Adagrad at 0.05 for the rows, and Adam at 0.001 for the rest.
+        metrics: More than the tasks' own, by name or as a `Metric`, for every label that each suits.
         features: Needed only by a model that has none and begins on a stream.
         run_dir: A folder or URL for snapshots, deltas, metrics and TensorBoard events.
         resume: Load the run's last whole snapshot. Calls then skip what the run has done, so a program that
@@ -65,6 +71,7 @@ class Trainer:
         optimizer: Optimizers = None,
         batch_size: int = 1024,
         clip_norm: float | None = None,
+        metrics: Sequence[MetricChoice] = (),
         callbacks: Sequence[Callback] = (),
         features: Features | None = None,
         run_dir: Location | None = None,
@@ -92,6 +99,7 @@ class Trainer:
         own = getattr(model, "features", None)
         features = features or (own if isinstance(own, Features) else None)
         state = self._state = RunState(train_step, workers, features)
+        state.metrics = to_metrics(metrics)
         self.model, self.optimizer, self.stopped = model, train_step.optimizer, False
         self.stop = stop or threading.Event()
         overlap = train_step.device.type == "cuda" if overlap is None else overlap
@@ -223,7 +231,7 @@ class Trainer:
         if progress.visits[name]:
             refuse_statistics(stream.features, "several epochs")
         notes = progress.notes.setdefault(f"{name} {progress.visits[name]}", {"frozen": [], "scores": []})
-        replay = Replay(posixpath.basename(stream.name.rstrip("/")), self.features.labels, notes["scores"])
+        replay = Replay(_title(stream), self.features.labels, notes["scores"])
         unseen = progress.coverage.unseen
         with self._stage(Stage("replay", len(stream))):
             notes["frozen"] = notes["frozen"] or [self._loop.score(unseen(part)) for part in parts]
@@ -239,31 +247,32 @@ class Trainer:
                 replay.save(self._checkpoints.folder)
         return replay
 
-    def evaluate(self, data: Dataset) -> dict[str, Any]:
-        """AUC and log loss, which also become `metrics["test"]`. The model does not change.
+    def evaluate(self, data: Dataset, *, by: str | None = None) -> dict[str, Any]:
+        """The metrics, which also become `metrics["test"]`. The model does not change.
 
+        With `by`, a column, the result has the figures for each of its values, and the others as `.overall`.
         A resumed run leaves out the rows that it has trained on, unless this program has asked for that too.
         """
-        data = self._state.for_scoring(data)
-        unseen = self._state.progress.coverage.unseen(data)
-        if len(unseen) < len(data):
-            left = "the others are scored" if unseen else "these are no test figures"
-            logger.warning(
-                "The run has trained on %s of these rows: %s.", f"{len(data) - len(unseen):,}", left
-            )
+        data, is_test = self._unseen(data)
+        evaluation = evaluation_of(data, self._state.metrics, by, self._workers.share)
         if self._is_training:  # a callback asks, whose figures are not the run's test
-            return nested_if_several(self._loop.score(unseen or data, may_stop=False))
+            return self._loop.measure(data, evaluation, may_stop=False).result()
         with self._interrupts_deferred(), suppress(Stopped):
             self.stopped = True
-            metrics = self._loop.score(unseen or data)
+            evaluation = self._loop.measure(data, evaluation)
             self.stopped = False
-            if not unseen:
-                return nested_if_several(metrics)
-            self._state.results["test"] = nested_if_several(metrics)
-            self.log(flattened(metrics, "test/"))
-            if self._checkpoints:
-                self._checkpoints.write_metrics(lambda: self.metrics)
-        return {} if self.stopped else self._state.results["test"]
+            if is_test:
+                self._state.results["test"] = nested_if_several(figures := evaluation.compute())
+                self.log(flattened(figures, "test/"))
+                if self._checkpoints:
+                    self._checkpoints.write_metrics(lambda: self.metrics)
+        return {} if self.stopped else evaluation.result()
+
+    def calibration_curve(self, data: Dataset, bins: int = 10) -> CalibrationCurve:
+        """Predicted against observed, in bins of equal weight, on the rows that `evaluate` would score."""
+        data, _ = self._unseen(data)
+        evaluation = Evaluation(Tasks(data.features), [Reliability(bins)], defaults=0)
+        return CalibrationCurve.of(_title(data), self._loop.measure(data, evaluation, may_stop=False).metrics)
 
     def log(self, figures: Mapping[str, float]) -> None:
         """Give figures of this step to TensorBoard, and to each callback's `on_metrics`."""
@@ -312,6 +321,17 @@ class Trainer:
         trained = f"{progress.examples:,} examples in {progress.step:,} steps, {rows:,} rows"
         return f"<Trainer of {type(self.model).__name__}: {trained}>"
 
+    def _unseen(self, data: Dataset) -> tuple[Dataset, bool]:
+        """The rows to score, and whether the run has yet to train on them."""
+        data = self._state.for_scoring(data)
+        unseen = self._state.progress.coverage.unseen(data)
+        if len(unseen) < len(data):
+            left = "the others are scored" if unseen else "these are no test figures"
+            logger.warning(
+                "The run has trained on %s of these rows: %s.", f"{len(data) - len(unseen):,}", left
+            )
+        return unseen or data, bool(unseen)
+
     def _pass(self, data: Dataset, shuffle: bool | None) -> bool:
         """One pass, less the rows that the run had done before it was resumed. False if none is left."""
         visit = self._state.progress.visits[data.fingerprint]
@@ -357,3 +377,7 @@ class Trainer:
 def _check_count(name: str, value: object) -> None:
     if not isinstance(value, int) or value < 1:
         raise InputError(f"{name}={value!r} must be a whole number, at least 1")
+
+
+def _title(data: Dataset) -> str:
+    return posixpath.basename(data.name.rstrip("/"))

@@ -8,8 +8,8 @@ import numpy as np
 import monolith_torch as mt
 from monolith_torch.checkpoint.saved_model import dense_to_bytes, load_dense
 from monolith_torch.data import Dataset
+from monolith_torch.metrics.figures import mean_of
 from monolith_torch.serving.live_predictor import LivePredictor
-from monolith_torch.training.metrics import Scores, mean_of
 from scripts.experiments.trial import Trial, TrialResult
 
 
@@ -68,8 +68,8 @@ def _history_and_slices(trial: Trial) -> tuple[Dataset, list[Dataset]]:
 
 def _served_auc(replica: LivePredictor, data: Dataset) -> float | None:
     (label,) = data.features.labels
-    scores = Scores([label])
+    auc = mt.metrics.Auc()
     for chunk in data.read(1 << 16):
-        labels = chunk.examples[label].to_numpy()[:, None]
-        scores.add(replica.predict_encoded(chunk.examples), labels, np.ones(len(labels)))
-    return scores.metrics()[label]["auc"]
+        chances, labels = replica.predict_encoded(chunk.examples)[:, 0], chunk.examples[label].to_numpy()
+        auc.update(mt.metrics.Scored(chances, chances, labels, np.ones(len(labels))))
+    return auc.compute()

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 import monolith_torch as mt
-from monolith_torch.training.metrics import Scores
 from scripts.live.client import Client
 from scripts.live.loop import Loop
 from scripts.live.usage import Usage, clock
@@ -99,6 +98,6 @@ class Session:
 
 
 def _auc(clicks: np.ndarray, probabilities: np.ndarray) -> float:
-    scores, logits = Scores(["click"]), np.log(probabilities) - np.log1p(-probabilities)
-    scores.add(logits[:, None], clicks[:, None].astype(np.float32), np.ones(len(clicks), np.float32))
-    return scores.metrics()["click"]["auc"]
+    auc = mt.metrics.Auc()
+    auc.update(mt.metrics.Scored(probabilities, probabilities, clicks, np.ones(len(clicks))))
+    return auc.compute()

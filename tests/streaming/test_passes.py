@@ -45,7 +45,8 @@ def test_with_no_history_each_batch_is_scored_and_only_then_trained_on(url, run_
     train()
     check_trained_once(run_dir, examples(range(120)))
     # After its step, an example would be ranked perfectly.
-    assert metrics_of(run_dir)["online"] == pytest.approx({"auc": 0.5, "logloss": math.log(2), "lag": 0})
+    online = metrics_of(run_dir)["online"]
+    assert [online[name] for name in ("auc", "logloss", "lag")] == pytest.approx([0.5, math.log(2), 0])
     assert sum(committed(url, "monolith-train", number) for number in range(3)) == 122
 
 

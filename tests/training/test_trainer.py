@@ -53,7 +53,7 @@ def test_rows_are_those_of_the_training_ids_and_scores_match_scikit_learn(tmp_pa
     rows = test.to_frame()
     predictions = mt.load(tmp_path).predict(test)
     expected = {"auc": roc_auc_score(rows.click, predictions), "logloss": log_loss(rows.click, predictions)}
-    assert metrics == pytest.approx(expected, abs=1e-5)
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-5)
     written = json.loads((tmp_path / "metrics.json").read_text())
     assert (written["examples"], written["test"]) == (4000, metrics)
     assert written["tables"]["item_id"]["rows"] == train.to_frame().item_id.nunique()

@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from monolith_torch.tasks.evaluation import Evaluation
 from monolith_torch.training.callbacks.callback import Callback, Stage, Step
-from monolith_torch.training.loop import scored
-from monolith_torch.training.metrics import Scores, nested_if_several
 from monolith_torch.training.run_state import RunState
 
 if TYPE_CHECKING:
@@ -14,21 +13,21 @@ if TYPE_CHECKING:
 class OnlineMetrics(Callback):
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self._scores: Scores | None = None
+        self._evaluation: Evaluation | None = None
 
     def on_start(self, trainer: "Trainer", stage: Stage) -> None:
-        self._scores = None if stage.stream is None else Scores(self._state.features.labels)
+        self._evaluation = None if stage.stream is None else self._state.evaluation()
 
     def on_step(self, trainer: "Trainer", step: Step) -> None:
-        if self._scores is not None and step.batch is not None and step.outputs is not None:
-            self._scores.add(*scored(step.outputs, step.batch))
+        if self._evaluation is not None and step.batch is not None and step.outputs is not None:
+            self._evaluation.add(step.outputs, step.batch)
 
     def on_end(self, trainer: "Trainer") -> None:
         self.report(trainer)
 
     def report(self, trainer: "Trainer") -> None:
         """Every worker calls this."""
-        if self._scores is not None:
+        if self._evaluation is not None:
             state = self._state
-            merged = Scores.merged(state.workers.gather(self._scores))
-            state.results["online"] = nested_if_several(merged.metrics()) | {"lag": state.lag}
+            merged = Evaluation.merged(state.workers.gather(self._evaluation))
+            state.results["online"] = merged.result() | {"lag": state.lag}

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from tqdm.auto import tqdm
 
+from monolith_torch.metrics.figures import flattened
+from monolith_torch.tasks import Tasks
+from monolith_torch.tasks.evaluation import Evaluation
 from monolith_torch.training.callbacks.callback import Callback, Stage, Step
-from monolith_torch.training.loop import scored
-from monolith_torch.training.metrics import Scores, flattened
 from monolith_torch.training.run_state import RunState
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ class ProgressLogger(Callback):
         self._bar = tqdm(
             desc=stage.name, total=stage.examples, unit=" examples", unit_scale=True, disable=hidden
         )
-        self._stage, self._running, self._examples = stage, Scores(self._state.features.labels), 0
+        self._stage, self._examples, self._tasks = stage, 0, Tasks(self._state.features)
+        self._running = Evaluation.running(self._tasks)
         self._figures: dict[str, float] = {}
         self._reported = self._logged = time.monotonic()
 
@@ -43,14 +45,14 @@ class ProgressLogger(Callback):
         self._bar.update(step.examples)
         self._examples += step.examples
         if step.batch is not None and step.outputs is not None:
-            self._running.add(*scored(step.outputs, step.batch))
+            self._running.add(step.outputs, step.batch)
 
     def is_due(self, step: int) -> bool:
         return time.monotonic() - self._reported >= _REPORT_SECONDS
 
     def on_due(self, trainer: "Trainer") -> None:
         self._reported = now = time.monotonic()
-        latest = flattened(self._running.metrics())
+        latest = flattened(self._running.compute())
         if self._stage.stream is not None:
             latest["lag"] = self._state.lag
         trainer.log({f"train/{name}": value for name, value in latest.items()})
@@ -63,7 +65,7 @@ class ProgressLogger(Callback):
             self._logged = now
             logger.info("%s: %s examples, %s", self._stage.name, f"{self._examples:,}", shown)
         if self._running.examples >= _RUNNING_EXAMPLES:
-            self._running = Scores(self._state.features.labels)
+            self._running = Evaluation.running(self._tasks)
 
     def on_end(self, trainer: "Trainer") -> None:
         self.on_due(trainer)

@@ -1,0 +1,32 @@
+"""Figures of merit: weighted, mergeable over workers, and in bounded memory."""
+
+from monolith_torch.metrics.calibration import CalibrationCurve
+from monolith_torch.metrics.grouped import GroupedAuc
+from monolith_torch.metrics.metric import MeanMetric, Metric, Scored
+from monolith_torch.metrics.pointwise import (
+    Accuracy,
+    CalibrationRatio,
+    LogLoss,
+    Mae,
+    NormalizedEntropy,
+    Rmse,
+    RSquared,
+)
+from monolith_torch.metrics.ranking import Auc, AveragePrecision
+
+__all__ = [
+    "Accuracy",
+    "Auc",
+    "AveragePrecision",
+    "CalibrationCurve",
+    "CalibrationRatio",
+    "GroupedAuc",
+    "LogLoss",
+    "Mae",
+    "MeanMetric",
+    "Metric",
+    "NormalizedEntropy",
+    "RSquared",
+    "Rmse",
+    "Scored",
+]

@@ -1,0 +1,21 @@
+"""What every plot of results has in common."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def axes_or_new(ax: "Axes | None", size: tuple[float, float] = (8, 4)) -> "Axes":
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(figsize=size, layout="constrained").add_subplot()
+    return ax
+
+
+def entitle(ax: "Axes", title: str) -> "Axes":
+    """Add the title and the legend. Both have the user's names, in which a dollar sign begins no formula."""
+    for text in (ax.set_title(title), *ax.legend().get_texts()):
+        text.set_parse_math(False)
+    return ax

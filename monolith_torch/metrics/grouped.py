@@ -1,0 +1,60 @@
+"""AUC within groups, such as users, whose examples may come in any order and to any worker."""
+
+from typing import Self
+
+import numpy as np
+
+from monolith_torch.data.sampling import scramble
+from monolith_torch.metrics.histogram import Histogram, HistogramMetric
+from monolith_torch.metrics.metric import Scored
+
+_BINS_A_GROUP = 512
+_SEED = 0x6A0C  # not that of a split or of negative sampling
+
+
+class GroupedAuc(HistogramMetric):
+    """The mean of the groups' AUCs, each weighted by its size. Groups of one class are left out.
+
+    It is exact up to `most_bins` examples. Past that, large groups are pooled into a few hundred bins. If
+    that is not enough, a sample of whole groups stands for the rest: those whose hash is below a falling
+    rate, so that every worker and every model keeps the same ones. A group that is heavy enough to sway the
+    mean, such as that of all guests, is always kept, and stands for itself alone.
+    """
+
+    name, higher_is_better, kinds, needs_groups = "gauc", True, ("binary",), True
+    most_bins = 1 << 21
+    _rate, _weight, _heavy_above = 1.0, 0.0, 0.0
+
+    def binned(self, scored: Scored) -> Histogram:
+        return Histogram.of(scored.outputs, scored, scored.groups)
+
+    def update(self, scored: Scored) -> None:
+        self._weight += scored.weights.sum()
+        super().update(scored)
+
+    def merge(self, other: Self) -> None:
+        self._rate, self._weight = min(self._rate, other._rate), self._weight + other._weight
+        super().merge(other)
+
+    def compute(self) -> float | None:
+        aucs, weights = self.histogram.aucs()
+        weights = np.where(weights > self._heavy_above, weights, weights / self._rate)
+        return np.average(aucs, weights=weights) if weights.any() else None
+
+    def _add(self, more: Histogram) -> None:
+        whole = Histogram.joined([self.histogram, more])
+        if len(whole) > self.limit or self._rate < 1:
+            whole = self._sample(whole.within(_BINS_A_GROUP))
+        self.histogram = whole
+
+    def _sample(self, whole: Histogram) -> Histogram:
+        numbers = whole.group_numbers()
+        sizes = np.bincount(numbers)
+        draws = (scramble(whole.groups[sizes.cumsum() - 1], _SEED).view(np.uint64) >> np.uint64(11)) / 2**53
+        # So few groups are this heavy that together they take at most half of the bins.
+        self._heavy_above = self._weight * 2 * _BINS_A_GROUP / self.limit
+        draws[np.bincount(numbers, whole.weights) > self._heavy_above] = -1
+        if sizes[draws < self._rate].sum() > self.limit:
+            order = draws.argsort()
+            self._rate = draws[order[sizes[order].cumsum().searchsorted(self.limit, side="right")]]
+        return whole[(draws < self._rate)[numbers]]

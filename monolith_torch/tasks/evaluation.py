@@ -1,0 +1,162 @@
+"""The metrics of every label, over the batches that a model has scored."""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from monolith_torch.errors import InputError
+from monolith_torch.features.batch import Batch
+from monolith_torch.features.pipeline import NO_GROUP
+from monolith_torch.metrics.figures import Figures, nested_if_several
+from monolith_torch.metrics.metric import Metric, MetricChoice, Scored, to_metric
+from monolith_torch.tasks.task import Task
+from monolith_torch.tasks.task_list import Tasks
+
+MetricsByLabel = dict[str, dict[str, Metric]]
+
+# Batches wait until there are this many outputs or batches, so that a step pays for no metric.
+_FOLD_OUTPUTS, _FOLD_BATCHES = 1 << 20, 4096
+_RUNNING_METRICS = 2
+
+
+class Evaluation:
+    """Each label has its task's metrics, or the first `defaults` of them, and the `metrics` that suit it."""
+
+    def __init__(
+        self, tasks: Tasks, metrics: Iterable[MetricChoice] = (), *, defaults: int | None = None
+    ) -> None:
+        self.examples = 0
+        self.metrics = _chosen(tasks, to_metrics(metrics), defaults)
+        self._tasks = tasks
+        self._pending: list[tuple[torch.Tensor, ...]] = []
+        self._pending_outputs = 0
+
+    @classmethod
+    def running(cls, tasks: Tasks) -> Self:
+        """For a progress bar: only the first few metrics of each label."""
+        return cls(tasks, defaults=_RUNNING_METRICS)
+
+    @classmethod
+    def merged(cls, parts: Sequence[Self]) -> Self:
+        """The workers' parts as one, to be computed. They stay as they are."""
+        whole = copy.deepcopy(parts[0])
+        for part in parts[1:]:
+            part._fold()
+            whole._merge(part)
+        return whole
+
+    def add(self, outputs: torch.Tensor, batch: Batch) -> None:
+        """The model's [B, tasks.width] for a batch that has labels."""
+        assert batch.labels is not None
+        groups = () if batch.groups is None else (batch.groups,)
+        columns = (outputs.detach(), batch.labels, self._tasks.example_weights(batch), *groups)
+        self._pending.append(tuple(column.cpu() for column in columns))
+        self.examples += len(outputs)
+        self._pending_outputs += outputs.numel()
+        if self._pending_outputs >= _FOLD_OUTPUTS or len(self._pending) >= _FOLD_BATCHES:
+            self._fold()
+
+    def compute(self) -> Figures:
+        """A figure that does not exist, such as the AUC of one class, is None."""
+        self._fold()
+        return computed(self.metrics)
+
+    def result(self) -> dict[str, Any]:
+        """The figures as users see them."""
+        return nested_if_several(self.compute())
+
+    def higher_is_better(self, name: str) -> bool:
+        known = {each: metric for by_name in self.metrics.values() for each, metric in by_name.items()}
+        if name not in known:
+            raise InputError(f"{name!r} is not one of the metrics: {', '.join(known)}")
+        if (answer := known[name].higher_is_better) is None:
+            raise InputError(f"the metric {name!r} does not say that higher or lower is better")
+        return answer
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What travels between workers is the metrics alone: a task may hold a loss that cannot."""
+        self._fold()
+        return {name: value for name, value in vars(self).items() if name != "_tasks"}
+
+    def _merge(self, other: Self) -> None:
+        self.examples += other.examples
+        merge_into(self.metrics, other.metrics)
+
+    def _update(self, label: str, scored: Scored, rows: np.ndarray) -> None:
+        """`rows` are the places of these examples among all that were added."""
+        update_all(self.metrics[label].values(), scored)
+
+    @torch.no_grad()
+    def _fold(self) -> None:
+        if not self._pending:
+            return
+        outputs, labels, weights, *groups = map(torch.cat, zip(*self._pending, strict=True))
+        self._pending, self._pending_outputs = [], 0
+        by_label = self._tasks.split(outputs.double())
+        for task, targets in zip(self._tasks, labels.T, strict=True):
+            own = by_label[task.name]
+            columns = (
+                own.squeeze(1),
+                task.predict(own).double(),
+                targets.double(),
+                weights.double(),
+                *groups,
+            )
+            scored = Scored(*(column.numpy() for column in columns))
+            if len(rows := np.flatnonzero(~np.isnan(scored.targets) & (scored.weights > 0))):
+                self._update(task.name, scored[rows], rows + self.examples - len(outputs))
+
+
+def to_metrics(choices: Iterable[MetricChoice] | MetricChoice | None) -> list[Metric]:
+    is_one = isinstance(choices, str | Mapping) or not isinstance(choices, Iterable | None)
+    return [to_metric(choice) for choice in ([choices] if is_one else choices or ())]  # type: ignore[arg-type,union-attr]
+
+
+def update_all(metrics: Iterable[Metric], scored: Scored) -> None:
+    for metric in metrics:
+        if not metric.needs_groups:
+            metric.update(scored)
+        elif len(grouped := scored[np.flatnonzero(scored.groups != NO_GROUP)]):
+            metric.update(grouped)
+
+
+def merge_into(metrics: MetricsByLabel, others: MetricsByLabel) -> None:
+    for label, by_name in metrics.items():
+        for name, metric in by_name.items():
+            metric.merge(others[label][name])
+
+
+def computed(metrics: MetricsByLabel) -> Figures:
+    def figure(metric: Metric) -> float | None:
+        value = metric.compute()
+        return float(value) if value is not None and math.isfinite(value) else None
+
+    return {label: {name: figure(metrics[label][name]) for name in metrics[label]} for label in metrics}
+
+
+def suits(metric: Metric, task: Task) -> bool:
+    """A task of the user's is also of the kinds that it is derived from."""
+    kinds = [metric.kinds] if isinstance(metric.kinds, str) else metric.kinds
+    return kinds is None or any(getattr(each, "kind", None) in kinds for each in type(task).__mro__)
+
+
+def _chosen(tasks: Tasks, extras: Sequence[Metric], defaults: int | None) -> MetricsByLabel:
+    has_groups = tasks.features.group is not None
+    for place, metric in enumerate(extras):
+        if metric.name in [each.name for each in extras[:place]]:
+            raise InputError(f"two metrics are named {metric.name!r}")
+        if metric.needs_groups and not has_groups:
+            raise InputError(f"the metric {metric.name!r} needs a `group` in the features, such as the user")
+        if not any(suits(metric, task) for task in tasks):
+            labels = ", ".join(f"{task.name} is {task.kind}" for task in tasks)
+            raise InputError(f"the metric {metric.name!r} is for the kinds {metric.kinds}, but {labels}")
+    chosen = {}
+    for task in tasks:
+        own = [each for each in to_metrics(task.default_metrics) if has_groups or not each.needs_groups]
+        suited = [copy.deepcopy(each) for each in extras if suits(each, task)]
+        chosen[task.name] = {metric.name: metric for metric in (*own[:defaults], *suited)}
+    return chosen
