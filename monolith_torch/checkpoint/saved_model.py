@@ -16,6 +16,7 @@ from monolith_torch.errors import InputError, first_line
 from monolith_torch.features import Features, subclasses
 from monolith_torch.nn.model_tables import without_rows
 from monolith_torch.table.names import uncompiled
+from monolith_torch.tasks.task import import_kinds, own_modules
 
 ModelOrFactory = nn.Module | Callable[..., nn.Module]
 
@@ -42,12 +43,13 @@ class ModelSpec:
 
     @classmethod
     def from_bytes(cls, content: bytes, *, trust: bool = False, to_run: bool = True) -> "ModelSpec":
-        """With `trust`, the classes of the user's own feature specs are imported."""
+        """With `trust`, the classes of the user's own feature specs and tasks are imported."""
         stored = tensor_file.from_bytes(content)
         if not to_run:
             subclasses.drop_classes(stored["features"])
         elif trust:
             subclasses.import_classes(stored["features"])
+            import_kinds(stored.get("tasks", {}))
         arrays = {name: tensor.numpy() for name, tensor in stored["arrays"].items()}
         return cls(stored["_target_"], stored["arguments"], Features.from_json(stored["features"], arrays))
 
@@ -55,6 +57,8 @@ class ModelSpec:
         subclasses.check_storable(self.features.to_json())
         arrays = {name: torch.tensor(array) for name, array in self.features.arrays().items()}
         parts = {"arguments": self.arguments, "features": self.features.to_json(), "arrays": arrays}
+        if modules := own_modules(self.features.label_specs):
+            parts["tasks"] = modules
         return tensor_file.to_bytes({"_target_": self.target, **parts})
 
     def build(self, model: ModelOrFactory | None = None, *, trust: bool = False) -> nn.Module:

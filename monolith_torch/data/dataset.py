@@ -79,12 +79,17 @@ class Dataset:
         return Batches(self, batch_size)
 
     def to_frame(self) -> "pd.DataFrame":
-        """All rows in memory: the features' columns as they were read, and the labels as 0 and 1."""
-        parts, labels = [], list(self.features.labels)
+        """All rows in memory: the features' columns as they were read, and the labels as they are trained on.
+
+        A column that a label is derived from stays as it was read, also if it has that label's name.
+        """
+        parts, labels = [], self.features.label_specs
+        sources = {label.column for label in labels if label.column != label.name or label.is_derived}
         for _, raw, encoded in self._checked():
-            raw = raw.drop_columns(labels)
             for label in labels:
-                raw = raw.append_column(label, encoded[label].cast(pa.int8()))
+                if label.name not in sources:
+                    raw = raw.select([name for name in raw.column_names if name != label.name])
+                    raw = raw.append_column(label.name, label.decode(encoded[label.name].to_numpy()))
             parts.append(raw)
         whole = pa.concat_tables(parts, promote_options="permissive")
         # A column of ids with gaps must not become floats.
@@ -150,14 +155,17 @@ class Dataset:
         return [dataclasses.replace(self, span=self.span[start:stop]) for start, stop in pairwise(cuts)]
 
     def sample_negatives(self, rate: float, seed: int = 0) -> "Dataset":
-        """Keep `rate` of the rows whose labels are all 0, and record it for the loss to correct."""
+        """Keep `rate` of the rows in which no binary label is 1, and record it for the loss to correct."""
         check_rate(rate)
+        flags = [label.name for label in self.features.label_specs if label.is_binary]
+        if rate < 1 and not flags:
+            raise InputError(f"{self.name} has no binary label, and so no negatives to sample")
 
         def kept() -> Iterator[tuple[pa.Table, np.ndarray]]:
             for numbers, raw, encoded in self._traced():
                 # Not the shuffle's hashes, or one seed would make the two decide alike.
                 keep = keep_negatives(~numbers, rate, seed)
-                for label in self.features.labels:
+                for label in flags:
                     keep |= encoded[label].to_numpy() == 1
                 rates = pa.array(encoded[NEGATIVE_RATE].to_numpy() * np.float32(rate))
                 columns = [name for name in raw.column_names if name != NEGATIVE_RATE]

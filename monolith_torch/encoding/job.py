@@ -99,6 +99,10 @@ def _check(dataset: Dataset, min_count: int, engine: str, format: str) -> None:
         raise InputError(f"min_count is at least 1, not {min_count}")
     if format == "libsvm" and len(dataset.features.labels) != 1:
         raise InputError(f"a LibSVM file has one label, and the data has {list(dataset.features.labels)}")
+    if format == "libsvm" and dataset.features.weight:
+        raise InputError(
+            f"a LibSVM file has no place for the weight {dataset.features.weight!r}: use Parquet"
+        )
     if len(dataset) == 0:
         raise InputError(f"{dataset.name} has no rows to encode")
 

@@ -14,9 +14,11 @@ from monolith_torch.data import Dataset
 from monolith_torch.data.user_data import ENCODED_FEATURES
 from monolith_torch.encoding.folder import OutputFolder
 from monolith_torch.encoding.index import FeatureIndex, HotCache, feature_keys
+from monolith_torch.errors import InputError
 from monolith_torch.features import Bag, Features, Vector
 from monolith_torch.features.columns.times import SECONDS
 from monolith_torch.features.encoded import positions_name, stack_numbers
+from monolith_torch.features.pipeline import GROUP, WEIGHT
 from monolith_torch.features.ragged import Ragged, offsets_of
 
 FORMATS = ("parquet", "libsvm")
@@ -70,11 +72,13 @@ def _write_parquet(file: IO[bytes], tables: Iterable[pa.Table], features: Featur
     as_written = Features(
         [Bag(spec.name, table=spec.table) for spec in features.ids],
         [spec.name if spec.size == 1 else Vector(spec.name, size=spec.size) for spec in features.numbers],
-        features.labels,
+        [label.decoded() for label in features.label_specs],
         features.timestamp,
         time_format=features.time_format and SECONDS,
+        weight=features.weight and WEIGHT,
+        group=features.group and GROUP,
     )
-    tables = iter(tables)
+    tables = (_with_classes(table, features) for table in tables)
     first = next(tables)
     schema = first.schema.with_metadata({ENCODED_FEATURES: json.dumps(as_written.to_json())})
     # Statistics and dictionaries take longer to make than the positions do, and serve no one for hashes.
@@ -82,6 +86,14 @@ def _write_parquet(file: IO[bytes], tables: Iterable[pa.Table], features: Featur
         writer.write_table(first)
         for table in tables:
             writer.write_table(table)
+
+
+def _with_classes(table: pa.Table, features: Features) -> pa.Table:
+    for label in features.label_specs:
+        if label.classes is not None:
+            classes = label.decode(table[label.name].to_numpy())
+            table = table.set_column(table.column_names.index(label.name), label.name, classes)
+    return table
 
 
 def _libsvm(table: pa.Table, features: Features, index_size: int) -> pa.Buffer:
@@ -98,7 +110,11 @@ def _libsvm(table: pa.Table, features: Features, index_size: int) -> pa.Buffer:
     row_of, columns = np.divmod(np.concatenate(cells)[order], width)
     entries = _joined(" ", _text(columns), ":", pa.concat_arrays(values).take(order))
     lists = pa.LargeListArray.from_arrays(offsets_of(np.bincount(row_of, minlength=len(table))), entries)
-    lines = _joined(_text(table[features.labels[0]].to_numpy()), pc.binary_join(lists, _NOTHING), "\n")
+    if np.isnan(targets := table[features.labels[0]].to_numpy()).any():
+        raise InputError(
+            f"some rows lack the label {features.labels[0]!r}, which LibSVM cannot say: use Parquet"
+        )
+    lines = _joined(_text(targets), pc.binary_join(lists, _NOTHING), "\n")
     return pc.binary_join(pa.LargeListArray.from_arrays([0, len(lines)], lines), _NOTHING)[0].as_buffer()
 
 

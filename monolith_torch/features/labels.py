@@ -104,6 +104,11 @@ class Label:
     def is_binary(self) -> bool:
         return self.kind == BINARY or self.is_derived
 
+    @property
+    def reads_text(self) -> bool:
+        """Whether its column holds words, in which a point or a comma is no decimal mark."""
+        return any(isinstance(value, str) for value in self.classes or self.one_of or ())
+
     def encode(self, columns: RawColumns, applies: np.ndarray | None = None) -> np.ndarray:
         """Float32 targets, a class as its index. NaN where it is missing, and outside the mask `applies`."""
         if self.classes is not None:
@@ -116,7 +121,6 @@ class Label:
         elif self.one_of is not None:
             targets = np.sign(read_choices(columns, self.column, self.one_of) + 1)
         elif self.at_least is not None:
-            # In single precision, which a Parquet file may have rounded a value at the threshold to.
             numbers = read_numbers(columns, self.column)
             targets = np.where(np.isnan(numbers), np.nan, _reaches(numbers, self.at_least))
         elif self.kind == BINARY:
@@ -159,6 +163,7 @@ class Label:
 
 
 def _reaches(numbers: np.ndarray, threshold: float) -> np.ndarray:
+    """A column in single precision holds 4.1 as a little less, which must count too."""
     with np.errstate(over="ignore"):
         rounded = float(np.float32(threshold))
     return (numbers >= threshold) | ((numbers == rounded) & (threshold % 1 != 0))

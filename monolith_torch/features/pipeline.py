@@ -129,6 +129,7 @@ class Features:
             spec = dataclasses.replace(spec, of=spec.of or next(iter(self.labels), None))
             if spec.of not in self.labels:
                 raise InputError(f"feature {spec.name!r}: {spec.of!r} is not one of the labels {self.labels}")
+            spec.check_label(self.label_specs[self.labels.index(spec.of)])
         return spec
 
     def _check(self) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from monolith_torch.features.labels import Label
 from monolith_torch.features.specs import Spec, is_finite
 
 # Even steps of log-odds, from 0.1% to 99.9%: fine at both ends, where click rates live.
@@ -14,8 +15,8 @@ _BOUNDARIES = {"rate": _RATES, "count": _POWERS_OF_TWO, "sum": _POWERS_OF_TWO}
 class Statistic(Spec):
     """A running figure for each id of the feature `key`, cut into buckets at `boundaries`.
 
-    kind="rate"    how often the label `of` (by default the first) was 1; `smoothing` is the number of
-                   examples' worth of prior that an id starts with
+    kind="rate"    how often the label `of` (by default the first) was 1, or the mean of a regression, which
+                   needs `boundaries`; `smoothing` is the examples' worth of prior that an id starts with
     kind="count"   how many examples had the id
     kind="sum"     the total of the column `of`, such as sales
 
@@ -36,6 +37,15 @@ class Statistic(Spec):
         self._require(self.kind != "count" or self.of is None, "a count takes no `of`")
         self._require(is_finite(self.smoothing) and self.smoothing >= 0, "smoothing must be at least 0")
         self._set("boundaries", self._rising(self.boundaries) or _BOUNDARIES[self.kind])
+
+    def check_label(self, label: Label) -> None:
+        self._require(
+            label.classes is None, f"{label.name!r} has classes, and a rate is of a binary label or a number"
+        )
+        self._require(
+            label.is_binary or self.boundaries != _RATES,
+            f"the mean of {label.name!r} needs `boundaries` in that label's units",
+        )
 
 
 def amount_name(column: str) -> str:

@@ -1,8 +1,8 @@
-"""Keeping a model's mean prediction at the rate of each label."""
+"""Keeping a model's predictions at the level, and in the units, of each label."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,42 +10,65 @@ from torch import nn
 
 from monolith_torch.features.batch import Batch
 from monolith_torch.tasks import Tasks
+from monolith_torch.tasks.baselines import STATE_ROWS, Baseline, trained_rates
 
-_FEW, _ENOUGH = 30, 10_000  # examples of the rarer class, which give its rate within about 20% and 1%
-_RECENT = 1024  # examples: more would lag behind the optimizer, and fewer be too small a sample
-_MOST_CORRECTION = 0.3  # more than that is no optimizer's noise, but unusual input
-_FIRST_EVIDENCE, _MOST_EVIDENCE = 5.0, 15.0  # in nats
+
+class _Part(NamedTuple):
+    baseline: Baseline
+    labels: list[int]
+    columns: list[int]
+
+
+class Move(NamedTuple):
+    """What one step has done to a `BaseRate`. Each has an element for each output."""
+
+    offset: torch.Tensor  # as it was
+    scale: torch.Tensor  # as it was
+    moved: torch.Tensor
+    for_loss: torch.Tensor  # the part of `moved` that the loss is to see
+    growth: torch.Tensor | None  # of the scale, if there is one
+
+    def applied(self, outputs: torch.Tensor) -> torch.Tensor:
+        """The step's outputs as the loss is to see them."""
+        if self.growth is not None:
+            outputs = outputs + (outputs - self.offset.to(outputs)) * (self.growth.to(outputs) - 1)
+        return outputs + self.for_loss.to(outputs)
 
 
 class BaseRate(nn.Module):
-    """An offset for each logit. It has two parts.
-
-    The start makes a young model predict as many positives as it has seen, which an optimizer would need
-    thousands of steps for. It follows the model's errors, so it also cancels what random first weights add.
-
-    The correction takes the recent mean prediction to the long-run rate, since an optimizer chases the luck
-    of its last few dozen positives. It counts only as far as it has been predicting better, so a rate that
-    really moves turns it off. The loss never sees it.
-    """
+    """An offset for each output, and for a regression also a scale. Each task's `Baseline` learns them."""
 
     offset: torch.Tensor
+    scale: torch.Tensor
 
     def __init__(self, tasks: Tasks) -> None:
         super().__init__()
-        self.tasks, labels = tasks, tasks.width
-        self.register_buffer("offset", torch.zeros(labels))
-        # No buffer, since it must stay exact under any device and precision.
-        self._state = first_state(np.full((2, labels), 0.5))
+        self.tasks, self._parts = tasks, _parts(tasks)
+        self.is_scaled = any(part.baseline.is_scaled for part in self._parts)
+        self.register_buffer("offset", torch.zeros(tasks.width))
+        self.register_buffer("scale", torch.ones(tasks.width), persistent=False)
+        # The state is no buffer, since it must stay exact under any device and precision.
+        self._weights = np.zeros((2, tasks.width))  # examples, and the sum of the user's weights
         self._is_held = False
+        self.leave_to_the_loss(())
+
+    def leave_to_the_loss(self, labels: Collection[str]) -> None:
+        """These labels have a loss of the user's own, whose best prediction need not be the mean."""
+        follows = [task.fits_mean and task.name not in labels for task in self.tasks]
+        for baseline, places, _ in self._parts:
+            baseline.follows[:] = [follows[place] for place in places]
 
     def forward(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """[batch, labels]. In training it first learns from the batch, as batch normalization does."""
-        logits = logits + self.offset.to(logits.dtype)
+        """[batch, width]. In training it first learns from the batch, as batch normalization does."""
+        if self.is_scaled:
+            logits = torch.addcmul(self.offset, logits, self.scale)
+        else:
+            logits = logits + self.offset.to(logits.dtype)
         if self.training and torch.is_grad_enabled() and batch.labels is not None:
             return self._learn_from(logits, batch)
         return logits
 
-    def added_to(self, returned: Any, batch: Any) -> Any:
+    def added_to(self, returned: Any, batch: Batch) -> Any:
         """For what a `forward` returned, a tensor or named outputs. Anything else is left as it is."""
 
         def fits(outputs: Any, width: int) -> bool:
@@ -61,74 +84,103 @@ class BaseRate(nn.Module):
         return returned
 
     def totals(self, logits: torch.Tensor | None, batch: Batch | None) -> torch.Tensor:
-        """What `learn` takes, to be summed over the workers: a step's classes, as seen and as predicted."""
-        totals = np.zeros((5, self._state.shape[1]))
-        if (
-            logits is not None
-            and batch is not None
-            and batch.labels is not None
-            and all(t.label.is_binary for t in self.tasks)
-        ):
-            uncorrected = logits.detach().cpu().double() - torch.from_numpy(self._state[-1])
-            seen, predicted = batch.labels.nan_to_num().numpy(force=True), uncorrected.sigmoid().numpy()
-            weights = self.tasks.example_weights(batch).numpy(force=True)
-            totals[:4], totals[4] = weights @ np.stack([1 - seen, seen, 1 - predicted, predicted]), len(batch)
+        """What `learn` takes, to be summed over the workers."""
+        totals = np.zeros((6, self.tasks.width))
+        if logits is not None and batch is not None and batch.labels is not None:
+            outputs, labels = logits.detach().cpu().double().numpy(), batch.labels.numpy(force=True)
+            has = ~np.isnan(labels)
+            weights = has * self.tasks.example_weights(batch).numpy(force=True)[:, None].astype(np.float64)
+            targets, examples = np.where(has, labels, 0), has.sum(axis=0)
+            own = examples if batch.weights is None else batch.weights.numpy(force=True) @ has
+            for baseline, places, columns in self._parts:
+                totals[:4, columns] = baseline.totals(
+                    outputs[:, columns], targets[:, places], weights[:, places]
+                )
+                totals[4:, columns] = examples[places], own[places]
         return torch.from_numpy(totals)
 
-    def learn(self, totals: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns how far the offset has moved, and what to add to this step's logits for the loss."""
-        seen, predicted, examples = np.split(totals.numpy(), [2, 4])
-        counts, recent, (evidence,), (correction,) = np.split(self._state, [2, 4, 5])
-        if not examples.any() or not np.isfinite(predicted).all():
-            return torch.zeros(len(correction)), torch.zeros(len(correction))
+    def learn(self, totals: torch.Tensor) -> Move:
+        sums, shifts = totals.numpy(), np.zeros((2, self.tasks.width))
+        # A column without examples divides by 0, and is then put back as it was.
+        with np.errstate(all="ignore"):
+            counted = (sums[5] > 0) & np.isfinite(sums).all(axis=0)
+            self._weights += np.where(counted, sums[4:], 0)
+            # Baselines count in examples, whatever the unit of the user's weights.
+            in_examples = sums[:4] * (self._weights[0] / self._weights[1])
+            for baseline, _, columns in self._parts:
+                before = baseline.state
+                shifts[:, columns] = baseline.learn(in_examples[:, columns], sums[4, columns])
+                baseline.state = np.where(counted[columns], baseline.state, before)
+        moved, for_loss = torch.from_numpy(np.where(counted, shifts, 0)).float()
+        offset, scale = self.offset, self.scale
+        if self.is_scaled:
+            # New tensors, since this step's graph holds the old scale.
+            self.offset, self.scale = offset + moved.to(offset), self._scales().to(scale)
+            return Move(offset, scale, moved, for_loss, self.scale / scale)
+        self.offset += moved.to(offset)
+        return Move(offset, scale, moved, for_loss, None)
 
-        recent = recent * np.exp(-examples / _RECENT) + predicted
-        gap, mean = _gap(counts, recent), predicted[1] / predicted.sum(axis=0)
-        # How much likelier this step's labels are with the correction than without.
-        gain, rarer = seen[1] * gap - seen.sum(axis=0) * np.log1p(mean * np.expm1(gap)), counts.min(axis=0)
-        evidence = (evidence + gain * (rarer > _FEW)).clip(-_MOST_EVIDENCE, _MOST_EVIDENCE)
+    def units(self) -> dict[str, tuple[float, float]]:
+        """The center and the scale of each label that has a scale."""
+        return {
+            self.tasks.names[place]: (float(center), float(scale))
+            for baseline, places, _ in self._parts
+            if baseline.is_scaled
+            for place, center, scale in zip(places, baseline.center, baseline.scale, strict=True)
+        }
 
-        start = (_log_odds(counts + seen) - _log_odds(counts + predicted)) * (rarer < _ENOUGH)
-        counts = counts + seen
-        counts *= np.minimum(1, 2 * _ENOUGH / counts.min(axis=0))
-        shifted = recent * [np.ones_like(start), np.exp(start)]
-        recent = shifted * recent.sum(axis=0) / shifted.sum(axis=0)
-        new_correction = _gap(counts, recent) / (1 + np.exp(-evidence))
-
-        self._state = np.vstack([counts, recent, evidence, new_correction])
-        for_loss = torch.from_numpy(start - correction).float()
-        moved = for_loss + torch.from_numpy(new_correction).float()
-        self.offset += moved.to(self.offset)
-        return moved, for_loss
+    def errors(self, logits: torch.Tensor, batch: Batch) -> np.ndarray:
+        """`Baseline.errors`, for every label of every example that has it. NaN is an output gone wrong."""
+        assert batch.labels is not None
+        outputs, labels = logits.numpy(force=True), batch.labels.numpy(force=True)
+        if not np.isfinite(outputs).all():
+            return np.full(1, np.nan)
+        errors = np.empty_like(labels)
+        for baseline, places, columns in self._parts:
+            errors[:, places] = baseline.errors(outputs[:, columns], labels[:, places])
+        return errors[~np.isnan(labels)]
 
     def get_extra_state(self) -> torch.Tensor:
-        return torch.tensor(self._state, device="cpu")
+        state = np.empty((STATE_ROWS, self.tasks.width))
+        for baseline, _, columns in self._parts:
+            state[:, columns] = baseline.state
+        return torch.from_numpy(np.vstack([state, self._weights]) if self.tasks.features.weight else state)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        self._state = state.cpu().double().numpy().copy()
+        if state.shape[1] != self.tasks.width:
+            return  # the offset's size is reported
+        rows = state.cpu().double().numpy()
+        for baseline, _, columns in self._parts:
+            baseline.state = rows[:STATE_ROWS, columns]
+        self._weights = rows[STATE_ROWS:].copy() if len(rows) > STATE_ROWS else 0 * self._weights
+        self.scale = self._scales().to(self.scale)
+
+    def _scales(self) -> torch.Tensor:
+        scales = np.empty(self.tasks.width)
+        for baseline, _, columns in self._parts:
+            scales[columns] = baseline.scale
+        return torch.from_numpy(scales)
 
     @torch._disable_dynamo
     def _learn_from(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-        return logits if self._is_held else logits + self.learn(self.totals(logits, batch))[1].to(logits)
+        return logits if self._is_held else self.learn(self.totals(logits, batch)).applied(logits)
 
 
-def first_state(counts: np.ndarray, evidence: float = _FIRST_EVIDENCE) -> np.ndarray:
-    """[6, labels]: negatives and positives, the same as recently predicted, the evidence, the correction."""
-    return np.vstack([counts, counts / counts.sum(axis=0), np.full_like(counts[0], evidence), 0 * counts[0]])
+def _parts(tasks: Tasks) -> list[_Part]:
+    """Tasks share a baseline where they can, so that ten labels cost a step what one does."""
+    shared: dict[tuple[type[Baseline], int | None], list[int]] = {}
+    for place, task in enumerate(tasks):
+        shared.setdefault((task.baseline, None if task.baseline.is_columnwise else place), []).append(place)
+    parts = []
+    for (kind, _), places in shared.items():
+        columns = [column for place in places for column in range(tasks.width)[tasks.columns[place]]]
+        parts.append(_Part(kind(len(columns)), places, columns))
+    return parts
 
 
 def trained_state(labels: int, counts: np.ndarray | None = None) -> torch.Tensor:
-    """For a model that was trained without this, and whose predictions are to stay as they are."""
-    counts = np.full((2, labels), float(_ENOUGH)) if counts is None else counts
-    return torch.from_numpy(first_state(counts, -_MOST_EVIDENCE))
-
-
-def _log_odds(classes: np.ndarray) -> np.ndarray:
-    return np.log((classes[1] + 1e-30) / (classes[0] + 1e-30))
-
-
-def _gap(counts: np.ndarray, recent: np.ndarray) -> np.ndarray:
-    return (_log_odds(counts) - _log_odds(recent)).clip(-_MOST_CORRECTION, _MOST_CORRECTION)
+    """For a model of format 1, whose labels are all binary."""
+    return torch.from_numpy(trained_rates(labels, counts))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from monolith_torch.features import Label
 from monolith_torch.features.batch import Batch
 
 
-def sampling_weights(batch: Batch, labels: Sequence[Label] = ()) -> torch.Tensor:
+def sampling_weights(batch: Batch, labels: Sequence[Label]) -> torch.Tensor:
     """How many examples each one stands for: a kept negative, with no binary label at 1, for 1 / rate."""
     assert batch.labels is not None
     if batch.negative_rates is None:

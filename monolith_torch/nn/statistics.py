@@ -31,11 +31,8 @@ class RunningStatistics(nn.Module):
         self, features: Features, options: Callable[[str], Mapping[str, Any]] = lambda _: {}
     ) -> None:
         super().__init__()
-        self.specs, self.labels, self._label_specs = (
-            features.statistics,
-            features.labels,
-            features.label_specs,
-        )
+        self.specs, self._labels = features.statistics, features.label_specs
+        self._places = {name: place for place, name in enumerate(features.labels)}
         configs = []
         for spec in self.specs:
             policies = {key: value for key, value in options(spec.name).items() if key in _POLICIES}
@@ -56,7 +53,8 @@ class RunningStatistics(nn.Module):
             examples, total = rows[places[f"{spec.name}.totals"]].T.astype(np.float64)
             if spec.kind == "rate":
                 all_examples, all_total = rows[places[f"{spec.name}.prior"][0]]
-                prior = (all_total + 0.5) / (all_examples + 1)
+                even = self._labels[self._places[str(spec.of)]].is_binary  # one example's worth of even odds
+                prior = (all_total + even / 2) / max(all_examples + even, 1)
                 weight = max(spec.smoothing, 1e-9)
                 total = (total + weight * prior) / (examples + weight)
             numbers = np.searchsorted(spec.boundaries, total, side="right")
@@ -66,10 +64,11 @@ class RunningStatistics(nn.Module):
     def update(self, batch: Batch) -> None:
         """Count a labelled batch in. Call it after the step, so that no example sees its own label."""
         distinct, counts, places = self._find(batch)
-        weights = sampling_weights(batch, self._label_specs).numpy(force=True)
+        weights = sampling_weights(batch, self._labels).numpy(force=True)
         additions = np.zeros((len(counts), 2))
         for spec in self.specs:
             amounts = np.column_stack([weights, weights * self._values(spec, batch)])
+            amounts[np.isnan(amounts[:, 1])] = 0  # a row that lacks the label says nothing of its rate
             lengths = batch.ids[spec.key].offsets.diff().numpy()
             np.add.at(additions, places[f"{spec.name}.totals"], amounts.repeat(lengths, axis=0))
             if spec.kind == "rate":
@@ -82,7 +81,7 @@ class RunningStatistics(nn.Module):
         if spec.of is None:
             return 1.0
         assert batch.labels is not None
-        values = batch.amounts[spec.of] if spec.kind == "sum" else batch.labels[:, self.labels.index(spec.of)]
+        values = batch.amounts[spec.of] if spec.kind == "sum" else batch.labels[:, self._places[spec.of]]
         return values.numpy(force=True)
 
     def _find(self, batch: Batch) -> tuple[TableIds, np.ndarray, dict[str, np.ndarray]]:

@@ -4,13 +4,14 @@ import torch
 from torch.nn import functional
 
 from monolith_torch.features.labels import BINARY, MULTICLASS, REGRESSION
+from monolith_torch.tasks.baselines import ClassRates, Moments, Rate
 from monolith_torch.tasks.task import Task
 
 
 class Binary(Task):
     """The output is a logit, and the prediction the chance of a 1."""
 
-    kind = BINARY
+    kind, baseline, fits_mean = BINARY, Rate, True
     default_metrics = ("auc", "logloss", "ne", "calibration", "gauc")
 
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -19,11 +20,15 @@ class Binary(Task):
     def predict(self, outputs: torch.Tensor) -> torch.Tensor:
         return outputs[:, 0].sigmoid()
 
+    def after_sampling(self, outputs: torch.Tensor, negative_rates: torch.Tensor) -> torch.Tensor | None:
+        """Keeping a share of the negatives divides the odds by that share."""
+        return outputs - negative_rates.log()[:, None] if self.fits_mean and self.label.is_binary else None
+
 
 class Regression(Task):
     """The output is the prediction, in the label's own units."""
 
-    kind = REGRESSION
+    kind, baseline, fits_mean = REGRESSION, Moments, True
     default_metrics = ("rmse", "mae")
 
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -36,7 +41,7 @@ class Regression(Task):
 class Multiclass(Task):
     """There is a logit for each of `label.classes`, and the prediction is the chance of each."""
 
-    kind = MULTICLASS
+    kind, baseline, fits_mean = MULTICLASS, ClassRates, True
     default_metrics = ("accuracy", "logloss")
 
     @property

@@ -1,4 +1,7 @@
-"""Starting any model at the base rate of the whole team's examples."""
+"""Starting any model at the level, and in the units, of the whole team's examples."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -6,51 +9,89 @@ from torch import nn
 from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.features.batch import Batch
 from monolith_torch.models import Model
-from monolith_torch.models.base_rate import BaseRate, trained_state
+from monolith_torch.models.base_rate import BaseRate, Move, trained_state
 from monolith_torch.tasks import Tasks
 from monolith_torch.training.workers import WorkerGroup
 
 
 class Calibration:
-    """A `Model` has a `BaseRate` of its own. In any other module, the biases of the output move instead."""
+    """A `Model` has a `BaseRate` of its own. In any other module, the last layer moves instead."""
+
+    base_rate: BaseRate
 
     def __init__(self, model: nn.Module, workers: WorkerGroup) -> None:
-        self._workers, self._parameters = workers, list(model.parameters())
-        self._base_rate = inner.base_rate if isinstance(inner := original(model), Model) else None
-        self._is_outside = self._must_search = self._base_rate is None
-        self._biases: dict[int, list[int]] = {}  # a parameter's place, and the labels that it is added to
+        self._workers, self._model, self._parameters = workers, original(model), list(model.parameters())
+        self._is_outside = self._must_search = not isinstance(self._model, Model)
+        self._biases: dict[int, list[int]] = {}  # a parameter's place, and the outputs that it is added to
+        self._weights = {each.bias: each.weight for each in model.modules() if isinstance(each, nn.Linear)}
         self._stored: dict[str, torch.Tensor] | None = {}
+        self._move: Move | None = None
 
-    def learn(self, logits: torch.Tensor | None, batch: Batch | None, tasks: Tasks) -> torch.Tensor | None:
+    def set_tasks(self, tasks: Tasks, own_losses: Collection[str]) -> None:
+        if isinstance(self._model, Model):
+            self.base_rate = self._model.base_rate
+        elif self._must_search:
+            self.base_rate = BaseRate(tasks)
+            self.load_state_dict(self._stored)
+        self.base_rate.leave_to_the_loss(own_losses)
+
+    def learn(self, logits: torch.Tensor | None, batch: Batch | None) -> torch.Tensor | None:
         """Take in a step's logits, and return them as the loss is to see them. Every worker calls this."""
         if self._must_search:
-            self._search(logits, tasks)
-        if self._base_rate is None:
+            self._search(logits)
+        moves = not self._is_outside or bool(self._biases)
+        if not (moves or self.base_rate.is_scaled):
             return logits
-        moved, for_loss = self._base_rate.learn(self._workers.sum(self._base_rate.totals(logits, batch)))
-        with torch.no_grad():
-            for place, labels in self._biases.items():
+        self._move = move = self.base_rate.learn(self._workers.sum(self.base_rate.totals(logits, batch)))
+        if move.growth is None:
+            for place, columns in self._biases.items():
                 bias = self._parameters[place]
-                bias.add_(moved[labels].view(bias.shape).to(bias))
-        return None if logits is None else logits + for_loss.to(logits)
+                bias.data.add_(move.moved[columns].view(bias.shape).to(bias))
+        return move.applied(logits) if moves and logits is not None else logits
+
+    @contextmanager
+    def standardized(self) -> Iterator[None]:
+        """Around the optimizer's step. Within it, a plain module's last layer is as a `Model`'s would be."""
+        move, base_rate = self._move, self.base_rate
+        if move is None or move.growth is None or not self._biases:
+            yield
+            return
+        for parameter, offset, scale in self._last_layer(move.offset, move.scale):
+            parameter.data.sub_(offset).div_(scale)
+            if parameter.grad is not None:
+                parameter.grad.mul_(scale)
+        try:
+            yield
+        finally:
+            for parameter, offset, scale in self._last_layer(base_rate.offset, base_rate.scale):
+                parameter.data.mul_(scale).add_(offset)
 
     def state_dict(self) -> dict[str, torch.Tensor] | None:
-        return dict(self._base_rate.state_dict()) if self._is_outside and self._base_rate else self._stored
+        is_learning = self._is_outside and self._move is not None
+        return dict(self.base_rate.state_dict()) if is_learning else self._stored
 
     def load_state_dict(self, state: dict[str, torch.Tensor] | None) -> None:
         """A snapshot of format 1 has None."""
         self._stored = state
+        if self._is_outside and state:
+            self.base_rate.load_state_dict(state)
+        elif self._is_outside and state is None:
+            self.base_rate.set_extra_state(trained_state(self.base_rate.tasks.width))
 
-    def _search(self, logits: torch.Tensor | None, tasks: Tasks) -> None:
-        found = None if logits is None else (logits.shape[1], _output_biases(logits, self._parameters))
-        labels, self._biases = next(filter(None, self._workers.gather(found)))
+    def _last_layer(
+        self, offsets: torch.Tensor, scales: torch.Tensor
+    ) -> Iterator[tuple[nn.Parameter, torch.Tensor | float, torch.Tensor]]:
+        for place, columns in self._biases.items():
+            bias = self._parameters[place]
+            offset, scale = (each[columns].view(bias.shape).to(bias) for each in (offsets, scales))
+            yield bias, offset, scale
+            if (weight := self._weights.get(bias)) is not None and weight.requires_grad:
+                yield weight, 0.0, scale[:, None]
+
+    def _search(self, logits: torch.Tensor | None) -> None:
+        found = None if logits is None else _output_biases(logits, self._parameters)
+        self._biases = next(each for each in self._workers.gather(found) if each is not None)
         self._must_search = False
-        if self._biases:
-            self._base_rate = BaseRate(tasks)
-            if self._stored is None:
-                self._base_rate.set_extra_state(trained_state(labels))
-            elif self._stored:
-                self._base_rate.load_state_dict(self._stored)
 
 
 def _output_biases(logits: torch.Tensor, parameters: list[nn.Parameter]) -> dict[int, list[int]]:

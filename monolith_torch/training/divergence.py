@@ -15,6 +15,7 @@ _WILD_SHARE, _LEAST_WRONG = 0.05, 3
 class Divergence:
     """Logits that are not finite end a run. So do wild ones, in a model that has had tame ones before.
 
+    A regression's output counts in deviations of its label.
     A module that reads raw numbers may begin wild, and come right.
     """
 
@@ -22,29 +23,20 @@ class Divergence:
         self._was_tame = False
         self._recent = np.empty(0, np.float32)
 
-    def watch(self, logits: np.ndarray, labels: np.ndarray) -> None:
-        """Take in a step's [examples, labels]."""
-        errors = _errors(logits, labels)
+    def watch(self, errors: np.ndarray) -> None:
+        """Take in a step's `BaseRate.errors`: its logits, signed so that a wrong one is positive."""
         self._recent = np.concatenate([self._recent, errors])[-max(len(errors), _WINDOW) :]
-        self._judge(self._recent)
+        self.check(self._recent)
 
-    def check(self, logits: np.ndarray, labels: np.ndarray) -> None:
+    def check(self, errors: np.ndarray) -> None:
         """Judge by these alone."""
-        self._judge(_errors(logits, labels))
-
-    def _judge(self, errors: np.ndarray) -> None:
         sizes = np.abs(errors)
-        if not np.isfinite(largest := sizes.max()):
+        if not np.isfinite(largest := sizes.max(initial=0)):
             diverged("its logits are not finite")
         if np.count_nonzero(sizes > _WILD) < _WILD_SHARE * len(sizes):
             self._was_tame = True
         elif self._was_tame and np.count_nonzero((errors > _WILD) | (sizes > _ABSURD)) >= _LEAST_WRONG:
             diverged(f"its logits have grown to {largest:.0e}")
-
-
-def _errors(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The logits, signed so that a wrong one is positive."""
-    return (logits * (1 - 2 * labels)).reshape(-1)
 
 
 def diverged(sign: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""A model that has met one class of a label has learned a constant. It is refused before it is saved."""
+"""A model that has met one value of a label has learned a constant. It is refused before it is saved."""
 
 import logging
 from collections.abc import Sequence
@@ -7,7 +7,9 @@ import numpy as np
 
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.errors import InputError
+from monolith_torch.features import Features, Label
 from monolith_torch.features.batch import Batch
+from monolith_torch.features.pipeline import WEIGHT
 from monolith_torch.training.workers import WorkerGroup
 
 logger = logging.getLogger(__name__)
@@ -18,58 +20,84 @@ _WARN_FROM = 1000
 
 
 class LabelClasses:
-    """No run is saved until `are_complete`, so one that is resumed after a step has had both of each."""
+    """No run is saved until `are_complete`, so one that is resumed after a step has had two of each."""
 
     def __init__(self) -> None:
         self.are_complete = False
-        self._labels: Sequence[str] = ()
-        self._counts: np.ndarray | int = 0  # [2, labels]: a stream's negatives and positives so far
+        self._labels: Sequence[Label] = ()
+        self._seen: list[np.ndarray] = []  # a stream's summary so far
 
     def require_in(self, data: Dataset) -> None:
-        """Read only until both classes of every label have come."""
-        labels, counts = data.features.labels, self._counts
-        self.are_complete |= not all(label.is_binary for label in data.features.label_specs)
+        """Read only until every label has had two values."""
+        features, seen = data.features, self._seen
         for window in () if self.are_complete else data.windows():
             examples = data.encode(window)
-            counts = counts + _count(np.stack([examples[label].to_numpy() for label in labels], axis=1))
-            if np.all(counts):
+            targets = np.stack([examples[label].to_numpy() for label in features.labels], axis=1)
+            seen = [
+                _merged([*seen, _summary(targets, examples[WEIGHT].to_numpy() if features.weight else None)])
+            ]
+            if _varies(seen[0]).all():
                 self.are_complete = True
                 return
-        if np.any(counts) and not self.are_complete:
-            raise InputError(f"{data.name}: {_complaint(labels, counts)}")
+        if seen and not self.are_complete:
+            raise InputError(f"{data.name}: {_complaint(features.label_specs, seen[0])}")
 
-    def witness(self, batch: Batch | None, labels: Sequence[str], workers: WorkerGroup) -> None:
+    def witness(self, batch: Batch | None, features: Features, workers: WorkerGroup) -> None:
         """A stream's next step. Every worker calls this."""
         if self.are_complete:
             return
-        own = np.empty((0, len(labels))) if batch is None or batch.labels is None else batch.labels.numpy()
-        before = self._examples
-        added = np.sum(workers.gather_numbers(_count(own).ravel().tolist()), axis=0, dtype=np.int64)
-        self._labels, self._counts = labels, self._counts + added.reshape(2, -1)
-        self.are_complete = bool(np.all(self._counts))
+        if batch is None or batch.labels is None:
+            own = _summary(np.empty((0, len(features.labels))), None)
+        else:
+            own = _summary(batch.labels.numpy(), None if batch.weights is None else batch.weights.numpy())
+        before, parts = (
+            self._examples,
+            np.reshape(workers.gather_numbers(own.ravel().tolist()), (-1, *own.shape)),
+        )
+        self._labels, self._seen = features.label_specs, [_merged([*self._seen, *parts])]
+        self.are_complete = bool(_varies(self._seen[0]).all())
         if self._examples >= STREAM_PATIENCE:
             self.check()
         elif before < _WARN_FROM <= self._examples and not self.are_complete:
-            logger.warning("Nothing is saved or published yet: %s.", _complaint(labels, self._counts))
+            logger.warning("Nothing is saved or published yet: %s.", _complaint(self._labels, self._seen[0]))
 
     def check(self) -> None:
         if self._examples and not self.are_complete:
-            raise InputError(f"nothing is saved: {_complaint(self._labels, self._counts)}")
+            raise InputError(f"nothing is saved: {_complaint(self._labels, self._seen[0])}")
 
     @property
     def _examples(self) -> int:
-        return int(np.sum(self._counts)) // max(1, len(self._labels))
+        return int(self._seen[0][0, 0]) if self._seen else 0
 
 
-def _count(labels: np.ndarray) -> np.ndarray:
-    return np.stack([(labels == 0).sum(axis=0), (labels == 1).sum(axis=0)])
+def _summary(targets: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """[4, labels]: the examples, those that count for the label, and their least and greatest target."""
+    counts = ~np.isnan(targets) if weights is None else ~np.isnan(targets) & (weights > 0)[:, None]
+    least, most = targets.min(0, where=counts, initial=np.inf), targets.max(0, where=counts, initial=-np.inf)
+    return np.stack([np.full(len(least), len(targets)), counts.sum(axis=0), least, most])
 
 
-def _complaint(labels: Sequence[str], counts: np.ndarray | int) -> str:
-    label, (negatives, positives) = next(
-        each for each in zip(labels, np.transpose(counts), strict=True) if not each[1].all()
-    )
+def _merged(summaries: Sequence[np.ndarray]) -> np.ndarray:
+    parts = np.stack(summaries)
+    return np.vstack([parts[:, :2].sum(axis=0), parts[:, 2].min(axis=0), parts[:, 3].max(axis=0)])
+
+
+def _varies(summary: np.ndarray) -> np.ndarray:
+    return summary[2] < summary[3]
+
+
+def _complaint(labels: Sequence[Label], summary: np.ndarray) -> str:
+    place = int(_varies(summary).argmin())
+    label, (examples, counted, value, _) = labels[place], summary[:, place]
+    if not counted:
+        where = f" where {label.given!r} is 1" if label.given else ""
+        return (
+            f"none of the {examples:,.0f} training examples has the label {label.name!r}{where}, "
+            "and a weight above 0"
+        )
+    shown = label.decode(np.array([value], np.float32))[0].as_py()
+    those = f"{counted:,.0f} training examples{' that have it' if counted < examples else ''}"
     return (
-        f"the label {label!r} is {int(positives > 0)} in all {negatives + positives:,} training examples, "
-        "so the model would learn a constant. It needs examples of both 0 and 1"
+        f"the label {label.name!r} is {shown!r} in all {those}, so the model would learn a constant. "
+        f"It needs examples of {'both 0 and 1' if label.is_binary else 'two values at least'}"
     )

@@ -100,7 +100,7 @@ class Loop:
 
     def _step(self, batch: Batch | None, agreed: StepVote) -> Step:
         state, examples = self.state, int(agreed.examples)
-        state.classes.witness(batch, state.features.labels, state.workers)
+        state.classes.witness(batch, state.features, state.workers)
         state.clock.set(agreed.clock, examples)
         outputs = state.train_step.step(batch)
         state.progress.count_step(examples)

@@ -47,6 +47,8 @@ class RunState:
         self.data_kind = "files"
         self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot
         self._features = None if features is None else with_side_tables(features)
+        if self._features is not None:
+            train_step.set_features(self._features)
         self._are_borrowed = False  # from data that was only scored, until there is data to train on
 
     @property
@@ -102,6 +104,7 @@ class RunState:
         viewed = self.viewed(data)
         if self._features is None or self._are_borrowed:
             self._features, self._are_borrowed = viewed.features, True
+            self.train_step.set_features(viewed.features)
         self.data_kind = self.data_kind if self.progress.step else data.kind
         given = {spec.name: spec for spec in data.features.ids}
         features = viewed.features.replacing(
@@ -190,6 +193,7 @@ class RunState:
 
     def _set_features(self, features: Features) -> None:
         self._features = features
+        self.train_step.set_features(features)
         if isinstance(getattr(self.model, "features", None), Features):
             self.model.features = features  # type: ignore[assignment]
 

@@ -6,7 +6,6 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -22,7 +21,7 @@ from monolith_torch.nn.devices import device_of, usable
 from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
 from monolith_torch.nn.statistics import RunningStatistics
 from monolith_torch.tasks import Tasks
-from monolith_torch.tasks.objective import Objective
+from monolith_torch.tasks.objective import Losses, Objective
 from monolith_torch.training.calibration import Calibration
 from monolith_torch.training.divergence import Divergence, diverged
 from monolith_torch.training.optimizers import Optimizers, combine, load_state
@@ -40,6 +39,7 @@ class TrainStep:
         optimizer: Optimizers,
         workers: WorkerGroup,
         *,
+        loss: Losses,
         batch_size: int,
         clip_norm: float | None,
         device: str | torch.device | None,
@@ -58,25 +58,23 @@ class TrainStep:
         self._base_rates = [module for module in model.modules() if isinstance(module, BaseRate)]
         self._batch_norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
         self._calibration, self._divergence = Calibration(model, workers), Divergence()
-        self._workers, self._clip_norm = workers, clip_norm
+        self._workers, self._clip_norm, self._losses = workers, clip_norm, loss
         self._last_batch: Batch | None = None
         self._own_examples = 0
         # Not the mean of each batch: a slow topic's few examples would then count as much as a full batch.
         self._scale = 1 / (batch_size * workers.size)
         workers.copy_from(0, [*self._dense, *model.buffers()])
-        if isinstance(features := getattr(model, "features", None), Features):
-            self.set_features(features)
 
     def set_features(self, features: Features) -> None:
         """A plain module's labels are known only once there is data."""
         self.tasks = Tasks(features)
-        self._objective = Objective(self.tasks)
+        self._objective = Objective(self.tasks, self._losses, self.device)
+        self._calibration.set_tasks(self.tasks, self._objective.own)
 
     def step(self, batch: Batch | None) -> torch.Tensor | None:
         """Train, and return the logits from before. A worker with no batch still takes the team's step."""
         self.optimizer.zero_grad()
         logits = extra = None
-        self._guess_tasks(batch)
         if batch is not None:
             self._last_batch = batch = batch.to(self.device)
             self._own_examples += len(batch)
@@ -85,18 +83,19 @@ class TrainStep:
                 returned = self.model(batch)
             logits = joined(returned, len(batch), self.tasks, self.model)
             extra = extra_loss(returned, self.tasks, self.model)
-            self._divergence.watch(*_on_host(logits, batch, self.tasks))
-        for_loss = self._calibration.learn(logits, batch, self.tasks)
+            self._divergence.watch(self._calibration.base_rate.errors(logits, batch))
+        for_loss = self._calibration.learn(logits, batch)
         if batch is not None and for_loss is not None:
-            loss = self._objective(for_loss, batch)
+            loss = self._objective(for_loss, batch, self._calibration.base_rate.units())
             ((loss if extra is None else loss + len(batch) * extra) * self._scale).backward()
         self._workers.sum_gradients([parameter for parameter in self._dense if parameter.requires_grad])
-        if self._clip_norm is not None:
-            self._clip(self._clip_norm)
-        try:
-            self.optimizer.step()
-        except FloatingPointError as error:
-            diverged(str(error))
+        with self._calibration.standardized():
+            if self._clip_norm is not None:
+                self._clip(self._clip_norm)
+            try:
+                self.optimizer.step()
+            except FloatingPointError as error:
+                diverged(str(error))
         if batch is None or logits is None:
             return None
         for statistics in self.statistics:
@@ -109,11 +108,10 @@ class TrainStep:
             with torch.no_grad(), _evaluating([self.model]):
                 # This is no step, so the user's hooks do not see it, and nothing is compiled for it.
                 logits = joined(original(self.model).forward(batch), len(batch), self.tasks, self.model)
-            self._divergence.check(*_on_host(logits, batch, self.tasks))
+            self._divergence.check(self._calibration.base_rate.errors(logits, batch))
 
     def logits(self, batch: Batch) -> torch.Tensor:
         """[batch, tasks.width]. A regression's column is in the units of its label."""
-        self._guess_tasks(batch)
         return logits_of(self.model, batch.to(self.device), self.tasks)
 
     def prefetch(self, batch: Batch, submit: Callable[..., Future]) -> None:
@@ -138,11 +136,6 @@ class TrainStep:
             return
         for optimizer, stored in zip(self.optimizer.optimizers, state["states"], strict=True):
             load_state(optimizer, stored)
-
-    def _guess_tasks(self, batch: Batch | None) -> None:
-        if not hasattr(self, "tasks"):
-            count = 1 if batch is None or batch.labels is None else batch.labels.shape[1]
-            self.set_features(Features(["id"], labels=[str(place) for place in range(count)]))
 
     def _kinds(self) -> list[list[Any]]:
         return [
@@ -169,10 +162,3 @@ def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for each in training:
             each.training = True
-
-
-def _on_host(logits: torch.Tensor, batch: Batch, tasks: Tasks) -> tuple[np.ndarray, np.ndarray]:
-    assert batch.labels is not None
-    if not all(task.label.is_binary for task in tasks):
-        return (0 * logits).numpy(force=True), np.zeros(1)
-    return logits.numpy(force=True), batch.labels.nan_to_num().numpy(force=True)

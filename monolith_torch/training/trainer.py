@@ -24,6 +24,7 @@ from monolith_torch.metrics.figures import flattened, nested_if_several
 from monolith_torch.metrics.metric import MetricChoice
 from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.evaluation import Evaluation, to_metrics
+from monolith_torch.tasks.objective import Losses
 from monolith_torch.tasks.segments import evaluation_of
 from monolith_torch.training.callbacks.callback import Callback, Callbacks, Stage
 from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
@@ -52,6 +53,8 @@ class Trainer:
         optimizer: Your own, a list of them, or settings such as `{"rows": {"lr": 0.02}}`. The default is
             Adagrad at 0.05 for the rows, and Adam at 0.001 for the rest.
         metrics: More than the tasks' own, by name or as a `Metric`, for every label that each suits.
+        loss: `loss(outputs, targets)` with a value for each example, such as `torch.nn.HuberLoss()`, or a
+            mapping of labels to those. By default each label has its task's.
         features: Needed only by a model that has none and begins on a stream.
         run_dir: A folder or URL for snapshots, deltas, metrics and TensorBoard events.
         resume: Load the run's last whole snapshot. Calls then skip what the run has done, so a program that
@@ -69,6 +72,7 @@ class Trainer:
         model: nn.Module,
         *,
         optimizer: Optimizers = None,
+        loss: Losses = None,
         batch_size: int = 1024,
         clip_norm: float | None = None,
         metrics: Sequence[MetricChoice] = (),
@@ -94,7 +98,7 @@ class Trainer:
             raise InputError(f"{'resume' if resume else 'sync_every'} needs a run_dir")
         workers = self._workers = WorkerGroup(group)
         train_step = TrainStep(
-            model, optimizer, workers, batch_size=batch_size, clip_norm=clip_norm, device=device
+            model, optimizer, workers, loss=loss, batch_size=batch_size, clip_norm=clip_norm, device=device
         )
         own = getattr(model, "features", None)
         features = features or (own if isinstance(own, Features) else None)

@@ -51,7 +51,8 @@ class ColumnSelection:
         }
         if labelled:
             patterned = features.timestamp if "%" in (features.time_format or "") else None
-            return cls(features.labelled_columns, features.id_columns, features.delimiters, strict, patterned)
+            words = features.id_columns | {label.column for label in features.label_specs if label.reads_text}
+            return cls(features.labelled_columns, words, features.delimiters, strict, patterned)
         return cls(features.columns, features.id_columns, features.delimiters)
 
     def absent(self, names: Sequence[str]) -> str | None:

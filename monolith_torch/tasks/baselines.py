@@ -1,0 +1,188 @@
+"""What a model should predict before it knows anything, for each kind of task. `BaseRate` applies it.
+
+Each keeps six float64 rows for each of its output columns, and learns from sums, which add up over workers.
+"""
+
+import numpy as np
+
+STATE_ROWS = 6
+
+_FEW, _ENOUGH = 30, 10_000  # examples of the rarer class, which give its rate within about 20% and 1%
+_RECENT = 1024  # examples: more would lag behind the optimizer, and fewer be too small a sample
+_MOST_CORRECTION = 0.3  # more than that is no optimizer's noise, but unusual input
+_FIRST_EVIDENCE, _MOST_EVIDENCE = 5.0, 15.0  # in nats
+_FENCE = 10.0  # deviations
+_ABSURD = 1e4
+
+
+class Baseline:
+    """Leaves the outputs as they are.
+
+    `follows` says for each column whether the loss is least at the mean. Only then may the model's errors
+    move the offset. Under any other loss that would undo what the optimizer has done.
+    """
+
+    is_columnwise = False  # whether one of these can serve several tasks at once
+    is_scaled = False
+
+    def __init__(self, width: int) -> None:
+        self.state, self.follows = np.zeros((STATE_ROWS, width)), np.ones(width, bool)
+
+    @property
+    def center(self) -> np.ndarray:
+        return np.zeros(len(self.follows))
+
+    @property
+    def scale(self) -> np.ndarray:
+        return np.ones(len(self.follows))
+
+    def totals(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """[4, width], from [n, width] and two of [n, tasks]. A missing target is 0, and has the weight 0."""
+        return np.zeros((4, outputs.shape[1]))
+
+    def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns how far the offset moves, and how much of that the loss of this step is to see."""
+        return 0 * examples, 0 * examples
+
+    def errors(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """How far out each output lies, in units in which 50 is wild. It is positive only if wrong."""
+        return np.zeros(targets.shape)
+
+
+class Rate(Baseline):
+    """An offset of two parts, for a label of 0 and 1.
+
+    The start makes a young model predict as many positives as it has seen, which an optimizer would need
+    thousands of steps for. It follows the model's errors, so it also cancels what random first weights add.
+
+    The correction takes the recent mean prediction to the long-run rate, since an optimizer chases the luck
+    of its last few dozen positives. It counts only as far as it has been predicting better, so a rate that
+    really moves turns it off. The loss never sees it.
+    """
+
+    is_columnwise = True
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        self.state = _first_state(np.full((2, width), 0.5), _FIRST_EVIDENCE)
+
+    def totals(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        predicted = 1 / (1 + np.exp((self.state[-1] - outputs).clip(max=700)))
+        return (np.stack([1 - targets, targets, 1 - predicted, predicted]) * weights).sum(axis=1)
+
+    def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        seen, predicted = totals[:2], totals[2:]
+        counts, recent, evidence, correction = self.state[:2], self.state[2:4], *self.state[4:]
+        recent = recent * np.exp(-examples / _RECENT) + predicted
+        gap, mean = _gap(counts, recent), predicted[1] / predicted.sum(axis=0)
+        # How much likelier this step's labels are with the correction than without.
+        gain, rarer = seen[1] * gap - seen.sum(axis=0) * np.log1p(mean * np.expm1(gap)), counts.min(axis=0)
+        evidence = (evidence + gain * (rarer > _FEW)).clip(-_MOST_EVIDENCE, _MOST_EVIDENCE)
+
+        start = (_log_odds(counts + seen) - _log_odds(counts + predicted * self.follows)) * (rarer < _ENOUGH)
+        counts = counts + seen
+        counts *= np.minimum(1, 2 * _ENOUGH / counts.min(axis=0))
+        shifted = recent * [np.ones_like(start), np.exp(start)]
+        recent = shifted * recent.sum(axis=0) / shifted.sum(axis=0)
+        new_correction = _gap(counts, recent) / (1 + np.exp(-evidence)) * self.follows
+
+        self.state = np.vstack([counts, recent, evidence, new_correction])
+        return start - correction + new_correction, start - correction
+
+    def errors(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return outputs * (1 - 2 * targets)
+
+
+def trained_rates(width: int, counts: np.ndarray | None = None) -> np.ndarray:
+    """The state of a `Rate` for a model that was trained without one, and is to predict as it did."""
+    return _first_state(np.full((2, width), float(_ENOUGH)) if counts is None else counts, -_MOST_EVIDENCE)
+
+
+def _first_state(counts: np.ndarray, evidence: float) -> np.ndarray:
+    """Negatives and positives, the same as recently predicted, the evidence, and the correction."""
+    return np.vstack([counts, counts / counts.sum(axis=0), np.full_like(counts[0], evidence), 0 * counts[0]])
+
+
+def _log_odds(classes: np.ndarray) -> np.ndarray:
+    return np.log((classes[1] + 1e-30) / (classes[0] + 1e-30))
+
+
+def _gap(counts: np.ndarray, recent: np.ndarray) -> np.ndarray:
+    return (_log_odds(counts) - _log_odds(recent)).clip(-_MOST_CORRECTION, _MOST_CORRECTION)
+
+
+class ClassRates(Baseline):
+    """The start of a `Rate`, for the classes of one label. The first row of the state counts them."""
+
+    def totals(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        totals, odds = np.zeros((4, outputs.shape[1])), np.exp(outputs - outputs.max(axis=1, keepdims=True))
+        totals[0] = np.bincount(targets[:, 0].astype(np.int64), weights[:, 0], outputs.shape[1])
+        totals[1] = (weights[:, 0] / odds.sum(axis=1)) @ odds
+        return totals
+
+    def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        counts, (seen, predicted, *_) = self.state[0] + 0.5, totals
+        expected = counts + np.where(self.follows, predicted, seen.sum() * counts / counts.sum())
+        start = np.log((counts + seen) / expected) * (counts.min() < _ENOUGH)
+        self.state = np.vstack([self.state[0] + seen, self.state[1:]])
+        return start, start
+
+    def errors(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        right = np.take_along_axis(outputs, np.nan_to_num(targets).astype(np.int64), axis=1)
+        behind, ahead = outputs.max(axis=1, keepdims=True) - right, right - outputs.min(axis=1, keepdims=True)
+        return np.where(behind > 0, behind, -ahead) + 0 * targets
+
+
+class Moments(Baseline):
+    """The mean and the deviation of a number, so that the model's layers work at about 0 and 1.
+
+    After the first examples the offset rests, and the scale only grows, and slowly. So one wrong value leaves
+    the predictions alone, and a label that grows for good is still followed.
+    """
+
+    is_columnwise = is_scaled = True
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        self.state[4] = 1  # weight, examples since the label first varied, mean, variance, scale, offset
+
+    @property
+    def center(self) -> np.ndarray:
+        return self.state[2]
+
+    @property
+    def scale(self) -> np.ndarray:
+        return self.state[4]
+
+    def totals(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        deviations, raw = targets - self.center, (outputs - self.state[5]) / self.scale
+        for column in np.flatnonzero(~self.follows):
+            _trim(deviations[:, column], weights[:, column] > 0)
+        return (np.stack([np.ones_like(raw), deviations, deviations**2, raw]) * weights).sum(axis=1)
+
+    def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (added, first, second, raw), (weight, count, mean, variance, scale, offset) = totals, self.state
+        is_young, whole = count < _ENOUGH, weight + added
+        reach = np.where(is_young, np.inf, _FENCE * scale)
+        step = first.clip(-added * reach, added * reach) / whole
+        variance = ((weight * variance + second.clip(max=added * reach**2)) / whole - step**2).clip(min=0)
+        varies = variance > (3e-8 * (mean + step)) ** 2  # by more than rounding
+        scale = np.where(varies, np.sqrt(variance), scale).clip(min=np.where(is_young, 0, scale))
+        error = first + added * (mean - offset) - scale * raw
+        start = np.where(self.follows, error / whole, step) * is_young
+        self.state = np.vstack(
+            [whole, count + examples * varies, mean + step, variance, scale, offset + start]
+        )
+        return start, start
+
+    def errors(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        size, miss = np.abs(outputs - self.center) / self.scale, np.abs(outputs - targets) / self.scale
+        # An outlying target that the model has not foreseen is no sign of anything.
+        return np.where(miss > size / 2, size, -size.clip(max=_ABSURD)) + 0 * targets
+
+
+def _trim(values: np.ndarray, counted: np.ndarray) -> None:
+    """A loss of the user's own may well be meant to ignore outliers, so they must not set the scale."""
+    low, high = np.quantile(values[counted], [0.01, 0.99], method="nearest") if counted.any() else (0, 0)
+    if low < high:
+        values.clip(2 * low - high, 2 * high - low, out=values)
