@@ -62,8 +62,13 @@ class Publisher:
         """Whether to put the next delta off: the last is still on its way, or has just failed."""
         return self._writer.is_busy or time.monotonic() < self._rest_until
 
+    @property
+    def needs_dense(self) -> bool:
+        """Until it has been given dense weights once."""
+        return "dense" not in self._model
+
     def publish(self, dense: bytes | None, step: int, is_settled: bool = True) -> None:
-        """Call it at a step boundary, the first time with `dense`. It returns once training may go on."""
+        """Call it at a step boundary. It returns once training may go on."""
         self._writer.wait()
         version = self._tickets.issue()
         # Snapshots take versions too, and the numbers within a lineage have no gaps.

@@ -50,7 +50,7 @@ def test_a_trainer_publishes_before_its_first_step(tmp_path):
     new_trainer(tmp_path).fit(clicks(0))
     seen, model = [], new_model()
     model.register_forward_pre_hook(
-        lambda *_: seen.append(trainer._checkpoints._publisher.finish() or following(tmp_path).version)
+        lambda *_: seen.append(trainer._checkpoints._writer.publisher.finish() or following(tmp_path).version)
     )
     before, trainer = following(tmp_path).version, new_trainer(tmp_path, model, resume=True)
     trainer.fit(clicks(1, rows=8))

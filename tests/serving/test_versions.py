@@ -21,7 +21,7 @@ def crash(run_dir, steps, **options):
     trainer = new_trainer(run_dir, model, **{"sync_every": 1} | options)
 
     def step(*_):
-        if publisher := trainer._checkpoints._publisher:
+        if publisher := trainer._checkpoints._writer.publisher:
             publisher.finish()
         return 1 / 0 if dies.is_set() else None
 

@@ -49,8 +49,8 @@ def test_a_trainer_that_is_overtaken_within_a_pass_stops_there(remote):
     def overtake(*_):
         if not others:
             others.append(new_trainer(remote, resume=True, sync_every=None).fit(clicks(2)))
-        elif first._checkpoints._writer.is_busy:
-            first._checkpoints._writer._writer.wait()
+        elif first._checkpoints._writer.is_saving:
+            first._checkpoints._writer.snapshotter._writer.wait()
 
     model.register_forward_hook(overtake)
     first = new_trainer(remote, model, resume=True, sync_every=None, snapshot_every=3)
