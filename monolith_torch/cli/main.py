@@ -21,9 +21,9 @@ from yaml import YAMLError
 
 from monolith_torch.cli.arguments import for_hydra
 from monolith_torch.cli.messages import one_line, show_logs
-from monolith_torch.cli.signals import INTERRUPTED, interrupted_by_signals
 from monolith_torch.errors import InputError, MissingExtraError
 from monolith_torch.garbage import COLLECTOR_THRESHOLD
+from monolith_torch.signals import INTERRUPTED, interrupted_by_signals
 
 COMMANDS = {
     "train": "Train a model on files, on a Kafka topic, or on both",

@@ -22,6 +22,7 @@ from monolith_torch.io import Location
 from monolith_torch.metrics.calibration import CalibrationCurve, Reliability
 from monolith_torch.metrics.figures import flattened, nested_if_several
 from monolith_torch.metrics.metric import MetricChoice
+from monolith_torch.signals import interrupts_deferred
 from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.evaluation import Evaluation, to_metrics
 from monolith_torch.tasks.objective import Losses
@@ -34,7 +35,6 @@ from monolith_torch.training.callbacks.expiry import Expiry
 from monolith_torch.training.callbacks.interval import Every
 from monolith_torch.training.callbacks.online_metrics import OnlineMetrics
 from monolith_torch.training.callbacks.progress_logger import ProgressLogger
-from monolith_torch.training.interrupts import interrupts_deferred
 from monolith_torch.training.loop import Loop, Stopped
 from monolith_torch.training.optimizers import Optimizers
 from monolith_torch.training.progress.train_progress import advance

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from monolith_torch.cli.settings import Section
-from monolith_torch.cli.signals import stop_on_signals
+from monolith_torch.signals import stop_on_signals
 
 
 @dataclass

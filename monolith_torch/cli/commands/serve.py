@@ -13,10 +13,10 @@ import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from monolith_torch.cli.signals import stop_on_signals
 from monolith_torch.durations import to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.serving.http.options import ServerOptions
+from monolith_torch.signals import stop_on_signals
 
 
 @dataclass

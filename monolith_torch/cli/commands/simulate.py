@@ -8,8 +8,8 @@ from typing import Any
 
 from monolith_torch.cli.sections.data import DataConfig
 from monolith_torch.cli.settings import Section
-from monolith_torch.cli.signals import stop_on_signals
 from monolith_torch.errors import InputError
+from monolith_torch.signals import stop_on_signals
 
 
 @dataclass

@@ -19,10 +19,10 @@ from monolith_torch.cli.sections.cluster import ClusterConfig, Worker, run_worke
 from monolith_torch.cli.sections.data import DataConfig
 from monolith_torch.cli.sections.model import TableOptions, build_model
 from monolith_torch.cli.sections.schedule import ScheduleConfig
-from monolith_torch.cli.signals import interrupted_by_signals
 from monolith_torch.cli.summary import summarize
 from monolith_torch.errors import InputError
 from monolith_torch.ps.launch import torchrun
+from monolith_torch.signals import interrupted_by_signals
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from monolith_torch.cli.signals import stop_on_signals
 from monolith_torch.ps.config import ClusterConfig, Worker
+from monolith_torch.signals import stop_on_signals
 
 __all__ = ["ClusterConfig", "Worker", "run_workers"]
 

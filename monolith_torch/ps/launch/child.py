@@ -13,9 +13,10 @@ from typing import Any
 
 import psutil
 
-from monolith_torch.ps.launch.launcher import ProcessResult, ending, exit_now, on_stop_signal, signals_held
+from monolith_torch.ps.launch.launcher import ProcessResult, ending, exit_now
 from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.launch.roles import run_server, run_worker
+from monolith_torch.signals import on_stop_signal, signals_held
 
 _MOST_SECONDS_STOPPED = 2.0
 

@@ -3,14 +3,13 @@
 import logging
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,10 +17,9 @@ from typing import Any, NoReturn
 from monolith_torch.io import StoragePath
 from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.transport.interface import PeerLostError
+from monolith_torch.signals import signals_held
 
 logger = logging.getLogger(__name__)
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _DEFAULT_ENVIRONMENT = {
     # Gloo and TensorPipe warn of every closed connection, also at a normal end.
@@ -104,22 +102,6 @@ class Launch:
             os.write(self._lifeline, b".")  # closing is not enough if this process has forked since
         os.close(self._lifeline)
         self.process.wait()
-
-
-@contextmanager
-def signals_held() -> Iterator[None]:
-    """A process started within this gets no signal to stop until it has called `on_stop_signal`."""
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
-
-
-def on_stop_signal(action: Callable[[], Any]) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: action())
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def exit_now(status: int) -> NoReturn:

@@ -24,11 +24,12 @@ from monolith_torch.kernels.layout import NO_CLOCK
 from monolith_torch.kernels.updates import SGD
 from monolith_torch.ps.launch import torchrun
 from monolith_torch.ps.launch.child import Child
-from monolith_torch.ps.launch.launcher import ProcessResult, exit_now, on_stop_signal
+from monolith_torch.ps.launch.launcher import ProcessResult, exit_now
 from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.launch.roles import SUPERVISORS
 from monolith_torch.ps.transport.interface import PeerLostError
 from monolith_torch.ps.transport.rendezvous import StoreLog
+from monolith_torch.signals import on_stop_signal
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.store import Push, TableIds, Update

@@ -1,0 +1,146 @@
+"""Ctrl-C and SIGTERM: they end a program at once, but for the stretches in which it has work to save."""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+INTERRUPTED = 130
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SECONDS_TO_CLEAN_UP = 5.0
+
+
+@dataclass
+class StopHandler:
+    """A command's handler. It sets `stop` and, if `interrupts`, raises too. So does a second Ctrl-C."""
+
+    stop: threading.Event
+    interrupts: bool
+    has_interrupted: bool = False
+
+    def __call__(self, number: int = signal.SIGTERM, _: Any = None) -> None:
+        is_repeated = self.stop.is_set() and number == signal.SIGINT
+        self.stop.set()
+        if self.interrupts or is_repeated:
+            # Once only, or a cluster's next signal would cut the cleaning up short.
+            self.interrupts, self.has_interrupted = False, True
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[threading.Event]:
+    """An event that Ctrl-C and SIGTERM set. A second Ctrl-C interrupts as usual."""
+    with _handled_by(handler := StopHandler(threading.Event(), interrupts=False)):
+        yield handler.stop
+
+
+@contextmanager
+def interrupted_by_signals(stop: threading.Event) -> Iterator[None]:
+    """Ctrl-C and SIGTERM raise KeyboardInterrupt, but while a trainer trains they only set `stop`."""
+    handler = StopHandler(stop, interrupts=True)
+    try:
+        with _watched(handler), _handled_by(handler):
+            if stop.is_set():
+                handler()
+            yield
+    except Exception:
+        if handler.has_interrupted:
+            raise KeyboardInterrupt from None  # DuckDB and Arrow turn it into an error of their own
+        raise
+
+
+@contextmanager
+def interrupts_deferred(stop: threading.Event, has_stopped: Callable[[], bool]) -> Iterator[None]:
+    """The first Ctrl-C sets `stop`, and is raised once the block ends: no step is left half done.
+
+    A command's signal is raised only if the block has run to its end regardless. One that `has_stopped` is
+    left to report and end by itself.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT) if is_main else None
+    if isinstance(handler, StopHandler) and handler.interrupts:
+        handler.interrupts = False
+        yield
+        handler.interrupts = not has_stopped()
+        if handler.stop.is_set():
+            handler()
+        return
+    if handler is not signal.default_int_handler:
+        yield
+        return
+
+    def on_interrupt(*_: Any) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stop.set()
+
+    signal.signal(signal.SIGINT, on_interrupt)
+    try:
+        yield
+    finally:
+        was_interrupted = signal.signal(signal.SIGINT, signal.default_int_handler) is not on_interrupt
+        if was_interrupted:
+            stop.clear()
+    if was_interrupted:
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """A process started within this gets no signal to stop until it has called `on_stop_signal`."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def on_stop_signal(action: Callable[[], Any]) -> None:
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: action())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+@contextmanager
+def _handled_by(handler: StopHandler) -> Iterator[None]:
+    earlier = {number: signal.signal(number, handler) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        for number, each in earlier.items():
+            if isinstance(each, StopHandler) and handler.stop.is_set():
+                each.interrupts = False  # the command is ending already
+                each.stop.set()
+            signal.signal(number, each)
+
+
+@contextmanager
+def _watched(handler: StopHandler) -> Iterator[None]:
+    """Python runs no handler during a long native call. A thread hears the signal, and ends the process."""
+    heard, told = socket.socketpair()
+    ended = threading.Event()
+
+    def is_overdue() -> bool:
+        return (handler.interrupts or handler.has_interrupted) and signal.getsignal(signal.SIGTERM) is handler
+
+    def watch() -> None:
+        while (number := heard.recv(1)) and not ended.is_set():
+            if number[0] in _SIGNALS and not ended.wait(_SECONDS_TO_CLEAN_UP) and is_overdue():
+                os._exit(INTERRUPTED)
+
+    told.setblocking(False)
+    earlier = signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False)
+    watcher = threading.Thread(target=watch, name="signals", daemon=True)
+    watcher.start()
+    with heard, told:
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(earlier)
+            ended.set()
+            told.shutdown(socket.SHUT_WR)
+            watcher.join()
