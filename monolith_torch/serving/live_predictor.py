@@ -42,10 +42,18 @@ class LivePredictor:
     def data_kind(self) -> str:
         return self._replica.held[1].data_kind
 
+    @property
+    def columns(self) -> list[str]:
+        return self._replica.held[1].columns
+
     def predict(self, data: Any) -> np.ndarray:
         """See `Predictor.predict`."""
         with self._replica.turn():
             return self._replica.held[1].predict(data)
+
+    def predict_by_label(self, data: Any) -> dict[str, np.ndarray]:
+        with self._replica.turn():
+            return self._replica.held[1].predict_by_label(data)
 
     def predict_encoded(self, examples: pa.Table) -> np.ndarray:
         with self._replica.turn():

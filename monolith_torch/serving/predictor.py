@@ -1,5 +1,6 @@
-"""A trained model behind its feature pipeline: raw values in, probabilities out."""
+"""A trained model behind its feature pipeline: raw values in, predictions out."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,15 @@ import torch
 from torch import nn
 
 from monolith_torch.data.dataset import Dataset
+from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.scoring import logits_of
 from monolith_torch.nn.devices import device_of
+from monolith_torch.serving.outputs import LabelOutput, column_names, label_outputs
 from monolith_torch.tasks import Tasks
 
-_BATCH_SIZE = 8192
+_BATCH_SIZE, _MOST_OUTPUTS_A_BATCH = 8192, 1 << 24
 
 
 class Predictor:
@@ -26,28 +29,58 @@ class Predictor:
     def __repr__(self) -> str:
         return f"<Predictor of {type(self.model).__name__}: {self.features}>"
 
+    @cached_property
+    def tasks(self) -> Tasks:
+        return Tasks(self.features)
+
+    @cached_property
+    def outputs(self) -> list[LabelOutput]:
+        return label_outputs(self.tasks)
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns that `predict` returns, as the `predict` command writes them."""
+        return column_names(self.outputs)
+
     def predict(self, data: Any) -> np.ndarray:
-        """The probabilities, as [rows] or, with several labels, as [rows, labels].
+        """[rows, columns], or [rows] if there is one column.
+
+        A binary label has a column with its probability, a regression one with a number in the label's units,
+        and a multi-class label a probability for each of its `classes`, in their order.
 
         `data` is a data set, a DataFrame, an Arrow table, records, or a mapping of columns in which a scalar
         stands for every row: `{"user_id": 196, "movie_id": [50, 181]}`.
         """
+        predictions = self._predict_raw(data)
+        return predictions[:, 0] if predictions.shape[1] == 1 else predictions
+
+    def predict_by_label(self, data: Any) -> dict[str, np.ndarray]:
+        """The same, as [rows] or [rows, classes] for each label."""
+        predictions = self._predict_raw(data)
+        return {output.label: output.of(predictions) for output in self.outputs}
+
+    @torch.no_grad()
+    def predict_encoded(self, examples: pa.Table) -> np.ndarray:
+        """[rows, columns], for what `features.encode` returned."""
+        tasks, device = self.tasks, device_of(self.model)
+        predictions = np.empty((len(examples), self.outputs[-1].columns.stop), np.float32)
+        size = max(min(_BATCH_SIZE, _MOST_OUTPUTS_A_BATCH // tasks.width), 1)
+        for start in range(0, len(examples), size):
+            batch = Batch.from_arrow(self.features, examples.slice(start, size))
+            predicted = tasks.predict(logits_of(self.model, batch.to(device), tasks))
+            for output in self.outputs:
+                own, place = predicted[output.label], predictions[start : start + size, output.columns]
+                if own.numel() != place.size or 1 < len(batch) != len(own):
+                    raise InputError(
+                        f"{tasks[output.label]}.predict must return a row for each of {len(batch)} examples, "
+                        f"and returned {list(own.shape)}"
+                    )
+                place[:] = own.numpy(force=True).reshape(place.shape)
+        return predictions
+
+    def _predict_raw(self, data: Any) -> np.ndarray:
         features = self.features
         tables = (
             data.with_features(features).raw() if isinstance(data, Dataset) else [features.tabulate(data)]
         )
-        probabilities = np.concatenate(
-            [self.predict_encoded(features.encode(raw, labelled=False)) for raw in tables]
-        )
-        return probabilities[:, 0] if len(self.features.labels) == 1 else probabilities
-
-    @torch.no_grad()
-    def predict_encoded(self, examples: pa.Table) -> np.ndarray:
-        """[rows, labels], for what `features.encode` returned."""
-        labels, device = len(self.features.labels), device_of(self.model)
-        probabilities = np.empty((len(examples), labels), np.float32)
-        for start in range(0, len(examples), _BATCH_SIZE):
-            batch = Batch.from_arrow(self.features, examples.slice(start, _BATCH_SIZE))
-            logits = logits_of(self.model, batch.to(device), Tasks(self.features))
-            probabilities[start : start + len(batch)] = logits.sigmoid().numpy(force=True)
-        return probabilities
+        return np.concatenate([self.predict_encoded(features.encode(raw, labelled=False)) for raw in tables])

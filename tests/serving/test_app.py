@@ -136,7 +136,7 @@ def test_the_routes_are_described(client):
     models = ("/v1/models/monolith", "/v1/models/monolith/versions/{version}")
     routes = {model + route for model in models for route in ("", "/metadata", ":predict")}
     assert described.keys() == {*routes, "/healthz", "/metrics"}
-    assert list(described[PREDICT]["post"]["responses"]) == ["200", "400", "401", "404", "408", "413", "503"]
+    assert " ".join(described[PREDICT]["post"]["responses"]) == "200 400 401 404 408 413 500 503"
     assert "openapi.json" in client.get("/docs").text
     assert client.get("/other").json() == {"error": "Not Found"}
 

@@ -7,7 +7,8 @@ import pytest
 
 from monolith_torch.errors import InputError
 from monolith_torch.serving.http import feature_log
-from monolith_torch.serving.http.query import Query, RequestLimits
+from monolith_torch.serving.http.limits import RequestLimits
+from monolith_torch.serving.http.query import Query
 from monolith_torch.streaming import join
 from tests.serving.client import PREDICT, metrics_of, serving
 from tests.serving.runs import FEATURES, clicks, new_trainer

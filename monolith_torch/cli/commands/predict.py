@@ -1,4 +1,4 @@
-"""Score a file. The output has the input's rows and columns, in their order, and a `prediction` column.
+"""Score a file. The output has the input's rows and columns, in their order, and then the predictions.
 
 monolith-torch predict run_dir=runs/a input=new.csv output=scores.csv
 """
@@ -29,13 +29,11 @@ def run(config: PredictConfig) -> None:
     from monolith_torch.serving.load import load
 
     predictor = load(config.run_dir, trust=config.trust)
-    labels = predictor.features.labels
-    names = ["prediction"] if len(labels) == 1 else [f"prediction_{label}" for label in labels]
 
     def scored() -> Iterator[Any]:
         blocks = read_inputs(config.input, predictor.features, kind=predictor.data_kind, **given(config.data))
         for written, encoded in blocks:
-            for name, column in zip(names, predictor.predict_encoded(encoded).T, strict=True):
+            for name, column in zip(predictor.columns, predictor.predict_encoded(encoded).T, strict=True):
                 if name in written.column_names:
                     raise InputError(f"{config.input} has a column {name!r} already: rename or remove it")
                 written = written.append_column(name, [column])

@@ -22,8 +22,9 @@ from monolith_torch.features.columns.raw import show
 from monolith_torch.serving.http import model_description, openapi
 from monolith_torch.serving.http.connections import MOST_CONNECTIONS
 from monolith_torch.serving.http.feature_log import FeatureLog
+from monolith_torch.serving.http.limits import RequestLimits, TooLargeError
 from monolith_torch.serving.http.metrics import ServerMetrics
-from monolith_torch.serving.http.query import Query, RequestLimits, TooLargeError
+from monolith_torch.serving.http.query import Query, faults_of_the_model
 from monolith_torch.serving.predictor import Predictor
 from monolith_torch.serving.replica.replica import NoModelError
 from monolith_torch.serving.replica.served_replica import ServedReplica
@@ -91,7 +92,7 @@ def create_app(
             raise HTTPException(401, "this needs the server's bearer token", {"WWW-Authenticate": "Bearer"})
 
     async def predict(request: Request) -> Response:
-        """The probability of each label, from raw feature values. All rows see one version of the model."""
+        """The prediction for each label, from raw feature values. All rows see one version of the model."""
         started, body = time.perf_counter(), None
         try:
             authorize(request)
@@ -114,7 +115,8 @@ def create_app(
         authorize(request)
         version, predictor = ready()
         check_version(request, version)
-        return _json(200, model_description.metadata(name, version.number, predictor.features))
+        with faults_of_the_model():
+            return _json(200, model_description.metadata(name, version.number, predictor))
 
     for path, described in (model, {}), (f"{model}/versions/{{version}}", openapi.VERSIONED):
         guarded = described | openapi.security(token)
@@ -142,7 +144,7 @@ def create_app(
         )
         return _BeforeTheBody(_json(404, {"error": error}))
 
-    for kind in (HTTPException, InputError):
+    for kind in (HTTPException, InputError, RuntimeError):
         app.add_exception_handler(kind, lambda _, error: _refusal(error))
     app.openapi()["components"] = openapi.COMPONENTS
     return app

@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from monolith_torch.serving.http.query import RequestLimits
+from monolith_torch.serving.http.limits import RequestLimits
 
 MOST_CONNECTIONS = 1024
 KEEP_ALIVE_SECONDS = 75

@@ -1,9 +1,10 @@
 """A model's status and metadata, as TensorFlow Serving writes its messages: with 64-bit integers as text."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from monolith_torch.features import Features
-from monolith_torch.serving.http.query import output_names
+from monolith_torch.serving.outputs import LabelOutput
+from monolith_torch.serving.predictor import Predictor
 
 
 def status(version: int) -> dict[str, Any]:
@@ -11,24 +12,34 @@ def status(version: int) -> dict[str, Any]:
     return {"model_version_status": [{"version": str(version), "state": "AVAILABLE", "status": fine}]}
 
 
-def metadata(name: str, version: int, features: Features) -> dict[str, Any]:
+def metadata(name: str, version: int, predictor: Predictor) -> dict[str, Any]:
+    features = predictor.features
     # Text holds any id exactly, and a double any number that a bucket's boundary tells apart.
     inputs = {
         column: _tensor(
             column,
             "DT_STRING" if column in features.id_columns else "DT_DOUBLE",
-            rank=2 if column in features.delimiters else 1,
+            [-1] if column in features.delimiters else [],
         )
         for column in features.columns
     }
-    outputs = {output: _tensor(output, "DT_FLOAT", rank=1) for output in output_names(features)}
+    outputs = {
+        each.name: _tensor(each.name, "DT_FLOAT", [len(each.classes)] if each.classes else [])
+        for each in predictor.outputs
+    }
     signature = {"inputs": inputs, "outputs": outputs, "method_name": "tensorflow/serving/predict"}
     return {
         "model_spec": {"name": name, "signature_name": "", "version": str(version)},
         "metadata": {"signature_def": {"signature_def": {"serving_default": signature}}},
-    }
+    } | named_classes(predictor.outputs)
 
 
-def _tensor(name: str, dtype: str, rank: int) -> dict[str, Any]:
-    shape = {"dim": [{"size": "-1", "name": ""}] * rank, "unknown_rank": False}
+def named_classes(outputs: Sequence[LabelOutput]) -> dict[str, Any]:
+    """The field that says what the entries of each list of predictions are, if there is such a list."""
+    classes = {output.name: output.classes for output in outputs if output.classes}
+    return {"classes": classes} if classes else {}
+
+
+def _tensor(name: str, dtype: str, row_shape: list[int]) -> dict[str, Any]:
+    shape = {"dim": [{"size": str(size), "name": ""} for size in (-1, *row_shape)], "unknown_rank": False}
     return {"dtype": dtype, "tensor_shape": shape, "name": f"{name}:0"}

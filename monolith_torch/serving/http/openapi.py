@@ -23,14 +23,23 @@ def _json(description: str, schema: Any, **examples: Any) -> dict[str, Any]:
 
 
 _FEATURES = {"type": "object", "additionalProperties": True}
-_SCORE = {"type": "number", "minimum": 0, "maximum": 1}
+_SCORE = {
+    "oneOf": [{"type": "number"}, _list({"type": "number"})],
+    "description": "A probability, a number in the label's units, or a probability for each class.",
+}
+_CLASSES = {
+    "type": "object",
+    "additionalProperties": _list({"type": ["string", "number", "boolean"]}),
+    "description": "For each prediction_<label> that is a list, the class of each of its entries.",
+}
 _VERSION = {"type": "integer"}
 _ERRORS = {
     "400": "The request is malformed. The error names the field.",
     "401": "The bearer token is missing or wrong.",
     "404": "That version is not the one being served.",
     "408": "The request came too slowly.",
-    "413": "The body or the batch is over its limit.",
+    "413": "The body, the batch or the answer is over its limit.",
+    "500": "The model failed. The server's log says how.",
     "503": "There is no model yet, a serving shard does not answer, or the server is overloaded.",
 }
 
@@ -50,10 +59,12 @@ PREDICT = {
                 "oneOf": [
                     _object(predictions=_list(_by_label(_SCORE)), version=_VERSION),
                     _object(outputs=_by_label(_list(_SCORE)), version=_VERSION),
-                ]
+                ],
+                "properties": {"classes": _CLASSES},
             },
             instances={"predictions": [0.83], "version": 12},
             inputs={"outputs": [0.83, 0.41], "version": 12},
+            classes={"outputs": [[0.1, 0.9]], "classes": {"prediction_size": ["S", "L"]}, "version": 12},
         ),
         **{status: _json(meaning, _object(error={"type": "string"})) for status, meaning in _ERRORS.items()},
     },

@@ -1,8 +1,8 @@
 """A prediction request in TensorFlow Serving's two REST shapes, and its answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,40 +12,14 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.columns.raw import BadValueError, show
 from monolith_torch.serving.http import tensor_json
+from monolith_torch.serving.http.limits import RequestLimits, TooLargeError
+from monolith_torch.serving.http.model_description import named_classes
 from monolith_torch.serving.predictor import Predictor
 
 Record = dict[str, Any]
 
 _SPREAD = 4  # values that stand for every row may make a request this many times the largest body
-_BUFFERED_BODIES, _LEAST_BUFFERED_BYTES = 8, 64 << 20
 _LOG_FIELDS = ("request_id", "timestamp")
-
-
-class TooLargeError(InputError):
-    """A request is past a limit."""
-
-
-@dataclass(frozen=True)
-class RequestLimits:
-    body_bytes: int
-    batch: int
-
-    def __post_init__(self) -> None:
-        if self.body_bytes < 1 or self.batch < 1:
-            raise InputError("max_body_mb and max_batch must be above 0")
-
-    @property
-    def buffered_bytes(self) -> int:
-        """For requests that are still arriving, and as much again for those that wait to be scored."""
-        return max(_BUFFERED_BODIES * self.body_bytes, _LEAST_BUFFERED_BYTES)
-
-    def check_body(self, size: int) -> None:
-        if size > self.body_bytes:
-            raise TooLargeError(f"the body is over the limit of {self.body_bytes:,} bytes (max_body_mb)")
-
-    def check_rows(self, rows: int, where: str) -> None:
-        if rows > self.batch:
-            raise TooLargeError(f"{where} has {rows:,} rows, over the limit of {self.batch:,} (max_batch)")
 
 
 class Query(ABC):
@@ -53,6 +27,7 @@ class Query(ABC):
 
     rows: int
     size: int
+    _limits: RequestLimits
     _may_hold_bytes: bool
 
     @staticmethod
@@ -68,7 +43,7 @@ class Query(ABC):
             query: Query = _Instances(request["instances"], only, len(body), limits)
         else:
             query = _Inputs(request["inputs"], only, len(body), limits)
-        query._may_hold_bytes = tensor_json.may_hold_bytes(body)
+        query._limits, query._may_hold_bytes = limits, tensor_json.may_hold_bytes(body)
         return query
 
     def answer(self, predictor: Predictor) -> Record:
@@ -79,12 +54,17 @@ class Query(ABC):
             if name in features.id_columns:
                 self._check_bags(name, columns[name], delimiter)
         try:
-            scores = predictor.predict(columns)
+            examples = features.encode(features.tabulate(columns), labelled=False)
         except BadValueError as error:
             raise InputError(f"{self.path(error.column, error.row)}: {error.reason}") from None
+        with faults_of_the_model():
+            outputs = predictor.outputs
+        self._limits.check_answer(self.rows, outputs[-1].columns.stop)
+        with faults_of_the_model():
+            scores = predictor.predict_encoded(examples)
         if len(scores) != self.rows:  # every column that the model reads is shared
             scores = np.repeat(scores, self.rows, axis=0)
-        return self._shape(scores, output_names(features))
+        return self._shape({output.name: output.of(scores) for output in outputs}) | named_classes(outputs)
 
     def prepare_for_log(self, features: Features) -> None:
         """After `answer`. Records then have the values that were scored, shaped as training reads them."""
@@ -130,7 +110,7 @@ class Query(ABC):
     def _column(self, name: str) -> Any: ...
 
     @abstractmethod
-    def _shape(self, scores: np.ndarray, names: list[str]) -> Record: ...
+    def _shape(self, scores: Mapping[str, np.ndarray]) -> Record: ...
 
 
 class _Instances(Query):
@@ -169,10 +149,11 @@ class _Instances(Query):
             row = next(row for row, instance in enumerate(self._instances) if name not in instance)
             raise _absent(self.path(name, row)) from None
 
-    def _shape(self, scores: np.ndarray, names: list[str]) -> Record:
-        if len(names) == 1:
-            return {"predictions": scores}
-        return {"predictions": [dict(zip(names, row, strict=True)) for row in scores]}
+    def _shape(self, scores: Mapping[str, np.ndarray]) -> Record:
+        if len(scores) == 1:
+            return {"predictions": next(iter(scores.values()))}
+        rows = zip(*scores.values(), strict=True)
+        return {"predictions": [dict(zip(scores, row, strict=True)) for row in rows]}
 
 
 class _Inputs(Query):
@@ -232,12 +213,17 @@ class _Inputs(Query):
             raise _absent(f"inputs.{name}")
         return self._inputs[name]
 
-    def _shape(self, scores: np.ndarray, names: list[str]) -> Record:
-        return {"outputs": scores if len(names) == 1 else dict(zip(names, scores.T.copy(), strict=True))}
+    def _shape(self, scores: Mapping[str, np.ndarray]) -> Record:
+        return {"outputs": next(iter(scores.values())) if len(scores) == 1 else scores}
 
 
-def output_names(features: Features) -> list[str]:
-    return [f"prediction_{label}" for label in features.labels]
+@contextmanager
+def faults_of_the_model() -> Iterator[None]:
+    """A wrong shape is an `InputError` to whoever wrote the model. A client must not take it for its own."""
+    try:
+        yield
+    except InputError as error:
+        raise RuntimeError(str(error)) from error
 
 
 def _starts_with_list(values: Iterable[Any]) -> bool:

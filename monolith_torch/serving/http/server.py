@@ -33,8 +33,8 @@ with needs_extra("serve"):
         Connections,
     )
     from monolith_torch.serving.http.feature_log import FeatureLog
+    from monolith_torch.serving.http.limits import RequestLimits
     from monolith_torch.serving.http.metrics import ServerMetrics
-    from monolith_torch.serving.http.query import RequestLimits
 
 logger = logging.getLogger(__name__)
 
