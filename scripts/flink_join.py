@@ -15,7 +15,9 @@ import json
 import logging
 import math
 import os
+import re
 import statistics
+import struct
 import sys
 import time
 from collections.abc import Iterator
@@ -54,6 +56,11 @@ RESULT = Types.ROW_NAMED(
 )
 DIGIT_FORMATS = ["%Y%m%d", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S", "%y%m%d", "%y%m%d%H", "%y%m%d%H%M%S"]
 DIGIT_FORMATS += ["%Y%m", "%d%m%Y", "%m%d%Y"]
+DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
+NO_NUMBER = ("na", "n/a", "nan", "none", "null", "\\n")
+QUESTIONS = {"at_least", "one_of"}
+LABEL_KEYS = {"name", "column", "kind", "classes", "given", "weight", "optional", *QUESTIONS}
+COMBINERS = {"sum": math.fsum, "max": max, "last": lambda values: values[-1]}
 # The fault of a row that only carries a watermark.
 TICK = "tick"
 MOST_SECONDS_TO_WAKE = 600
@@ -112,7 +119,103 @@ def refuse_date_as_seconds(value: Any) -> None:
         )
 
 
-def read_event(data: bytes, is_action: bool, time_format: str | None, is_first: bool) -> Row:
+def to_number(value: Any) -> float:
+    """Or NaN."""
+    text = str(value).strip().lower()
+    return float({"true": "1", "false": "0"}.get(text, text if DECIMAL.fullmatch(text) else "nan"))
+
+
+def is_among(value: Any, choices: list[Any]) -> bool:
+    """Spelled the same, or the same number."""
+    text, number = (value if type(value) is str else json.dumps(value)).strip(), to_number(value)
+    return any(
+        text == str(each).strip() or (number == to_number(each) and abs(number) < 2**53) for each in choices
+    )
+
+
+class Labeller:
+    """That of monolith_torch.streaming, for labels as dicts. An action fills the column of its name."""
+
+    def __init__(
+        self, labels: list[dict[str, Any]], combine: dict[str, str], no_action: dict[str, Any]
+    ) -> None:
+        self.labels, self.columns = labels, {}
+        for label in labels:
+            self.columns.setdefault(label["column"], []).append(label)
+        self.choices, self.combine, self.no_action = {}, {}, {}
+        self.flags = {
+            label["column"] for label in labels if label["kind"] == "binary" and not label.keys() & QUESTIONS
+        }
+        for name in (combine | no_action).keys() - (self.columns.keys() - self.flags):
+            raise ValueError(f"{name!r} is no action with a value")
+        for name, readers in self.columns.items():
+            listed = [value for label in readers for value in label.get("classes", label.get("one_of", ()))]
+            self.choices[name], is_number = listed, not (listed or name in self.flags)
+            self.combine[name] = combine.get(name, "sum" if is_number else "last")
+            if self.combine[name] not in (COMBINERS if is_number else ["last"]):
+                raise ValueError(f"{name!r} cannot be combined by {self.combine[name]}")
+            has_classes = name not in self.flags and any("classes" in label for label in readers)
+            nothing = no_action.get(name, None if has_classes else 0)
+            said = {"missing": True} if nothing is None else {"value": nothing}
+            self.no_action[name] = self.observe({"action": name, **said}, 0)[-1]
+        self.no_action |= dict.fromkeys(self.flags, 0)
+
+    def observe(self, action: dict[str, Any], seconds: float) -> list[Any]:
+        """[action, whether a label lists its value, time, repr(value), action_id, value], or ValueError."""
+        name, value = action["action"], action.get("value")
+        readers, choices = self.columns[name], self.choices[name]
+        if action.get("missing") in (True, "true", "True"):
+            if not all(label["optional"] for label in readers):
+                raise ValueError(f"{name!r} cannot be missing, since its label is not optional")
+            return [name, False, 0, "", "", None]
+        if name in self.flags:
+            return [name, True, 0, "1", "", 1]
+        text = str(value).strip()
+        if type(value) not in (str, int, float, bool) or not text or len(str(value)) > 256:
+            raise ValueError(f"{name!r} needs one value, of up to 256 characters")
+        for label in readers:
+            listed = label.get("classes", label.get("one_of"))
+            if "classes" in label and not is_among(value, listed):
+                raise ValueError(f"the value of {name!r} is not among the classes")
+            if not listed and not abs(to_number(value)) <= 1e30:
+                raise ValueError(f"the value of {name!r} is not a number of up to 1e30")
+            if listed and text.lower() in NO_NUMBER and not any(math.isnan(to_number(c)) for c in listed):
+                raise ValueError(f"{name!r} needs a value")
+        value = value if choices else to_number(value)
+        is_listed = not choices or is_among(value, choices)
+        return [name, is_listed, seconds, repr(value), str(action.get("action_id")), value]
+
+    def fields(self, observations: list[list[Any]]) -> dict[str, Any]:
+        known: dict[str, list[Any]] = {}
+        for name, *_, value in sorted(observations):
+            known.setdefault(name, []).extend([] if value is None else [value])
+        return self.no_action | {
+            name: COMBINERS[self.combine[name]](values) if values else None
+            for name, values in known.items()
+            if name in self.columns
+        }
+
+    def is_positive(self, fields: dict[str, Any]) -> bool:
+        """Whether a binary label is 1. One with a `given` counts only where that one does already."""
+        for label in self.labels:
+            if (value := fields[label["column"]]) is None or "given" in label:
+                continue
+            if "at_least" in label:
+                number, least = to_number(value), label["at_least"]
+                # A Parquet file may have rounded the threshold itself to single precision.
+                is_one = number >= least or (
+                    least % 1 and (number,) == struct.unpack("f", struct.pack("f", least))
+                )
+            else:
+                is_one = is_among(value, label.get("one_of", [1] if label["kind"] == "binary" else []))
+            if is_one:
+                return True
+        return False
+
+
+def read_event(data: bytes, labeller: Labeller | None, time_format: str | None, is_first: bool) -> Row:
+    """Actions have a `labeller`."""
+
     def refuse(text: str) -> None:
         raise ValueError(f"{text} is not JSON")
 
@@ -138,19 +241,24 @@ def read_event(data: bytes, is_action: bool, time_format: str | None, is_first: 
         return malformed(f"its timestamp is not {time_format or 'unix seconds'} from 1970 to a day ahead")
     if type(request_id) not in (str, int) or not is_short_text(str(request_id)):
         return malformed("it has no request_id that is an integer or text of up to 256 characters")
-    if is_action and not (type(action) is str and is_short_text(action)):
+    if labeller and not (type(action) is str and is_short_text(action)):
         return malformed("it has no action that is text")
-    return Row(str(request_id), float(seconds), action if is_action else "", line, "")
+    if labeller and action in labeller.columns:
+        try:
+            labeller.observe(record, seconds)
+        except ValueError as error:
+            return malformed(str(error))
+    return Row(str(request_id), float(seconds), action if labeller else "", line, "")
 
 
 class ReadEvents(FlatMapFunction):
     """The event of each record. Before the first sound one goes an empty event: the log can be read."""
 
-    def __init__(self, is_action: bool, time_format: str | None) -> None:
-        self.is_action, self.time_format, self.is_readable = is_action, time_format, False
+    def __init__(self, labeller: Labeller | None, time_format: str | None) -> None:
+        self.labeller, self.time_format, self.is_readable = labeller, time_format, False
 
     def flat_map(self, row: Row) -> Iterator[Row]:
-        event = read_event(bytes(row[0] or b""), self.is_action, self.time_format, not self.is_readable)
+        event = read_event(bytes(row[0] or b""), self.labeller, self.time_format, not self.is_readable)
         place = (row[1], row[2] or 0) if len(row) > 1 else (0, 0)
         if event[0] != NO_ID and not self.is_readable:
             self.is_readable = True
@@ -275,7 +383,7 @@ class WindowJoin(KeyedCoProcessFunction):
     """
 
     def __init__(self, settings: argparse.Namespace) -> None:
-        self.window, self.labels = settings.window, settings.labels
+        self.window, self.labeller = settings.window, settings.labeller
         self.negative_rate, self.seed = settings.negative_rate, settings.seed
         self.skip_unreadable, self.patience = settings.skip_unreadable, settings.idle_timeout
 
@@ -309,7 +417,7 @@ class WindowJoin(KeyedCoProcessFunction):
         request = load(self.request)
         if request_id == NO_ID:
             yield from self.screen("actions", fault, line, context)
-        elif name not in self.labels:
+        elif name not in self.labeller.columns:
             return
         elif request and seconds >= request["time"] - self.window:
             yield from self.claim(request, seconds, name, line)
@@ -329,7 +437,7 @@ class WindowJoin(KeyedCoProcessFunction):
         request, actions = load(self.request), load(self.actions) or []
         if request and request["line"] and self.closing(request["time"]) <= now:
             yield from self.emit(context.get_current_key(), request)
-            store(self.request, {**request, "line": None})
+            store(self.request, {**request, "line": None, "labels": []})
             context.timer_service().register_event_time_timer(self.closing(request["time"] + self.window))
         elif request and self.closing(request["time"] + self.window) <= now:
             self.request.clear()
@@ -373,13 +481,18 @@ class WindowJoin(KeyedCoProcessFunction):
 
     def claim(self, request: dict[str, Any], seconds: float, name: str, line: str) -> Iterator[Row]:
         if request["line"] and seconds <= request["time"] + self.window:
-            request["labels"] = list({*request["labels"], name})
+            # A checkpoint may hold actions that were read under other labels.
+            with suppress(KeyError, ValueError):
+                if (seen := self.labeller.observe(json.loads(line), seconds)) not in request["labels"]:
+                    request["labels"].append(seen)
         else:
             yield dead_letter("late", "it came after its request's window had closed", "actions", line)
 
     def emit(self, request_id: str, request: dict[str, Any]) -> Iterator[Row]:
-        if request["labels"] or keeps_negative(request_id, self.negative_rate, self.seed):
-            labels = {name: int(name in request["labels"]) for name in self.labels}
+        # A checkpoint may have a flag by its name alone.
+        seen = [[each, True, 0, "1", "", 1] if type(each) is str else each for each in request["labels"]]
+        labels = self.labeller.fields(seen)
+        if self.labeller.is_positive(labels) or keeps_negative(request_id, self.negative_rate, self.seed):
             example = {**json.loads(request["line"]), **labels, "negative_rate": self.negative_rate}
             yield Row(True, request_id, json.dumps(example))
 
@@ -458,7 +571,7 @@ def read(
         )
     else:
         lines = tables.to_data_stream(table).filter(lambda row: bool(row[0] and bytes(row[0]).strip()))
-    return lines.flat_map(ReadEvents(is_action, settings.time_format), EVENT)
+    return lines.flat_map(ReadEvents(settings.labeller if is_action else None, settings.time_format), EVENT)
 
 
 def with_watermarks(
@@ -657,6 +770,19 @@ def parse_arguments() -> argparse.Namespace:
         name, value = text.split("=", 1)
         return name, value
 
+    def label(text: str) -> dict[str, Any]:
+        given = json.loads(text) if text.startswith("{") else {"name": text, "optional": False}
+        given = {key: value for key, value in given.items() if value is not None}
+        is_whole = "name" in given and (given.get("kind") != "multiclass" or "classes" in given)
+        if not is_whole or given.keys() - LABEL_KEYS:
+            raise ValueError
+        return {"column": given["name"], "kind": "binary", "optional": True} | given
+
+    def json_or_text(text: str) -> Any:
+        with suppress(ValueError):
+            return json.loads(text)
+        return text
+
     parser = Parser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, fromfile_prefix_chars="@"
     )
@@ -664,7 +790,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(name, required=True, metavar="URL")
     parser.add_argument("--dead-letter", metavar="URL")
     parser.add_argument("--window", type=float, default=3600)
-    parser.add_argument("--labels", nargs="+", default=["click"])
+    parser.add_argument("--labels", nargs="+", type=label, default=[label("click")], help="names, or JSON")
+    for name in "--combine", "--no-action":
+        parser.add_argument(name, type=pair, action="append", default=[], metavar="ACTION=VALUE")
     parser.add_argument("--negative-rate", type=float, default=1.0)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--grace", type=float, help="default: a tenth of the window, at most 60")
@@ -679,6 +807,14 @@ def parse_arguments() -> argparse.Namespace:
     settings = parser.parse_args()
     if not (settings.window > 0 and 0 < settings.negative_rate <= 1):
         parser.error("--window must be above 0, and --negative-rate above 0 and at most 1")
+    has_binary = any(each["kind"] == "binary" or each.keys() & QUESTIONS for each in settings.labels)
+    if settings.negative_rate < 1 and not has_binary:
+        parser.error("--negative-rate: no label is binary, so there are no negatives")
+    try:
+        no_action = {name: json_or_text(text) for name, text in settings.no_action}
+        settings.labeller = Labeller(settings.labels, dict(settings.combine), no_action)
+    except ValueError as error:
+        parser.error(f"--labels, --combine and --no-action: {error}")
     if settings.grace is None:
         settings.grace = min(settings.window / 10, 60)
     if settings.idle_timeout is None:

@@ -1,4 +1,4 @@
-"""Any data set as traffic: a request for each row, and an action a while later for each label that is 1."""
+"""Any data set as traffic: a request for each row, and a while later the actions that label it."""
 
 import heapq
 import threading
@@ -7,15 +7,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.kafka.client import Options
-from monolith_torch.data.kafka.records import to_json
+from monolith_torch.data.kafka.records import Record, to_json
 from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
+from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.times import refuse_dates_as_seconds
 from monolith_torch.io import Location
+from monolith_torch.streaming.label_columns import LabelColumn, label_columns
 
 # The clock of data that has none.
 _FIRST_TIME = 1_700_000_000.0
@@ -45,15 +48,18 @@ def simulate(
     """Write `data`, in time order, to two topics or two files of JSON Lines.
 
     An action happens up to `delay` after its request, and is written up to `disorder` before or after its
-    turn. `actions` names the action of each label: by default the label's own name, but "click" for MovieLens
-    and Criteo. `speed` is the seconds of the data that pass in a second; None plays as fast as it can. Once
-    `stop` is set there are no more requests, and the actions of those so far are written at once.
+    turn. `actions` names the action of each column that labels read: by default the column's own name, but
+    "click" for MovieLens and Criteo. `speed` is the seconds of the data that pass in a second; None plays as
+    fast as it can. Once `stop` is set there are no more requests, and the actions of those so far are written
+    at once.
     """
-    labels = data.features.labels
+    columns = label_columns(data.features.label_specs)
+    labels = [column.name for column in columns]
     actions = [actions] if isinstance(actions, str) else actions
-    names = list(actions or (["click"] if data.kind in ("movielens", "criteo") else labels))
+    is_click = data.kind in ("movielens", "criteo") and [column.is_flag for column in columns] == [True]
+    names = list(actions or (["click"] if is_click else labels))
     if len(names) != len(labels):
-        raise InputError(f"actions={names} must have one name for each of the labels {list(labels)}")
+        raise InputError(f"actions={names} must have one name for each of the labels {labels}")
     if speed is not None and not speed > 0:
         raise InputError(f"speed={speed} must be above 0")
     if feature_log == action_log:
@@ -112,7 +118,9 @@ def _traffic(
 ) -> Iterator[tuple[float, str, bytes, list[tuple[float, bytes]]]]:
     """For each row: its time, request_id and record, and each of its actions with when it is written."""
     features, random, played = data.features, np.random.default_rng(seed), 0
-    kept = [name for name in features.labelled_columns if name not in (*features.labels, features.timestamp)]
+    columns = label_columns(features.label_specs)
+    withheld = {features.timestamp, *(column.name for column in columns)}
+    kept = [name for name in features.labelled_columns if name not in withheld]
     for block in data.in_time_order().raw():
         for start in range(0, len(block), _BLOCK_ROWS):
             raw = block.slice(start, _BLOCK_ROWS)
@@ -124,14 +132,15 @@ def _traffic(
                     refuse_dates_as_seconds(times, f"the times in {features.timestamp!r}", "simulate")
             ids = [f"{seed}-{played + row}" for row in range(len(raw))]
             reactions: list[list[tuple[float, bytes]]] = [[] for _ in ids]
-            for label, name in zip(features.labels, names, strict=True):
-                rows = np.flatnonzero(encoded[label].to_numpy())
+            for column, name in zip(columns, names, strict=True):
+                said = _what_actions_say(column, raw, encoded)
+                rows = np.array(list(said), int)
                 # Most people react soon, and a few take long.
                 happened = times[rows] + delay * random.random(len(rows)) ** 3
                 written = happened + random.uniform(-disorder, disorder, len(rows))
                 for row, at, due in zip(rows.tolist(), happened.tolist(), written.tolist(), strict=True):
                     reactions[row].append(
-                        (due, to_json({"request_id": ids[row], "timestamp": at, "action": name}))
+                        (due, to_json({"request_id": ids[row], "timestamp": at, "action": name, **said[row]}))
                     )
             for id, at, fields, its_reactions in zip(
                 ids, times.tolist(), raw.select(kept).to_pylist(), reactions, strict=True
@@ -140,3 +149,18 @@ def _traffic(
                 record = {"request_id": id, "timestamp": at, features.timestamp or "timestamp": at, **fields}
                 yield at, id, to_json(record), its_reactions
             played += len(raw)
+
+
+def _what_actions_say(column: LabelColumn, raw: pa.Table, encoded: pa.Table) -> dict[int, Record]:
+    """For the rows that have an action: those whose value the joiner would not give by itself."""
+    applies = np.zeros(len(raw), bool)
+    for label in column.labels:
+        applies |= label.given is None or encoded[label.given].to_numpy() == 1
+    values = column.read(columns := RawColumns(raw))
+    # A data set may hold anything where `given` does not hold.
+    unreadable, nothing = columns.reasons(), column.nothing
+    return {
+        row: {"missing": True} if value is None else {} if column.is_flag else {"value": value}
+        for row, value in enumerate(values)
+        if value != nothing and row not in unreadable and (value is not None or applies[row])
+    }

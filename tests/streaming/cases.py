@@ -16,8 +16,8 @@ def request(id, time=0, **fields):
     return {"request_id": id, "timestamp": T + time, **fields}
 
 
-def action(id, time, name="click"):
-    return {"request_id": id, "timestamp": T + time, "action": name}
+def action(id, time, name="click", **fields):
+    return {"request_id": id, "timestamp": T + time, "action": name, **fields}
 
 
 def example(id, time=0, click=0, buy=0, **fields):
@@ -84,8 +84,8 @@ CASES = {
 }
 
 
-def records(side):
-    return [record for case in CASES.values() for record in getattr(case, side)]
+def records(side, cases=CASES):
+    return [record for case in cases.values() for record in getattr(case, side)]
 
 
 def to_line(record):
@@ -101,11 +101,11 @@ def read_lines(*paths):
     return [json.loads(line) for path in paths for line in path.read_bytes().splitlines()]
 
 
-def check(examples, dead_letters):
+def check(examples, dead_letters, cases=CASES):
     def by_id(records):
         return sorted(records, key=lambda record: str(record["request_id"]))
 
-    assert by_id(examples) == by_id(records("examples"))
-    expected = Counter((reason, to_line(record).decode()) for reason, record in records("dead"))
+    assert by_id(examples) == by_id(records("examples", cases))
+    expected = Counter((reason, to_line(record).decode()) for reason, record in records("dead", cases))
     assert Counter((letter["reason"], letter["record"]) for letter in dead_letters) == expected
     assert all(letter["detail"] for letter in dead_letters)

@@ -15,7 +15,7 @@ from monolith_torch.streaming import join
 from scripts.services.install import FLINK, FLINK_KAFKA, KAFKA
 from scripts.services.kafka import create_topics
 from scripts.services.service import free_port
-from tests.streaming import cases
+from tests.streaming import cases, value_cases
 from tests.streaming.cases import action, example, read_lines, request, write_lines
 from tests.streaming.topics import (
     administer,
@@ -98,27 +98,36 @@ def failure_of(job, folder):
     return (folder / "errors").read_text()
 
 
-def test_over_files_it_samples_the_very_requests_that_the_joiner_does(tmp_path):
+def test_over_files_it_labels_and_samples_the_very_requests_that_the_joiner_does(tmp_path):
     requests = [json.dumps(request(f"é😀\0{n}"), ensure_ascii=False).encode() for n in range(500)]
-    logs = {
-        "feature_log": write_lines(tmp_path / "f.jsonl", cases.records("features") + requests),
-        "action_log": write_lines(tmp_path / "a.jsonl", cases.records("actions")),
+    # Under many ids, so that sampling shows which of the cases each takes for a positive.
+    valued = {
+        side: [
+            record | {"request_id": f"{record['request_id']}-{copy}"}
+            for copy in range(12)
+            for record in cases.records(side, value_cases.CASES)
+        ]
+        for side in ("features", "actions")
     }
-    join(
-        **logs,
-        output=tmp_path / "ours.jsonl",
-        window=cases.WINDOW,
-        labels=cases.LABELS,
-        negative_rate=0.3,
-        seed=7,
-    )
+    logs = {
+        "feature_log": write_lines(
+            tmp_path / "f.jsonl", cases.records("features") + requests + valued["features"]
+        ),
+        "action_log": write_lines(tmp_path / "a.jsonl", cases.records("actions") + valued["actions"][::-1]),
+    }
+    outputs = {"output": tmp_path / "ours.jsonl", "dead_letter": tmp_path / "dead.jsonl"}
+    counts = join(**logs, **outputs, **value_cases.SETTINGS, negative_rate=0.3, seed=7)
+    folders = {name: tmp_path / name for name in outputs}
     with flink_job(
-        tmp_path, logs | {"output": tmp_path / "flink"}, "--negative-rate", "0.3", "--seed", "7"
+        tmp_path, logs | folders, *value_cases.FLINK, "--negative-rate", "0.3", "--seed", "7"
     ) as job:
         assert job.wait() == 0
-    ours, theirs = read_lines(tmp_path / "ours.jsonl"), read_lines(*(tmp_path / "flink").glob("part-*"))
-    assert sorted(theirs, key=json.dumps) == sorted(ours, key=json.dumps)
-    assert 120 < len(ours) < 200
+    ours, our_dead = map(read_lines, outputs.values())
+    theirs, their_dead = (read_lines(*folder.glob("part-*")) for folder in folders.values())
+    assert sorted(map(json.dumps, theirs)) == sorted(map(json.dumps, ours))
+    reasons = [sorted((each["reason"], each["record"]) for each in dead) for dead in (our_dead, their_dead)]
+    assert reasons[0] == reasons[1]
+    assert 0.25 < 1 - counts.sampled_out / (counts.sampled_out + counts.examples - counts.positives) < 0.35
 
 
 def test_the_shared_cases_on_compressed_topics_with_sasl_and_a_short_transaction_limit(start_kafka, tmp_path):

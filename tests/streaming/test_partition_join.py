@@ -12,6 +12,7 @@ from monolith_torch.data.kafka.client import connect_consumer
 from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.errors import InputError, TransientError
 from monolith_torch.streaming.events import Message
+from monolith_torch.streaming.joiner.labeller import Labeller
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
 from monolith_torch.streaming.joiner.timer_map import SpillStore, TimerMap
 from monolith_torch.streaming.joiner.topics.context import JoinContext
@@ -30,7 +31,7 @@ def context(new_topic):
     with closing(TopicAdmin(output, None)) as admin:
         found = {topic: admin.describe(topic) for topic in topics}
     return JoinContext(
-        (features, actions), output, None, found, output.name, {}, JoinSpec(10, ("click",)), 0, 0
+        (features, actions), output, None, found, output.name, {}, JoinSpec(10, Labeller("click")), 0, 0
     )
 
 

@@ -9,19 +9,30 @@ from contextlib import closing
 import pytest
 
 from monolith_torch.streaming.events import Message
+from monolith_torch.streaming.joiner.labeller import Labeller
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
 from monolith_torch.streaming.joiner.timer_map import SpillStore, TimerMap
 from monolith_torch.streaming.joiner.window import ACTIONS, FEATURES, JoinProgress, WindowJoin
 from tests.streaming.cases import T, action, example, request, to_line
 
 WINDOW, DISORDER = 10, 3
-SPEC = JoinSpec(WINDOW, ("click", "buy"))
+NAMES = ("click", "buy", "watch", "stars")
+STARS = {"name": "stars", "kind": "multiclass", "classes": [1, 2, 3]}
+SPEC = JoinSpec(WINDOW, Labeller(["click", "buy", {"name": "watch", "kind": "regression"}, STARS]))
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     with closing(SpillStore(tmp_path_factory.mktemp("state"))) as store:
         yield store
+
+
+def labels_of(actions):
+    said = {name: {(a["timestamp"], a["value"]) for a in actions if a["action"] == name} for name in NAMES}
+    return {name: int(bool(said[name])) for name in ("click", "buy")} | {
+        "watch": sum(value for _, value in said["watch"]),
+        "stars": max(said["stars"], default=(0, None))[1],
+    }
 
 
 def make_traffic(rng):
@@ -31,18 +42,21 @@ def make_traffic(rng):
         # Whole seconds, so that many times are equal.
         id, time = f"r{number}", rng.randrange(100)
         actions = [
-            (time + rng.randrange(-4, 15), rng.choice(SPEC.labels)) for _ in range(rng.choice([0, 0, 1, 3]))
+            action(id, time + rng.randrange(-4, 15), rng.choice(NAMES), value=rng.randint(1, 3))
+            for _ in range(rng.choice([0, 0, 1, 3, 8]))
         ]
-        logs[ACTIONS].extend((at + rng.uniform(0, DISORDER), action(id, at, name)) for at, name in actions)
+        actions += actions[: rng.randrange(3)]
+        logs[ACTIONS].extend((each["timestamp"] - T + rng.uniform(0, DISORDER), each) for each in actions)
         if rng.random() < 0.1:
-            dead += [action(id, *pair) for pair in actions]
+            dead += actions
             continue
         logs[FEATURES].append((time + rng.uniform(0, DISORDER), request(id, time)))
         if rng.random() < 0.2:
             again = time + rng.randrange(DISORDER, WINDOW + 1)
             logs[FEATURES].append((again + rng.uniform(0, DISORDER), request(id, again)))
-        examples.append(example(id, time, **{name: 1 for at, name in actions if at <= time + WINDOW}))
-        dead += [action(id, at, name) for at, name in actions if at > time + WINDOW]
+        late = [each for each in actions if each["timestamp"] > T + time + WINDOW]
+        examples.append(example(id, time, **labels_of([each for each in actions if each not in late])))
+        dead += late
     for log in logs:
         log.append((rng.uniform(0, 100), {"malformed": True}))
         dead.append({"malformed": True})

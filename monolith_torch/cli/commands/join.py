@@ -13,6 +13,8 @@ from monolith_torch.signals import stop_on_signals
 
 @dataclass
 class JoinConfig(Section, of="streaming/joiner/job.py:join", but=["stop"]):
+    combine: dict[str, Any] = field(default_factory=dict)
+    no_action: dict[str, Any] = field(default_factory=dict)
     kafka: dict[str, Any] = field(default_factory=dict)
 
 

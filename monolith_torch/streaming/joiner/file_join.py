@@ -16,6 +16,7 @@ from monolith_torch.data.kafka.records import parse_records, report_skipped
 from monolith_torch.data.kafka.sink import Sink, open_sink
 from monolith_torch.data.kafka.topic import is_topic
 from monolith_torch.errors import InputError
+from monolith_torch.features.columns.values import NEGATIVE_RATE
 from monolith_torch.io import Location
 from monolith_torch.streaming.events import to_dead_letter
 from monolith_torch.streaming.inferred_schema import InferredSchema
@@ -63,9 +64,10 @@ class FileJoiner:
         """Blocks of examples in time order. By the first, `schema` has learned the fields of them all."""
         files = [list_files(log) for log in logs]
         self._read(FEATURES, logs[FEATURES], files[FEATURES], schema)
-        self._read(ACTIONS, logs[ACTIONS], files[ACTIONS], None)
         if schema:
-            schema.observe([{"request_id": None, "timestamp": None, **self._spec.outcome(0)}])
+            schema.observe([{"request_id": None, "timestamp": None}])
+            schema.observe([*self._spec.labeller.samples(), {NEGATIVE_RATE: 1.0}])
+        self._read(ACTIONS, logs[ACTIONS], files[ACTIONS], schema)
         is_over = False
         while not is_over:
             is_over = self._join.close(math.inf, BLOCK_ROWS)
@@ -79,7 +81,8 @@ class FileJoiner:
             for messages in read_log(file, fields):
                 events, faults = self._join.add(side, messages)
                 if schema:
-                    schema.observe([record for _, record, _ in events])
+                    records = [record for _, record, _ in events]
+                    schema.observe(records if side == FEATURES else self._spec.labeller.samples(records))
                 has_events |= bool(events)
                 first_fault = first_fault or next(iter(faults), None)
                 self._take()
@@ -106,7 +109,7 @@ class FileJoiner:
         table, misfits = schema.tabulate(records)
         for row, reason in misfits.items():
             self._counts.examples -= 1
-            self._counts.positives -= any(records[row][label] for label in self._spec.labels)
+            self._counts.positives -= int(self._spec.labeller.are_positive([records[row]])[0])
             self._counts.malformed += 1
             report_skipped("malformed", self._counts.malformed, f"request {examples[row][0]!r}", reason)
             self._send_dead([to_dead_letter("malformed", reason, "features", None, examples[row][1])])

@@ -2,8 +2,9 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from typing import Any
 
 from monolith_torch.data.kafka.admin import TopicAdmin
 from monolith_torch.data.kafka.client import Options, group_of
@@ -11,9 +12,11 @@ from monolith_torch.data.kafka.sink import Sink, open_sink
 from monolith_torch.data.kafka.topic import Topic, is_topic
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
+from monolith_torch.features.pipeline import Labels
 from monolith_torch.garbage import collected_rarely
 from monolith_torch.io import Location, StoragePath
 from monolith_torch.streaming.joiner.file_join import FileJoiner
+from monolith_torch.streaming.joiner.labeller import Labeller
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
 from monolith_torch.streaming.joiner.timer_map import SpillStore
 from monolith_torch.streaming.joiner.topics.context import JoinContext
@@ -27,7 +30,9 @@ def join(
     output: Location,
     window: Duration = "1h",
     time_format: str | None = None,
-    labels: Sequence[str] = ("click",),
+    labels: Labels = ("click",),
+    combine: Mapping[str, str] | None = None,
+    no_action: Mapping[str, Any] | None = None,
     negative_rate: float = 1.0,
     seed: int = 0,
     grace: Duration | None = None,
@@ -42,7 +47,12 @@ def join(
     drain: bool = False,
     stop: threading.Event | None = None,
 ) -> JoinCounts:
-    """Give each request one example, with 1 for each of `labels` whose action came within `window`.
+    """Give each request one example, labelled by its actions within `window`.
+
+    `labels` are those of `mt.data.files`, and an action fills the column that has its name: with 1, or with
+    its `value` where a label reads a number or a class. By action, `combine` says how several values become
+    one ("sum", "max" or "last"), and `no_action` what a request without one gets. Numbers are summed, from 0.
+    A class is the last, or missing.
 
     The logs are two topics, or two files. `grace` is how far out of order a topic may be (a tenth of the
     window, at most a minute), and `idle_timeout` how long a partition must sit at its end before it follows
@@ -56,8 +66,8 @@ def join(
     Two checks guard topics. `from_beginning` lets a group that has no offsets start although `output` has
     been written to. `custom_partitioner` lets keys lie where no common client would put them.
     """
-    names = (labels,) if isinstance(labels, str) else tuple(labels)
-    spec = JoinSpec(to_seconds(window, "window"), names, negative_rate, seed, time_format)
+    labeller = Labeller(labels, combine, no_action)
+    spec = JoinSpec(to_seconds(window, "window"), labeller, negative_rate, seed, time_format)
     grace = min(spec.window / 10, 60) if grace is None else to_seconds(grace, "grace")
     idle = min(spec.window / 2, 60) if idle_timeout is None else to_seconds(idle_timeout, "idle_timeout")
     silence = math.inf if max_silence is None else to_seconds(max_silence, "max_silence")

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from monolith_torch.data.sampling import check_rate, keep_negatives
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
 from monolith_torch.features.columns.times import check_time_format
+from monolith_torch.features.columns.values import NEGATIVE_RATE
+from monolith_torch.streaming.joiner.labeller import Labeller, Observation
 
 with needs_extra("kafka"):
     import orjson
@@ -38,7 +41,7 @@ class JoinCounts:
 @dataclass(frozen=True)
 class JoinSpec:
     window: float
-    labels: tuple[str, ...]
+    labeller: Labeller
     negative_rate: float = 1.0
     seed: int = 0
     time_format: str | None = None
@@ -48,23 +51,30 @@ class JoinSpec:
         check_time_format(self.time_format)
         if not self.window:
             raise InputError("the window must be longer than 0")
-        names = [*self.labels, "request_id", "timestamp", "negative_rate"]
-        if not self.labels or len(set(names)) < len(names) or not all(isinstance(n, str) for n in names):
+        if self.negative_rate < 1 and not any(label.is_binary for label in self.labeller.labels):
             raise InputError(
-                f"labels={list(self.labels)}: name each action that is a label once, as in [click]"
+                f"negative_rate={self.negative_rate}: no label is binary, so there are no negatives"
             )
 
-    def outcome(self, bits: int) -> dict[str, float]:
-        """The fields that turn a features record into an example."""
-        labels = {name: bits >> place & 1 for place, name in enumerate(self.labels)}
-        return {**labels, "negative_rate": float(self.negative_rate)}
+    def examples(
+        self, requests: Sequence[tuple[str, frozenset[Observation], bytes]]
+    ) -> tuple[list[tuple[str, bytes]], int]:
+        """The id and the example of each (id, observations, features record) that sampling keeps.
 
-    def examples(self, requests: Sequence[tuple[str, int, bytes]]) -> list[tuple[str, bytes]]:
-        """The id and the example of each (id, label bits, features record) that sampling keeps."""
-        if requests and self.negative_rate < 1:
+        Also how many of them are positive.
+        """
+        if not requests:
+            return [], 0
+        outcomes = {seen: self.labeller.fields(seen) for seen in {seen for _, seen, _ in requests}}
+        positive = set(compress(outcomes, self.labeller.are_positive(list(outcomes.values()))))
+        if self.negative_rate < 1:
             digests = b"".join(hashlib.blake2b(id.encode(), digest_size=8).digest() for id, _, _ in requests)
             lucky = keep_negatives(np.frombuffer(digests, "<i8"), self.negative_rate, self.seed).tolist()
-            requests = [request for request, kept in zip(requests, lucky, strict=True) if kept or request[1]]
-        endings = {bits: b"," + orjson.dumps(self.outcome(bits))[1:] for bits in {r[1] for r in requests}}
+            requests = [
+                each for each, kept in zip(requests, lucky, strict=True) if kept or each[1] in positive
+            ]
+        rate = {NEGATIVE_RATE: float(self.negative_rate)}
+        endings = {seen: b"," + orjson.dumps(fields | rate)[1:] for seen, fields in outcomes.items()}
         # The record's own bytes go on, so no value of it can change on the way.
-        return [(id, record.strip()[:-1] + endings[bits]) for id, bits, record in requests]
+        examples = [(id, record.strip()[:-1] + endings[seen]) for id, seen, record in requests]
+        return examples, sum(seen in positive for _, seen, _ in requests)

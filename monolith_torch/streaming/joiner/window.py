@@ -15,7 +15,9 @@ import numpy as np
 from monolith_torch.data.kafka.records import Record, report_skipped
 from monolith_torch.extras import needs_extra
 from monolith_torch.features.columns.times import refuse_dates_as_seconds
+from monolith_torch.features.columns.values import NEGATIVE_RATE
 from monolith_torch.streaming.events import MOST_RECORD_BYTES, Message, read_events, to_dead_letter
+from monolith_torch.streaming.joiner.labeller import Observation
 from monolith_torch.streaming.joiner.offset_retention import OffsetRetention
 from monolith_torch.streaming.joiner.partition_status import PartitionStatus
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
@@ -28,13 +30,13 @@ FEATURES, ACTIONS = 0, 1
 # The watermark holds an id, and is committed as an offset's metadata, which brokers limit to 4 kB.
 MOST_ID_CHARACTERS = 256
 
-# Under "r" + id waits a request, as [timer, offset, time, label bits, record]. Once it has left, its record
-# is None and it stays for one more window, to tell late actions from orphans.
+# Under "r" + id waits a request, as [timer, offset, time, its set of observations or None, record].
+# Once it has left, its record is None and it stays for one more window, to tell late actions from orphans.
 # Under "a" + id wait the unclaimed actions, as [the earliest time, a heap of _Action].
-_TIMER, _OFFSET, _TIME, _LABELS, _RECORD = range(5)
+_TIMER, _OFFSET, _TIME, _OBSERVED, _RECORD = range(5)
 _LAST_KEY = "z"
-# (time, offset, label bit, record)
-_Action = tuple[float, int, int, bytes]
+# (time, offset, record, what it says)
+_Action = tuple[float, int, bytes, Observation]
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,7 @@ class WindowJoin:
         self._start = start
         self._watermark = start.watermark
         self._retention = [OffsetRetention(spec.window / 16), OffsetRetention(spec.window / 16)]
-        self._bits = {name: 1 << place for place, name in enumerate(spec.labels)}
-        self._added_fields = spec.outcome(0).keys()
+        self._added_fields = {*spec.labeller.columns, NEGATIVE_RATE}
         self._remembered = 0
         # The sources whose first times have been looked at.
         self._in_seconds: set[str] = set()
@@ -101,21 +102,26 @@ class WindowJoin:
                 np.array(times, float), f"the times in {self.sources[side]}", "the window"
             )
             self._in_seconds |= {self.sources[side]} if len(reasons) < len(messages) else set()
-        events, faults = [], []
         for row, (message, record) in enumerate(zip(messages, records, strict=True)):
-            if not (reason := reasons.get(row) or _fault(side, message, record, keyed)):
-                events.append((float(times[row]), record, message))
-                continue
-            faults.append(reason)
-            if self.is_new(side, message.offset):
-                self._refuse("malformed", reason, side, message.offset, message.value)
+            if row not in reasons and (reason := _fault(side, message, record, keyed)):
+                reasons[row] = reason
+        actions = {row: r for row, r in enumerate(records) if row not in reasons} if side == ACTIONS else {}
+        observations, bad_values = self._spec.labeller.observe(actions, times)
+        faults = dict(sorted((reasons | bad_values).items()))
+        for row, reason in faults.items():
+            if self.is_new(side, messages[row].offset):
+                self._refuse("malformed", reason, side, messages[row].offset, messages[row].value)
+        rows = [row for row in range(len(messages)) if row not in faults]
+        events = [(float(times[row]), records[row], messages[row]) for row in rows]
         if events:
             self._retention[side].add(messages[0].offset, max(event[0] for event in events))
-        add = self._add_request if side == FEATURES else self._add_action
-        for time, record, message in events:
-            add(str(record["request_id"]), time, record, message)
+        for row, event in zip(rows, events, strict=True):
+            if side == FEATURES:
+                self._add_request(*event)
+            else:
+                self._add_action(*event, observations.get(row))
         self.offsets[side] = messages[-1].offset + 1
-        return events, faults
+        return events, list(faults.values())
 
     def close(self, clock: float, limit: int) -> bool:
         """End up to `limit` of the windows that close before event time `clock`. True if that was all."""
@@ -130,13 +136,13 @@ class WindowJoin:
                 self._remembered -= 1
             else:
                 self._watermark = max(self._watermark, (entry[_TIME], key))
-                requests.append((key[1:], entry[_LABELS], entry[_RECORD]))
+                requests.append((key[1:], frozenset(entry[_OBSERVED] or ()), entry[_RECORD]))
                 if clock < math.inf:
                     self._remember(key, entry)
-        examples = self._spec.examples(requests)
+        examples, positives = self._spec.examples(requests)
         self._output.examples += examples
         self._counts.examples += len(examples)
-        self._counts.positives += sum(bits > 0 for _, bits, _ in requests)
+        self._counts.positives += positives
         self._counts.sampled_out += len(requests) - len(examples)
         return first is None
 
@@ -162,7 +168,8 @@ class WindowJoin:
     def is_new(self, side: int, offset: int) -> bool:
         return offset >= self._start.read[side]
 
-    def _add_request(self, request_id: str, time: float, record: Record, message: Message) -> None:
+    def _add_request(self, time: float, record: Record, message: Message) -> None:
+        request_id = str(record["request_id"])
         is_new = self.is_new(FEATURES, message.offset)
         self._counts.requests += is_new
         key, value = "r" + request_id, message.value
@@ -178,7 +185,7 @@ class WindowJoin:
             return
         if not self._added_fields.isdisjoint(record):
             value = orjson.dumps({name: record[name] for name in record if name not in self._added_fields})
-        request = [time, message.offset, time, 0, value]
+        request = [time, message.offset, time, None, value]
         self._remembered -= first is not None
         self._remember(key, request) if has_left else self.pending.put(key, request)
         early = self.pending.pop("a" + request_id)
@@ -186,20 +193,22 @@ class WindowJoin:
             self.pending.put("a" + request_id, [unclaimed[0][0], unclaimed])
 
     def _remember(self, key: str, request: Entry) -> None:
-        request[_TIMER], request[_RECORD] = request[_TIME] + self._spec.window, None
+        request[_TIMER] = request[_TIME] + self._spec.window
+        request[_OBSERVED] = request[_RECORD] = None
         self.pending.put(key, request)
         self._remembered += 1
 
-    def _add_action(self, request_id: str, time: float, record: Record, message: Message) -> None:
+    def _add_action(self, time: float, record: Record, message: Message, seen: Observation | None) -> None:
+        request_id = str(record["request_id"])
         is_new = self.is_new(ACTIONS, message.offset)
         self._counts.actions += is_new
-        if (bit := self._bits.get(record["action"])) is None:
+        if seen is None:
             if is_new:
                 self._counts.ignored += 1
-                reason = f"{record['action'][:60]!r} is not one of labels={list(self._bits)}"
+                reason = f"{record['action'][:60]!r} is not one of labels={list(self._spec.labeller.columns)}"
                 report_skipped("ignored", self._counts.ignored, self._where(ACTIONS, message.offset), reason)
             return
-        key, action = "a" + request_id, (time, message.offset, bit, message.value)
+        key, action = "a" + request_id, (time, message.offset, message.value, seen)
         if (request := self.pending.get("r" + request_id)) and self._claim(request, action):
             return
         if is_new and (time, key) <= self._watermark:
@@ -213,15 +222,16 @@ class WindowJoin:
 
     def _claim(self, request: Entry, action: _Action) -> bool:
         """Make the action a label or a late record, unless it is too early to belong to this request."""
-        time, offset, bit, value = action
+        time, offset, value, seen = action
         closing_time = request[_TIME] + self._spec.window
         # An action may seem to come before its request, since the two are timed by different clocks.
         if time < request[_TIME] - self._spec.window:
             return False
         is_new = self.is_new(ACTIONS, offset) or self.is_new(FEATURES, request[_OFFSET])
         if time <= closing_time and request[_RECORD] is not None:
-            self._counts.duplicates += is_new and bool(request[_LABELS] & bit)
-            request[_LABELS] |= bit
+            observed = request[_OBSERVED] = request[_OBSERVED] or set()
+            self._counts.duplicates += is_new and seen in observed
+            observed.add(seen)
         elif is_new:
             self._refuse("late", "it came after its request's window had closed", ACTIONS, offset, value)
         # A new owner needs the action for the label, and the request to know that the action is no orphan.
@@ -235,7 +245,7 @@ class WindowJoin:
         mark, actions = (entry[_TIMER], key), entry[1]
         self._watermark = max(self._watermark, mark)
         while actions and actions[0][0] == entry[_TIMER]:
-            _, offset, _, value = heapq.heappop(actions)
+            _, offset, value, _ = heapq.heappop(actions)
             if mark > self._start.watermark:
                 self._refuse(
                     "orphaned", "no request near its time has its request_id", ACTIONS, offset, value
