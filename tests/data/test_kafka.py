@@ -91,6 +91,15 @@ def test_malformed_records_are_counted_and_ids_keep_every_bit(new_topic, caplog)
     assert "/0 offset 1 is malformed: it is not JSON" in caplog.text
 
 
+def test_what_is_not_json_is_no_example_even_where_labels_may_be_missing(new_topic, caplog):
+    url = new_topic()
+    send(url, [b"{", {"user": 1, "seconds": 2.5}, b"7", {"user": 2, "seconds": "long"}, {"user": 3}])
+    labels = [{"name": "seconds", "kind": "regression"}, {"name": "mispelled"}]
+    source = KafkaSource(url, Features(ids=["user"], labels=labels), wait=0.05)
+    assert (users(*read_to_end(source)), source.malformed) == ([1, 3], 3)
+    assert "the first records have no field 'mispelled'" in caplog.text
+
+
 def test_a_partition_that_is_added_is_read(new_topic, monkeypatch):
     monkeypatch.setattr("monolith_torch.data.kafka.reader._REFRESH_SECONDS", 0.1)
     url = new_topic()

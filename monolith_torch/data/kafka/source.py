@@ -61,7 +61,8 @@ class KafkaSource:
         """A partition that `position` lacks is read from its beginning."""
         for spec in filter(is_unfitted, self.features.ids):
             raise InputError(f"feature {spec.name!r} takes its quantiles from history: train on files first")
-        unseen, first = set(self.features.columns), FirstRecords(self._topic, self._options)
+        unseen = {*self.features.columns, *(label.column for label in self.features.label_specs)}
+        first = FirstRecords(self._topic, self._options)
         with closing(TopicReader(self._topic, self._options, position, share)) as reader, collected_rarely():
             while True:
                 messages = reader.poll(batch_size, self._wait)
@@ -81,16 +82,16 @@ class KafkaSource:
     def _encode(self, messages: list[Any], unseen: set[str]) -> tuple[pa.Table, list[str]]:
         """The examples, and what is wrong with each message that gave none."""
         records, reasons = parse_records([message.value for message in messages])
-        raw = self.features.tabulate(records)
-        examples, faults = self.features.encode_valid(raw)
+        parsed = [row for row in range(len(records)) if row not in reasons]
+        raw = self.features.tabulate([records[row] for row in parsed] if reasons else records)
+        examples, bad_values = self.features.encode_valid(raw)
         if unseen and len(examples):
-            # A stream may leave a feature out, so a misspelled name cannot be an error.
+            # A stream may leave a field out, so a misspelled name cannot be an error.
             for name in unseen - set(raw.column_names):
                 logger.warning("%s: the first records have no field %r", self._topic, name)
             unseen.clear()
-        # What could not be parsed is an empty record, which has no label and so is among the faults.
-        faults |= reasons
-        for row, reason in faults.items():
+        faults = reasons | {parsed[place]: reason for place, reason in bad_values.items()}
+        for row, reason in sorted(faults.items()):
             self.malformed += 1
             where = f"{self._topic.key(messages[row].partition)} offset {messages[row].offset}"
             report_skipped("malformed", self.malformed, where, reason)
