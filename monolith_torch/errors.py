@@ -27,3 +27,8 @@ class MissingExtraError(ImportError):
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise InputError(f"{name}={value!r} must be a whole number, at least 1")

@@ -8,7 +8,10 @@ from monolith_torch.errors import CorruptFileError
 
 
 def keep_last_snapshots(log: SnapshotLog, newest: Snapshot, count: int) -> None:
-    """Keep the last few, and one that shares no file with the newest: any one file may then be lost."""
+    """Keep the last few, and one that shares no file with the newest: any one file may then be lost.
+
+    So is any that one of them pins: the best epoch's, which a resumed run may have to go back to.
+    """
     kept: list[Snapshot] = []
     for name in reversed(log.names()):
         with suppress(CorruptFileError):
@@ -17,6 +20,8 @@ def keep_last_snapshots(log: SnapshotLog, newest: Snapshot, count: int) -> None:
             is_spare = count > 1 and not has_spare and snapshot.rows[0] != newest.rows[0]
             if len(kept) < count or is_spare:
                 kept.append(snapshot)
+    steps = {snapshot.summary.get("pinned_step") for snapshot in kept} - {None}
+    kept += filter(None, map(log.of_step, steps))
     needed = {name for snapshot in kept for name in (snapshot.name, *(file.name for file in snapshot.files))}
     # Higher numbers are those of a trainer that has taken over.
     log.remove(lambda name: name not in needed and number_of(name) <= newest.number)

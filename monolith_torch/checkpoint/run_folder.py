@@ -24,7 +24,10 @@ from monolith_torch.io import Location, StoragePath, is_draft
 logger = logging.getLogger(__name__)
 
 # Overwriting removes these, the snapshots and the deltas, and nothing else that the folder may hold.
-_FOR_PEOPLE = ("metrics.json", "replay.csv", "replay.png", "settings.yaml", "tensorboard")
+_FOR_PEOPLE = (
+    *("metrics.json", "settings.yaml", "tensorboard"),
+    *("replay.csv", "replay.png", "learning_curve.csv", "learning_curve.png"),
+)
 _REMOTE_REST_SECONDS = 5  # between uploads, each of which a store may charge for
 
 

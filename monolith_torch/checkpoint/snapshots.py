@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +85,14 @@ class SnapshotLog:
         rows = [RowFile(**file | {"shard": Shard(**file["shard"])}) for file in manifest["rows"]]
         parts = {part: StoredFile(**file) for part, file in manifest["parts"].items()}
         return Snapshot(self.files, name, rows, parts, manifest["summary"])
+
+    def of_step(self, step: int) -> Snapshot | None:
+        """The newest that was taken at `step`."""
+        for name in reversed(self.names()):
+            with suppress(CorruptFileError):
+                if (snapshot := self.read(name)).step == step:
+                    return snapshot
+        return None
 
     def remove(self, is_unwanted: Callable[[str], bool]) -> None:
         remove_numbered([self.manifests, self.files], is_unwanted)

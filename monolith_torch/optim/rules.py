@@ -112,4 +112,5 @@ class FTRL(RowOptimizer):
         super().__init__(params, {"lr": lr, "beta": beta, "l1": l1, "l2": l2})
 
     def rule(self, group: Group, step: int) -> Rule:
-        return updates.FTRL, _kernel_settings(group)
+        # The rule divides by the rate, which a scheduler may bring to 0.
+        return updates.FTRL, _kernel_settings(group | {"lr": max(group["lr"], 1e-12)})

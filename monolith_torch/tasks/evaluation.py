@@ -69,14 +69,6 @@ class Evaluation:
         """The figures as users see them."""
         return nested_if_several(self.compute())
 
-    def higher_is_better(self, name: str) -> bool:
-        known = {each: metric for by_name in self.metrics.values() for each, metric in by_name.items()}
-        if name not in known:
-            raise InputError(f"{name!r} is not one of the metrics: {', '.join(known)}")
-        if (answer := known[name].higher_is_better) is None:
-            raise InputError(f"the metric {name!r} does not say that higher or lower is better")
-        return answer
-
     def __getstate__(self) -> dict[str, Any]:
         """What travels between workers is the metrics alone: a task may hold a loss that cannot."""
         self._fold()

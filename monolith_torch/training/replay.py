@@ -1,16 +1,14 @@
 """The result of simulated online training."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
-
 from monolith_torch.checkpoint.run_folder import RunFolder
-from monolith_torch.data.formats.outputs import write_text
+from monolith_torch.data.formats.outputs import as_csv
 from monolith_torch.errors import InputError
-from monolith_torch.metrics.charts import axes_or_new, entitle
+from monolith_torch.metrics.charts import as_png, axes_or_new, entitle
 from monolith_torch.metrics.figures import Figures, as_text, in_words, mean_of, nested_if_several
 
 if TYPE_CHECKING:
@@ -70,17 +68,9 @@ class Replay:
 
     def save(self, folder: RunFolder) -> None:
         """The table, and a picture with a panel for the first metric of each kind of label."""
-        from matplotlib.figure import Figure
-
-        firsts = list(dict.fromkeys(name for label in self.labels for name in self._names([label])[:1]))
-        figure, image = Figure(figsize=(8, 4 * max(1, len(firsts))), layout="constrained"), io.BytesIO()
-        for place, name in enumerate(firsts, start=1):
-            self.plot(figure.add_subplot(len(firsts), 1, place), metric=name)
-        figure.savefig(image, format="png", dpi=120)
-        folder.write("replay.png", image.getvalue())
-        text = io.BytesIO()
-        write_text(text, [pa.Table.from_pandas(self.to_frame(), preserve_index=False)], ",", "replay.csv")
-        folder.write("replay.csv", text.getvalue())
+        firsts = dict.fromkeys(name for label in self.labels for name in self._names([label])[:1])
+        folder.write("replay.png", as_png([partial(self.plot, metric=name) for name in firsts]))
+        folder.write("replay.csv", as_csv(self.to_frame(), "replay.csv"))
 
     def __repr__(self) -> str:
         return f"<Replay of {self.title} in {len(self.slices)} slices: {in_words(self.metrics)}>"

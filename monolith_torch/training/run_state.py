@@ -44,6 +44,7 @@ class RunState:
         self.metrics: list[Metric] = []  # beside the tasks' own
         self.results: dict[str, Any] = {}
         self.lag = 0
+        self.pinned_step: int | None = None  # whose snapshot is not to be pruned
         self.data_kind = "files"
         self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot
         self._features = None if features is None else with_side_tables(features)
@@ -168,7 +169,7 @@ class RunState:
             "examples": self.progress.examples,
             "settled": self.may_replace,
             "tables": self.store.stats(list(self.store.configs)),
-        }
+        } | ({} if self.pinned_step is None else {"pinned_step": self.pinned_step})
 
     def restore(self, snapshot: Snapshot) -> None:
         """Every worker calls this. The leader has the rows loaded."""
@@ -190,6 +191,13 @@ class RunState:
             torch.set_rng_state(state["generators"][worker])
             if "device_generators" in state:
                 restore_generator(self.train_step.device, state["device_generators"][worker])
+
+    def rewind(self, snapshot: Snapshot) -> None:
+        """Go back to this run's earlier weights and optimizer state, but not to its place in the data."""
+        dense, trainer = self.workers.on_leader(lambda: (snapshot.read("dense"), snapshot.read("trainer")))
+        load_dense(self.model, dense)
+        self.workers.on_leader(lambda: self.store.restore(snapshot.folder, snapshot.rows))
+        self.train_step.load_state_dict(tensor_file.from_bytes(trainer)["optimizer"])
 
     def _set_features(self, features: Features) -> None:
         self._features = features

@@ -31,13 +31,28 @@ def batch(
     holdout: float = 0.2,
     epochs: int = 1,
     shuffle: bool | None = None,
+    validation: float | Dataset = 0,
+    patience: int | None = None,
+    monitor: str | None = None,
 ) -> None:
-    """Hold out a share of the newest rows, train on all others that are due, and score the holdout."""
+    """Hold out a share of the newest rows, train on all others that are due, and score the holdout.
+
+    A share for `validation` is held out too, and comes before the test's.
+    """
     if split not in ("time", "random", "none"):
         raise InputError(f"schedule.split={split} must be time, random or none")
     if not 0 <= holdout < 1:
         raise InputError(f"schedule.holdout={holdout} must be at least 0 and below 1")
-    state, store, settings = trainer._state, _holdout_of(trainer), [split, holdout, seed]
+    share = 0 if isinstance(validation, Dataset) else validation
+    if not 0 <= share < 1 - holdout or (share and split == "none"):
+        raise InputError(
+            f"schedule.validation={share} must be a path, or a share of a split that leaves rows to train on"
+        )
+    state, store, settings = (
+        trainer._state,
+        _holdout_of(trainer),
+        [split, holdout, seed, *[share] * bool(share)],
+    )
     data, coverage = _met(trainer, data), state.progress.coverage
     ordered = data.shuffled(seed) if split == "random" else data.in_time_order()
     # With nothing new, the same rows stay held out, whichever of the old files are named.
@@ -47,19 +62,29 @@ def batch(
         is_test = coverage.mask(
             ordered, lambda each: numbers.take(numbers.searchsorted(each), mode="clip") == each
         )
-    elif split == "none" or not holdout:
+    elif split == "none" or not holdout + share:
         is_test = np.zeros(len(ordered), bool)
     else:
-        is_test = _newest_after(coverage, ordered, 1 - holdout)
+        is_test = _newest_after(coverage, ordered, 1 - holdout - share)
         is_test &= coverage.mask(ordered, lambda each: coverage.times(each) == 0)
     train = state.adopt(ordered._where(~is_test).sample_negatives(negative_rate, seed))
     state.classes.require_in(train)
     test = kept or state.adopt(ordered._where(is_test))
     if not kept:
         store.hold(test, settings)
-    if not _catch_up(trainer, store, negative_rate, seed, epochs, shuffle, data):
+    if share:
+        validation, test = test._cut(round(len(test) * share / (share + holdout)))
+        if coverage.known and not validation:
+            patience = monitor = None  # no row is new
+    options: dict[str, Any] = {
+        "shuffle": shuffle,
+        "validation": validation or None,
+        "patience": patience,
+        "monitor": monitor,
+    }
+    if not _catch_up(trainer, store, negative_rate, seed, epochs, data, **options):
         return
-    if not trainer.fit(train, epochs, shuffle=shuffle).stopped:
+    if not trainer.fit(train, epochs, **options).stopped:
         store.tidy()
         if test:
             trainer.evaluate(test)
@@ -84,7 +109,7 @@ def replay(
     if not coverage.known:
         stream.slices(slices)  # too many are refused before any training
     store.hold(None)
-    if not _catch_up(trainer, store, negative_rate, seed, epochs, shuffle, data):
+    if not _catch_up(trainer, store, negative_rate, seed, epochs, data, shuffle=shuffle):
         return
     if not trainer.fit(ordered._where(~is_stream), epochs, shuffle=shuffle).stopped:
         store.tidy()
@@ -118,13 +143,13 @@ def _catch_up(
     negative_rate: float,
     seed: int,
     epochs: int,
-    shuffle: bool | None,
     data: Dataset | None = None,
+    **options: Any,
 ) -> bool:
     """Train on what earlier runs held out, unless `data` has it too. False if that was stopped."""
 
     def fit(rows: Dataset) -> bool:
-        return not trainer.fit(rows.sample_negatives(negative_rate, seed), epochs, shuffle=shuffle).stopped
+        return not trainer.fit(rows.sample_negatives(negative_rate, seed), epochs, **options).stopped
 
     return store.train_on_owed(fit, epochs, but=data)
 
@@ -209,7 +234,7 @@ class Passes:
             each for each in sources if any(progress.offsets.get(sources[each].fingerprint, {}).values())
         }
         store.hold(None)
-        if not _catch_up(self.trainer, store, self.negative_rate, self.seed, 1, None):
+        if not _catch_up(self.trainer, store, self.negative_rate, self.seed, 1):
             return False
         for number, each in enumerate(passes):
             name, is_last = (

@@ -5,7 +5,7 @@ import math
 import posixpath
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any, Literal, Self
 
@@ -16,7 +16,7 @@ from monolith_torch.checkpoint.run_folder import RunFolder
 from monolith_torch.data.dataset import Dataset, refuse_statistics
 from monolith_torch.data.source import Position, Source
 from monolith_torch.durations import Duration, to_seconds
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, check_count
 from monolith_torch.features import Features
 from monolith_torch.io import Location
 from monolith_torch.metrics.calibration import CalibrationCurve, Reliability
@@ -27,14 +27,16 @@ from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.evaluation import Evaluation, to_metrics
 from monolith_torch.tasks.objective import Losses
 from monolith_torch.tasks.segments import evaluation_of
-from monolith_torch.training.callbacks.callback import Callback, Callbacks, Stage
+from monolith_torch.training.callbacks.callback import Callback, Callbacks, Epoch, Stage
 from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
 from monolith_torch.training.callbacks.checkpointing import Publishing, Snapshots
 from monolith_torch.training.callbacks.event_log import EventLog
 from monolith_torch.training.callbacks.expiry import Expiry
 from monolith_torch.training.callbacks.interval import Every
+from monolith_torch.training.callbacks.learning_curve import LearningCurve
 from monolith_torch.training.callbacks.online_metrics import OnlineMetrics
 from monolith_torch.training.callbacks.progress_logger import ProgressLogger
+from monolith_torch.training.callbacks.validation import Validation
 from monolith_torch.training.loop import Loop, Stopped
 from monolith_torch.training.optimizers import Optimizers
 from monolith_torch.training.progress.train_progress import advance
@@ -55,6 +57,7 @@ class Trainer:
         metrics: More than the tasks' own, by name or as a `Metric`, for every label that each suits.
         loss: `loss(outputs, targets)` with a value for each example, such as `torch.nn.HuberLoss()`, or a
             mapping of labels to those. By default each label has its task's.
+        callbacks: Hooks into the loop, whose state is saved with the run. See `mt.callbacks`.
         features: Needed only by a model that has none and begins on a stream.
         run_dir: A folder or URL for snapshots, deltas, metrics and TensorBoard events.
         resume: Load the run's last whole snapshot. Calls then skip what the run has done, so a program that
@@ -93,7 +96,7 @@ class Trainer:
         group: torch.distributed.ProcessGroup | None = None,
         stop: threading.Event | None = None,
     ) -> None:
-        _check_count("batch_size", batch_size)
+        check_count("batch_size", batch_size)
         if run_dir is None and (resume or sync_every is not None):
             raise InputError(f"{'resume' if resume else 'sync_every'} needs a run_dir")
         workers = self._workers = WorkerGroup(group)
@@ -111,12 +114,14 @@ class Trainer:
         self._seed, self._is_training = seed, False
         self._saved_to: dict[str, RunFolder] = {}
         self._progress_logger, online = ProgressLogger(state, progress), OnlineMetrics(state)
-        chores: list[Callback] = [self._progress_logger, Expiry(state), online]
+        folder = None if run_dir is None else RunFolder(run_dir)
+        self._validation = Validation(state, self._loop.score, folder)
+        chores: list[Callback] = [self._progress_logger, Expiry(state), self._validation, online]
         self._checkpoints = None
-        if run_dir is not None:
+        if folder is not None:
             checkpoints = self._checkpoints = CheckpointManager(
                 state,
-                RunFolder(run_dir),
+                folder,
                 snapshot_every=snapshot_every,
                 snapshots_kept=snapshots_kept,
                 sync_every=sync_every,
@@ -124,7 +129,7 @@ class Trainer:
                 sync_precision=sync_precision,
             )
             chores += [
-                EventLog(checkpoints.folder),
+                EventLog(folder),
                 Publishing(state, checkpoints),
                 Snapshots(state, checkpoints, online),
             ]
@@ -155,27 +160,52 @@ class Trainer:
         return {
             "examples": progress.examples,
             "examples_per_second": progress.examples / progress.seconds if progress.seconds else 0.0,
+            **self._validation.results,
             **self._state.results,
             "tables": {
                 name: {"rows": stats["rows"], "bytes": stats["bytes"]} for name, stats in tables.items()
             },
         }
 
-    def fit(self, data: Dataset, epochs: int = 1, *, shuffle: bool | None = None) -> Self:
-        """Batch passes. By default, data in a random order gets a new one for each, and other data none."""
-        _check_count("epochs", epochs)
-        data = self._state.adopt(data)
-        if epochs > 1 or self._state.progress.visits[data.fingerprint]:
+    @property
+    def learning_curve(self) -> LearningCurve | None:
+        """Of the last `fit`, if that had `validation`."""
+        return self._validation.curve
+
+    def fit(
+        self,
+        data: Dataset,
+        epochs: int = 1,
+        *,
+        shuffle: bool | None = None,
+        validation: Dataset | None = None,
+        patience: int | None = None,
+        monitor: str | None = None,
+    ) -> Self:
+        """Batch passes. By default, data in a random order gets a new one for each, and other data none.
+
+        `validation` is scored after each. With `patience`, training ends once so many epochs in a row have
+        not bettered the metric `monitor`, by default the loss, and the best epoch's model is kept.
+        """
+        check_count("epochs", epochs)
+        state = self._state
+        data = state.adopt(data)
+        if epochs > 1 or state.progress.visits[data.fingerprint]:
             refuse_statistics(data.features, "several epochs")
-        self._state.check_trainable(is_shuffled=data.is_shuffled or bool(shuffle))
-        self._state.progress.meet(data, self._seed)
-        self._state.classes.require_in(data)
-        with self._stage(Stage("batch", epochs * len(data))):
-            made = []
-            for _ in range(epochs):
-                made.append(self._pass(data, shuffle))
-                self._state.settle()
-            if not any(made):
+        state.check_trainable(is_shuffled=data.is_shuffled or bool(shuffle))
+        state.progress.meet(data, self._seed)
+        state.classes.require_in(data)
+        with (
+            self._validation.planned(data, validation, patience, monitor),
+            self._stage(Stage("batch", epochs * len(data))),
+        ):
+            step = self.step
+            for number in range(1, epochs + 1):
+                self._epoch(data, epoch := Epoch(number, is_last=number == epochs), shuffle)
+                if epoch.is_last and number < epochs:
+                    state.progress.waive(data, epochs - number)
+                    break
+            if self.step == step:
                 logger.warning("The run has made its passes over %s already.", data.name)
         return self
 
@@ -219,7 +249,7 @@ class Trainer:
 
         The model as it is now scores all slices too, as the frozen baseline.
         """
-        _check_count("slices", slices)
+        check_count("slices", slices)
         stream = self._state.viewed(stream).in_time_order()
         # Any quantiles come from the first slice: the others are scored before the model may know of them.
         self._state.adopt(stream.slices(slices)[0])
@@ -336,8 +366,26 @@ class Trainer:
             )
         return unseen or data, bool(unseen)
 
-    def _pass(self, data: Dataset, shuffle: bool | None) -> bool:
-        """One pass, less the rows that the run had done before it was resumed. False if none is left."""
+    def _epoch(self, data: Dataset, epoch: Epoch, shuffle: bool | None) -> None:
+        """A note names the open epoch, so that a resumed run calls each of its hooks once."""
+        state, notes = self._state, self._state.progress.notes
+        mark = [epoch.number, len(data), state.progress.visits[data.fingerprint]]
+
+        def begin() -> None:
+            if notes.get("epoch") != mark:
+                notes["epoch"] = mark
+                state.callbacks.call("on_epoch_start", epoch)
+
+        self._pass(data, shuffle, begin)
+        state.settle()
+        if notes.get("epoch") == mark:
+            state.callbacks.call("on_epoch_end", epoch)
+            if epoch.is_last:
+                self._validation.conclude()
+            del notes["epoch"]
+
+    def _pass(self, data: Dataset, shuffle: bool | None, begin: Callable[[], None] = lambda: None) -> None:
+        """One pass, less the rows that the run had done before it was resumed."""
         visit = self._state.progress.visits[data.fingerprint]
         reorders = (visit and data.is_shuffled and shuffle is not False) or (shuffle and not data.is_shuffled)
 
@@ -347,8 +395,8 @@ class Trainer:
         with self._state.progress.passing(data, order, self._state.clock.now) as rest:
             self._progress_logger.skip(len(data) - len(rest or ()))
             if rest:
+                begin()
                 self._loop.train(rest)
-        return bool(rest)
 
     @contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:
@@ -376,11 +424,6 @@ class Trainer:
 
     def _interrupts_deferred(self) -> AbstractContextManager[None]:
         return interrupts_deferred(self.stop, lambda: self.stopped)
-
-
-def _check_count(name: str, value: object) -> None:
-    if not isinstance(value, int) or value < 1:
-        raise InputError(f"{name}={value!r} must be a whole number, at least 1")
 
 
 def _title(data: Dataset) -> str:

@@ -156,14 +156,6 @@ def test_past_its_bins_gauc_stays_close_with_few_groups_many_or_one_that_outweig
     assert bounded == pytest.approx(exact, abs=tolerance) and bounded != exact
 
 
-def test_only_a_metric_with_a_better_side_can_be_watched():
-    evaluation = Evaluation(tasks_of(LABELS))
-    assert [evaluation.higher_is_better(name) for name in ("gauc", "ne", "rmse")] == [True, False, False]
-    for name, message in {"calibration": "does not say", "r2": "not one of the metrics: auc, "}.items():
-        with pytest.raises(mt.InputError, match=message):
-            evaluation.higher_is_better(name)
-
-
 def test_running_figures_are_few():
     names = [list(each) for each in Evaluation.running(tasks_of(LABELS)).compute().values()]
     assert names == [["auc", "logloss"], ["rmse", "mae"], ["accuracy", "logloss"]]

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import InstantiationException
 from hydra.types import RunMode
+from hydra.utils import instantiate
 from omegaconf import MISSING, OmegaConf
 
 from monolith_torch.cli.messages import show_logs
@@ -19,17 +21,13 @@ from monolith_torch.cli.sections.cluster import ClusterConfig, Worker, run_worke
 from monolith_torch.cli.sections.data import DataConfig
 from monolith_torch.cli.sections.model import TableOptions, build_model
 from monolith_torch.cli.sections.schedule import ScheduleConfig
+from monolith_torch.cli.settings import Section
 from monolith_torch.cli.summary import summarize
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, first_line
 from monolith_torch.ps.launch import torchrun
 from monolith_torch.signals import interrupted_by_signals
 
 logger = logging.getLogger(__name__)
-
-_TRAINER_KEYS = (
-    "batch_size", "clip_norm", "device", "overlap", "progress", "run_dir", "seed",
-    "snapshot_every", "snapshots_kept", "sync_every", "dense_sync_every", "sync_precision",
-)  # fmt: skip
 
 
 @dataclass
@@ -41,22 +39,10 @@ class OptimizerConfig:
 
 
 @dataclass
-class TrainConfig:
+class TrainConfig(Section, of="training/trainer.py:Trainer", but=["model", "features", "group", "stop"]):
     run_dir: str = MISSING
-    resume: Any = False
-    overwrite: bool = False
-    seed: int = 0
-    batch_size: int = 1024
-    clip_norm: float | None = None
     device: str = "cpu"
     threads: int | None = None
-    overlap: bool | None = None
-    progress: bool = True
-    snapshot_every: Any = "5m"
-    snapshots_kept: int = 2
-    sync_every: Any = None
-    dense_sync_every: Any = "1m"
-    sync_precision: str = "float32"
     data: DataConfig = field(default_factory=DataConfig)
     model: dict[str, Any] = field(default_factory=dict)
     table: TableOptions = field(default_factory=TableOptions)
@@ -127,16 +113,13 @@ def _train(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcom
     torch.manual_seed(config.seed + rank)
     if worker.store is not None:
         attach(model, worker.store, move_rows=False)
-    trainer = Trainer(
-        model,
-        optimizer=dataclasses.asdict(config.optimizer),
-        features=features,
-        resume=resume,
-        overwrite=config.overwrite and not resume,
-        group=worker.group,
-        stop=worker.stop,
-        **{key: getattr(config, key) for key in _TRAINER_KEYS},
-    )
+    options = config.arguments() | {
+        "optimizer": dataclasses.asdict(config.optimizer),
+        "callbacks": _built(config.callbacks),
+        "resume": resume,
+        "overwrite": config.overwrite and not resume,
+    }
+    trainer = Trainer(model, features=features, group=worker.group, stop=worker.stop, **options)
     assert trainer._checkpoints is not None
     folder = trainer._checkpoints.folder
     # Kafka's settings may hold a password.
@@ -145,6 +128,15 @@ def _train(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcom
         worker.mark_begun()
     is_finished = follow(trainer)
     return Outcome(trainer.metrics, is_finished, folder.is_replacing)
+
+
+def _built(callbacks: Any) -> list[Any]:
+    """From a `_target_` with its arguments, or from the name of a class that needs none."""
+    listed = callbacks if isinstance(callbacks, list) else [callbacks]
+    try:
+        return [instantiate({"_target_": e} if isinstance(e, str) else e, _convert_="all") for e in listed]
+    except InstantiationException as error:
+        raise InputError(f"a callback cannot be built: {first_line(error.__cause__ or error)}") from error
 
 
 def _check(config: TrainConfig) -> None:

@@ -28,6 +28,9 @@ class ScheduleConfig:
     holdout: float | None = None
     epochs: int | None = None
     shuffle: bool | None = None
+    validation: Any = None
+    patience: int | None = None
+    monitor: str | None = None
     history: float | None = None
     slices: int | None = None
     stream: str | None = None
@@ -44,6 +47,8 @@ class ScheduleConfig:
             schedule = getattr(schedules, self.kind)
             checked(schedule, settings, "schedule", choice)
             dataset = data.load()
+            if isinstance(self.validation, str | list):
+                settings["validation"] = data.load(self.validation)
 
             def run(trainer: "Trainer") -> bool:
                 schedule(trainer, dataset, data.negative_rate, seed, **settings)

@@ -1,5 +1,6 @@
 """Writing tables as CSV, TSV, JSON Lines or Parquet."""
 
+import io
 import itertools
 import logging
 import os
@@ -125,3 +126,10 @@ def _text(table: pa.Table, delimiter: str, quoting: str) -> bytes:
     options = pyarrow.csv.WriteOptions(include_header=False, delimiter=delimiter, quoting_style=quoting)
     pyarrow.csv.write_csv(table, sink, options)
     return sink.getvalue().to_pybytes()
+
+
+def as_csv(frame: Any, name: str) -> bytes:
+    """A small DataFrame, as the file `name` is to hold it."""
+    text = io.BytesIO()
+    write_text(text, [pa.Table.from_pandas(frame, preserve_index=False)], ",", name)
+    return text.getvalue()

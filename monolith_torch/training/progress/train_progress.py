@@ -88,6 +88,13 @@ class TrainProgress:
         finally:
             self._open = None
 
+    def waive(self, data: Dataset, passes: int) -> None:
+        """Count these as made. A run that stopped early would otherwise owe them when it is resumed."""
+        self.coverage.ask(data, passes)
+        self.coverage.settle(data)
+        for _ in range(passes):
+            self.end_pass(data.fingerprint)
+
     def end_pass(self, fingerprint: str) -> None:
         self.visits[fingerprint] += 1
         self.passes[fingerprint] = max(self.visits[fingerprint], self.passes.get(fingerprint, 0))

@@ -1,0 +1,75 @@
+"""Learning-rate schedules."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import lr_scheduler
+
+from monolith_torch.errors import InputError
+from monolith_torch.training.callbacks.callback import Callback, Epoch, Step
+
+if TYPE_CHECKING:
+    from monolith_torch.training.trainer import Trainer
+
+_TORCHS = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"}
+
+
+class LRScheduler(Callback):
+    """Runs one of torch's schedulers on the rates of the rows and of the dense weights.
+
+    Args:
+        scheduler: A name in `torch.optim.lr_scheduler`, or a class or function that takes the optimizer.
+        every: "epoch" or "step". `ReduceLROnPlateau` follows the figure that validation monitors.
+        arguments: The scheduler's own, as in `LRScheduler("CosineAnnealingLR", T_max=20)`.
+    """
+
+    def __init__(
+        self,
+        scheduler: str | Callable[..., lr_scheduler.LRScheduler],
+        *,
+        every: str = "epoch",
+        **arguments: Any,
+    ) -> None:
+        if isinstance(scheduler, str) and scheduler not in _TORCHS:
+            raise InputError(f"there is no scheduler {scheduler!r}; there are {', '.join(_TORCHS)}")
+        if every not in ("epoch", "step"):
+            raise InputError(f"a scheduler's every={every!r} must be epoch or step")
+        self._make = _TORCHS[scheduler] if isinstance(scheduler, str) else scheduler
+        self._every, self._arguments = every, arguments
+
+    def setup(self, trainer: "Trainer") -> None:
+        self._optimizer: torch.optim.Optimizer = trainer.optimizer
+        try:
+            self.scheduler = self._make(trainer.optimizer, **self._arguments)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the scheduler cannot be built from {self._arguments}: {error}") from error
+        self._follows_validation = isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
+        if self._follows_validation and (self._every, self.scheduler.mode) != ("epoch", "min"):
+            raise InputError("ReduceLROnPlateau takes neither `every` nor `mode`: fit's `monitor` decides")
+
+    def on_step(self, trainer: "Trainer", step: Step) -> None:
+        if self._every == "step":
+            self.scheduler.step()
+
+    def on_epoch_end(self, trainer: "Trainer", epoch: Epoch) -> None:
+        if self._follows_validation and epoch.monitored is None:
+            raise InputError("ReduceLROnPlateau needs validation: pass it to fit")
+        if self._every == "epoch":
+            self.scheduler.step(*[epoch.monitored] * self._follows_validation)
+
+    def state_dict(self) -> dict[str, Any]:
+        rates = [group["lr"] for group in self._optimizer.param_groups]
+        return {
+            "kind": type(self.scheduler).__name__,
+            "scheduler": self.scheduler.state_dict(),
+            "rates": rates,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Another kind of scheduler, or one on other optimizers, starts afresh."""
+        groups = self._optimizer.param_groups
+        if (state["kind"], len(state["rates"])) == (type(self.scheduler).__name__, len(groups)):
+            self.scheduler.load_state_dict(state["scheduler"])
+            for group, rate in zip(groups, state["rates"], strict=True):
+                group["lr"] = rate
