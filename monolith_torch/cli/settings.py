@@ -12,7 +12,13 @@ from omegaconf import MISSING
 from monolith_torch.errors import InputError
 
 # The annotations that Hydra checks. Any other value is left to what receives it.
-_TYPES = {"bool": bool, "int": int, "float": float, "str": str, "Location": str, "Sequence[str]": list[str]}
+_TYPES: dict[str, Any] = {"bool": bool, "int": int, "float": float, "str": str, "Location": str}
+_TYPES |= {
+    "Sequence[str]": list[str],
+    "Sequence[float]": list[float],
+    "Labels": list[Any],
+    "Entries": list[Any],
+}
 
 
 class Section:
@@ -24,14 +30,18 @@ class Section:
 
     The signature is read from the source, since importing it could bring in torch or Numba, and `--help`
     would take seconds. So its defaults must be literals. With `unset`, every key is None until it is given.
+    `of` may list several, and the first that has an argument declares it.
     """
 
     _argument_names: ClassVar[list[str]]
 
-    def __init_subclass__(cls, *, of: str, but: Collection[str] = (), unset: bool = False) -> None:
+    def __init_subclass__(
+        cls, *, of: str | list[str], but: Collection[str] = (), unset: bool = False
+    ) -> None:
         own, types = inspect.get_annotations(cls), {}
-        for name, annotation, default in _declared(*of.split(":")):
-            if name in but:
+        places = [of] if isinstance(of, str) else of
+        for name, annotation, default in (each for place in places for each in _declared(*place.split(":"))):
+            if name in but or name in types:
                 continue
             plain = annotation.removesuffix(" | None")
             kind: Any = _TYPES.get(plain, Any)

@@ -44,7 +44,11 @@ class LocalCluster:
 
 @contextmanager
 def local_cluster(
-    model: nn.Module, servers: int = 1, *, transport: str = "flight", recovery: str | None = None
+    model: nn.Module,
+    servers: int = 1,
+    *,
+    transport: str = ClusterConfig.transport,
+    recovery: str | None = None,
 ) -> Iterator[LocalCluster]:
     """Keep the model's rows on parameter servers of this host. Afterwards they are back in the model.
 
@@ -65,7 +69,11 @@ def local_cluster(
         raise InputError("the model has no dynamic table, or has its tables on parameter servers already")
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     config = ClusterConfig(
-        launcher="local", servers=servers, workers=ranks, transport=transport, recovery=recovery or "replay"
+        launcher="local",
+        servers=servers,
+        workers=ranks,
+        transport=transport,
+        recovery=recovery or ClusterConfig.recovery,
     )
     if ranks > 1:
         _share_seeds(model)

@@ -26,7 +26,7 @@ from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.nn.model_tables import store_of
 from scripts.live.client import Client
 from scripts.live.jobs import Job
-from scripts.live.loop import Loop
+from scripts.live.loop import LiveLoop
 from scripts.live.users import Users, begin_world, click
 from scripts.services.service import HOST, free_port
 
@@ -144,7 +144,7 @@ def freshness(folder: Path, clicks: int = 300) -> Iterator[Row]:
     waiting: dict[str, float] = {}
     delays: list[float] = []
     with (
-        Loop.running(folder, training) as loop,
+        LiveLoop.running(folder, training) as loop,
         closing(loop.connect()) as client,
         open_sink(loop.action_log) as actions,
     ):

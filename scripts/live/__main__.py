@@ -18,7 +18,7 @@ import monolith_torch as mt
 from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.durations import to_seconds
 from scripts.live.faults import plan_faults
-from scripts.live.loop import Loop
+from scripts.live.loop import LiveLoop
 from scripts.live.session import Session
 from scripts.live.users import Users, begin_world
 
@@ -53,7 +53,7 @@ def main() -> None:
         print(f"Training on synthetic history. Logs are in {folder}", flush=True)
         world, training = begin_world(folder, arguments.seed)
         # After a killed joiner, noida-db hides all that the next one commits.
-        loop = stack.enter_context(Loop.running(folder, training, apache_kafka=bool(arguments.faults)))
+        loop = stack.enter_context(LiveLoop.running(folder, training, apache_kafka=bool(arguments.faults)))
         client = stack.enter_context(closing(loop.connect()))
         users = Users(world, client, stack.enter_context(open_sink(loop.action_log)), mt.load(loop.run_dir))
         session = Session(loop, client, users, folder)

@@ -24,7 +24,7 @@ _IN_THE_TRAINERS_LOG = {"worker": "worker 0", "parameter server": "server 0"}
 _SECONDS_TO_START = 300
 
 
-class Loop:
+class LiveLoop:
     """The trainer is the `train` command, which has a worker and a parameter server under it."""
 
     def __init__(self, folder: Path, stack: ExitStack, training: Sequence[str], apache_kafka: bool) -> None:
@@ -56,7 +56,7 @@ class Loop:
     @contextmanager
     def running(
         cls, folder: Path, training: Sequence[str], *, apache_kafka: bool = False
-    ) -> Iterator["Loop"]:
+    ) -> Iterator["LiveLoop"]:
         """The block begins once history is learned and served. `training` names the data and the model."""
         if apache_kafka:
             install_jars(KAFKA)

@@ -9,7 +9,7 @@ import numpy as np
 
 import monolith_torch as mt
 from scripts.live.client import Client
-from scripts.live.loop import Loop
+from scripts.live.loop import LiveLoop
 from scripts.live.usage import Usage, clock
 from scripts.live.users import SHOWN, Impressions, Users
 
@@ -18,7 +18,7 @@ _HEADER = " time  impressions  clicked  served AUC  frozen AUC  version  stalene
 
 
 class Session:
-    def __init__(self, loop: Loop, client: Client, users: Users, folder: Path) -> None:
+    def __init__(self, loop: LiveLoop, client: Client, users: Users, folder: Path) -> None:
         self._loop, self._client, self._users, self._folder = loop, client, users, folder
         self._recent: list[Impressions] = []
         self._aucs: list[tuple[float, float]] = []

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
-from scripts.services.hdfs import Hdfs
+from scripts.services.hdfs import HdfsCluster
 from scripts.services.install import HADOOP, KAFKA, install_jars
 from scripts.services.kafka import Kafka, create_topics
-from scripts.services.s3 import S3, client_environment
+from scripts.services.s3 import S3Server, client_environment
 from scripts.services.service import Service
 
 STATE = Path(__file__).parents[2] / ".services"
@@ -19,8 +19,8 @@ TOPICS = ("features", "actions", "examples", "dead-letters")
 BUCKET = "monolith"
 SERVICES: dict[str, Service] = {
     "kafka": Kafka(STATE / "kafka", 9092),
-    "hdfs": Hdfs(STATE / "hdfs", 8020, 9870),
-    "s3": S3(STATE / "s3", 9900),
+    "hdfs": HdfsCluster(STATE / "hdfs", 8020, 9870),
+    "s3": S3Server(STATE / "s3", 9900),
 }
 JARS = {"kafka": KAFKA, "hdfs": HADOOP}
 
@@ -36,9 +36,9 @@ def start(name: str) -> None:
         (STATE / name / "processes.json").write_text(json.dumps(started))
     if isinstance(service, Kafka):
         print(*create_topics(service.address, *TOPICS, partitions=4), sep="\n")
-    elif isinstance(service, Hdfs):
+    elif isinstance(service, HdfsCluster):
         print(service.url, service.web_url, sep="\n")
-    elif isinstance(service, S3):
+    elif isinstance(service, S3Server):
         variables = (f"{key}={value}" for key, value in client_environment(service.port).items())
         print(f"{service.create_bucket(BUCKET)}, after: export", *variables)
 

@@ -17,7 +17,7 @@ log4j.appender.console.layout=org.apache.log4j.SimpleLayout
 """
 
 
-class Hdfs(Service):
+class HdfsCluster(Service):
     """`url` is its hdfs:// address and `web_url` its webhdfs:// one."""
 
     def __init__(self, folder: Path, port: int | None = None, web_port: int | None = None) -> None:

@@ -9,7 +9,7 @@ import requests
 from scripts.services.service import HOST, Service, free_port, is_listening
 
 
-class S3(Service):
+class S3Server(Service):
     def __init__(self, folder: Path, port: int | None = None) -> None:
         super().__init__(folder)
         self.port = port or free_port()

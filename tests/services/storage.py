@@ -6,21 +6,21 @@ from contextlib import closing
 import pytest
 
 from monolith_torch.io import failures
-from scripts.services.hdfs import Hdfs
-from scripts.services.s3 import S3, client_environment
+from scripts.services.hdfs import HdfsCluster
+from scripts.services.s3 import S3Server, client_environment
 from tests.services.proxy import Proxy
 
 
 @pytest.fixture(scope="session")
 def hdfs(tmp_path_factory):
     """An HDFS with `.url` (hdfs://) and `.web_url` (webhdfs://). It needs Java, so mark the test slow."""
-    with Hdfs(tmp_path_factory.mktemp("hdfs")) as service:
+    with HdfsCluster(tmp_path_factory.mktemp("hdfs")) as service:
         yield service
 
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
-    with S3(tmp_path_factory.mktemp("s3")) as service:
+    with S3Server(tmp_path_factory.mktemp("s3")) as service:
         yield service
 
 

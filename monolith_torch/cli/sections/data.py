@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from monolith_torch.cli.settings import checked, given
+from monolith_torch.cli.settings import Section, checked, given
 from monolith_torch.errors import InputError
 
 if TYPE_CHECKING:
@@ -12,36 +12,24 @@ if TYPE_CHECKING:
     from monolith_torch.features import Features
 
 _KINDS = ("files", "movielens", "criteo", "synthetic")
+_READERS = [
+    "data/user_data.py:files",
+    "data/datasets/movielens.py:movielens",
+    "data/datasets/synthetic.py:synthetic",
+]
 _FEATURE_KEYS = ("ids", "numbers", "statistics")
 
 
 @dataclass
-class DialectConfig:
-    delimiter: str | None = None
-    skip_rows: int | None = None
-    encoding: str | None = None
-    decimal: str | None = None
+class DialectConfig(Section, of="data/formats/parsed.py:Dialect", but=["names", "quote"], unset=True):
+    """How a text file is written."""
 
 
 @dataclass
-class DataConfig(DialectConfig):
+class DataConfig(Section, of=_READERS, but=["features", "world"], unset=True):
     """The arguments of the reader in `mt.data` that `kind` names. Features add to a ready-made set's."""
 
     kind: str = "files"
-    path: Any = None
-    labels: list[Any] | None = None
-    ids: list[Any] | None = None
-    numbers: list[Any] | None = None
-    statistics: list[Any] | None = None
-    timestamp: str | None = None
-    time_format: str | None = None
-    weight: str | None = None
-    group: str | None = None
-    side_features: Any = None
-    drop_ratings: list[float] | None = None
-    rows: int | None = None
-    days: float | None = None
-    seed: int | None = None
     negative_rate: float = 1.0
 
     @property
