@@ -81,7 +81,8 @@ class Tickets:
         ticket = {}
         with suppress(FileNotFoundError, ValueError):
             ticket = json.loads((self._folder / names[-1]).read_bytes())
-        for name in names[:-1] if tidy else ():
-            with suppress(OSError):
-                (self._folder / name).remove()
+        if tidy:
+            for name in names[:-1]:
+                with suppress(OSError):
+                    (self._folder / name).remove()
         return int(names[-1]), ticket

@@ -90,7 +90,7 @@ def given(section: Any, *, but: tuple[str, ...] = ()) -> dict[str, Any]:
 def checked(function: Callable[..., Any], settings: Mapping[str, Any], section: str, choice: str) -> Any:
     """`settings`, once it is sure that `function` takes them all."""
     parameters = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for key in sorted(settings.keys() - parameters.keys()):
-            raise InputError(f"{section}.{key} is not a setting of {choice}")
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if not takes_any and (unknown := settings.keys() - parameters.keys()):
+        raise InputError(f"{section}.{min(unknown)} is not a setting of {choice}")
     return settings

@@ -19,7 +19,7 @@ from monolith_torch.features.columns.tabulation import to_column
 
 # Every name becomes a column of every row, so records that each bring their own would cost rows squared.
 MAX_NAMES = 1_000
-_RECORDS_A_PAGE = 16_384
+_RECORDS_A_CHUNK = 16_384
 
 
 def json_chunks(file: File, wanted: ColumnSelection, dialect: Dialect) -> Iterator[ParsedChunk]:
@@ -71,7 +71,7 @@ def _records(file: File, dialect: Dialect) -> Iterator[list[dict[str, Any]]]:
     with duck.plain_copy(file, dialect.encoding) as copy, duck.connect() as connection:
         try:
             sql = f"FROM read_json_objects({copy}, format='auto')"
-            for table in duck.query(connection, sql, _RECORDS_A_PAGE) if copy else ():
+            for table in duck.query(connection, sql, _RECORDS_A_CHUNK) if copy else ():
                 records = json.loads(f"[{','.join(table[0].fill_null('null').to_pylist())}]")
                 if set(map(type, records)) != {dict}:
                     row = next(row for row, record in enumerate(records) if not isinstance(record, dict))

@@ -59,7 +59,7 @@ class KafkaSource:
 
     def read(self, batch_size: int, position: Position, share: Share) -> Iterator[Chunk]:
         """A partition that `position` lacks is read from its beginning."""
-        for spec in filter(is_unfitted, self.features.ids):
+        if spec := next(filter(is_unfitted, self.features.ids), None):
             raise InputError(f"feature {spec.name!r} takes its quantiles from history: train on files first")
         unseen = {*self.features.columns, *(label.column for label in self.features.label_specs)}
         first = FirstRecords(self._topic, self._options)

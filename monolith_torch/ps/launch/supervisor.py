@@ -163,8 +163,9 @@ class Supervisor:
 
 
 def _warm_up(plan: LaunchPlan) -> None:
-    for module in plan.preload if "worker" in plan.roles.values() else ():
-        importlib.import_module(module)
+    if "worker" in plan.roles.values():
+        for module in plan.preload:
+            importlib.import_module(module)
     store = LocalStore({"table": TableConfig("table", dim=1)})
     batch = TableIds(("table",), np.array([0, 1]), np.zeros(1, np.int64))
     (pulled,) = store.pull([batch], training=True)

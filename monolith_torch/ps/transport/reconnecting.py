@@ -29,7 +29,7 @@ class ReconnectingTransport:
         rendezvous: Rendezvous,
         group: Group,
         handler: Handler | None,
-        is_over: Callable[[], bool] = bool,
+        is_over: Callable[[], bool] = lambda: False,
     ) -> None:
         self._plan, self._rendezvous, self._handler, self._is_over = plan, rendezvous, handler, is_over
         self._timeout = plan.config.timeout_seconds

@@ -68,7 +68,7 @@ class Rendezvous:
             self._roles[int(rank)] = role
         return bool(joined)
 
-    def gather(self, timeout: float, is_over: Callable[[], bool] = bool) -> Group:
+    def gather(self, timeout: float, is_over: Callable[[], bool] = lambda: False) -> Group:
         deadline, answered = time.monotonic() + timeout, None
         while True:
             self.has_changed()
