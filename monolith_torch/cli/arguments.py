@@ -16,7 +16,7 @@ _TEXTS = re.compile(
     r"|host|token|shards|bootstrap_servers|\w+_(username|password|cafile|certfile|keyfile)|(group|client)\w*_id"
     r"|time_format|model_name"
 )
-_LISTS = re.compile(r"ids|numbers|labels|actions")
+_LISTS = re.compile(r"ids|numbers|labels|imports|actions")
 # Sections whose keys are checked by what receives them, and so need no "+".
 _OPEN = re.compile(
     r"(kafka|model|optimizer\.\w+|table\.per_feature)\.|optimizer\.linear$|(combine|no_action)\b"

@@ -68,7 +68,10 @@ def _from_settings(
     settings: dict[str, Any] = {"name": entry} if isinstance(entry, str) else dict(entry)
     kind, subclass = settings.pop("kind", next(iter(kinds))), settings.pop(subclasses.KEY, None)
     if kind not in list(kinds):
-        raise InputError(f"feature {entry!r}: kind is one of {', '.join(kinds)}")
+        raise InputError(
+            f"feature {entry!r}: kind is one of {', '.join(kinds)}. For one of your own, import its class "
+            "first: on the command line, data.imports=MODULE"
+        )
     cls = kinds[kind]
     if cls is Statistic:
         settings["kind"] = kind

@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 import json
 import math
@@ -112,6 +113,17 @@ def test_lookups_follow_single_keys_and_bags_of_keys():
 def test_a_side_table_may_not_repeat_a_key():
     with pytest.raises(BadValueError, match=r"row 3.*earlier row"):
         Lookup("v", key="k").filled({"k": [1, 2, "1.0"], "v": [1, 2, 3]})
+
+
+def test_a_side_table_of_format_1_is_found_under_its_key():
+    features = Features(ids=[Lookup("genres", key="movie_id", value=Bag("genres")).filled(MOVIES)])
+    plain, arrays = features.to_json(), features.arrays()
+    digest = hashlib.sha256(
+        b"/".join(arrays[f"genres.{part}"].tobytes() for part in ("keys", "ids", "offsets"))
+    )
+    del plain["ids"][0]["contents"]
+    plain["ids"][0]["table"] = digest.hexdigest()
+    assert Features.from_json(plain, arrays) == features
 
 
 def test_every_spec_survives_json():

@@ -1,6 +1,7 @@
 """The `data` section, which train, simulate and encode share."""
 
 import dataclasses
+import importlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,10 +28,21 @@ class DialectConfig(Section, of="data/formats/parsed.py:Dialect", but=["names", 
 
 @dataclass
 class DataConfig(Section, of=_READERS, but=["features", "world"], unset=True):
-    """The arguments of the reader in `mt.data` that `kind` names. Features add to a ready-made set's."""
+    """The arguments of the reader in `mt.data` that `kind` names. Features add to a ready-made set's.
+
+    `imports` are the modules that define the user's own kinds of features and labels.
+    """
 
     kind: str = "files"
     negative_rate: float = 1.0
+    imports: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        for module in self.imports or ():
+            try:
+                importlib.import_module(module)
+            except (ImportError, TypeError, ValueError) as error:
+                raise InputError(f"data.imports: {module!r} cannot be imported: {error}") from error
 
     @property
     def has_rows(self) -> bool:
@@ -42,7 +54,9 @@ class DataConfig(Section, of=_READERS, but=["features", "world"], unset=True):
 
         if self.kind not in _KINDS:
             raise InputError(f"data.kind={self.kind} must be one of {', '.join(_KINDS)}")
-        settings = given(dataclasses.replace(self, path=path or self.path), but=("kind", "negative_rate"))
+        settings = given(
+            dataclasses.replace(self, path=path or self.path), but=("kind", "negative_rate", "imports")
+        )
         if self.kind != "synthetic" and "path" not in settings:
             raise InputError(f"data={self.kind} needs data.path=...; data=synthetic needs no file")
         more = (
