@@ -84,7 +84,7 @@ class Model(nn.Module):
         configs = plan.configs(dim, without_vectors, first_order)
         self.tables = DynamicEmbeddingCollection(configs, self._unpooled)
         self.statistics = RunningStatistics(features, plan.options) if features.statistics else None
-        self.standardize = Standardize(features.number_width)
+        self.standardize = Standardize(features.number_width, [spec.size for spec in features.numbers])
         self.base_rate = BaseRate(self.tasks)
         self.register_buffer("sums_sequences", torch.tensor(False))
 

@@ -1,5 +1,7 @@
 """Bringing numbers of any scale to about mean 0 and deviation 1."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 
@@ -16,19 +18,25 @@ class Standardize(nn.Module):
     These follow about the latest quarter of training, and an outlier counts only as far as a fence. So wrong
     values, scattered or in a burst, leave the scale of the others alone. The fence stands around the values
     that are not 0, or a column that is mostly missing would consist of outliers.
+
+    `parts` are the sizes of the features. Each entry of a vector is then divided by the fourth root of its
+    size: at full scale hundreds of them drown the ids, and under the square root they are learned slowly.
     """
 
     count: torch.Tensor
     mean: torch.Tensor
     variance: torch.Tensor
     nonzero: torch.Tensor  # their share, mean and variance
+    shrinkage: torch.Tensor | None
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, parts: Sequence[int] = ()) -> None:
         super().__init__()
         self.register_buffer("count", torch.tensor(0))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("variance", torch.ones(size))
         self.register_buffer("nonzero", torch.zeros(3, size))
+        shrinkage = torch.tensor([part**-0.25 for part in parts for _ in range(part)])
+        self.register_buffer("shrinkage", shrinkage if 0 < len(parts) < size else None, persistent=False)
 
     def forward(self, numbers: torch.Tensor) -> torch.Tensor:
         if not numbers.numel():
@@ -37,7 +45,8 @@ class Standardize(nn.Module):
         if self.training and torch.is_grad_enabled():
             self._take_in(numbers.detach())
         scaled = (numbers - self.mean) * (self.variance + 1e-12).rsqrt()
-        return scaled.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        scaled = scaled.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return scaled if self.shrinkage is None else scaled * self.shrinkage
 
     def _take_in(self, numbers: torch.Tensor) -> None:
         share, mean, variance = self.nonzero

@@ -17,6 +17,11 @@ def assert_scaled_as_if_only_seen(layer, numbers, tolerance):
     torch.testing.assert_close(layer.variance.sqrt(), deviation, rtol=tolerance, atol=0)
 
 
+def test_a_vector_is_shrunk_by_the_fourth_root_of_its_size():
+    deviations = Standardize(17, [1, 16])(torch.randn(1000, 17)).std(dim=0)
+    assert deviations.tolist() == pytest.approx([1] + [0.5] * 16, abs=0.01)
+
+
 def prices(rows):
     return torch.randn(rows, 1, generator=torch.Generator().manual_seed(0)).add(3).exp()
 
