@@ -53,7 +53,7 @@ class RunWriter:
                 yield
             finally:
                 self._is_writing = False
-                for part in filter(None, (self.snapshotter, self.publisher)):
+                for part in self._uploaders():
                     _succeeds(part.finish)
 
     def save(
@@ -96,9 +96,12 @@ class RunWriter:
         return self.publisher
 
     def close(self) -> None:
-        for part in filter(None, (self.snapshotter, self.publisher)):
+        for part in self._uploaders():
             part.close()
         self.snapshotter = self.publisher = None
+
+    def _uploaders(self) -> list[Snapshotter | Publisher]:
+        return [part for part in (self.snapshotter, self.publisher) if part is not None]
 
     def _finish(self, snapshotter: Snapshotter, contents: Contents, on_commit: Callable[[], None]) -> None:
         if not _succeeds(snapshotter.finish):
