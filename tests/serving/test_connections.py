@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from monolith_torch.serving.http import app, connections, query
+from monolith_torch.serving.http import app, connections, limits, query
 from tests.serving.client import PREDICT, connect, metrics_of, serving
 from tests.waiting import wait_until
 
@@ -119,7 +119,7 @@ def test_the_time_that_the_server_takes_is_not_held_against_a_client(run_dir, op
 
 def test_stalled_uploads_give_way_to_one_that_goes_on(run_dir, opened, monkeypatch):
     monkeypatch.setattr(connections, "_PATIENCE_SECONDS", 600)
-    monkeypatch.setattr(query, "_LEAST_BUFFERED_BYTES", 0)
+    monkeypatch.setattr(limits, "_LEAST_BUFFERED_BYTES", 0)
     with serving(run_dir, max_body_mb=1) as client:
         stalled = [opened(client, head(2**20) + b" " * (2**20 - 1)) for _ in range(32)]
         wait_until(lambda: dropped(client, "memory") >= 32 - 8)
@@ -132,7 +132,7 @@ def test_stalled_uploads_give_way_to_one_that_goes_on(run_dir, opened, monkeypat
 
 @pytest.mark.parametrize(("size", "room"), [(2**20, 8), (len(BODY), 10)], ids=["bytes", "requests"])
 def test_only_so_much_waits_to_be_scored(run_dir, opened, monkeypatch, held_up, size, room):
-    monkeypatch.setattr(query, "_LEAST_BUFFERED_BYTES", 0)
+    monkeypatch.setattr(limits, "_LEAST_BUFFERED_BYTES", 0)
     monkeypatch.setattr(app, "_MOST_WAITING", 10)
     with serving(run_dir, max_body_mb=1) as client:
         lines = []
