@@ -18,6 +18,9 @@ from monolith_torch.tasks.task_list import Tasks
 Loss = Callable[..., torch.Tensor]
 Losses = Loss | Mapping[str, Loss] | None
 
+# A regression's loss is 1 at this many misses by one deviation. It is then about as steep as a click's.
+_MISSES = 8
+
 
 class Objective:
     """Each task's loss on the rows that have its label, weighted, and summed over rows and tasks."""
@@ -80,13 +83,13 @@ class Objective:
 
     @torch.no_grad()
     def _unit(self, task: Task, center: float, scale: float, like: torch.Tensor) -> float:
-        """Twice what a miss by one deviation costs. In that unit, a loss is about as steep as a click's."""
+        """What a label's loss is divided by, so that its own units do not matter."""
         if task.name not in self.own and task.fits_mean:
-            return 2 * scale**2
+            return _MISSES * scale**2
         low, high = like.new_tensor([center]), like.new_tensor([center + scale])
         pairs = ((low, high), (high, low), (low, low), (high, high))
         under, over, *hits = (self._losses(task, own[:, None], target, None).item() for own, target in pairs)
-        unit = under + over - sum(hits)
+        unit = _MISSES * (under + over - sum(hits)) / 2
         return unit if 0 < unit < math.inf else 1.0
 
 
