@@ -12,12 +12,15 @@ import torch
 import monolith_torch as mt
 from monolith_torch.checkpoint.manifests import list_manifests
 from monolith_torch.io import StoragePath
+from monolith_torch.models.base_rate import Move
 
 
 class Tally(mt.models.Model):
     def __init__(self, features):
         super().__init__(features, None, linear=True)
-        self.base_rate.learn = lambda _: (torch.zeros(1), torch.zeros(1))  # the weight is the whole logit
+        # The weight is the whole logit.
+        zeros = torch.zeros(self.tasks.width)
+        self.base_rate.learn = lambda _: Move(zeros, zeros + 1, zeros, zeros, None)
 
     def forward(self, batch):
         return self.embed(batch)[0].stack("linear").sum(dim=1)
