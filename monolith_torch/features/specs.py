@@ -67,7 +67,7 @@ class IdSpec(Spec, ABC):
     """A feature that comes out as ids. Their rows are in `table`, which by default has the feature's name."""
 
     _: KW_ONLY
-    table: str | None = field(default=None, repr=False)
+    table: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -53,7 +53,7 @@ class Model(nn.Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if not hasattr(cls.forward, "adds_base_rate"):
-            cls.forward = _with_base_rate(cls.forward)
+            cls.forward = _with_base_rate(cls.forward)  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         model = super().__new__(cls)
@@ -154,8 +154,8 @@ def _with_base_rate(forward: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:
         logits, batch = forward(self, *args, **kwargs), next(iter([*args, *kwargs.values()]), None)
         # A parent's `forward`, called through `super`, gives only a part of the logits.
-        is_whole = type(self).forward is wrapper and isinstance(batch, Batch)
-        return self.base_rate.added_to(logits, batch) if is_whole else logits
+        is_whole = type(self).forward is wrapper
+        return self.base_rate.added_to(logits, batch) if is_whole and isinstance(batch, Batch) else logits
 
     wrapper.adds_base_rate = True  # type: ignore[attr-defined]
     return wrapper

@@ -89,6 +89,9 @@ def to_column(values: Any, is_id: bool, delimiter: str | None) -> pa.Array | pa.
     if getattr(values, "ndim", 0) == 1 and values.dtype != object:
         with suppress(pa.ArrowException):
             return pa.array(values, from_pandas=True)
+    if delimiter == ANY_DELIMITER and getattr(values, "ndim", 0) == 2 and values.shape[1]:
+        with suppress(pa.ArrowException):
+            return pa.FixedSizeListArray.from_arrays(pa.array(np.ravel(values)), values.shape[1])
     values = list(values)
     if delimiter is not None and any(isinstance(value, _LISTS) for value in values):
         if not is_id and (numbers := _lists_of_floats(values)) is not None:
