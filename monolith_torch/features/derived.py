@@ -136,9 +136,12 @@ class Lookup(DerivedSpec):
         )
         columns.raise_first()
         self._require(len(rows) > 0, "its side table has no keys")
-        is_ids = isinstance(values, Ragged)
-        values = values.spans(values.offsets[rows], values.lengths[rows]) if is_ids else values[rows]
-        return dataclasses.replace(self, contents=SideTable(sorted_keys, values))
+        kept = (
+            values.spans(values.offsets[rows], values.lengths[rows])
+            if isinstance(values, Ragged)
+            else values[rows]
+        )
+        return dataclasses.replace(self, contents=SideTable(sorted_keys, kept))
 
     def encode(self, columns: RawColumns) -> Any:
         self._require(self.contents is not None, "its side table is not read yet: give it to a data set")

@@ -202,9 +202,10 @@ class Features:
     @cached_property
     def column_specs(self) -> tuple[ColumnSpec, ...]:
         """Every reading of a raw column, with those that crosses and lookups make on their own."""
+        specs: tuple[IdSpec | NumberSpec, ...] = (*self.ids, *self.numbers)
         return tuple(
             read
-            for spec in (*self.ids, *self.numbers)
+            for spec in specs
             for read in spec.reads()
             if not (isinstance(spec, DerivedSpec) and read.name in self.id_names)
         )

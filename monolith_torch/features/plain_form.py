@@ -46,7 +46,7 @@ def to_spec(entry: Any, section: str, arrays: Mapping[str, np.ndarray] | None = 
         raise InputError(
             f"{entry!r} is neither a column's name nor a feature of the kinds {', '.join(kinds)}"
         )
-    if section == "numbers" and not gives_numbers(entry):
+    if section == "numbers" and isinstance(entry, Lookup) and not gives_numbers(entry):
         if entry.contents or type(entry.value) is not Id:
             raise InputError(f"feature {entry.name!r} is in `numbers`, so its value is a number or a vector")
         return dataclasses.replace(entry, value=Number(entry.value.name, entry.value.column))

@@ -55,7 +55,7 @@ def test_outputs_are_plain(tmp_path):
 
 
 def test_late_columns_and_types_of_json_are_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_lines, "_RECORDS_A_PAGE", 2)
+    monkeypatch.setattr(json_lines, "_RECORDS_A_CHUNK", 2)
     records = [{"user": 1}, {"user": 2}, {"user": "007", "more": {"a": [1]}}]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
     written, encoded = read(tmp_path / "in.jsonl")
