@@ -17,6 +17,7 @@ _TEXTS = re.compile(
     r"|time_format|model_name"
 )
 _LISTS = re.compile(r"ids|numbers|labels|imports|actions")
+_COLUMNS = re.compile(r"by|(data\.)?(weight|group)")  # by the whole key: a model may have a `weight` too
 # Sections whose keys are checked by what receives them, and so need no "+".
 _OPEN = re.compile(
     r"(kafka|model|optimizer\.\w+|table\.per_feature)\.|optimizer\.linear$|(combine|no_action)\b"
@@ -44,7 +45,8 @@ def for_hydra(arguments: Sequence[str], settings: Mapping[str, str]) -> list[str
 
 def _value(key: str, value: str, is_sweep: bool) -> str:
     name = key.rpartition(".")[2]
-    if value == "null" or _QUOTED.fullmatch(value) or not (_TEXTS.fullmatch(name) or _LISTS.fullmatch(name)):
+    is_text = _TEXTS.fullmatch(name) or _LISTS.fullmatch(name) or _COLUMNS.fullmatch(key)
+    if value == "null" or _QUOTED.fullmatch(value) or not is_text:
         return value
     if _FLAT_LIST.fullmatch(value):
         return f"[{_quote_each(value[1:-1])}]"

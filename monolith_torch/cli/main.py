@@ -28,6 +28,7 @@ from monolith_torch.signals import INTERRUPTED, interrupted_by_signals
 COMMANDS = {
     "train": "Train a model on files, on a Kafka topic, or on both",
     "predict": "Score a file with a trained model",
+    "evaluate": "Score trained models on a file that has the labels, side by side",
     "serve": "Answer predictions over HTTP, following a run as it learns",
     "inspect": "Describe a run, and check its files",
     "join": "Join features and actions into labelled examples",

@@ -1,4 +1,4 @@
-"""A run's metrics, for a terminal."""
+"""Figures, for a terminal."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,3 +17,24 @@ def summarize(metrics: Mapping[str, Any]) -> str:
         *(f"{group:<12}{in_words(metrics[group])}" for group in groups),
     ]
     return "\n".join(lines)
+
+
+def comparison_table(report: Mapping[str, Any]) -> str:
+    """A row for each segment, label and run, and a column for each metric."""
+    import pandas as pd
+
+    from monolith_torch.metrics.figures import as_text
+
+    rows = []
+    segments = {name or "(none)": part for name, part in report.get("segments", {}).items()}
+    for segment, part in [("(all)", report), *segments.items()]:
+        place = {"segment": segment, "examples": as_text(part["examples"])} if segments else {}
+        is_nested = any(isinstance(each, Mapping) for each in part["constant"].values())
+        for label in part["constant"] if is_nested else [None]:
+            for run, figures in [*part["runs"].items(), ("(constant)", part["constant"])]:
+                if own := figures.get(label) if is_nested else figures:
+                    names = place | ({"label": label} if is_nested else {}) | {"run": run}
+                    rows.append(names | {name: as_text(value) for name, value in own.items()})
+    settings = "".join(f", {key}={report[key]}" for key in ("weight", "group", "by") if report.get(key))
+    title = f"{report['examples']:,} examples of {report['input']}{settings}"
+    return f"{title}\n\n{pd.DataFrame(rows).fillna('').to_string(index=False)}"

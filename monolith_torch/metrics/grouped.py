@@ -9,6 +9,7 @@ from monolith_torch.metrics.histogram import Histogram, HistogramMetric
 from monolith_torch.metrics.metric import Scored
 
 _BINS_A_GROUP = 512
+_SMALL_GROUP = 64  # among as many examples as there may be bins
 _SEED = 0x6A0C  # not that of a split or of negative sampling
 
 
@@ -17,13 +18,13 @@ class GroupedAuc(HistogramMetric):
 
     It is exact up to `most_bins` examples. Past that, large groups are pooled into a few hundred bins. If
     that is not enough, a sample of whole groups stands for the rest: those whose hash is below a falling
-    rate, so that every worker and every model keeps the same ones. A group that is heavy enough to sway the
-    mean, such as that of all guests, is always kept, and stands for itself alone.
+    rate, so that every worker and every model keeps the same ones. The chance of a large group grows with
+    its weight, so that one which could sway the mean, such as that of all guests, is sure to be kept.
     """
 
     name, higher_is_better, kinds, needs_groups = "gauc", True, ("binary",), True
     most_bins = 1 << 21
-    _rate, _weight, _heavy_above = 1.0, 0.0, 0.0
+    _rate, _weight = 1.0, 0.0
 
     def binned(self, scored: Scored) -> Histogram:
         return Histogram.of(scored.outputs, scored, scored.groups)
@@ -38,8 +39,9 @@ class GroupedAuc(HistogramMetric):
 
     def compute(self) -> float | None:
         aucs, weights = self.histogram.aucs()
-        weights = np.where(weights > self._heavy_above, weights, weights / self._rate)
-        return np.average(aucs, weights=weights) if weights.any() else None
+        if not weights.any():
+            return None
+        return np.average(aucs, weights=weights / np.minimum(1, self._rate * self._boosts(weights)))
 
     def _add(self, more: Histogram) -> None:
         whole = Histogram.joined([self.histogram, more])
@@ -51,10 +53,12 @@ class GroupedAuc(HistogramMetric):
         numbers = whole.group_numbers()
         sizes = np.bincount(numbers)
         draws = (scramble(whole.groups[sizes.cumsum() - 1], _SEED).view(np.uint64) >> np.uint64(11)) / 2**53
-        # So few groups are this heavy that together they take at most half of the bins.
-        self._heavy_above = self._weight * 2 * _BINS_A_GROUP / self.limit
-        draws[np.bincount(numbers, whole.weights) > self._heavy_above] = -1
+        draws /= self._boosts(np.bincount(numbers, whole.weights))
         if sizes[draws < self._rate].sum() > self.limit:
             order = draws.argsort()
             self._rate = draws[order[sizes[order].cumsum().searchsorted(self.limit, side="right")]]
         return whole[(draws < self._rate)[numbers]]
+
+    def _boosts(self, weights: np.ndarray) -> np.ndarray:
+        """How many times likelier than a small one each group is to be kept."""
+        return np.maximum(1, weights / self._weight * self.limit / _SMALL_GROUP)

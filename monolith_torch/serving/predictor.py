@@ -1,5 +1,6 @@
 """A trained model behind its feature pipeline: raw values in, predictions out."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -12,12 +13,13 @@ from monolith_torch.data.dataset import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
+from monolith_torch.metrics.metric import MetricChoice
 from monolith_torch.models.scoring import logits_of
 from monolith_torch.nn.devices import device_of
 from monolith_torch.serving.outputs import LabelOutput, column_names, label_outputs
 from monolith_torch.tasks import Tasks
-
-_BATCH_SIZE, _MOST_OUTPUTS_A_BATCH = 8192, 1 << 24
+from monolith_torch.tasks.evaluation import scoring_batch_size, weighted_as
+from monolith_torch.tasks.segments import evaluation_of
 
 
 class Predictor:
@@ -64,7 +66,7 @@ class Predictor:
         """[rows, columns], for what `features.encode` returned."""
         tasks, device = self.tasks, device_of(self.model)
         predictions = np.empty((len(examples), self.outputs[-1].columns.stop), np.float32)
-        size = max(min(_BATCH_SIZE, _MOST_OUTPUTS_A_BATCH // tasks.width), 1)
+        size = scoring_batch_size(tasks)
         for start in range(0, len(examples), size):
             batch = Batch.from_arrow(self.features, examples.slice(start, size))
             predicted = tasks.predict(logits_of(self.model, batch.to(device), tasks))
@@ -77,6 +79,19 @@ class Predictor:
                     )
                 place[:] = own.numpy(force=True).reshape(place.shape)
         return predictions
+
+    @torch.no_grad()
+    def evaluate(
+        self, data: Dataset, *, by: str | None = None, metrics: Iterable[MetricChoice] = ()
+    ) -> dict[str, Any]:
+        """The figures that `Trainer.evaluate` gives, of all the rows."""
+        if not isinstance(data, Dataset):
+            raise InputError(f"expected a data set, such as one of mt.data.frame, not {type(data).__name__}")
+        data = data.with_features(weighted_as(data.features, self.features))
+        evaluation, device = evaluation_of(data, metrics, by), device_of(self.model)
+        for batch in data.batches(scoring_batch_size(self.tasks)):
+            evaluation.add(logits_of(self.model, batch.to(device), self.tasks), batch)
+        return evaluation.result()
 
     def _predict_raw(self, data: Any) -> np.ndarray:
         features = self.features

@@ -1,6 +1,7 @@
 """The metrics of every label, over the batches that a model has scored."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from monolith_torch.errors import InputError
+from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.features.pipeline import NO_GROUP
 from monolith_torch.metrics.figures import Figures, nested_if_several
@@ -21,6 +23,7 @@ MetricsByLabel = dict[str, dict[str, Metric]]
 # Batches wait until there are this many outputs or batches, so that a step pays for no metric.
 _FOLD_OUTPUTS, _FOLD_BATCHES = 1 << 20, 4096
 _RUNNING_METRICS = 2
+_SCORING_ROWS, _SCORING_OUTPUTS = 8192, 1 << 24
 
 
 class Evaluation:
@@ -101,6 +104,15 @@ class Evaluation:
             scored = Scored(*(column.numpy() for column in columns))
             if len(rows := np.flatnonzero(~np.isnan(scored.targets) & (scored.weights > 0))):
                 self._update(task.name, scored[rows], rows + self.examples - len(outputs))
+
+
+def scoring_batch_size(tasks: Tasks) -> int:
+    return max(1, min(_SCORING_ROWS, _SCORING_OUTPUTS // tasks.width))
+
+
+def weighted_as(data: Features, model: Features) -> Features:
+    """The model's features, with the `weight` and `group` that the scored data names for itself."""
+    return dataclasses.replace(model, weight=data.weight or model.weight, group=data.group or model.group)
 
 
 def to_metrics(choices: Iterable[MetricChoice] | MetricChoice | None) -> list[Metric]:

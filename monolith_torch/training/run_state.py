@@ -20,7 +20,7 @@ from monolith_torch.nn.model_tables import rows_in, store_of
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.store import Store
 from monolith_torch.tasks import Tasks
-from monolith_torch.tasks.evaluation import Evaluation
+from monolith_torch.tasks.evaluation import Evaluation, weighted_as
 from monolith_torch.training.callbacks.callback import Callbacks
 from monolith_torch.training.clock import EventClock
 from monolith_torch.training.label_classes import LabelClasses
@@ -111,7 +111,7 @@ class RunState:
         features = viewed.features.replacing(
             lambda spec: given.get(spec.name, spec) if is_unfitted(spec) else spec
         )
-        return dataclasses.replace(viewed, features=checkable(features))
+        return dataclasses.replace(viewed, features=weighted_as(data.features, checkable(features)))
 
     def evaluation(self) -> Evaluation:
         return Evaluation(Tasks(self.features), self.metrics)

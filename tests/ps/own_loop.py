@@ -1,7 +1,10 @@
 """One of two ranks of a user's own program: `python own_loop.py RANK FOLDER TRANSPORT BACKEND`."""
 
+import dataclasses
 import sys
 
+import pandas as pd
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -29,6 +32,12 @@ with mt.local_cluster(plain, servers=2, transport=transport):
 with mt.local_cluster(ranker, transport=transport):
     options = {"batch_size": 32, "clip_norm": 1.0, "device": device, "progress": False}
     trainer = mt.Trainer(ranker, group=dist.group.WORLD, **options).fit(data)
+    # Users and segments are cut across the workers.
+    test = data.with_features(dataclasses.replace(data.features, group="user_id")).shuffled().head(900)
+    shared = trainer.evaluate(test, by="item_id")
+alone = mt.Trainer(ranker, **options).evaluate(test, by="item_id")
+assert shared.overall["gauc"] and shared.overall == pytest.approx(alone.overall)
+pd.testing.assert_frame_equal(shared.to_frame(), alone.to_frame())
 
 result = {
     "rows": table(torch.tensor([0, 1, 7])).flatten().tolist(),
