@@ -38,8 +38,8 @@ USERS = {"user": [0, 1, 2]}
 METADATA = "/v1/models/monolith/metadata"
 
 
-def train(run_dir, labels):
-    user = np.arange(1500) % 3
+def train(run_dir, labels, count=1500):
+    user = np.arange(count) % 3
     rows = {"user": user, "click": user == 1, "watch": 100 + 50 * user, "size": [SIZES[n] for n in user]}
     data = mt.data.frame(rows, ids=["user"], labels=labels)
     new_trainer(run_dir, mt.models.DeepFM(data.features, dim=4, hidden=[8]), batch_size=16).fit(
@@ -120,7 +120,7 @@ def test_shards_give_the_same(mixed, expected):
 
 def test_one_label_of_many_classes_gives_a_list_for_each_row_up_to_a_limit(tmp_path):
     classes = [*SIZES, *range(10, 1507)]
-    predicted = mt.load(train(tmp_path, Label("size", kind="multiclass", classes=classes))).predict(
+    predicted = mt.load(train(tmp_path, Label("size", kind="multiclass", classes=classes), 30)).predict(
         {"user": 1}
     )
     with serving(tmp_path, max_batch=3) as client:

@@ -212,6 +212,19 @@ def test_each_request_gives_one_example_across_a_cancel_and_a_kill(new_topic, tm
     assert sorted(read(urls["output"]), key=json.dumps) == sorted(expected, key=json.dumps)
 
 
+def test_a_request_in_a_checkpoint_may_have_its_labels_by_name():
+    code = """
+import flink_join
+join = flink_join.WindowJoin(flink_join.parse_arguments())
+request = {"time": 0, "line": "{}", "labels": ["click"]}
+assert not list(join.claim(request, 1, "buy", '{"action": "buy"}'))
+print(next(join.emit("a", request))[2])
+"""
+    options = ["--feature-log=f", "--action-log=a", "--output=e", "--labels", "click", "buy", "hide"]
+    printed = subprocess.check_output([FLINK / "bin" / "python", "-Bc", code, *options], cwd=SCRIPT.parent)
+    assert json.loads(printed) == {"click": 1, "buy": 1, "hide": 0, "negative_rate": 1}
+
+
 def test_a_silent_topic_holds_time_back(new_topic, tmp_path):
     urls = {name: new_topic(name, 2) for name in TOPICS}
     options = [*over_topics(tmp_path, urls, idle_timeout=1), "--grace", "1"]
