@@ -20,8 +20,8 @@ def keep_last_snapshots(log: SnapshotLog, newest: Snapshot, count: int) -> None:
             is_spare = count > 1 and not has_spare and snapshot.rows[0] != newest.rows[0]
             if len(kept) < count or is_spare:
                 kept.append(snapshot)
-    steps = {snapshot.summary.get("pinned_step") for snapshot in kept} - {None}
-    kept += filter(None, map(log.of_step, steps))
+    steps = {snapshot.summary.get("pinned_step") for snapshot in kept}
+    kept += filter(None, (log.of_step(step) for step in steps if step is not None))
     needed = {name for snapshot in kept for name in (snapshot.name, *(file.name for file in snapshot.files))}
     # Higher numbers are those of a trainer that has taken over.
     log.remove(lambda name: name not in needed and number_of(name) <= newest.number)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from monolith_torch.errors import InputError
-from monolith_torch.nn.lookup.block import FusedTables, InitRows
+from monolith_torch.nn.lookup.fused_tables import FusedTables, InitRows
 from monolith_torch.nn.rows import Embedded, Rows
 from monolith_torch.nn.table_view import TableView, describe, expire, without_rows_line
 from monolith_torch.table.config import TableConfig
@@ -37,8 +37,8 @@ class Embeddings(Mapping[str, torch.Tensor]):
         return iter(self._places)
 
     def __getitem__(self, feature: str) -> torch.Tensor:
-        block, place = self._places[feature]
-        return self._by_feature[block][place]
+        fused, place = self._places[feature]
+        return self._by_feature[fused][place]
 
     def __repr__(self) -> str:
         return f"Embeddings({', '.join(f'{name}: {list(vectors.shape)}' for name, vectors in self.items())})"
@@ -64,10 +64,10 @@ class Embeddings(Mapping[str, torch.Tensor]):
 
         The mask, [batch, length], is True where there is an item. Elsewhere the vectors are zeros.
         """
-        block, place = self._places.get(feature, (None, 0))
-        if block is None or not self._is_unpooled(block, place):
+        fused, place = self._places.get(feature, (None, 0))
+        if fused is None or not self._is_unpooled(fused, place):
             raise InputError(f"{feature!r} is not unpooled: name it in the constructor's `unpooled`")
-        embedded = self._embedded[block]
+        embedded = self._embedded[fused]
         if (vectors := _select(embedded, segment)) is None:
             raise InputError(f"the table of {feature!r} has no segment {segment!r}")
         return _split(embedded, vectors)[place], embedded.lookup.mask(place).to(vectors.device)
@@ -75,26 +75,26 @@ class Embeddings(Mapping[str, torch.Tensor]):
     def _pooled(self, segment: str | None) -> torch.Tensor | list[torch.Tensor]:
         """Each feature's vectors: as one tensor if they lie side by side already."""
         chosen = {
-            block: vectors
-            for block, each in enumerate(self._embedded)
+            fused: vectors
+            for fused, each in enumerate(self._embedded)
             if (vectors := _select(each, segment)) is not None
         }
         if len(chosen) == 1:
-            [(block, vectors)] = chosen.items()
-            if self._embedded[block].lookup.side_by_side and not self._embedded[block].block.unpooled:
+            [(fused, vectors)] = chosen.items()
+            if self._embedded[fused].lookup.side_by_side and not self._embedded[fused].fused.unpooled:
                 return vectors
-        split = {block: _split(self._embedded[block], vectors) for block, vectors in chosen.items()}
+        split = {fused: _split(self._embedded[fused], vectors) for fused, vectors in chosen.items()}
         parts = [
-            split[block][place]
-            for block, place in self._places.values()
-            if block in split and not self._is_unpooled(block, place)
+            split[fused][place]
+            for fused, place in self._places.values()
+            if fused in split and not self._is_unpooled(fused, place)
         ]
         if not parts:
             raise InputError(f"no table of a pooled feature has a segment {segment!r}")
         return parts
 
-    def _is_unpooled(self, block: int, place: int) -> bool:
-        tables = self._embedded[block].block
+    def _is_unpooled(self, fused: int, place: int) -> bool:
+        tables = self._embedded[fused].fused
         return tables.features[place] in tables.unpooled
 
     @cached_property
@@ -105,7 +105,7 @@ class Embeddings(Mapping[str, torch.Tensor]):
 def _select(embedded: Embedded, segment: str | None) -> torch.Tensor | None:
     if segment is None:
         return embedded.whole_rows()
-    for parameter, vectors in zip(embedded.block.parameters, embedded.vectors, strict=True):
+    for parameter, vectors in zip(embedded.fused.parameters, embedded.vectors, strict=True):
         if parameter.segment == segment:
             return vectors
     return None
@@ -139,7 +139,7 @@ class DynamicEmbeddingCollection(nn.Module):
             if not isinstance(length, int) or length < 1:
                 raise InputError(f"the length of the unpooled {name!r} must be at least 1, not {length!r}")
         self.rows = Rows(tables, unpooled)
-        self._places = _output_places(tables, self.rows.blocks)
+        self._places = _output_places(tables, self.rows.fused_tables)
 
     def forward(self, features: Any) -> Embeddings:
         """Look up a mapping of feature to ids or `Bags`, or a `KeyedJaggedTensor`. Others are ignored.
@@ -178,7 +178,7 @@ class DynamicEmbeddingCollection(nn.Module):
         return "\n".join(lines[:_TABLES_SHOWN] + more)
 
     def _prefetch(self, features: Mapping[str, Any], submit: Callable[..., Future]) -> None:
-        if all(feature in features for block in self.rows.blocks for feature in block.features):
+        if all(feature in features for fused in self.rows.fused_tables for feature in fused.features):
             self.rows.prefetch(features, self._own_init_rows(), submit)
 
     def _own_init_rows(self) -> InitRows | None:
@@ -187,12 +187,12 @@ class DynamicEmbeddingCollection(nn.Module):
 
 
 def _output_places(
-    tables: Sequence[TableConfig], blocks: Sequence[FusedTables]
+    tables: Sequence[TableConfig], fused_tables: Sequence[FusedTables]
 ) -> dict[str, tuple[int, int]]:
-    """For each output's name, its block and its place there."""
+    """For each output's name, which `FusedTables` has it and its place there."""
     places = {}
-    for number, block in enumerate(blocks):
-        pairs = [(config.name, feature) for config in block.configs for feature in config.features]
+    for number, fused in enumerate(fused_tables):
+        pairs = [(config.name, feature) for config in fused.configs for feature in config.features]
         places.update({pair: (number, place) for place, pair in enumerate(pairs)})
     uses = Counter(feature for config in tables for feature in config.features)
     if len(places) != uses.total():

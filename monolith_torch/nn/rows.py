@@ -10,7 +10,7 @@ from torch import nn
 
 from monolith_torch.errors import InputError
 from monolith_torch.nn import table_state
-from monolith_torch.nn.lookup.block import FusedTables, InitRows
+from monolith_torch.nn.lookup.fused_tables import FusedTables, InitRows
 from monolith_torch.nn.lookup.pull import PooledLookup
 from monolith_torch.nn.row_parameter import Binding, PendingUpdate
 from monolith_torch.table.config import TableConfig
@@ -21,9 +21,9 @@ from monolith_torch.table.store import Store, TableIds
 
 @dataclass
 class Embedded:
-    """What one block made of an input: a tensor for each segment."""
+    """What one `FusedTables` made of an input: a tensor for each segment."""
 
-    block: FusedTables
+    fused: FusedTables
     lookup: PooledLookup
     vectors: Sequence[torch.Tensor]
 
@@ -44,13 +44,13 @@ class Rows(nn.Module):
             raise InputError("each table of a module needs a name of its own")
         self.binding = Binding(LocalStore(self.configs))
         self.keys = {name: name for name in self.configs}
-        self.blocks = FusedTables.of(list(self.configs.values()), unpooled or {})
+        self.fused_tables = FusedTables.of(list(self.configs.values()), unpooled or {})
         self._modes: dict[str, str] = {}
         self.in_state_dict = True
         self._output = torch.empty(0)  # has the device and the dtype that vectors are delivered in
         self._prefetched: list[tuple[Any, Future[list[Embedded]]]] = []
-        for number, block in enumerate(self.blocks):
-            for parameter in block.parameters:
+        for number, fused in enumerate(self.fused_tables):
+            for parameter in fused.parameters:
                 self.register_parameter(f"{parameter.segment.replace('.', '_')}_{number}", parameter)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,14 +86,14 @@ class Rows(nn.Module):
 
     def _reconfigure(self, changed: Mapping[str, TableConfig]) -> None:
         self.configs |= changed
-        for block in self.blocks:
-            block.configure([self.configs[config.name] for config in block.configs], self._modes)
+        for fused in self.fused_tables:
+            fused.configure([self.configs[config.name] for config in fused.configs], self._modes)
 
     def rebind(self, store: Store, keys: dict[str, str]) -> None:
         """From now on find the tables in `store`, under these names. Pending gradients are dropped."""
         self.binding.store, self.keys = store, keys
-        for block in self.blocks:
-            block.keys = tuple(keys[config.name] for config in block.configs)
+        for fused in self.fused_tables:
+            fused.keys = tuple(keys[config.name] for config in fused.configs)
         self.zero_grad()
 
     def pool_by(self, modes: Mapping[str, str]) -> None:
@@ -107,7 +107,7 @@ class Rows(nn.Module):
         self._refuse_replication()
         embedded = self._take_prefetched(inputs) or self._fetch(inputs, init_rows, weighted)
         for each in embedded:
-            each.vectors = each.lookup.attach(list(each.vectors), each.block.parameters, self.training)
+            each.vectors = each.lookup.attach(list(each.vectors), each.fused.parameters, self.training)
         return embedded
 
     def prefetch(self, inputs: Any, init_rows: InitRows | None, submit: Callable[..., Future]) -> None:
@@ -125,27 +125,27 @@ class Rows(nn.Module):
     def _fetch(
         self, inputs: Any, init_rows: InitRows | None, weighted: bool, deliver: bool = True
     ) -> list[Embedded]:
-        if not self.blocks:
+        if not self.fused_tables:
             return []
-        packs = [block.pack(inputs, weighted) for block in self.blocks]
+        packs = [fused.pack(inputs, weighted) for fused in self.fused_tables]
         batches = [
-            TableIds(block.keys, packed.feature_ids[block.table_features], packed.ids)
-            for block, packed in zip(self.blocks, packs, strict=True)
+            TableIds(fused.keys, packed.feature_ids[fused.table_features], packed.ids)
+            for fused, packed in zip(self.fused_tables, packs, strict=True)
         ]
         distincts = [find_distinct(batch) for batch in batches]
         pulls = self.store.pull([distinct for distinct, _, _ in distincts], self.training)
         embedded = []
-        for block, packed, batch, (distinct, counts, inverse), pulled in zip(
-            self.blocks, packs, batches, distincts, pulls, strict=True
+        for fused, packed, batch, (distinct, counts, inverse), pulled in zip(
+            self.fused_tables, packs, batches, distincts, pulls, strict=True
         ):
             first_values = (
-                block.first_values(distinct, pulled, init_rows) if init_rows and self.training else None
+                fused.first_values(distinct, pulled, init_rows) if init_rows and self.training else None
             )
             touched = PendingUpdate(self.binding, distinct, counts, ~pulled.found, first_values)
-            lookup = PooledLookup(packed, block.table_features, block.modes, batch.offsets, inverse, touched)
-            vectors = lookup.pool(pulled.rows, block.dims)
+            lookup = PooledLookup(packed, fused.table_features, fused.modes, batch.offsets, inverse, touched)
+            vectors = lookup.pool(pulled.rows, fused.dims)
             embedded.append(
-                Embedded(block, lookup, [v.to(self._output) for v in vectors] if deliver else vectors)
+                Embedded(fused, lookup, [v.to(self._output) for v in vectors] if deliver else vectors)
             )
         return embedded
 

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.tabulation import to_ids
 from monolith_torch.kernels.layout import NO_CLOCK
-from monolith_torch.nn.lookup.block import InitRows
+from monolith_torch.nn.lookup.fused_tables import InitRows
 from monolith_torch.nn.rows import Rows
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.ids import as_ids

@@ -1,6 +1,5 @@
 """The `data` section, which train, simulate and encode share."""
 
-import dataclasses
 import importlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -54,9 +53,7 @@ class DataConfig(Section, of=_READERS, but=["features", "world"], unset=True):
 
         if self.kind not in _KINDS:
             raise InputError(f"data.kind={self.kind} must be one of {', '.join(_KINDS)}")
-        settings = given(
-            dataclasses.replace(self, path=path or self.path), but=("kind", "negative_rate", "imports")
-        )
+        settings = given(self, but=("kind", "negative_rate", "imports")) | ({"path": path} if path else {})
         if self.kind != "synthetic" and "path" not in settings:
             raise InputError(f"data={self.kind} needs data.path=...; data=synthetic needs no file")
         more = (

@@ -1,4 +1,4 @@
-"""One lookup in the tables of a block, and the way its gradient takes back."""
+"""One lookup in some fused tables, and the way its gradient takes back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

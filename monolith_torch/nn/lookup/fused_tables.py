@@ -53,7 +53,7 @@ class FusedTables:
         return [FusedTables(members, unpooled) for members in alike.values()]
 
     def pack(self, inputs: Any, weighted: bool) -> Packed:
-        """Take this block's features from a mapping or a KeyedJaggedTensor."""
+        """Take these tables' features from a mapping or a KeyedJaggedTensor."""
         if not isinstance(inputs, Mapping):
             if not hasattr(inputs, "length_per_key"):
                 raise InputError(f"expected a mapping of feature to ids, not {type(inputs).__name__}")
