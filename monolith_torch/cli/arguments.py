@@ -20,7 +20,7 @@ _LISTS = re.compile(r"ids|numbers|labels|imports|actions")
 _COLUMNS = re.compile(r"by|(data\.)?(weight|group)")  # by the whole key: a model may have a `weight` too
 # Sections whose keys are checked by what receives them, and so need no "+".
 _OPEN = re.compile(
-    r"(kafka|model|optimizer\.\w+|table\.per_feature)\.|optimizer\.linear$|(combine|no_action)\b"
+    r"(kafka|model|loss|optimizer\.\w+|table\.per_feature)\.|(optimizer\.linear|loss)$|(combine|no_action)\b"
 )
 
 

@@ -124,7 +124,7 @@ class Label:
             numbers = read_numbers(columns, self.column)
             targets = np.where(np.isnan(numbers), np.nan, _reaches(numbers, self.at_least))
         elif self.kind == BINARY:
-            targets = read_flags(columns, self.column, optional=self.optional)
+            targets = read_flags(columns, self.column, optional=self.optional or applies is not None)
         else:
             targets = read_numbers(columns, self.column)
         if not self.optional and (missing := np.isnan(targets)).any():

@@ -15,8 +15,8 @@ from monolith_torch.tasks.baselines import STATE_ROWS, Baseline, trained_rates
 
 class _Part(NamedTuple):
     baseline: Baseline
-    labels: list[int]
-    columns: list[int]
+    labels: slice | list[int]
+    columns: slice | list[int]
 
 
 class Move(NamedTuple):
@@ -54,9 +54,9 @@ class BaseRate(nn.Module):
 
     def leave_to_the_loss(self, labels: Collection[str]) -> None:
         """These labels have a loss of the user's own, whose best prediction need not be the mean."""
-        follows = [task.fits_mean and task.name not in labels for task in self.tasks]
+        follows = np.array([task.fits_mean and task.name not in labels for task in self.tasks])
         for baseline, places, _ in self._parts:
-            baseline.follows[:] = [follows[place] for place in places]
+            baseline.follows[:] = follows[places]
 
     def forward(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         """[batch, width]. In training it first learns from the batch, as batch normalization does."""
@@ -123,10 +123,12 @@ class BaseRate(nn.Module):
     def units(self) -> dict[str, tuple[float, float]]:
         """The center and the scale of each label that has a scale."""
         return {
-            self.tasks.names[place]: (float(center), float(scale))
+            str(name): (float(center), float(scale))
             for baseline, places, _ in self._parts
             if baseline.is_scaled
-            for place, center, scale in zip(places, baseline.center, baseline.scale, strict=True)
+            for name, center, scale in zip(
+                np.array(self.tasks.names)[places], baseline.center, baseline.scale, strict=True
+            )
         }
 
     def errors(self, logits: torch.Tensor, batch: Batch) -> np.ndarray:
@@ -151,7 +153,7 @@ class BaseRate(nn.Module):
             return  # the offset's size is reported
         rows = state.cpu().double().numpy()
         for baseline, _, columns in self._parts:
-            baseline.state = rows[:STATE_ROWS, columns]
+            baseline.state = rows[:STATE_ROWS, columns].copy()
         self._weights = rows[STATE_ROWS:].copy() if len(rows) > STATE_ROWS else 0 * self._weights
         self.scale = self._scales().to(self.scale)
 
@@ -174,8 +176,13 @@ def _parts(tasks: Tasks) -> list[_Part]:
     parts = []
     for (kind, _), places in shared.items():
         columns = [column for place in places for column in range(tasks.width)[tasks.columns[place]]]
-        parts.append(_Part(kind(len(columns)), places, columns))
+        parts.append(_Part(kind(len(columns)), _as_index(places), _as_index(columns)))
     return parts
+
+
+def _as_index(places: list[int]) -> slice | list[int]:
+    """A slice copies nothing."""
+    return slice(places[0], places[-1] + 1) if places[-1] - places[0] < len(places) else places
 
 
 def trained_state(labels: int, counts: np.ndarray | None = None) -> torch.Tensor:

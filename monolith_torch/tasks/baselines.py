@@ -68,7 +68,10 @@ class Rate(Baseline):
 
     def totals(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
         predicted = 1 / (1 + np.exp((self.state[-1] - outputs).clip(max=700)))
-        return (np.stack([1 - targets, targets, 1 - predicted, predicted]) * weights).sum(axis=1)
+        whole, seen, expected = (
+            each.sum(axis=0) for each in (weights, weights * targets, weights * predicted)
+        )
+        return np.array([whole - seen, seen, whole - expected, expected]).clip(min=0)
 
     def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         seen, predicted = totals[:2], totals[2:]

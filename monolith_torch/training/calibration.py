@@ -95,26 +95,27 @@ class Calibration:
 
 
 def _output_biases(logits: torch.Tensor, parameters: list[nn.Parameter]) -> dict[int, list[int]]:
-    """Parameters that are added to the logits as they are: an element for every label, or nothing."""
-    labels = logits.shape[1]
+    """Parameters that are added to the logits as they are: an element for every output, or nothing."""
+    width = logits.shape[1]
     small = {
         place: parameter
         for place, parameter in enumerate(parameters)
-        if parameter.requires_grad and parameter.numel() in (1, labels) and type(parameter) is nn.Parameter
+        if parameter.requires_grad and 0 < parameter.numel() <= width and type(parameter) is nn.Parameter
     }
     if not small or not logits.requires_grad:
         return {}
-    # Whatever flows back into a label's logits reaches its bias as a plain sum.
-    probe = torch.rand(logits.shape, generator=torch.Generator().manual_seed(0)) + torch.arange(1, labels + 1)
+    # Whatever flows back into an output reaches its bias as a plain sum.
+    probe = torch.rand(logits.shape, generator=torch.Generator().manual_seed(0)) + torch.arange(1, width + 1)
     sums = probe.sum(dim=0)
     gradients = torch.autograd.grad(
         logits, list(small.values()), probe.to(logits), retain_graph=True, allow_unused=True
     )
-    biases, left = {}, set(range(labels))
+    biases, left = {}, set(range(width))
     for place, gradient in reversed(list(zip(small, gradients, strict=True))):
         if gradient is not None:
-            matches = torch.isclose(gradient.float().cpu().reshape(-1, 1), sums, rtol=1e-2)
-            reached = matches.int().argmax(dim=1).tolist()
-            if matches.any(dim=1).all() and left.issuperset(reached) and len(set(reached)) == len(reached):
+            found = gradient.float().cpu().flatten()
+            reached = torch.bucketize(found, (sums[1:] + sums[:-1]) / 2).tolist()
+            matches = torch.allclose(found, sums[reached], rtol=1e-2)
+            if matches and left.issuperset(reached) and len(set(reached)) == len(reached):
                 biases[place], left = reached, left.difference(reached)
     return {} if left else biases

@@ -19,6 +19,7 @@ from omegaconf import MISSING, OmegaConf
 from monolith_torch.cli.messages import show_logs
 from monolith_torch.cli.sections.cluster import ClusterConfig, Worker, run_workers
 from monolith_torch.cli.sections.data import DataConfig
+from monolith_torch.cli.sections.loss import build_loss
 from monolith_torch.cli.sections.model import TableOptions, build_model
 from monolith_torch.cli.sections.schedule import ScheduleConfig
 from monolith_torch.cli.settings import Section
@@ -115,6 +116,7 @@ def _train(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcom
         attach(model, worker.store, move_rows=False)
     options = config.arguments() | {
         "optimizer": dataclasses.asdict(config.optimizer),
+        "loss": build_loss(config.loss),
         "callbacks": _built(config.callbacks),
         "resume": resume,
         "overwrite": config.overwrite and not resume,
