@@ -14,7 +14,7 @@ _FLAGS_WITH_PATHS = ("--config-dir", "-cd", "--config-path", "-cp")
 _TEXTS = re.compile(
     r"path|\w+_dir|\w+_log|\w+_file|input|output|stream|dead_letter|tls_\w+|timestamp|delimiter|decimal|master"
     r"|host|token|shards|bootstrap_servers|\w+_(username|password|cafile|certfile|keyfile)|(group|client)\w*_id"
-    r"|time_format|model_name"
+    r"|time_format|model_name|warm_start"
 )
 _LISTS = re.compile(r"ids|numbers|labels|imports|actions")
 _COLUMNS = re.compile(r"by|(data\.)?(weight|group)")  # by the whole key: a model may have a `weight` too

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, ClassVar, Self
 
@@ -13,6 +13,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Lookup, specs
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.base_rate import BaseRate
+from monolith_torch.models.layers import Gains
 from monolith_torch.models.migration import from_format_1
 from monolith_torch.models.standardize import Standardize
 from monolith_torch.models.table_options import TableOptions, TablePlan
@@ -20,6 +21,10 @@ from monolith_torch.nn.collection import DynamicEmbeddingCollection, Embeddings
 from monolith_torch.nn.statistics import RunningStatistics
 from monolith_torch.table.config import Segment
 from monolith_torch.tasks import Tasks
+
+# The places along one axis of a tensor: a width, a slice or a width for each name, or a list of those.
+Axis = int | Mapping[Any, slice | int] | Sequence[int | Mapping[Any, slice | int]]
+WeightLayout = Mapping[str, Sequence[Axis | None] | Sequence[str]]
 
 
 class Model(nn.Module):
@@ -40,6 +45,7 @@ class Model(nn.Module):
         vector_dims: The dimension of each pooled feature that has a vector, in the order of `vectors`.
         input_layout: The columns of `torch.cat([vectors, numbers], dim=1)` that each feature has.
         input_width: The number of those columns.
+        output_layout: The columns of the output that each label has.
 
     Each label's base rate is added to what `forward` returns. The arguments of a subclass's constructor are
     remembered, so that `mt.load` can build it again.
@@ -105,6 +111,7 @@ class Model(nn.Module):
         ends = dict(zip(widths, accumulate(widths.values()), strict=True))
         self.input_layout = {name: slice(ends[name] - width, ends[name]) for name, width in widths.items()}
         self.input_width = sum(widths.values())
+        self.output_layout = dict(zip(self.tasks.names, self.tasks.columns, strict=True))
 
     def forward(self, batch: Batch) -> Any:
         return self.forward_dense(**self.dense_inputs(batch))
@@ -136,6 +143,20 @@ class Model(nn.Module):
         if self._unpooled:
             inputs["sequences"] = {name: rows.sequence(name, "vector") for name in self._unpooled}
         return inputs
+
+    def weight_layout(self) -> WeightLayout:
+        """Which weights belong to which feature or label, so that a warm start can carry them over.
+
+        For a `Linear` or a `Sequential` of them, its outputs and its inputs; for a tensor, each of its axes;
+        for a `ModuleList` or `ModuleDict`, the name that owns each item. See docs/retraining.md.
+        """
+        return {}
+
+    def prepare_warm_start(self, old: Self, kept: Collection[str]) -> None:
+        """Where other features give other layers, bring `old`, which is then thrown away, to this form."""
+        for module in self.modules():
+            if isinstance(module, Gains):
+                module.silence_all_but(kept)
 
     def _pool_sequences(self) -> None:
         # A sum of 50 vectors would drown the other features.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from monolith_torch.features import Features
-from monolith_torch.models.base import Model
-from monolith_torch.models.layers import FirstOrder, Projection, Scale, perceptron
+from monolith_torch.models.base import Model, WeightLayout
+from monolith_torch.models.layers import FirstOrder, Gains, Projection, Scale, perceptron
 from monolith_torch.models.table_options import TableOptions
 
 
@@ -27,13 +27,17 @@ class DeepFM(Model):
         self.pair_scale = Scale(self.vector_count, 2)
         self.deep = perceptron(self.input_width, hidden, labels)
         self.projection = Projection(self.vector_dims, dim)
+        self.gains = Gains(self.tables)
 
     def forward_dense(
         self, vectors: torch.Tensor, numbers: torch.Tensor, linear: torch.Tensor
     ) -> torch.Tensor:
-        fields = self.projection(vectors)
+        fields, linear = self.gains(self.projection(vectors)), self.gains(linear)
         flat = fields.flatten(1)
         # The sum of the dot products of all pairs, at a cost linear in the number of features.
         pairs = (fields.sum(dim=1).square().sum(dim=1) - torch.linalg.vecdot(flat, flat)) / 2
         deep = self.deep(torch.cat([vectors, numbers], dim=1))
         return self.first_order(linear, numbers) + self.pair_scale(pairs)[:, None] + deep
+
+    def weight_layout(self) -> WeightLayout:
+        return {"deep": (self.output_layout, self.input_layout)}

@@ -1,12 +1,14 @@
 """DLRM (Naumov et al., 2019)."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import combinations
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from monolith_torch.features import Features
-from monolith_torch.models.base import Model
+from monolith_torch.models.base import Axis, Model, WeightLayout
 from monolith_torch.models.layers import Projection, perceptron
 from monolith_torch.models.table_options import TableOptions
 
@@ -41,3 +43,17 @@ class DLRM(Model):
         fields = torch.cat([dense[:, None], self.projection(vectors)], dim=1)
         products = (fields @ fields.mT).flatten(1).index_select(1, self.pairs)
         return self.top(torch.cat([dense, products], dim=1))
+
+    def weight_layout(self) -> WeightLayout:
+        pairs = {frozenset(pair): 1 for pair in combinations([None, *self.vector_dims], 2)}
+        read: Axis = [self.projection.dim, pairs]
+        return {
+            "bottom": (None, self.features.number_places or 1),
+            "top": (self.output_layout, read),
+        }
+
+    def prepare_warm_start(self, old: Self, kept: Collection[str]) -> None:
+        super().prepare_warm_start(old, kept)
+        if self.features.numbers and not old.features.numbers:
+            first: Any = old.bottom[0]
+            first.bias.data += first.weight.data[:, 0]  # of the constant

@@ -1,12 +1,13 @@
 """The dense parts that several models use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 
 import torch
 from torch import nn
 
 from monolith_torch.errors import InputError
+from monolith_torch.nn.collection import DynamicEmbeddingCollection
 
 _FEW_FEATURES = 6
 
@@ -20,6 +21,12 @@ def perceptron(inputs: int, hidden: Sequence[int], outputs: int | None = None) -
     return nn.Sequential(*layers, *([] if outputs is None else [nn.Linear(sizes[-1], outputs)]))
 
 
+def output_axis(layers: nn.Sequential, inputs: Mapping[str, slice]) -> Mapping[str, slice] | int:
+    """The columns that a perceptron of hidden layers gives. With none, they are its inputs."""
+    sizes = [layer.out_features for layer in layers if isinstance(layer, nn.Linear)]
+    return sizes[-1] if sizes else inputs
+
+
 class Projection(nn.Module):
     """Brings the vectors of all features to one dimension, for dot products. Those that have it stay."""
 
@@ -29,6 +36,7 @@ class Projection(nn.Module):
         # By name, so that a matrix stays with its feature when others are added. Torch takes no dot in one.
         self.keys = [f"of_{name}".replace("%", "%25").replace(".", "%2E") for name in dims]
         sized = zip(self.keys, self.dims, strict=True)
+        self.projected = [name for name, own in dims.items() if own != dim]
         self.matrices = nn.ModuleDict(
             {key: nn.Linear(own, dim, bias=False) for key, own in sized if own != dim}
         )
@@ -41,6 +49,38 @@ class Projection(nn.Module):
         return torch.stack(
             [self.matrices[key](own) if key in self.matrices else own for key, own in parts], dim=1
         )
+
+
+class Gains(nn.Module):
+    """A learned factor for each feature that shares its table, in sums that weigh all features alike.
+
+    An item that is on offer need not count as one in a history does. And a feature that a warm start adds to
+    a trained table has no other way to begin with no effect.
+    """
+
+    places: torch.Tensor
+
+    def __init__(self, tables: DynamicEmbeddingCollection) -> None:
+        super().__init__()
+        readers = [(name, config) for config in tables.rows.configs.values() for name in config.features]
+        places = {
+            name: place for place, (name, table) in enumerate(readers) if table.features != (table.name,)
+        }
+        self.names = dict.fromkeys(places, 1)
+        self.register_buffer(
+            "places", torch.tensor(list(places.values()), dtype=torch.int64), persistent=False
+        )
+        self.weight = nn.Parameter(torch.ones(len(places))) if places else None
+
+    def forward(self, fields: torch.Tensor) -> torch.Tensor:
+        """[batch, features, any]."""
+        if self.weight is None:
+            return fields
+        return fields * self.weight.new_ones(fields.shape[1]).index_put((self.places,), self.weight)[:, None]
+
+    def silence_all_but(self, kept: Collection[str]) -> None:
+        if self.weight is not None:
+            self.weight.data.copy_(torch.tensor([name in kept for name in self.names]))
 
 
 class Scale(nn.Module):

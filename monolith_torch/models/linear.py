@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from monolith_torch.features import Cross, Features
-from monolith_torch.models.base import Model
-from monolith_torch.models.layers import FirstOrder, perceptron
+from monolith_torch.models.base import Model, WeightLayout
+from monolith_torch.models.layers import FirstOrder, Gains, perceptron
 from monolith_torch.models.table_options import TableOptions
 
 # Gradients are means over a batch, so beta is far below the 1 that suits single examples.
@@ -21,11 +21,15 @@ class LogisticRegression(Model):
     def __init__(self, features: Features, *, table: TableOptions = None) -> None:
         super().__init__(features, None, linear=True, table=table)
         self.first_order = FirstOrder(self.table_count, features.number_width, self.tasks.width)
+        self.gains = Gains(self.tables)
 
     def forward_dense(
         self, vectors: torch.Tensor, numbers: torch.Tensor, linear: torch.Tensor
     ) -> torch.Tensor:
-        return self.first_order(linear, numbers)
+        return self.first_order(self.gains(linear), numbers)
+
+    def weight_layout(self) -> WeightLayout:
+        return {}
 
 
 class WideAndDeep(Model):
@@ -49,9 +53,13 @@ class WideAndDeep(Model):
         numbers, labels = features.number_width, self.tasks.width
         self.wide = FirstOrder(self.table_count, numbers, labels)
         self.deep = perceptron(self.input_width, hidden, labels)
+        self.gains = Gains(self.tables)
 
     def forward_dense(
         self, vectors: torch.Tensor, numbers: torch.Tensor, linear: torch.Tensor
     ) -> torch.Tensor:
         deep = self.deep(torch.cat([vectors, numbers], dim=1))
-        return self.wide(linear, numbers) + deep
+        return self.wide(self.gains(linear), numbers) + deep
+
+    def weight_layout(self) -> WeightLayout:
+        return {"deep": (self.output_layout, self.input_layout)}

@@ -1,14 +1,15 @@
 """Multi-gate mixture of experts (Ma et al., 2018)."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import nn
 
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
-from monolith_torch.models.base import Model
-from monolith_torch.models.layers import perceptron
+from monolith_torch.models.base import Model, WeightLayout
+from monolith_torch.models.layers import output_axis, perceptron
 from monolith_torch.models.table_options import TableOptions
 
 
@@ -44,3 +45,13 @@ class MMoE(Model):
         shares = torch.stack([gate(inputs) for gate in self.gates], dim=1).softmax(dim=2)
         mixtures = (shares @ opinions).unbind(1)
         return torch.cat([tower(mixed) for tower, mixed in zip(self.towers, mixtures, strict=True)], dim=1)
+
+    def weight_layout(self) -> WeightLayout:
+        inputs, names = self.input_layout, self.tasks.names
+        read = {
+            "experts": inputs,
+            "gates": inputs,
+            "towers": output_axis(cast(nn.Sequential, self.experts[0]), inputs),
+        }
+        layout = {f"{part}.{n}": (None, read[part]) for part in read for n in range(len(getattr(self, part)))}
+        return {**layout, "gates": names, "towers": names}

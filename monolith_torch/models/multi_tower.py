@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from monolith_torch.features import Features
-from monolith_torch.models.base import Model
-from monolith_torch.models.layers import perceptron
+from monolith_torch.models.base import Model, WeightLayout
+from monolith_torch.models.layers import output_axis, perceptron
 from monolith_torch.models.table_options import TableOptions
 
 
@@ -33,3 +33,11 @@ class MultiTower(Model):
     def forward_dense(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
         shared = self.shared(torch.cat([vectors, numbers], dim=1))
         return torch.cat([tower(shared) for tower in self.towers], dim=1)
+
+    def weight_layout(self) -> WeightLayout:
+        shared = output_axis(self.shared, self.input_layout)
+        return {
+            "shared": (None, self.input_layout),
+            "towers": self.tasks.names,
+            **{f"towers.{place}": (None, shared) for place in range(len(self.towers))},
+        }

@@ -1,6 +1,7 @@
 """Bringing numbers of any scale to about mean 0 and deviation 1."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,7 +32,7 @@ class Standardize(nn.Module):
 
     def __init__(self, size: int, parts: Sequence[int] = ()) -> None:
         super().__init__()
-        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("count", torch.zeros(size, dtype=torch.int64))  # a warm start may add columns
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("variance", torch.ones(size))
         self.register_buffer("nonzero", torch.zeros(3, size))
@@ -47,6 +48,11 @@ class Standardize(nn.Module):
         scaled = (numbers - self.mean) * (self.variance + 1e-12).rsqrt()
         scaled = scaled.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
         return scaled if self.shrinkage is None else scaled * self.shrinkage
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if (count := state_dict.get(f"{prefix}count")) is not None and not count.ndim:
+            state_dict[f"{prefix}count"] = count.expand_as(self.count)  # format 1 has one for all columns
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _take_in(self, numbers: torch.Tensor) -> None:
         share, mean, variance = self.nonzero

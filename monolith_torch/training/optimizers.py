@@ -11,6 +11,7 @@ from monolith_torch import optim
 from monolith_torch.errors import InputError
 from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
 from monolith_torch.nn.row_parameter import RowParameter
+from monolith_torch.table.names import uncompiled
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | Mapping[str, Any] | None
 
@@ -58,9 +59,15 @@ def load_state(optimizer: torch.optim.Optimizer, state: Mapping[int, Any]) -> No
     optimizer.param_groups = groups  # loading makes copies, which a `Combined` around it would not reach
 
 
+def parameter_names(model: nn.Module) -> dict[torch.Tensor, str]:
+    return {parameter: uncompiled(name) for name, parameter in model.named_parameters()}
+
+
 def _from_settings(model: nn.Module, settings: Mapping[str, Any]) -> list[torch.optim.Optimizer]:
-    for key in settings.keys() - {"rows", "linear", "dense", "groups"}:
-        raise InputError(f"the optimizer's settings are rows, linear, dense and groups, not {key!r}")
+    if unknown := settings.keys() - {"rows", "linear", "dense", "groups"}:
+        raise InputError(
+            f"the optimizer's settings are rows, linear, dense and groups, not {unknown.pop()!r}"
+        )
     for_rows = _ROW_DEFAULTS | _given(settings, "rows")
     for_linear = _over(getattr(model, "linear_optimizer", None) or for_rows, _given(settings, "linear"))
     groups = _given(settings, "groups")
@@ -101,8 +108,10 @@ def _build(part: str, kinds: _Kinds, settings: Mapping[str, Any], parameters: An
     if (name := arguments.pop("name")) not in list(kinds):
         raise InputError(f"optimizer.{part}.name={name} must be one of {', '.join(kinds)}")
     known = list(inspect.signature(kinds[name]).parameters)[1:]
-    for key in arguments.keys() - set(known):
-        raise InputError(f"optimizer.{part}: {name} has no setting {key!r}; there are {', '.join(known)}")
+    if unknown := arguments.keys() - set(known):
+        raise InputError(
+            f"optimizer.{part}: {name} has no setting {unknown.pop()!r}; there are {', '.join(known)}"
+        )
     try:
         return kinds[name](parameters, **arguments)
     except (TypeError, ValueError) as error:

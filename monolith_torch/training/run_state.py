@@ -60,6 +60,10 @@ class RunState:
         return self._store
 
     @property
+    def has_features(self) -> bool:
+        return self._features is not None
+
+    @property
     def features(self) -> Features:
         if self._features is None:
             raise InputError("the model has no `features`, and has seen no data: give the Trainer features=")
@@ -96,7 +100,7 @@ class RunState:
         """For data to train on. The first fills in what the model's features leave open."""
         data = self.viewed(data).fitted()
         self.clock.check(data.features, data.batches())
-        self._set_features(data.features)
+        self.set_features(data.features)
         self.data_kind, self._are_borrowed = data.kind, False
         return data
 
@@ -179,7 +183,7 @@ class RunState:
         load_dense(self.model, snapshot.read("dense"))
         self.workers.on_leader(lambda: self.store.restore(snapshot.folder, snapshot.rows))
         state = tensor_file.from_bytes(snapshot.read("trainer"))
-        self._set_features(stored)
+        self.set_features(stored)
         self.data_kind = snapshot.summary["data"]
         self.progress = TrainProgress(**state["ledger"], workers=self.workers)
         self.callbacks.load_state_dict(state.get("callbacks", {}))
@@ -193,13 +197,13 @@ class RunState:
                 restore_generator(self.train_step.device, state["device_generators"][worker])
 
     def rewind(self, snapshot: Snapshot) -> None:
-        """Go back to this run's earlier weights and optimizer state, but not to its place in the data."""
+        """Take a snapshot's weights and optimizer state, but not its place in the data."""
         dense, trainer = self.workers.on_leader(lambda: (snapshot.read("dense"), snapshot.read("trainer")))
         load_dense(self.model, dense)
         self.workers.on_leader(lambda: self.store.restore(snapshot.folder, snapshot.rows))
         self.train_step.load_state_dict(tensor_file.from_bytes(trainer)["optimizer"])
 
-    def _set_features(self, features: Features) -> None:
+    def set_features(self, features: Features) -> None:
         self._features = features
         self.train_step.set_features(features)
         if isinstance(getattr(self.model, "features", None), Features):
@@ -210,9 +214,15 @@ class RunState:
         if given is None or given.to_json() == stored.to_json():
             return
         if _outline(given) != _outline(stored):
-            raise InputError(f"the run was trained on {_outline(stored)}, not on {_outline(given)}")
+            raise InputError(
+                f"the run was trained on {_outline(stored)}, not on {_outline(given)}. To go on with other "
+                "features, begin a new run from it: warm_start=THIS_RUN with another run_dir"
+            )
         if not any(map(is_unfitted, given.ids)):
-            logger.warning("The features' settings differ from the saved ones, which stay in force.")
+            logger.warning(
+                "The features' settings differ from the saved ones, which stay in force. "
+                "To change them, begin a new run with warm_start."
+            )
 
 
 def _outline(features: Features) -> str:

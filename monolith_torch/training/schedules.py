@@ -67,6 +67,8 @@ def batch(
     else:
         is_test = _newest_after(coverage, ordered, 1 - holdout - share)
         is_test &= coverage.mask(ordered, lambda each: coverage.times(each) == 0)
+        if coverage.inherited:
+            is_test[is_test] = ~coverage.inherited(ordered._where(is_test))
     train = state.adopt(ordered._where(~is_test).sample_negatives(negative_rate, seed))
     state.classes.require_in(train)
     test = kept or state.adopt(ordered._where(is_test))

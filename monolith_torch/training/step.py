@@ -24,7 +24,7 @@ from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.objective import Losses, Objective
 from monolith_torch.training.calibration import Calibration
 from monolith_torch.training.divergence import Divergence, diverged
-from monolith_torch.training.optimizers import Optimizers, combine, load_state
+from monolith_torch.training.optimizers import Optimizers, combine, load_state, parameter_names
 from monolith_torch.training.workers import WorkerGroup
 
 logger = logging.getLogger(__name__)
@@ -127,7 +127,12 @@ class TrainStep:
     def state_dict(self) -> dict[str, Any]:
         """Not the optimizers' settings: a resumed run may have another learning rate."""
         states = [each.state_dict()["state"] for each in self.optimizer.optimizers]
-        return {"kinds": self._kinds(), "states": states, "calibration": self._calibration.state_dict()}
+        name_of, calibration = parameter_names(self.model), self._calibration.state_dict()
+        names = [
+            [name_of.get(parameter) for group in each.param_groups for parameter in group["params"]]
+            for each in self.optimizer.optimizers
+        ]
+        return {"kinds": self._kinds(), "states": states, "names": names, "calibration": calibration}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._calibration.load_state_dict(state.get("calibration"))

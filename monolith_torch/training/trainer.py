@@ -43,6 +43,7 @@ from monolith_torch.training.progress.train_progress import advance
 from monolith_torch.training.replay import Replay, beside
 from monolith_torch.training.run_state import RunState
 from monolith_torch.training.step import TrainStep
+from monolith_torch.training.warm_start.start import begin_from
 from monolith_torch.training.workers import WorkerGroup
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Trainer:
         resume: Load the run's last whole snapshot. Calls then skip what the run has done, so a program that
             is run again ends as if it had never stopped. "model" forgets the place in the data instead.
         overwrite: Replace the run that `run_dir` holds, once this one has made its first pass.
+        warm_start: Begin from the model of another run, whose features may differ. See docs/retraining.md.
         snapshot_every, sync_every, dense_sync_every: A number of steps, a time such as "5m", or None.
         overlap: Pull the next batch's rows during this step. By default only on a GPU.
         seed: Decides the order of reshuffled epochs.
@@ -84,6 +86,7 @@ class Trainer:
         run_dir: Location | None = None,
         resume: bool | Literal["model"] = False,
         overwrite: bool = False,
+        warm_start: Location | None = None,
         snapshot_every: Every = "5m",
         snapshots_kept: int = 2,
         sync_every: Every = None,
@@ -99,6 +102,12 @@ class Trainer:
         check_count("batch_size", batch_size)
         if run_dir is None and (resume or sync_every is not None):
             raise InputError(f"{'resume' if resume else 'sync_every'} needs a run_dir")
+        if (
+            warm_start is not None
+            and run_dir is not None
+            and RunFolder(warm_start).url == RunFolder(run_dir).url
+        ):
+            raise InputError("warm_start begins a new run, which needs another run_dir than the old one's")
         workers = self._workers = WorkerGroup(group)
         train_step = TrainStep(
             model, optimizer, workers, loss=loss, batch_size=batch_size, clip_norm=clip_norm, device=device
@@ -135,8 +144,9 @@ class Trainer:
             ]
         state.callbacks = Callbacks(self, chores, callbacks)
         state.callbacks.call("setup")
-        if self._checkpoints:
-            self._checkpoints.open(resume=resume, overwrite=overwrite)
+        is_resumed = self._checkpoints and self._checkpoints.open(resume=resume, overwrite=overwrite)
+        if warm_start is not None and not is_resumed:
+            begin_from(warm_start, state)
 
     @property
     def step(self) -> int:
@@ -233,7 +243,11 @@ class Trainer:
         self._state.check_trainable(is_shuffled=False)
         deadline = math.inf if duration is None else time.monotonic() + to_seconds(duration, "duration")
         state = self._state
-        advance(state.progress.position_in(source), start or {})
+        position = state.progress.position_in(source)
+        advance(
+            position,
+            state.progress.earlier.start_in(source) if start is None and not position else start or {},
+        )
         with self._stage(Stage("online", stream=source)):
             try:
                 self._loop.train(source, drain=drain, deadline=deadline)

@@ -48,8 +48,8 @@ class CheckpointManager:
         self._has_interval = self.syncs
         self._saved: _Place | None = None
 
-    def open(self, *, resume: bool | str, overwrite: bool) -> None:
-        """Claim the folder for a new run, or load the one that it holds."""
+    def open(self, *, resume: bool | str, overwrite: bool) -> bool:
+        """Claim the folder for a new run, or load the one that it holds. True if it was loaded."""
         state = self._state
         if resume not in (False, True, "model") or (resume and overwrite):
             raise InputError("resume is true, false or model, and cannot be combined with overwrite")
@@ -66,7 +66,7 @@ class CheckpointManager:
                 logger.warning(
                     "%s has no snapshot yet, so the run starts from the beginning.", self.folder.root
                 )
-            return
+            return False
         state.restore(snapshot)
         logger.info("Resumed at step %d, after %s examples.", snapshot.step, f"{state.progress.examples:,}")
         self._saved = _place(
@@ -78,6 +78,7 @@ class CheckpointManager:
             state.progress = state.progress.without_places()
             with self.writing():
                 self.snapshot(wait=True)
+        return True
 
     def writing(self) -> AbstractContextManager[None]:
         """Hold the folder. A callback may save or sync within the block."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from monolith_torch.data.source import Position, Source
 from monolith_torch.features.subclasses import check_storable
+from monolith_torch.table.local_store import LocalStore
 from monolith_torch.training.callbacks.callback import Callback, Stage
 from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
 from monolith_torch.training.callbacks.online_metrics import OnlineMetrics
@@ -42,6 +43,13 @@ class Snapshots(Callback):
         # What cannot be stored is refused now, and not at the first snapshot.
         check_storable(self._state.features.to_json())
         self._state.callbacks.state_dict()
+        state, checkpoints = self._state, self._checkpoints
+        is_warm = (
+            state.progress.earlier and not state.progress.step and not isinstance(state.store, LocalStore)
+        )
+        # A lost server returns to its last snapshot. Without one, it would lose the old run's rows too.
+        if is_warm and not state.workers.on_leader(lambda: checkpoints.folder.is_replacing):
+            checkpoints.snapshot(wait=True, always=True)
 
     def is_due(self, step: int) -> bool:
         return self._checkpoints.wants_snapshot(step)

@@ -41,6 +41,8 @@ class Coverage:
     def __init__(self, workers: WorkerGroup, state: dict[str, Any] | None = None) -> None:
         self._workers, self._trained, self._asked = workers, RowCounts(), RowCounts()
         self._stretches: list[Stretch] = []
+        # A mask of the rows that other runs trained the model on, before a warm start.
+        self.inherited: Callable[[Dataset], np.ndarray] | None = None
         self._unmarked: dict[int, FileRows] = {}  # by their places among the stretches
         self._numberings = weakref.WeakKeyDictionary[Blocks, _Numbering]({NUMBERED: _as_they_are()})
         for each in state["stretches"] if state else ():
@@ -140,8 +142,15 @@ class Coverage:
     def times(self, numbers: np.ndarray) -> np.ndarray:
         return self._trained[numbers]
 
+    def has_trained_on(self, data: Dataset) -> np.ndarray:
+        """A mask of the rows, for a run that meets no more."""
+        self._numberings[lineage_of(data.blocks).source] = self._numbering_of(data)
+        return self.mask(data, lambda numbers: self.times(numbers) > 0)
+
     def unseen(self, data: Dataset) -> Dataset:
-        """Without the rows that the run has trained on at no call of this process."""
+        """Without inherited rows, and those that the run has trained on at no call of this process."""
+        if self.inherited:
+            data = data._where(~self.inherited(data))
         if not self.known:
             return data
         return data._where(self.mask(data, lambda numbers: self._trained[numbers] <= self._asked[numbers]))

@@ -11,7 +11,7 @@ from monolith_torch.data.chunking import read_spans
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.source import Position, Source
 from monolith_torch.errors import InputError
-from monolith_torch.training.progress import unrecorded
+from monolith_torch.training.progress import earlier_runs, unrecorded
 from monolith_torch.training.progress.coverage import Coverage
 from monolith_torch.training.workers import WorkerGroup
 
@@ -47,6 +47,8 @@ class TrainProgress:
         if "coverage" not in self.notes and (self.passes or self.places):
             self.notes["unrecorded"] = copy.deepcopy({"passes": self.passes, "places": self.places})
         self.coverage = Coverage(workers, self.notes.pop("coverage", None))
+        self.earlier = earlier_runs.EarlierRuns(self.notes.get(earlier_runs.NOTE, ()), workers)
+        self.coverage.inherited = self.earlier.trained_on if self.earlier else None
         self._was_interrupted = bool(self.places) and not self._unrecorded["places"]
         self._open: Dataset | None = None  # the rows of the pass under way
         self._settled: dict[str, int] = {}  # the position in them that the coverage has heard of
