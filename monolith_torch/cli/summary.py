@@ -14,8 +14,12 @@ def summarize(metrics: Mapping[str, Any]) -> str:
         f"{'examples':<12}{metrics['examples']:,}, at {metrics['examples_per_second']:,.0f} a second",
         f"{'rows':<12}{rows:,} in {len(tables)} tables, {size / 2**20:,.1f} MiB",
         *([f"{'epoch':<12}{metrics['epoch']}"] if "epoch" in metrics else []),
-        *(f"{group:<12}{in_words(metrics[group])}" for group in groups),
     ]
+    for group in groups:
+        by_label = {name: each for name, each in metrics[group].items() if isinstance(each, Mapping)}
+        rest = {name: each for name, each in metrics[group].items() if name not in by_label}
+        parts = [*(f"{label}: {in_words(each)}" for label, each in by_label.items()), in_words(rest)]
+        lines += [f"{group:<12}{part}" for part in parts if part]
     return "\n".join(lines)
 
 

@@ -4,16 +4,19 @@ import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from monolith_torch.checkpoint.saved_model import ModelSpec
 from monolith_torch.checkpoint.snapshots import require_snapshot
+from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.inputs import has_column, read_examples
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Label
 from monolith_torch.io import Location, StoragePath
 from monolith_torch.metrics.figures import Figures, nested_if_several
-from monolith_torch.metrics.metric import MetricChoice
+from monolith_torch.metrics.metric import Metric, MetricChoice
 from monolith_torch.serving.load import load
 from monolith_torch.serving.predictor import Predictor
 from monolith_torch.tasks import Tasks
@@ -22,6 +25,26 @@ from monolith_torch.tasks.evaluation import Evaluation, suits, to_metrics
 from monolith_torch.tasks.segments import SegmentFigures
 
 logger = logging.getLogger(__name__)
+
+
+class _Result(NamedTuple):
+    labels: Sequence[str]
+    figures: dict[str, Any]
+
+    @classmethod
+    def scored(
+        cls, model: nn.Module, features: Features, data: Dataset, by: str | None, metrics: Sequence[Metric]
+    ) -> "_Result":
+        return cls(
+            features.labels, Predictor(model, features, data.kind).evaluate(data, by=by, metrics=metrics)
+        )
+
+    def of(self, segment: Any) -> Figures:
+        """Nested by label, even if there is one. `...` stands for all rows."""
+        own = getattr(self.figures, "overall", self.figures) if segment is ... else self.figures[segment]
+        if len(self.labels) > 1:
+            return {label: own[label] for label in self.labels}
+        return {self.labels[0]: {name: value for name, value in own.items() if name != "examples"}}
 
 
 def compare(
@@ -45,7 +68,7 @@ def compare(
     runs = {_shown(run_dir): run_dir for run_dir in run_dirs}
     snapshots = {name: require_snapshot(run_dir) for name, run_dir in runs.items()}
     features = {n: ModelSpec.from_bytes(s.read("recipe"), trust=trust).features for n, s in snapshots.items()}
-    labels = _labels_of(features)
+    _check_labels(features)
 
     def inherited(key: str) -> str | None:
         for name, own in features.items():
@@ -65,42 +88,43 @@ def compare(
     for name in runs:
         Evaluation(tasks[name], suited[name] + unsuited)  # a bad choice is refused before any work
 
-    results, constants = {}, []
+    results: dict[str, _Result] = {}
+    constants: list[_Result] = []
     for name, run_dir in runs.items():
         run = load(run_dir, trust=trust)
         own = dataclasses.replace(run.features, **shared, **unread)
         data = read_examples(path, own, kind=run.data_kind, **dialect)
         own = dataclasses.replace(own, label_specs=data.features.label_specs)
-        results[name] = Predictor(run.model, own, data.kind).evaluate(data, by=by, metrics=suited[name])
-        if not set(own.labels) <= {label for names, _ in constants for label in names}:
-            constant = Predictor(BestConstant(data), own, data.kind)
-            constants.append((own.labels, constant.evaluate(data, by=by, metrics=suited[name])))
+        results[name] = _Result.scored(run.model, own, data, by, suited[name])
+        if not set(own.labels) <= {label for each in constants for label in each.labels}:
+            constants.append(_Result.scored(BestConstant(data), own, data, by, suited[name]))
         del run
 
-    def side_by_side(segment: Any = ...) -> dict[str, Any]:
-        def part(names: Sequence[str], result: dict[str, Any]) -> Figures:
-            own = getattr(result, "overall", result) if segment is ... else result[segment]
-            own = {key: value for key, value in own.items() if key != "examples"}
-            return own if len(names) > 1 else {names[0]: own}
-
-        def shaped(figures: Figures) -> dict[str, Any]:
-            return figures if len(labels) > 1 else nested_if_several(figures)
-
-        constant = {label: each for pair in constants for label, each in part(*pair).items()}
-        by_run = {name: shaped(part(features[name].labels, results[name])) for name in runs}
-        return {"runs": by_run, "constant": shaped(constant)}
-
-    report = {"input": _shown(path), "examples": len(data), **shared, **side_by_side()}
-    if isinstance(first := next(iter(results.values())), SegmentFigures):
+    report = {"input": _shown(path), "examples": len(data), **shared, **_side_by_side(results, constants)}
+    if isinstance(first := constants[0].figures, SegmentFigures):
         segments = {
-            "" if key is None else str(key): {"examples": first[key]["examples"], **side_by_side(key)}
+            "" if key is None else str(key): {
+                "examples": first[key]["examples"],
+                **_side_by_side(results, constants, key),
+            }
             for key in first
         }
         report |= {"by": by, "segments": segments}
     return report
 
 
-def _labels_of(features: Mapping[str, Features]) -> list[str]:
+def _side_by_side(
+    runs: Mapping[str, _Result], constants: Sequence[_Result], segment: Any = ...
+) -> dict[str, Any]:
+    constant = {label: figures for each in constants for label, figures in each.of(segment).items()}
+    shaped = dict if len(constant) > 1 else nested_if_several
+    return {
+        "runs": {name: shaped(run.of(segment)) for name, run in runs.items()},
+        "constant": shaped(constant),
+    }
+
+
+def _check_labels(features: Mapping[str, Features]) -> None:
     """Figures under one name must be of one question."""
     first: dict[str, tuple[str, Label]] = {}
     for name, own in features.items():
@@ -112,7 +136,6 @@ def _labels_of(features: Mapping[str, Features]) -> list[str]:
                     f"the label {label.name!r} is {known} in {other}, and {meaning} in {name}: "
                     "evaluate these runs one by one"
                 )
-    return list(first)
 
 
 def _shown(url: Location) -> str:

@@ -14,13 +14,12 @@ import torch
 from monolith_torch.data.source import Position, Source
 from monolith_torch.features.batch import Batch
 from monolith_torch.metrics.figures import Figures
-from monolith_torch.tasks.evaluation import Evaluation
+from monolith_torch.tasks.evaluation import Evaluation, scoring_batch_size
 from monolith_torch.training.callbacks.callback import Step
 from monolith_torch.training.prefetcher import PrefetchedBatch, Prefetcher
 from monolith_torch.training.progress.train_progress import advance
 from monolith_torch.training.run_state import RunState
 
-_SCORING_BATCH = 8192
 # How long a worker waits for its stream before the others go on without it.
 _PATIENCE_WHEN_BUSY, _PATIENCE_WHEN_IDLE = 0.002, 0.05
 
@@ -85,10 +84,11 @@ class Loop:
         """Each worker adds its share to its `evaluation`, and gets them all as one. Nothing changes."""
         state = self.state
         was_training, stop = state.model.training, self.stop if may_stop else threading.Event()
+        size = scoring_batch_size(state.train_step.tasks)
         state.train_step.align()
         state.model.eval()
         try:
-            with closing(self._prefetcher(source, _SCORING_BATCH, {}, stop, drain=False)) as prefetcher:
+            with closing(self._prefetcher(source, size, {}, stop, drain=False)) as prefetcher:
                 while (batch := (taken := prefetcher.take()).batch) is not None and not stop.is_set():
                     evaluation.add(state.train_step.logits(batch), batch)
         finally:

@@ -1,6 +1,7 @@
-"""Metrics as a trainer gives them: the user's own, by segment, in a replay, as a curve, and over workers."""
+"""Metrics as a trainer gives them: the user's own, by segment, in a replay, online, and as a curve."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -115,6 +116,16 @@ def test_a_replay_has_the_metrics_of_each_kind_of_label(tmp_path):
     assert len(replay.plot(Figure().add_subplot(), metric="logloss").lines) == 4
     assert "click.auc" in trainer.evaluate(data, by="country").to_frame()
     assert set(trainer.calibration_curve(data).to_frame().label) == set(online)
+
+
+def test_an_online_pass_has_the_metrics_of_its_examples_before_it_trained_on_them():
+    log = log_of(600)
+    data = mt.data.frame(log, **COLUMNS, group="country", weight="w")
+    stream = SimpleNamespace(features=data.features, rows=None, fingerprint="a stream", read=data.read)
+    trainer = trainer_of(deepfm(data), metrics=[LargestMiss], batch_size=600).fit(data)
+    before = trainer.evaluate(data)
+    assert trainer.fit_online(stream).metrics["online"] == pytest.approx(before | {"lag": 0})
+    assert before["largest_miss"] != trainer.evaluate(data)["largest_miss"] and "gauc" in before
 
 
 def test_a_metric_that_suits_no_label_is_refused_before_training():
