@@ -4,10 +4,10 @@ import numpy as np
 
 from monolith_torch.kernels.compiler import kernel
 from monolith_torch.kernels.hashing.mixing import mix
-from monolith_torch.kernels.intrinsics.openmp import team_kernel
+from monolith_torch.kernels.intrinsics.openmp import parallel_kernel
 
 
-@team_kernel
+@parallel_kernel
 def find_distinct(
     first: int,
     last: int,

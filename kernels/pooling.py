@@ -10,8 +10,8 @@ import numpy as np
 
 from monolith_torch.kernels.compiler import inlined
 from monolith_torch.kernels.intrinsics.memory import AHEAD, part, prefetch_row
-from monolith_torch.kernels.intrinsics.openmp import team_kernel
-from monolith_torch.kernels.intrinsics.simd import LANES, load, splat, store
+from monolith_torch.kernels.intrinsics.openmp import parallel_kernel
+from monolith_torch.kernels.intrinsics.simd import SIMD_WIDTH, load, splat, store
 from monolith_torch.kernels.layout import SQRTN, SUM
 
 
@@ -25,7 +25,7 @@ def _members(bag_offsets: np.ndarray, bag: np.uint64, mode: int) -> tuple[np.uin
     return np.uint64(begin), np.uint64(end), np.sqrt(scale) if mode == SQRTN else scale
 
 
-@team_kernel
+@parallel_kernel
 def pool(
     first: int,
     last: int,
@@ -50,7 +50,7 @@ def pool(
             for bag in range(feature_bags[feature], feature_bags[feature + 1]):
                 prefetch_row(vectors, place + AHEAD * stride)
                 begin, end, scale = _members(bag_offsets, np.uint64(bag), mode)
-                for start in range(0, dim, LANES):
+                for start in range(0, dim, SIMD_WIDTH):
                     summed = splat(0.0)
                     for member in range(begin, end):
                         summed = summed + load(part(own_rows[np.uint32(inverse[member])], column, dim), start)
@@ -58,7 +58,7 @@ def pool(
                 place += stride
 
 
-@team_kernel
+@parallel_kernel
 def unpool(
     first: int,
     last: int,
@@ -83,7 +83,7 @@ def unpool(
             for bag in range(feature_bags[feature], feature_bags[feature + 1]):
                 prefetch_row(vector_gradients, place + AHEAD * stride)
                 begin, end, scale = _members(bag_offsets, np.uint64(bag), mode)
-                for start in range(0, dim, LANES):
+                for start in range(0, dim, SIMD_WIDTH):
                     gradient = load(part(vector_gradients[np.uint64(place)], 0, dim), start) * scale
                     for member in range(begin, end):
                         row = own_rows[np.uint32(inverse[member])]

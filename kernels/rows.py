@@ -22,8 +22,8 @@ from monolith_torch.kernels.cuckoo import (
 )
 from monolith_torch.kernels.hashing.first_values import draw
 from monolith_torch.kernels.intrinsics.memory import AHEAD, array_at, prefetch_row
-from monolith_torch.kernels.intrinsics.openmp import team_kernel
-from monolith_torch.kernels.intrinsics.simd import LANES, load, store
+from monolith_torch.kernels.intrinsics.openmp import parallel_kernel
+from monolith_torch.kernels.intrinsics.simd import SIMD_WIDTH, load, store
 from monolith_torch.kernels.layout import (
     COUNT_BITS,
     ID,
@@ -44,13 +44,13 @@ ANY_RULE = -1
 
 @inlined
 def _copy(source: np.ndarray, target: np.ndarray) -> None:
-    for start in range(0, len(target), LANES):
+    for start in range(0, len(target), SIMD_WIDTH):
         store(target, start, load(source, start))
 
 
 @inlined
 def _clear(target: np.ndarray) -> None:
-    for start in range(0, len(target), LANES):
+    for start in range(0, len(target), SIMD_WIDTH):
         store(target, start, 0.0)
 
 
@@ -70,7 +70,7 @@ def _gather(table: Any, ids: np.ndarray, rows: np.ndarray, fill: bool, out: np.n
             _clear(out[position])
 
 
-@team_kernel
+@parallel_kernel
 def pull(
     first: int,
     last: int,
@@ -183,7 +183,7 @@ def _admit(
             _touch(table, row, counts[position], clock)
 
 
-@team_kernel
+@parallel_kernel
 def begin_push(
     first: int,
     last: int,

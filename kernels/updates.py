@@ -14,8 +14,17 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from monolith_torch.kernels.compiler import inlined
 from monolith_torch.kernels.cuckoo import ABSENT
 from monolith_torch.kernels.intrinsics.memory import AHEAD, part, prefetch_row
-from monolith_torch.kernels.intrinsics.openmp import team_kernel
-from monolith_torch.kernels.intrinsics.simd import LANES, load, maximum, minimum, splat, sqrt, store, total
+from monolith_torch.kernels.intrinsics.openmp import parallel_kernel
+from monolith_torch.kernels.intrinsics.simd import (
+    SIMD_WIDTH,
+    load,
+    maximum,
+    minimum,
+    splat,
+    sqrt,
+    store,
+    total,
+)
 from monolith_torch.kernels.layout import state_of, table_in_turn, weights_of
 
 # Stored with every table, so the numbers never change.
@@ -65,7 +74,7 @@ def _gradient(settings: Any, weights: np.ndarray, gradient: np.ndarray, start: i
 
 @inlined
 def _sgd(settings: Any, weights: np.ndarray, gradient: np.ndarray) -> None:
-    for start in range(0, len(weights), LANES):
+    for start in range(0, len(weights), SIMD_WIDTH):
         store(
             weights, start, load(weights, start) - _gradient(settings, weights, gradient, start) * settings.lr
         )
@@ -77,7 +86,7 @@ def _momentum(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: n
     velocities = part(state, 0, dim)
     undamped = 1.0 - settings.dampening * state[dim]  # as in torch, a first gradient is not damped
     state[dim] = 1.0
-    for start in range(0, dim, LANES):
+    for start in range(0, dim, SIMD_WIDTH):
         slope = _gradient(settings, weights, gradient, start)
         velocity = load(velocities, start) * settings.momentum + slope * undamped
         store(velocities, start, velocity)
@@ -88,7 +97,7 @@ def _momentum(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: n
 @inlined
 def _adagrad(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
     sums = part(state, 0, len(weights))
-    for start in range(0, len(weights), LANES):
+    for start in range(0, len(weights), SIMD_WIDTH):
         slope = _gradient(settings, weights, gradient, start)
         squares = load(sums, start) + slope * slope
         store(sums, start, squares)
@@ -99,12 +108,12 @@ def _adagrad(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np
 @inlined
 def _row_wise_adagrad(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
     squares = splat(0.0)
-    for start in range(0, len(weights), LANES):
+    for start in range(0, len(weights), SIMD_WIDTH):
         slope = _gradient(settings, weights, gradient, start)
         squares = squares + slope * slope
     state[0] += total(squares) / len(weights)
     rate = settings.lr / (math.sqrt(state[0] + settings.initial_accumulator_value) + settings.eps)
-    for start in range(0, len(weights), LANES):
+    for start in range(0, len(weights), SIMD_WIDTH):
         store(weights, start, load(weights, start) - _gradient(settings, weights, gradient, start) * rate)
 
 
@@ -117,7 +126,7 @@ def _adam(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.nd
     rate = settings.lr / (1.0 - settings.beta1 ** np.int64(state[0]))
     correction = 1.0 / math.sqrt(1.0 - settings.beta2 ** np.int64(state[0]))
     kept = 1.0 - settings.lr * settings.decoupled_weight_decay
-    for start in range(0, dim, LANES):
+    for start in range(0, dim, SIMD_WIDTH):
         slope = _gradient(settings, weights, gradient, start)
         mean = load(means, start) * settings.beta1 + slope * (1.0 - settings.beta1)
         square = load(squares, start) * settings.beta2 + slope * slope * (1.0 - settings.beta2)
@@ -144,7 +153,7 @@ def _ftrl(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.nd
     pulls, sums = part(state, 0, dim), part(state, dim, dim)
     # A weight that is not zero has overcome `l1` already, unless it is only a new row's first value.
     past_l1 = 0.0 if is_new else 1e30
-    for start in range(0, dim, LANES):
+    for start in range(0, dim, SIMD_WIDTH):
         slope, weight = _gradient(settings, weights, gradient, start), load(weights, start)
         squares = load(sums, start) + slope * slope
         curvature = (sqrt(squares) + settings.beta) / settings.lr + settings.l2
@@ -161,7 +170,7 @@ def _ftrl(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.nd
 def _sum(weights: np.ndarray, state: np.ndarray, amounts: np.ndarray) -> None:
     """Kahan's summation: the state carries what was rounded off. Alone, a float32 stops counting at 2^24."""
     remainders = part(state, 0, len(weights))
-    for start in range(0, len(weights), LANES):
+    for start in range(0, len(weights), SIMD_WIDTH):
         before, owed = load(weights, start), load(amounts, start) + load(remainders, start)
         after = before + owed
         store(remainders, start, owed - (after - before))
@@ -217,10 +226,10 @@ def kernel_for(rule: int) -> Callable[..., None]:
                     _ftrl(settings, weights, state, gradient, missed[np.uint64(position)])
 
     apply.__qualname__ = f"apply_rule_{rule}"
-    return team_kernel(apply)
+    return parallel_kernel(apply)
 
 
-@team_kernel
+@parallel_kernel
 def flag_non_finite(
     first: int, last: int, offsets: np.ndarray, gradients: np.ndarray, bad: np.ndarray
 ) -> None:
@@ -229,6 +238,6 @@ def flag_non_finite(
     for number in range(first, last):
         values = gradients.reshape(-1)[offsets[number] * dim : offsets[number + 1] * dim]
         poison = splat(0.0)
-        for start in range(0, len(values), LANES):
+        for start in range(0, len(values), SIMD_WIDTH):
             poison = poison + load(values, start) * 0.0
         bad[number] = math.isnan(total(poison))

@@ -1,4 +1,4 @@
-"""Kernels whose tables are shared out among a team of OpenMP threads, none of which enters Python."""
+"""Kernels whose tables are shared out among OpenMP threads, none of which enters Python."""
 
 import types as python_types
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from numba.core import cgutils
 
 from monolith_torch.kernels.compiler import inlined, intrinsic, kernel, subroutine
 
-# A team is a tuple: its size, how many of its threads work, and the addresses of these functions. Threads
-# without work still belong to it, since OpenMP would end them if it were asked for a smaller team.
+# `threads` is a tuple: the size of OpenMP's team, how many of it work, and the addresses of these functions.
+# Those without work still belong to it, since OpenMP would end them if it were asked for a smaller team.
 FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _SIZE, _WORKERS, _PARALLEL, _THREAD_NUMBER, _THREADS_GRANTED = range(5)
 ALONE = (1, 1, 0, 0, 0)
@@ -21,8 +21,8 @@ _INT = ir.IntType(32)
 _run: Any = None
 
 
-def team_kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Compile `function(first, last, *arguments)` as `kernel(team, offsets, *arguments)`.
+def parallel_kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile `function(first, last, *arguments)` as `kernel(threads, offsets, *arguments)`.
 
     Each thread gets a range of tables, `first` to `last`, with about as many ids by `offsets`.
     """
@@ -33,8 +33,8 @@ def team_kernel(function: Callable[..., None]) -> Callable[..., None]:
     return kernel(launch)
 
 
-def _launch(team: tuple[int, ...], offsets: np.ndarray, *arguments: Any) -> None:
-    _run((team, offsets, arguments))
+def _launch(threads: tuple[int, ...], offsets: np.ndarray, *arguments: Any) -> None:
+    _run((threads, offsets, arguments))
 
 
 def _call_address(builder: Any, address: Any, result: Any, *arguments: Any) -> Any:
@@ -59,10 +59,10 @@ def _bound(offsets: np.ndarray, thread: int, workers: int) -> int:
 
 
 @inlined
-def _own_range(team: tuple[int, ...], offsets: np.ndarray) -> tuple[int, int]:
-    if team[_WORKERS] == 1:
+def _own_range(threads: tuple[int, ...], offsets: np.ndarray) -> tuple[int, int]:
+    if threads[_WORKERS] == 1:
         return 0, len(offsets) - 1
-    thread, workers = _ask(team[_THREAD_NUMBER]), min(team[_WORKERS], _ask(team[_THREADS_GRANTED]))
+    thread, workers = _ask(threads[_THREAD_NUMBER]), min(threads[_WORKERS], _ask(threads[_THREADS_GRANTED]))
     return _bound(offsets, thread, workers), _bound(offsets, thread + 1, workers)
 
 
@@ -80,8 +80,8 @@ def _emit_thread(context: Any, module: Any, body: Any, job_type: Any) -> tuple[A
     entry.linkage = "internal"
     builder = ir.IRBuilder(entry.append_basic_block())
     job = builder.load(builder.bitcast(entry.args[0], context.get_value_type(job_type).as_pointer()))
-    team, offsets, arguments = cgutils.unpack_tuple(builder, job, 3)
-    _, own = _emit_call(context, builder, _own_range, job_type[:2], (team, offsets))
+    threads, offsets, arguments = cgutils.unpack_tuple(builder, job, 3)
+    _, own = _emit_call(context, builder, _own_range, job_type[:2], (threads, offsets))
     values = (
         *cgutils.unpack_tuple(builder, own, 2),
         *cgutils.unpack_tuple(builder, arguments, len(job_type[2])),
@@ -103,13 +103,13 @@ def _runner(body: Any) -> Any:
             shared = cgutils.alloca_once(builder, shared_type, zfill=True)
             builder.store(given[0], cgutils.gep_inbounds(builder, shared, 0, 0))
             pointer = builder.bitcast(shared, cgutils.voidptr_t)
-            team = cgutils.unpack_tuple(builder, builder.extract_value(given[0], 0))
-            with builder.if_else(cgutils.is_scalar_zero(builder, team[_PARALLEL])) as (alone, together):
+            threads = cgutils.unpack_tuple(builder, builder.extract_value(given[0], 0))
+            with builder.if_else(cgutils.is_scalar_zero(builder, threads[_PARALLEL])) as (alone, together):
                 with alone:
                     builder.call(entry, [pointer])
                 with together:
-                    size = builder.trunc(team[_SIZE], _INT)
-                    _call_address(builder, team[_PARALLEL], ir.VoidType(), entry, pointer, size, _INT(0))
+                    size = builder.trunc(threads[_SIZE], _INT)
+                    _call_address(builder, threads[_PARALLEL], ir.VoidType(), entry, pointer, size, _INT(0))
             left = builder.load(cgutils.gep_inbounds(builder, shared, 0, 1))
             status = status_of(*cgutils.unpack_tuple(builder, left))
             with cgutils.if_unlikely(builder, status.is_error):

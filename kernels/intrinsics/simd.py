@@ -1,9 +1,9 @@
-"""Sixteen floats as one value, so that a loop over a row is vector code at any dimension.
+"""A SIMD vector of sixteen floats, so that a loop over a row is vector code at any dimension.
 
 LLVM vectorises a plain loop only behind checks for length and aliasing, which cost more than the work on
 a row of 16. Here a row is walked as
 
-    for start in range(0, len(row), LANES):
+    for start in range(0, len(row), SIMD_WIDTH):
         store(row, start, load(row, start) * 2.0)
 
 Lanes past the end of the row load as zero and are not stored.
@@ -20,30 +20,32 @@ from numba.extending import models, overload, register_model
 
 from monolith_torch.kernels.compiler import call_llvm, intrinsic
 
-LANES = 16
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
-_MASK = ir.VectorType(ir.IntType(1), LANES)
+SIMD_WIDTH = 16
+_VECTOR = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
+_MASK = ir.VectorType(ir.IntType(1), SIMD_WIDTH)
 _INT32 = ir.IntType(32)
 _ALIGNMENT = 4
 
 
-class _LanesType(types.Type):
+class _SimdVectorType(types.Type):
     def __init__(self) -> None:
-        super().__init__(name="Lanes")
+        super().__init__(name="SimdVector")
 
 
-_lanes = _LanesType()
+_simd_vector = _SimdVectorType()
 
 
-@register_model(_LanesType)
-class _LanesModel(models.PrimitiveModel):
+@register_model(_SimdVectorType)
+class _SimdVectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, _VECTOR)
 
 
 def _splat(builder: Any, scalar: Any) -> Any:
-    vector = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), None), scalar, _INT32(0))
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, LANES), None))
+    vector = builder.insert_element(
+        ir.Constant(ir.VectorType(scalar.type, SIMD_WIDTH), None), scalar, _INT32(0)
+    )
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, SIMD_WIDTH), None))
 
 
 def _locate(context: Any, builder: Any, row_type: Any, row: Any, start: Any) -> tuple[Any, Any, Any]:
@@ -51,9 +53,9 @@ def _locate(context: Any, builder: Any, row_type: Any, row: Any, start: Any) -> 
     array = context.make_array(row_type)(context, builder, row)
     pointer = builder.bitcast(builder.gep(array.data, [start]), _VECTOR.as_pointer())
     left = builder.trunc(builder.sub(builder.extract_value(array.shape, 0), start), _INT32)
-    numbers = ir.Constant(ir.VectorType(_INT32, LANES), list(range(LANES)))
+    numbers = ir.Constant(ir.VectorType(_INT32, SIMD_WIDTH), list(range(SIMD_WIDTH)))
     inside = builder.icmp_signed("<", numbers, _splat(builder, left))
-    return pointer, builder.icmp_signed(">=", left, _INT32(LANES)), inside
+    return pointer, builder.icmp_signed(">=", left, _INT32(SIMD_WIDTH)), inside
 
 
 def _is_row(kind: Any) -> bool:
@@ -72,83 +74,85 @@ def load(typing_context: Any, row: Any, start: Any) -> Any:
             with tail:
                 masked = pointer, _INT32(_ALIGNMENT), inside, ir.Constant(_VECTOR, None)
                 builder.store(
-                    call_llvm(builder, f"llvm.masked.load.v{LANES}f32.p0", _VECTOR, *masked), result
+                    call_llvm(builder, f"llvm.masked.load.v{SIMD_WIDTH}f32.p0", _VECTOR, *masked), result
                 )
         return builder.load(result)
 
-    return (_lanes(row, types.int64), generate) if _is_row(row) else None
+    return (_simd_vector(row, types.int64), generate) if _is_row(row) else None
 
 
 @intrinsic
-def store(typing_context: Any, row: Any, start: Any, lanes: Any) -> Any:
+def store(typing_context: Any, row: Any, start: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer, whole, inside = _locate(context, builder, row, *arguments[:2])
-        value = _as_lanes(context, builder, arguments[2], lanes)
+        value = _as_vector(context, builder, arguments[2], vector)
         with builder.if_else(whole) as (body, tail):
             with body:
                 builder.store(value, pointer, align=_ALIGNMENT)
             with tail:
                 masked = value, pointer, _INT32(_ALIGNMENT), inside
-                call_llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *masked)
+                call_llvm(builder, f"llvm.masked.store.v{SIMD_WIDTH}f32.p0", ir.VoidType(), *masked)
         return context.get_dummy_value()
 
-    return (types.void(row, types.int64, lanes), generate) if _is_row(row) else None
+    return (types.void(row, types.int64, vector), generate) if _is_row(row) else None
 
 
-def _as_lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    return value if kind == _lanes else _splat(builder, context.cast(builder, value, kind, types.float32))
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    return (
+        value if kind == _simd_vector else _splat(builder, context.cast(builder, value, kind, types.float32))
+    )
 
 
-def _lanewise(emit: Callable[..., Any]) -> Any:
-    """An operation on two values, each of them lanes or a number."""
+def _elementwise(emit: Callable[..., Any]) -> Any:
+    """An operation on two values, each of them a vector or a number."""
 
     @intrinsic
     def operation(typing_context: Any, left: Any, right: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             pairs = zip(arguments, signature.args, strict=True)
-            return emit(builder, *(_as_lanes(context, builder, value, kind) for value, kind in pairs))
+            return emit(builder, *(_as_vector(context, builder, value, kind) for value, kind in pairs))
 
-        return _lanes(left, right), generate
+        return _simd_vector(left, right), generate
 
     return operation
 
 
 def _define(symbol: Callable[..., Any], emit: Callable[..., Any]) -> None:
-    operation = _lanewise(emit)
+    operation = _elementwise(emit)
 
     @overload(symbol, strict=False, jit_options={"forceinline": True})
     def choose(left: Any, right: Any) -> Any:
-        return (lambda left, right: operation(left, right)) if _lanes in (left, right) else None
+        return (lambda left, right: operation(left, right)) if _simd_vector in (left, right) else None
 
 
 _define(operator.add, ir.IRBuilder.fadd)
 _define(operator.sub, ir.IRBuilder.fsub)
 _define(operator.mul, ir.IRBuilder.fmul)
 _define(operator.truediv, ir.IRBuilder.fdiv)
-maximum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
-minimum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+maximum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+minimum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 
 
 @intrinsic
 def splat(typing_context: Any, number: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _as_lanes(context, builder, arguments[0], number)
+        return _as_vector(context, builder, arguments[0], number)
 
-    return _lanes(number), generate
-
-
-@intrinsic
-def sqrt(typing_context: Any, lanes: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return call_llvm(builder, f"llvm.sqrt.v{LANES}f32", _VECTOR, arguments[0])
-
-    return _lanes(_lanes), generate
+    return _simd_vector(number), generate
 
 
 @intrinsic
-def total(typing_context: Any, lanes: Any) -> Any:
+def sqrt(typing_context: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        name, zero = f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType()(0)
+        return call_llvm(builder, f"llvm.sqrt.v{SIMD_WIDTH}f32", _VECTOR, arguments[0])
+
+    return _simd_vector(_simd_vector), generate
+
+
+@intrinsic
+def total(typing_context: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        name, zero = f"llvm.vector.reduce.fadd.v{SIMD_WIDTH}f32", ir.FloatType()(0)
         return call_llvm(builder, name, ir.FloatType(), zero, arguments[0], fastmath=("reassoc",))
 
-    return types.float32(_lanes), generate
+    return types.float32(_simd_vector), generate

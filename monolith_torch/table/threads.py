@@ -19,7 +19,7 @@ _IDS_FOR_A_THREAD = 4000
 
 
 def spread(kernel: Callable[..., None], offsets: np.ndarray, *arguments: Any) -> None:
-    """Call a `team_kernel` on all tables. Table `t` has `offsets[t + 1] - offsets[t]` ids."""
+    """Call a `parallel_kernel` on all tables. Table `t` has `offsets[t + 1] - offsets[t]` ids."""
     workers, torch = min(len(offsets) - 1, int(offsets[-1]) // _IDS_FOR_A_THREAD), sys.modules.get("torch")
     if workers > 1 and torch and (size := torch.get_num_threads()) > 1 and (functions := _openmp()):
         kernel((size, min(workers, size), *functions), offsets, *arguments)

@@ -1,4 +1,4 @@
-"""Starting any model at the level, and in the units, of the whole team's examples."""
+"""Starting any model at the level, and in the units, of all workers' examples."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager

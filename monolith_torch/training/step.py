@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 class TrainStep:
-    """A model with its optimizer, kept equal across the team."""
+    """A model with its optimizer, kept equal across the workers."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class TrainStep:
         self._calibration.set_tasks(self.tasks, self._objective.own)
 
     def step(self, batch: Batch | None) -> torch.Tensor | None:
-        """Train, and return the logits from before. A worker with no batch still takes the team's step."""
+        """Train, and return the logits from before. A worker with no batch still takes the others' step."""
         self.optimizer.zero_grad()
         logits = extra = None
         if batch is not None:
@@ -152,7 +152,7 @@ class TrainStep:
         def squared_norm(parameters: list[nn.Parameter]) -> torch.Tensor:
             return nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None]).cpu() ** 2
 
-        # Dense gradients are the team's already, and row gradients each worker's own.
+        # Dense gradients are averaged already, and row gradients each worker's own.
         norm = (squared_norm(self._dense) + self._workers.sum(squared_norm(self._rows))).sqrt()
         nn.utils.clip_grads_with_norm_([*self._dense, *self._rows], limit, norm)
 

@@ -1,4 +1,4 @@
-"""The workers of one run. A team of one does nothing, so the trainer has a single path."""
+"""The workers of one run. A group of one does nothing, so the trainer has a single path."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from monolith_torch.kernels.intrinsics.openmp import team_kernel
+from monolith_torch.kernels.intrinsics.openmp import parallel_kernel
 from monolith_torch.table.threads import spread
 
 
@@ -14,7 +14,7 @@ def four_threads():
     torch.set_num_threads(before)
 
 
-@team_kernel
+@parallel_kernel
 def visit(first, last, visits, firsts, fail_at):
     for table in range(first, last):
         if table == fail_at:

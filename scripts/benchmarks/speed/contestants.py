@@ -16,7 +16,7 @@ from torchrec.modules import mc_modules
 import monolith_torch as mt
 from monolith_torch.data.sampling import scramble
 from monolith_torch.kernels.intrinsics.memory import AHEAD, prefetch_row
-from monolith_torch.kernels.intrinsics.simd import LANES, load, store
+from monolith_torch.kernels.intrinsics.simd import SIMD_WIDTH, load, store
 from scripts.benchmarks.speed.timing import seconds_of
 
 ADAGRAD = {"lr": 0.05, "eps": 0.01}
@@ -236,7 +236,7 @@ def _aligned_ones(rows: int, dim: int) -> np.ndarray:
 def _gather(weights: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     for position in range(len(rows)):
         prefetch_row(weights, rows[min(position + 2 * AHEAD, len(rows) - 1)])
-        for start in range(0, out.shape[1], LANES):
+        for start in range(0, out.shape[1], SIMD_WIDTH):
             store(out[position], start, load(weights[rows[position]], start))
 
 
@@ -246,5 +246,5 @@ def _scatter(weights: np.ndarray, state: np.ndarray, rows: np.ndarray, gradients
         for matrix in (weights, state):
             prefetch_row(matrix, rows[min(position + AHEAD, len(rows) - 1)])
             row = matrix[rows[position]]
-            for start in range(0, len(row), LANES):
+            for start in range(0, len(row), SIMD_WIDTH):
                 store(row, start, load(row, start) + load(gradients[position], start))
