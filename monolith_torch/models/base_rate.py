@@ -23,7 +23,7 @@ class Move(NamedTuple):
     """What one step has done to a `BaseRate`. Each has an element for each output."""
 
     offset: torch.Tensor  # as it was
-    scale: torch.Tensor  # as it was
+    scale: torch.Tensor  # that this step's outputs were in
     moved: torch.Tensor
     for_loss: torch.Tensor  # the part of `moved` that the loss is to see
     growth: torch.Tensor | None  # of the scale, if there is one
@@ -49,7 +49,7 @@ class BaseRate(nn.Module):
         self.register_buffer("scale", torch.ones(tasks.width), persistent=False)
         # The state is no buffer, since it must stay exact under any device and precision.
         self._weights = np.zeros((2, tasks.width))  # examples, and the sum of the user's weights
-        self._is_held = False
+        self._is_held, self._is_trained = False, torch.zeros(tasks.width, dtype=torch.bool)
         self.leave_to_the_loss(())
 
     def leave_to_the_loss(self, labels: Collection[str]) -> None:
@@ -57,6 +57,12 @@ class BaseRate(nn.Module):
         follows = np.array([task.fits_mean and task.name not in labels for task in self.tasks])
         for baseline, places, _ in self._parts:
             baseline.follows[:] = follows[places]
+
+    def take_as_trained(self, outputs: torch.Tensor) -> None:
+        """A mask of the outputs that a plain module has learned already."""
+        self._is_trained = outputs
+        for baseline, _, columns in self._parts:
+            baseline.is_trained = outputs.numpy()[columns]
 
     def forward(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         """[batch, width]. In training it first learns from the batch, as batch normalization does."""
@@ -116,6 +122,7 @@ class BaseRate(nn.Module):
         if self.is_scaled:
             # New tensors, since this step's graph holds the old scale.
             self.offset, self.scale = offset + moved.to(offset), self._scales().to(scale)
+            scale = torch.where(self._is_trained.to(scale.device), self.scale, scale)
             return Move(offset, scale, moved, for_loss, self.scale / scale)
         self.offset += moved.to(offset)
         return Move(offset, scale, moved, for_loss, None)

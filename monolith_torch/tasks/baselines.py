@@ -19,7 +19,8 @@ class Baseline:
     """Leaves the outputs as they are.
 
     `follows` says for each column whether the loss is least at the mean. Only then may the model's errors
-    move the offset. Under any other loss that would undo what the optimizer has done.
+    move the offset. Under any other loss that would undo what the optimizer has done. `is_trained` marks
+    the columns that a model had learned before it met this baseline, which must not be started again.
     """
 
     is_columnwise = False  # whether one of these can serve several tasks at once
@@ -27,6 +28,7 @@ class Baseline:
 
     def __init__(self, width: int) -> None:
         self.state, self.follows = np.zeros((STATE_ROWS, width)), np.ones(width, bool)
+        self.is_trained = np.zeros(width, bool)
 
     @property
     def center(self) -> np.ndarray:
@@ -83,6 +85,7 @@ class Rate(Baseline):
         evidence = (evidence + gain * (rarer > _FEW)).clip(-_MOST_EVIDENCE, _MOST_EVIDENCE)
 
         start = (_log_odds(counts + seen) - _log_odds(counts + predicted * self.follows)) * (rarer < _ENOUGH)
+        start *= self.follows | ~self.is_trained
         counts = counts + seen
         counts *= np.minimum(1, 2 * _ENOUGH / counts.min(axis=0))
         shifted = recent * [np.ones_like(start), np.exp(start)]
@@ -127,6 +130,7 @@ class ClassRates(Baseline):
         counts, (seen, predicted, *_) = self.state[0] + 0.5, totals
         expected = counts + np.where(self.follows, predicted, seen.sum() * counts / counts.sum())
         start = np.log((counts + seen) / expected) * (counts.min() < _ENOUGH)
+        start *= self.follows | ~self.is_trained
         self.state = np.vstack([self.state[0] + seen, self.state[1:]])
         return start, start
 
@@ -171,8 +175,8 @@ class Moments(Baseline):
         variance = ((weight * variance + second.clip(max=added * reach**2)) / whole - step**2).clip(min=0)
         varies = variance > (3e-8 * (mean + step)) ** 2  # by more than rounding
         scale = np.where(varies, np.sqrt(variance), scale).clip(min=np.where(is_young, 0, scale))
-        error = first + added * (mean - offset) - scale * raw
-        start = np.where(self.follows, error / whole, step) * is_young
+        error = first + added * (mean - offset) - np.where(self.is_trained, self.scale, scale) * raw
+        start = np.where(self.follows, error / whole, step * ~self.is_trained) * is_young
         self.state = np.vstack(
             [whole, count + examples * varies, mean + step, variance, scale, offset + start]
         )

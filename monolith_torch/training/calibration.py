@@ -10,8 +10,11 @@ from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.features.batch import Batch
 from monolith_torch.models import Model
 from monolith_torch.models.base_rate import BaseRate, Move, trained_state
+from monolith_torch.nn.model_tables import rows_in
 from monolith_torch.tasks import Tasks
 from monolith_torch.training.workers import WorkerGroup
+
+_TRAINED = "is_trained"
 
 
 class Calibration:
@@ -38,7 +41,7 @@ class Calibration:
     def learn(self, logits: torch.Tensor | None, batch: Batch | None) -> torch.Tensor | None:
         """Take in a step's logits, and return them as the loss is to see them. Every worker calls this."""
         if self._must_search:
-            self._search(logits)
+            self._search(logits, batch)
         moves = not self._is_outside or bool(self._biases)
         if not (moves or self.base_rate.is_scaled):
             return logits
@@ -67,14 +70,15 @@ class Calibration:
                 parameter.data.mul_(scale).add_(offset)
 
     def state_dict(self) -> dict[str, torch.Tensor] | None:
-        is_learning = self._is_outside and self._move is not None
-        return dict(self.base_rate.state_dict()) if is_learning else self._stored
+        if not self._is_outside or self._move is None:
+            return self._stored
+        return {**self.base_rate.state_dict(), _TRAINED: self._is_trained}
 
     def load_state_dict(self, state: dict[str, torch.Tensor] | None) -> None:
         """A snapshot of format 1 has None."""
         self._stored = state
         if self._is_outside and state:
-            self.base_rate.load_state_dict(state)
+            self.base_rate.load_state_dict({key: state[key] for key in state.keys() - {_TRAINED}})
         elif self._is_outside and state is None:
             self.base_rate.set_extra_state(trained_state(self.base_rate.tasks.width))
 
@@ -88,10 +92,28 @@ class Calibration:
             if (weight := self._weights.get(bias)) is not None and weight.requires_grad:
                 yield weight, 0.0, scale[:, None]
 
-    def _search(self, logits: torch.Tensor | None) -> None:
-        found = None if logits is None else _output_biases(logits, self._parameters)
-        self._biases = next(each for each in self._workers.gather(found) if each is not None)
-        self._must_search = False
+    def _search(self, logits: torch.Tensor | None, batch: Batch | None) -> None:
+        found = None
+        if logits is not None and batch is not None:
+            found = _output_biases(logits, self._parameters), self._learned(logits.detach(), batch)
+        self._biases, learned = next(filter(None, self._workers.gather(found)))
+        self._is_trained, self._must_search = torch.tensor(learned), False
+        self.base_rate.take_as_trained(self._is_trained)
+
+    def _learned(self, logits: torch.Tensor, batch: Batch) -> list[bool]:
+        """Which outputs were trained before this run: all if there are rows, or else those in their units."""
+        assert batch.labels is not None
+        tasks = self.base_rate.tasks
+        if self._stored:
+            return self._stored.get(_TRAINED, torch.zeros(tasks.width)).bool().tolist()
+        if rows := rows_in(self._model):
+            tables = [stats for each in rows for stats in each.store.stats(list(each.keys.values())).values()]
+            return [any(stats["rows"] for stats in tables)] * tasks.width
+        learned = torch.zeros(tasks.width, dtype=torch.bool)
+        for task, columns, targets in zip(tasks, tasks.columns, batch.labels.T, strict=True):
+            ratio = (logits[:, columns].double().square().mean() / targets.double().square().nanmean()).sqrt()
+            learned[columns] = task.baseline.is_scaled and bool(0.03 < ratio < 3)
+        return learned.tolist()
 
 
 def _output_biases(logits: torch.Tensor, parameters: list[nn.Parameter]) -> dict[int, list[int]]:

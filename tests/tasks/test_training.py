@@ -75,6 +75,25 @@ def test_a_mix_resumes_exactly(kind, tmp_path):
     assert_same_weights(trained(data, kind, run_dir=tmp_path, resume=True).model, trained(data, kind).model)
 
 
+class OfNumbers(nn.Linear):
+    def __init__(self, features):
+        super().__init__(1, 1)
+
+    def forward(self, batch):
+        return super().forward(batch.numbers)
+
+
+@pytest.mark.parametrize("loss", [None, nn.L1Loss()])
+@pytest.mark.parametrize("kind", [Heads, OfNumbers, mt.models.DeepFM])
+def test_a_second_trainer_goes_on_from_the_first(kind, loss):
+    data = dataset(log(), [Label("watch", kind="regression")], numbers=["taste"])
+    first = trained(data, kind, loss=loss, optimizer={"dense": {"lr": 0.05}})
+    before = predictions(first, data)["watch"]
+    second = mt.Trainer(first.model, loss=loss, optimizer={"rows": {"lr": 1e-3}}).fit(data.head(1000))
+    assert before.std() > 5000
+    assert np.abs(predictions(second, data)["watch"] - before).mean() < 2000
+
+
 @pytest.mark.parametrize("unit", [1e-4, 1, 1e4])
 def test_weights_count_as_repeats_in_any_unit(unit):
     frame = log().assign(user=0, item=0, w=lambda frame: unit * np.where(frame.taste > 0, 5, 1))
