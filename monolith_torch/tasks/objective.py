@@ -103,7 +103,7 @@ def _by_example(loss: Loss, device: torch.device | str) -> Loss:
         loss = loss.to(device)
     if isinstance(getattr(loss, "reduction", None), str):
         loss = copy.copy(loss)
-        loss.reduction = "none"  # type: ignore[attr-defined]
+        loss.reduction = "none"  # type: ignore[union-attr]
         return loss
     with suppress(ValueError):  # a built-in has no signature
         if "reduction" in inspect.signature(loss).parameters:

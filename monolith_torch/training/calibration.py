@@ -84,7 +84,7 @@ class Calibration:
 
     def _last_layer(
         self, offsets: torch.Tensor, scales: torch.Tensor
-    ) -> Iterator[tuple[nn.Parameter, torch.Tensor | float, torch.Tensor]]:
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor | float, torch.Tensor]]:
         for place, columns in self._biases.items():
             bias = self._parameters[place]
             offset, scale = (each[columns].view(bias.shape).to(bias) for each in (offsets, scales))

@@ -71,7 +71,7 @@ def movielens(
     ratings, files = _release(path)
     if not isinstance(drop_ratings, list | tuple) or not all(map(is_finite, drop_ratings)):
         raise InputError(f"drop_ratings is a list of numbers such as [3], not {drop_ratings!r}")
-    ids = ["user_id", "movie_id", *_side_features(ratings, files, side_features)]
+    ids: list[str | Lookup] = ["user_id", "movie_id", *_side_features(ratings, files, side_features)]
     rating = Label("rating", kind=REGRESSION)
     loader = Loader(Features(ids, labels=labels, timestamp="timestamp", group=group, label_specs=[rating]))
     wanted = ColumnSelection(_RATING_COLUMNS, ids=_RATING_COLUMNS[:2], no_fractions=_RATING_COLUMNS[:2])
