@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -57,6 +58,11 @@ class Dataset:
     def __repr__(self) -> str:
         names = ", ".join(self.features.id_names + self.features.number_names)
         return f"<Dataset {self.name}: {len(self):,} rows of {names} -> {', '.join(self.features.labels)}>"
+
+    @property
+    def title(self) -> str:
+        """For a plot: the name without its folders."""
+        return posixpath.basename(self.name.rstrip("/"))
 
     @property
     def rows(self) -> int:

@@ -1,33 +1,29 @@
 """Batch passes, online passes and simulated online training, on one model."""
 
 import logging
-import math
-import posixpath
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from typing import Any, Literal, Self
 
 import torch
 from torch import nn
 
 from monolith_torch.checkpoint.run_folder import RunFolder
-from monolith_torch.data.dataset import Dataset, refuse_statistics
+from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.source import Position, Source
-from monolith_torch.durations import Duration, to_seconds
+from monolith_torch.durations import Duration
 from monolith_torch.errors import InputError, check_count
 from monolith_torch.features import Features
 from monolith_torch.io import Location
 from monolith_torch.metrics.calibration import CalibrationCurve, Reliability
 from monolith_torch.metrics.figures import flattened, nested_if_several
 from monolith_torch.metrics.metric import MetricChoice
-from monolith_torch.signals import interrupts_deferred
 from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.evaluation import Evaluation, to_metrics
 from monolith_torch.tasks.objective import Losses
 from monolith_torch.tasks.segments import evaluation_of
-from monolith_torch.training.callbacks.callback import Callback, Callbacks, Epoch, Stage
+from monolith_torch.training.callbacks.callback import Callback, Callbacks
 from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
 from monolith_torch.training.callbacks.checkpointing import Publishing, Snapshots
 from monolith_torch.training.callbacks.event_log import EventLog
@@ -39,9 +35,9 @@ from monolith_torch.training.callbacks.progress_logger import ProgressLogger
 from monolith_torch.training.callbacks.validation import Validation
 from monolith_torch.training.loop import Loop, Stopped
 from monolith_torch.training.optimizers import Optimizers
-from monolith_torch.training.progress.train_progress import advance
-from monolith_torch.training.replay import Replay, beside
+from monolith_torch.training.replay import Replay
 from monolith_torch.training.run_state import RunState
+from monolith_torch.training.stages import Stages
 from monolith_torch.training.step import TrainStep
 from monolith_torch.training.warm_start.start import begin_from
 from monolith_torch.training.workers import WorkerGroup
@@ -102,11 +98,8 @@ class Trainer:
         check_count("batch_size", batch_size)
         if run_dir is None and (resume or sync_every is not None):
             raise InputError(f"{'resume' if resume else 'sync_every'} needs a run_dir")
-        if (
-            warm_start is not None
-            and run_dir is not None
-            and RunFolder(warm_start).url == RunFolder(run_dir).url
-        ):
+        folder = None if run_dir is None else RunFolder(run_dir)
+        if folder and warm_start is not None and RunFolder(warm_start).url == folder.url:
             raise InputError("warm_start begins a new run, which needs another run_dir than the old one's")
         workers = self._workers = WorkerGroup(group)
         train_step = TrainStep(
@@ -116,16 +109,14 @@ class Trainer:
         features = features or (own if isinstance(own, Features) else None)
         state = self._state = RunState(train_step, workers, features)
         state.metrics = to_metrics(metrics)
-        self.model, self.optimizer, self.stopped = model, train_step.optimizer, False
-        self.stop = stop or threading.Event()
+        self.model, self.optimizer, self.stop = model, train_step.optimizer, stop or threading.Event()
         overlap = train_step.device.type == "cuda" if overlap is None else overlap
         self._loop = Loop(state=state, batch_size=batch_size, overlap=overlap, stop=self.stop)
-        self._seed, self._is_training = seed, False
+        self._seed = seed
         self._saved_to: dict[str, RunFolder] = {}
-        self._progress_logger, online = ProgressLogger(state, progress), OnlineMetrics(state)
-        folder = None if run_dir is None else RunFolder(run_dir)
+        progress_logger, online = ProgressLogger(state, progress), OnlineMetrics(state)
         self._validation = Validation(state, self._loop.score, folder)
-        chores: list[Callback] = [self._progress_logger, Expiry(state), self._validation, online]
+        chores: list[Callback] = [progress_logger, Expiry(state), self._validation, online]
         self._checkpoints = None
         if folder is not None:
             checkpoints = self._checkpoints = CheckpointManager(
@@ -142,6 +133,7 @@ class Trainer:
                 Publishing(state, checkpoints),
                 Snapshots(state, checkpoints, online),
             ]
+        self._stages = Stages(self._loop, self._checkpoints, self._validation, progress_logger, seed)
         state.callbacks = Callbacks(self, chores, callbacks)
         state.callbacks.call("setup")
         is_resumed = self._checkpoints and self._checkpoints.open(resume=resume, overwrite=overwrite)
@@ -152,6 +144,11 @@ class Trainer:
     def step(self) -> int:
         """How many steps the run has taken."""
         return self._state.progress.step
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the last call was cut short by `stop`."""
+        return self._stages.stopped
 
     @property
     def is_leader(self) -> bool:
@@ -197,26 +194,7 @@ class Trainer:
         `validation` is scored after each. With `patience`, training ends once so many epochs in a row have
         not bettered the metric `monitor`, by default the loss, and the best epoch's model is kept.
         """
-        check_count("epochs", epochs)
-        state = self._state
-        data = state.adopt(data)
-        if epochs > 1 or state.progress.visits[data.fingerprint]:
-            refuse_statistics(data.features, "several epochs")
-        state.check_trainable(is_shuffled=data.is_shuffled or bool(shuffle))
-        state.progress.meet(data, self._seed)
-        state.classes.require_in(data)
-        with (
-            self._validation.planned(data, validation, patience, monitor),
-            self._stage(Stage("batch", epochs * len(data))),
-        ):
-            step = self.step
-            for number in range(1, epochs + 1):
-                self._epoch(data, epoch := Epoch(number, is_last=number == epochs), shuffle)
-                if epoch.is_last and number < epochs:
-                    state.progress.waive(data, epochs - number)
-                    break
-            if self.step == step:
-                logger.warning("The run has made its passes over %s already.", data.name)
+        self._stages.batch(data, epochs, shuffle, validation, patience, monitor)
         return self
 
     def fit_online(
@@ -235,27 +213,7 @@ class Trainer:
             from monolith_torch.data.kafka.source import KafkaSource
 
             stream = KafkaSource(stream, self.features)
-        source = stream
-        if source.rows is not None:
-            raise InputError("fit_online takes a stream; a data set goes to fit or replay")
-        if source.features.to_json() != self.features.to_json():
-            raise InputError("the stream must be read with the trainer's own features: trainer.features")
-        self._state.check_trainable(is_shuffled=False)
-        deadline = math.inf if duration is None else time.monotonic() + to_seconds(duration, "duration")
-        state = self._state
-        position = state.progress.position_in(source)
-        advance(
-            position,
-            state.progress.earlier.start_in(source) if start is None and not position else start or {},
-        )
-        with self._stage(Stage("online", stream=source)):
-            try:
-                self._loop.train(source, drain=drain, deadline=deadline)
-            except Stopped:
-                if state.lag <= state.progress.examples:  # unless most of the stream is unread
-                    state.settle()
-                raise
-            state.settle()
+        self._stages.online(stream, start, drain, duration)
         return self
 
     def replay(self, stream: Dataset, slices: int = 100) -> Replay:
@@ -263,37 +221,7 @@ class Trainer:
 
         The model as it is now scores all slices too, as the frozen baseline.
         """
-        check_count("slices", slices)
-        stream = self._state.viewed(stream).in_time_order()
-        # Any quantiles come from the first slice: the others are scored before the model may know of them.
-        self._state.adopt(stream.slices(slices)[0])
-        stream = self._state.adopt(stream)
-        self._state.check_trainable(is_shuffled=stream.is_shuffled)
-        self._state.progress.meet(stream, self._seed)
-        self._state.classes.require_in(stream)
-        progress, parts, name = (
-            self._state.progress,
-            stream.slices(slices),
-            f"replay {stream.fingerprint} {slices}",
-        )
-        if progress.visits[name]:
-            refuse_statistics(stream.features, "several epochs")
-        notes = progress.notes.setdefault(f"{name} {progress.visits[name]}", {"frozen": [], "scores": []})
-        replay = Replay(_title(stream), self.features.labels, notes["scores"])
-        unseen = progress.coverage.unseen
-        with self._stage(Stage("replay", len(stream))):
-            notes["frozen"] = notes["frozen"] or [self._loop.score(unseen(part)) for part in parts]
-            for number, part in enumerate(parts):
-                if number == len(notes["scores"]):
-                    notes["scores"].append(beside(self._loop.score(unseen(part)), notes["frozen"][number]))
-                    self.log(flattened(notes["scores"][-1], "online/"))
-                self._pass(part, shuffle=False)
-            progress.end_pass(name)
-            self._state.settle()
-            self._state.results["online"] = replay.metrics
-            if self._checkpoints and self._workers.is_leader:
-                replay.save(self._checkpoints.folder)
-        return replay
+        return self._stages.replay(stream, slices)
 
     def evaluate(self, data: Dataset, *, by: str | None = None) -> dict[str, Any]:
         """The metrics, which also become `metrics["test"]`. The model does not change.
@@ -303,12 +231,12 @@ class Trainer:
         """
         data, is_test = self._unseen(data)
         evaluation = evaluation_of(data, self._state.metrics, by, self._workers.share)
-        if self._is_training:  # a callback asks, whose figures are not the run's test
+        if self._stages.is_training:  # a callback asks, whose figures are not the run's test
             return self._loop.measure(data, evaluation, may_stop=False).result()
-        with self._interrupts_deferred(), suppress(Stopped):
-            self.stopped = True
+        with self._stages.interrupts_deferred(), suppress(Stopped):
+            self._stages.stopped = True
             evaluation = self._loop.measure(data, evaluation)
-            self.stopped = False
+            self._stages.stopped = False
             if is_test:
                 self._state.results["test"] = nested_if_several(figures := evaluation.compute())
                 self.log(flattened(figures, "test/"))
@@ -320,12 +248,11 @@ class Trainer:
         """Predicted against observed, in bins of equal weight, on the rows that `evaluate` would score."""
         data, _ = self._unseen(data)
         evaluation = Evaluation(Tasks(data.features), [Reliability(bins)], defaults=0)
-        return CalibrationCurve.of(_title(data), self._loop.measure(data, evaluation, may_stop=False).metrics)
+        return CalibrationCurve.of(data.title, self._loop.measure(data, evaluation, may_stop=False).metrics)
 
     def log(self, figures: Mapping[str, float]) -> None:
         """Give figures of this step to TensorBoard, and to each callback's `on_metrics`."""
-        if figures and self.is_leader:
-            self._state.callbacks.call("on_metrics", figures)
+        self._state.callbacks.log(figures)
 
     def save(self, run_dir: Location | None = None, *, overwrite: bool = False) -> None:
         """A snapshot and `metrics.json`, in the trainer's own `run_dir` or in a new one."""
@@ -379,66 +306,3 @@ class Trainer:
                 "The run has trained on %s of these rows: %s.", f"{len(data) - len(unseen):,}", left
             )
         return unseen or data, bool(unseen)
-
-    def _epoch(self, data: Dataset, epoch: Epoch, shuffle: bool | None) -> None:
-        """A note names the open epoch, so that a resumed run calls each of its hooks once."""
-        state, notes = self._state, self._state.progress.notes
-        mark = [epoch.number, len(data), state.progress.visits[data.fingerprint]]
-
-        def begin() -> None:
-            if notes.get("epoch") != mark:
-                notes["epoch"] = mark
-                state.callbacks.call("on_epoch_start", epoch)
-
-        self._pass(data, shuffle, begin)
-        state.settle()
-        if notes.get("epoch") == mark:
-            state.callbacks.call("on_epoch_end", epoch)
-            if epoch.is_last:
-                self._validation.conclude()
-            del notes["epoch"]
-
-    def _pass(self, data: Dataset, shuffle: bool | None, begin: Callable[[], None] = lambda: None) -> None:
-        """One pass, less the rows that the run had done before it was resumed."""
-        visit = self._state.progress.visits[data.fingerprint]
-        reorders = (visit and data.is_shuffled and shuffle is not False) or (shuffle and not data.is_shuffled)
-
-        def order() -> Dataset:
-            return data.shuffled(self._seed + 1 + visit) if reorders else data
-
-        with self._state.progress.passing(data, order, self._state.clock.now) as rest:
-            self._progress_logger.skip(len(data) - len(rest or ()))
-            if rest:
-                begin()
-                self._loop.train(rest)
-
-    @contextmanager
-    def _stage(self, stage: Stage) -> Iterator[None]:
-        """Around every call that trains. It ends, or is stopped, with the run saved as it stands."""
-        state, checkpoints = self._state, self._checkpoints
-        if self._is_training:
-            raise InputError("the trainer is training already: a callback cannot make it begin again")
-        state.results.pop("test", None)
-        with ExitStack() as stack:
-            stack.enter_context(self._interrupts_deferred())
-            stack.enter_context(checkpoints.writing() if checkpoints else nullcontext())
-            stack.callback(self.model.train, self.model.training)
-            stack.callback(setattr, self, "_is_training", False)
-            stack.callback(state.callbacks.call, "teardown")
-            self.model.train()
-            self._is_training = True
-            state.callbacks.call("on_start", stage)
-            with suppress(Stopped):
-                self.stopped = True
-                yield
-                self.stopped = False
-            state.classes.check()
-            state.prepare_to_store()
-            state.callbacks.call("on_end")
-
-    def _interrupts_deferred(self) -> AbstractContextManager[None]:
-        return interrupts_deferred(self.stop, lambda: self.stopped)
-
-
-def _title(data: Dataset) -> str:
-    return posixpath.basename(data.name.rstrip("/"))

@@ -60,7 +60,7 @@ def test_own_parts_train_resume_and_serve(tmp_path, monkeypatch):
     with command(f"run_dir={run_dir}", "port=0", "trust=true") as (_, url), connect(url) as client:
         codes = [*log["code"][2400:], *(f"{each}-new" for each in UNITS)]
         answer = client.post(PREDICT, json={"instances": [{"code": code} for code in codes]}).json()
-    served = [each["units"] for each in answer["predictions"]]
+    served = [each["prediction_units"] for each in answer["predictions"]]
     assert served[600:] == pytest.approx(list(UNITS.values()), rel=0.2)
     expected = mean_poisson_deviance(log["units"][2400:], served[:600])
     assert metrics["test"]["units"]["shop_deviance"] == pytest.approx(expected, rel=1e-5)

@@ -114,7 +114,7 @@ def _train(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcom
     torch.manual_seed(config.seed + rank)
     if worker.store is not None:
         attach(model, worker.store, move_rows=False)
-    options = config.arguments() | {
+    options: dict[str, Any] = config.arguments() | {
         "optimizer": dataclasses.asdict(config.optimizer),
         "loss": build_loss(config.loss),
         "callbacks": _built(config.callbacks),

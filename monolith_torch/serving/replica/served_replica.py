@@ -8,7 +8,6 @@ from typing import Any, cast
 import numpy as np
 
 from monolith_torch.checkpoint.saved_model import ModelOrFactory
-from monolith_torch.errors import InputError
 from monolith_torch.serving.replica.replica import Replica
 from monolith_torch.serving.replica.version import Version
 from monolith_torch.table.store import Pulled, Store, TableIds
@@ -38,12 +37,13 @@ class ServedReplica(Replica):
 
     def _warm_up(self) -> None:
         """Kernels load on first use, which takes too long for a request."""
-        with self.turn(), suppress(InputError, ConnectionError):
+        with self.turn():
             predictor = self.held[1]
             features = predictor.features
             vectors = dict.fromkeys(features.delimiters.keys() - features.id_columns)
             for value in (0, "0"):
-                predictor.predict(dict.fromkeys(features.columns, value) | vectors)
+                with suppress(Exception):  # a feature of the user's own need not take made-up values
+                    predictor.predict(dict.fromkeys(features.columns, value) | vectors)
             self._totals.clear()
 
     def _count(self, batch: TableIds, pulled: Pulled) -> None:

@@ -113,6 +113,10 @@ class Callbacks:
         for each in self._own_last if hook == "on_epoch_start" else self._own_first:
             getattr(each, hook)(self._trainer, *arguments)
 
+    def log(self, figures: Mapping[str, float]) -> None:
+        if figures and self._trainer.is_leader:
+            self.call("on_metrics", figures)
+
     def votes(self, step: int) -> list[bool]:
         return [each.is_due(step) for each in self._voters]
 

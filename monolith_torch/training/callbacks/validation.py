@@ -87,6 +87,8 @@ class Validation(Callback):
     A trainer with no folder keeps it in a temporary one.
     """
 
+    _epochs: list[dict[str, Any]]
+
     def __init__(
         self, state: RunState, score: Callable[[Dataset], Figures], folder: RunFolder | None
     ) -> None:
@@ -191,7 +193,7 @@ class Validation(Callback):
         return self._plan is not None and self._plan.key == self._key
 
     def _begin_curve(self) -> None:
-        self._epochs: list[dict[str, Any]] = []
+        self._epochs = []
         # The step of the last score, and the epoch whose model stood then.
         self._key, self._step, self._kept, self._state.pinned_step = "", -1, 0, None
 

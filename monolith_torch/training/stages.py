@@ -1,0 +1,181 @@
+"""How each of the calls that train takes the loop through its data: `fit`, `fit_online` and `replay`."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+
+from monolith_torch.data.dataset import Dataset, refuse_statistics
+from monolith_torch.data.source import Position, Source
+from monolith_torch.durations import Duration, to_seconds
+from monolith_torch.errors import InputError, check_count
+from monolith_torch.metrics.figures import flattened
+from monolith_torch.signals import interrupts_deferred
+from monolith_torch.training.callbacks.callback import Epoch, Stage
+from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
+from monolith_torch.training.callbacks.progress_logger import ProgressLogger
+from monolith_torch.training.callbacks.validation import Validation
+from monolith_torch.training.loop import Loop, Stopped
+from monolith_torch.training.progress.train_progress import advance
+from monolith_torch.training.replay import Replay, beside
+
+logger = logging.getLogger(__name__)
+
+
+class Stages:
+    """`stopped` is whether the last call was cut short."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        checkpoints: CheckpointManager | None,
+        validation: Validation,
+        progress_logger: ProgressLogger,
+        seed: int,
+    ) -> None:
+        self._loop, self._state, self._checkpoints = loop, loop.state, checkpoints
+        self._validation, self._progress_logger, self._seed = validation, progress_logger, seed
+        self.stopped = self.is_training = False
+
+    def batch(
+        self,
+        data: Dataset,
+        epochs: int,
+        shuffle: bool | None,
+        validation: Dataset | None,
+        patience: int | None,
+        monitor: str | None,
+    ) -> None:
+        state = self._state
+        check_count("epochs", epochs)
+        data = state.adopt(data)
+        if epochs > 1 or state.progress.visits[data.fingerprint]:
+            refuse_statistics(data.features, "several epochs")
+        state.check_trainable(is_shuffled=data.is_shuffled or bool(shuffle))
+        state.progress.meet(data, self._seed)
+        state.classes.require_in(data)
+        with (
+            self._validation.planned(data, validation, patience, monitor),
+            self._stage(Stage("batch", epochs * len(data))),
+        ):
+            step = state.progress.step
+            for number in range(1, epochs + 1):
+                self._epoch(data, epoch := Epoch(number, is_last=number == epochs), shuffle)
+                if epoch.is_last and number < epochs:
+                    state.progress.waive(data, epochs - number)
+                    break
+            if state.progress.step == step:
+                logger.warning("The run has made its passes over %s already.", data.name)
+
+    def online(self, source: Source, start: Position | None, drain: bool, duration: Duration | None) -> None:
+        state = self._state
+        if source.rows is not None:
+            raise InputError("fit_online takes a stream; a data set goes to fit or replay")
+        if source.features.to_json() != state.features.to_json():
+            raise InputError("the stream must be read with the trainer's own features: trainer.features")
+        state.check_trainable(is_shuffled=False)
+        deadline = math.inf if duration is None else time.monotonic() + to_seconds(duration, "duration")
+        position = state.progress.position_in(source)
+        advance(
+            position,
+            state.progress.earlier.start_in(source) if start is None and not position else start or {},
+        )
+        with self._stage(Stage("online", stream=source)):
+            try:
+                self._loop.train(source, drain=drain, deadline=deadline)
+            except Stopped:
+                if state.lag <= state.progress.examples:  # unless most of the stream is unread
+                    state.settle()
+                raise
+            state.settle()
+
+    def replay(self, stream: Dataset, slices: int) -> Replay:
+        state = self._state
+        check_count("slices", slices)
+        stream = state.viewed(stream).in_time_order()
+        # Any quantiles come from the first slice: the others are scored before the model may know of them.
+        state.adopt(stream.slices(slices)[0])
+        stream = state.adopt(stream)
+        state.check_trainable(is_shuffled=stream.is_shuffled)
+        state.progress.meet(stream, self._seed)
+        state.classes.require_in(stream)
+        progress, parts, name = state.progress, stream.slices(slices), f"replay {stream.fingerprint} {slices}"
+        if progress.visits[name]:
+            refuse_statistics(stream.features, "several epochs")
+        notes = progress.notes.setdefault(f"{name} {progress.visits[name]}", {"frozen": [], "scores": []})
+        replay = Replay(stream.title, state.features.labels, notes["scores"])
+        unseen = progress.coverage.unseen
+        with self._stage(Stage("replay", len(stream))):
+            notes["frozen"] = notes["frozen"] or [self._loop.score(unseen(part)) for part in parts]
+            for number, part in enumerate(parts):
+                if number == len(notes["scores"]):
+                    notes["scores"].append(beside(self._loop.score(unseen(part)), notes["frozen"][number]))
+                    state.callbacks.log(flattened(notes["scores"][-1], "online/"))
+                self._pass(part, shuffle=False)
+            progress.end_pass(name)
+            state.settle()
+            state.results["online"] = replay.metrics
+            if self._checkpoints and state.workers.is_leader:
+                replay.save(self._checkpoints.folder)
+        return replay
+
+    def _epoch(self, data: Dataset, epoch: Epoch, shuffle: bool | None) -> None:
+        """A note names the open epoch, so that a resumed run calls each of its hooks once."""
+        state, notes = self._state, self._state.progress.notes
+        mark = [epoch.number, len(data), state.progress.visits[data.fingerprint]]
+
+        def begin() -> None:
+            if notes.get("epoch") != mark:
+                notes["epoch"] = mark
+                state.callbacks.call("on_epoch_start", epoch)
+
+        self._pass(data, shuffle, begin)
+        state.settle()
+        if notes.get("epoch") == mark:
+            state.callbacks.call("on_epoch_end", epoch)
+            if epoch.is_last:
+                self._validation.conclude()
+            del notes["epoch"]
+
+    def _pass(self, data: Dataset, shuffle: bool | None, begin: Callable[[], None] = lambda: None) -> None:
+        """One pass, less the rows that the run had done before it was resumed."""
+        state = self._state
+        visit = state.progress.visits[data.fingerprint]
+        reorders = (visit and data.is_shuffled and shuffle is not False) or (shuffle and not data.is_shuffled)
+
+        def order() -> Dataset:
+            return data.shuffled(self._seed + 1 + visit) if reorders else data
+
+        with state.progress.passing(data, order, state.clock.now) as rest:
+            self._progress_logger.skip(len(data) - len(rest or ()))
+            if rest:
+                begin()
+                self._loop.train(rest)
+
+    @contextmanager
+    def _stage(self, stage: Stage) -> Iterator[None]:
+        """Around every call that trains. It ends, or is stopped, with the run saved as it stands."""
+        state, checkpoints = self._state, self._checkpoints
+        if self.is_training:
+            raise InputError("the trainer is training already: a callback cannot make it begin again")
+        state.results.pop("test", None)
+        with ExitStack() as stack:
+            stack.enter_context(self.interrupts_deferred())
+            stack.enter_context(checkpoints.writing() if checkpoints else nullcontext())
+            stack.callback(state.model.train, state.model.training)
+            stack.callback(setattr, self, "is_training", False)
+            stack.callback(state.callbacks.call, "teardown")
+            state.model.train()
+            self.is_training = True
+            state.callbacks.call("on_start", stage)
+            with suppress(Stopped):
+                self.stopped = True
+                yield
+                self.stopped = False
+            state.classes.check()
+            state.prepare_to_store()
+            state.callbacks.call("on_end")
+
+    def interrupts_deferred(self) -> AbstractContextManager[None]:
+        return interrupts_deferred(self._loop.stop, lambda: self.stopped)
