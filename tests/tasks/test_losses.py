@@ -122,7 +122,7 @@ def test_named_outputs_and_an_extra_loss():
     trainer = trained(data, Named, optimizer={"dense": {"name": "sgd", "lr": 0.01}})
     assert trainer.model.spare.item() == pytest.approx(2 - 2 * 0.98**40, rel=1e-4)
     returned = trainer.model.eval()(next(data.batches()))
-    assert returned["watch"].mean().item() == pytest.approx(40_000, rel=0.05)
+    assert returned["watch"].mean().item() == pytest.approx(log().query("click").watch.mean(), rel=0.05)
     assert returned["vectors"].shape == (1024, 8)
     assert trainer.evaluate(data)["liked"]["auc"] > 0.7
 

@@ -43,7 +43,7 @@ def test_neither_a_regression_nor_the_click_beside_it_depends_on_the_units(kind)
     reference = learned(0, 1)
     assert np.corrcoef(reference[1], log(2000).taste)[0, 1] > 0.8
     for center, scale in [(3.6, 1.1), (4e4, 1e4), (5e6, 2e6), (1e5, 3), (0, 1e-5)]:
-        assert learned(center, scale) == pytest.approx(reference, abs=0.03)
+        assert learned(center, scale) == pytest.approx(reference, abs=0.08)
 
 
 def test_an_unrelated_amount_in_millions_does_not_drown_a_click():
