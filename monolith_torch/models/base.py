@@ -26,6 +26,10 @@ from monolith_torch.tasks import Tasks
 Axis = int | Mapping[Any, slice | int] | Sequence[int | Mapping[Any, slice | int]]
 WeightLayout = Mapping[str, Sequence[Axis | None] | Sequence[str]]
 
+# Adagrad's first step is as long for a faint gradient as for a strong one, which leaves noise in every vector
+# for a model to learn by heart. From a sum above 0, the early steps follow the gradient's size.
+DAMPED_ADAGRAD = {"name": "adagrad", "lr": 0.1, "initial_accumulator_value": 0.1}
+
 
 class Model(nn.Module):
     """A base for ranking models: a lookup, `embed`, and then a function of tensors, `forward_dense`.
@@ -51,7 +55,8 @@ class Model(nn.Module):
     remembered, so that `mt.load` can build it again.
     """
 
-    linear_optimizer: ClassVar[Mapping[str, Any] | None] = None  # where the vectors' does not suit
+    # By the parts of the trainer's `optimizer`. An `initial_accumulator_value` is in one example's gradients.
+    optimizer_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     arguments: dict[str, Any] | None
     forward_dense: Callable[..., Any]  # takes what `dense_inputs` gives, by name, and nothing but tensors
     sums_sequences: torch.Tensor  # as weights of format 1 were trained to

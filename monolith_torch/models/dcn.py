@@ -1,13 +1,13 @@
 """DCN-V2 (Wang et al., 2021), in its parallel form."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
 from monolith_torch.features import Features
-from monolith_torch.models.base import Model, WeightLayout
+from monolith_torch.models.base import DAMPED_ADAGRAD, Model, WeightLayout
 from monolith_torch.models.layers import output_axis, perceptron
 from monolith_torch.models.table_options import TableOptions
 
@@ -17,6 +17,9 @@ class DCNv2(Model):
 
     A `rank` factors each cross layer's square matrix into two thin ones; None keeps it whole.
     """
+
+    # It has no products of vectors until its dense weights have learned them, so those must be quick.
+    optimizer_defaults: ClassVar = {"rows": DAMPED_ADAGRAD, "dense": {"name": "adam", "lr": 0.005}}
 
     def __init__(
         self,

@@ -1,17 +1,20 @@
 """DeepFM (Guo et al., 2017), the model of the Monolith paper's experiments."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 
 from monolith_torch.features import Features
-from monolith_torch.models.base import Model, WeightLayout
+from monolith_torch.models.base import DAMPED_ADAGRAD, Model, WeightLayout
 from monolith_torch.models.layers import FirstOrder, Gains, Projection, Scale, perceptron
 from monolith_torch.models.table_options import TableOptions
 
 
 class DeepFM(Model):
     """A factorization machine and a perceptron over the same vectors."""
+
+    optimizer_defaults: ClassVar = {"rows": DAMPED_ADAGRAD}
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """The models that lean on first-order weights, trained by FTRL."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 
@@ -16,7 +17,7 @@ _FTRL = {"name": "ftrl", "lr": 0.1, "beta": 1e-3}
 class LogisticRegression(Model):
     """One weight for each id and each number (McMahan et al., 2013). Crosses give it interactions."""
 
-    linear_optimizer = _FTRL
+    optimizer_defaults: ClassVar = {"linear": _FTRL}
 
     def __init__(self, features: Features, *, table: TableOptions = None) -> None:
         super().__init__(features, None, linear=True, table=table)
@@ -35,7 +36,7 @@ class LogisticRegression(Model):
 class WideAndDeep(Model):
     """Logistic regression on all features, and a perceptron on all but the crosses (Cheng et al., 2016)."""
 
-    linear_optimizer = _FTRL
+    optimizer_defaults: ClassVar = {"linear": _FTRL}
 
     def __init__(
         self,

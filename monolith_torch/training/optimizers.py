@@ -33,13 +33,14 @@ _ROW_DEFAULTS = {"name": "adagrad"}
 _DENSE_DEFAULTS = {"name": "adam", "fused": True}
 
 
-def combine(model: nn.Module, given: Optimizers) -> optim.Combined:
+def combine(model: nn.Module, given: Optimizers, loss_scale: float = 1) -> optim.Combined:
     """Settings have the keys "rows", "linear" and "dense", each with a `name` and its arguments.
 
-    "groups" holds the same for each group of tables that is to differ.
+    "groups" holds the same for each group of tables that is to differ. `loss_scale` is what the sum
+    of the examples' losses is multiplied by.
     """
     if given is None or isinstance(given, Mapping):
-        return optim.Combined(*_from_settings(model, given or {}))
+        return optim.Combined(*_from_settings(model, given or {}, loss_scale))
     parts = [given] if isinstance(given, torch.optim.Optimizer) else given
     combined = optim.Combined(*(each for part in parts for each in getattr(part, "optimizers", [part])))
     covered = {parameter for group in combined.param_groups for parameter in group["params"]}
@@ -63,13 +64,18 @@ def parameter_names(model: nn.Module) -> dict[torch.Tensor, str]:
     return {parameter: uncompiled(name) for name, parameter in model.named_parameters()}
 
 
-def _from_settings(model: nn.Module, settings: Mapping[str, Any]) -> list[torch.optim.Optimizer]:
+def _from_settings(
+    model: nn.Module, settings: Mapping[str, Any], loss_scale: float
+) -> list[torch.optim.Optimizer]:
     if unknown := settings.keys() - {"rows", "linear", "dense", "groups"}:
         raise InputError(
             f"the optimizer's settings are rows, linear, dense and groups, not {unknown.pop()!r}"
         )
     for_rows = _ROW_DEFAULTS | _given(settings, "rows")
-    for_linear = _over(getattr(model, "linear_optimizer", None) or for_rows, _given(settings, "linear"))
+    for_dense = _DENSE_DEFAULTS | _given(settings, "dense")
+    defaults = getattr(model, "optimizer_defaults", {})
+    for_linear = _over(defaults.get("linear", for_rows), _given(settings, "linear"))
+    for_vectors = _by_default(defaults.get("rows"), for_rows, loss_scale)
     groups = _given(settings, "groups")
     rows = [p for p in model.parameters() if isinstance(p, RowParameter) and p.group not in groups]
     plans = [
@@ -82,14 +88,22 @@ def _from_settings(model: nn.Module, settings: Mapping[str, Any]) -> list[torch.
             )
             for name in groups
         ),
-        ("rows", _ROWS, for_rows, [p for p in rows if p.segment != "linear"]),
+        ("rows", _ROWS, for_vectors, [p for p in rows if p.segment != "linear"]),
         ("linear", _ROWS, for_linear, [p for p in rows if p.segment == "linear"]),
-        ("dense", _DENSE, _DENSE_DEFAULTS | _given(settings, "dense"), dense_parameters(model)),
+        ("dense", _DENSE, _by_default(defaults.get("dense"), for_dense, loss_scale), dense_parameters(model)),
     ]
     built = [_build(*plan) for plan in plans if plan[-1]]
     if not built:
         raise InputError(f"{type(model).__name__} has no parameters to train")
     return built
+
+
+def _by_default(default: Mapping[str, Any] | None, own: dict[str, Any], loss_scale: float) -> dict[str, Any]:
+    """A model's settings suit its own rate, so none of them goes with another."""
+    if default is None or "lr" in own:
+        return own
+    key = "initial_accumulator_value"
+    return _over({**default, key: default[key] * loss_scale**2} if key in default else default, own)
 
 
 def _over(base: Mapping[str, Any], own: dict[str, Any]) -> dict[str, Any]:

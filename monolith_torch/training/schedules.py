@@ -214,7 +214,7 @@ def to_pass(settings: Mapping[str, Any], path: Any) -> BatchPass | OnlinePass:
 class Passes:
     """Batch and online passes in any order. After a dump, its topic goes on at the very next offsets.
 
-    The ledger keeps a note on each pass, so that a resumed run pins the same manifest and repeats nothing.
+    The progress has a note on each pass, so that a resumed run pins the same manifest and repeats nothing.
     Files are history to the topics after them. Once the run has gone on to one of those, finished history is
     not opened again: what has been added to it since may well be that topic's records.
     """

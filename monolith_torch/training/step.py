@@ -49,7 +49,9 @@ class TrainStep:
         self.model = model if device is None else model.to(usable(device))
         self._dense, self._rows = dense_parameters(model), sparse_parameters(model)
         self.device = device_of(model)
-        self.optimizer = combine(model, optimizer)
+        # Not the mean of each batch: a slow topic's few examples would then count as much as a full batch.
+        self._scale = 1 / (batch_size * workers.size)
+        self.optimizer = combine(model, optimizer, self._scale)
         for each in self.optimizer.optimizers:
             if each.state:  # made before the model was moved, perhaps
                 load_state(each, each.state_dict()["state"])
@@ -61,8 +63,6 @@ class TrainStep:
         self._workers, self._clip_norm, self._losses = workers, clip_norm, loss
         self._last_batch: Batch | None = None
         self._own_examples = 0
-        # Not the mean of each batch: a slow topic's few examples would then count as much as a full batch.
-        self._scale = 1 / (batch_size * workers.size)
         workers.copy_from(0, [*self._dense, *model.buffers()])
 
     def set_features(self, features: Features) -> None:

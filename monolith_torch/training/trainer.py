@@ -50,7 +50,7 @@ class Trainer:
 
     Args:
         optimizer: Your own, a list of them, or settings such as `{"rows": {"lr": 0.02}}`. The default is
-            Adagrad at 0.05 for the rows, and Adam at 0.001 for the rest.
+            Adagrad for the rows and Adam for the rest, at rates that suit the model.
         metrics: More than the tasks' own, by name or as a `Metric`, for every label that each suits.
         loss: `loss(outputs, targets)` with a value for each example, such as `torch.nn.HuberLoss()`, or a
             mapping of labels to those. By default each label has its task's.

@@ -30,7 +30,7 @@ _SUFFIX = ".rows.parquet"
 
 
 class Holdout:
-    """The ledger's note lists `files`. One may be `held`, under certain `settings`; the others are owed."""
+    """The progress's note lists `files`. One may be `held`, under certain `settings`; the others are owed."""
 
     def __init__(self, state: RunState, run_dir: StoragePath | None) -> None:
         self._state, self._folder = state, None if run_dir is None else run_dir / FOLDER

@@ -1,4 +1,4 @@
-"""Working out the coverage of a run whose ledger has only the fingerprints of whole passes."""
+"""Working out the coverage of a run whose progress has only the fingerprints of whole passes."""
 
 import dataclasses
 import logging
