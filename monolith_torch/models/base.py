@@ -27,7 +27,8 @@ Axis = int | Mapping[Any, slice | int] | Sequence[int | Mapping[Any, slice | int
 WeightLayout = Mapping[str, Sequence[Axis | None] | Sequence[str]]
 
 # Adagrad's first step is as long for a faint gradient as for a strong one, which leaves noise in every vector
-# for a model to learn by heart. From a sum above 0, the early steps follow the gradient's size.
+# for a model to learn by heart. From a sum above 0, the early steps follow the gradient's size. They are
+# short until the dense weights have grown, so those need a higher rate to go with it.
 DAMPED_ADAGRAD = {"name": "adagrad", "lr": 0.1, "initial_accumulator_value": 0.1}
 
 

@@ -18,7 +18,6 @@ class DCNv2(Model):
     A `rank` factors each cross layer's square matrix into two thin ones; None keeps it whole.
     """
 
-    # It has no products of vectors until its dense weights have learned them, so those must be quick.
     optimizer_defaults: ClassVar = {"rows": DAMPED_ADAGRAD, "dense": {"name": "adam", "lr": 0.005}}
 
     def __init__(

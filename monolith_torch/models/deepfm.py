@@ -14,7 +14,7 @@ from monolith_torch.models.table_options import TableOptions
 class DeepFM(Model):
     """A factorization machine and a perceptron over the same vectors."""
 
-    optimizer_defaults: ClassVar = {"rows": DAMPED_ADAGRAD}
+    optimizer_defaults: ClassVar = {"rows": DAMPED_ADAGRAD, "dense": {"name": "adam", "lr": 0.003}}
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ def combine(model: nn.Module, given: Optimizers, loss_scale: float = 1) -> optim
     of the examples' losses is multiplied by.
     """
     if given is None or isinstance(given, Mapping):
-        return optim.Combined(*_from_settings(model, given or {}, loss_scale))
+        return optim.Combined(*_from_settings(model, given or {}, _defaults_of(model), loss_scale))
     parts = [given] if isinstance(given, torch.optim.Optimizer) else given
     combined = optim.Combined(*(each for part in parts for each in getattr(part, "optimizers", [part])))
     covered = {parameter for group in combined.param_groups for parameter in group["params"]}
@@ -51,6 +51,15 @@ def combine(model: nn.Module, given: Optimizers, loss_scale: float = 1) -> optim
                 "for mt.dense_parameters(model), or freeze it with requires_grad_(False)"
             )
     return combined
+
+
+def use_plain_rates(combined: optim.Combined, model: nn.Module, given: Optimizers) -> None:
+    """Take back the model's own defaults for its vectors and dense weights."""
+    if given is None or isinstance(given, Mapping):
+        defaults = {part: each for part, each in _defaults_of(model).items() if part == "linear"}
+        plain = optim.Combined(*_from_settings(model, given or {}, defaults, 1))
+        for group, plain_group in zip(combined.param_groups, plain.param_groups, strict=True):
+            group.update(plain_group)
 
 
 def load_state(optimizer: torch.optim.Optimizer, state: Mapping[int, Any]) -> None:
@@ -65,7 +74,7 @@ def parameter_names(model: nn.Module) -> dict[torch.Tensor, str]:
 
 
 def _from_settings(
-    model: nn.Module, settings: Mapping[str, Any], loss_scale: float
+    model: nn.Module, settings: Mapping[str, Any], defaults: Mapping[str, Any], loss_scale: float
 ) -> list[torch.optim.Optimizer]:
     if unknown := settings.keys() - {"rows", "linear", "dense", "groups"}:
         raise InputError(
@@ -73,7 +82,6 @@ def _from_settings(
         )
     for_rows = _ROW_DEFAULTS | _given(settings, "rows")
     for_dense = _DENSE_DEFAULTS | _given(settings, "dense")
-    defaults = getattr(model, "optimizer_defaults", {})
     for_linear = _over(defaults.get("linear", for_rows), _given(settings, "linear"))
     for_vectors = _by_default(defaults.get("rows"), for_rows, loss_scale)
     groups = _given(settings, "groups")
@@ -96,6 +104,10 @@ def _from_settings(
     if not built:
         raise InputError(f"{type(model).__name__} has no parameters to train")
     return built
+
+
+def _defaults_of(model: nn.Module) -> Mapping[str, Any]:
+    return getattr(model, "optimizer_defaults", {})
 
 
 def _by_default(default: Mapping[str, Any] | None, own: dict[str, Any], loss_scale: float) -> dict[str, Any]:

@@ -186,11 +186,11 @@ class RunState:
         self.set_features(stored)
         self.data_kind = snapshot.summary["data"]
         self.progress = TrainProgress(**state["ledger"], workers=self.workers)
-        self.callbacks.load_state_dict(state.get("callbacks", {}))
         self.classes.are_complete = self.progress.step > 0
         self.is_settled = snapshot.is_settled and snapshot.step > 0
         self.clock.load_state_dict(state["clock"])
         self.train_step.load_state_dict(state["optimizer"])
+        self.callbacks.load_state_dict(state.get("callbacks", {}))
         if (worker := self.workers.share.index) < len(state["generators"]):
             torch.set_rng_state(state["generators"][worker])
             if "device_generators" in state:

@@ -24,7 +24,13 @@ from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.objective import Losses, Objective
 from monolith_torch.training.calibration import Calibration
 from monolith_torch.training.divergence import Divergence, diverged
-from monolith_torch.training.optimizers import Optimizers, combine, load_state, parameter_names
+from monolith_torch.training.optimizers import (
+    Optimizers,
+    combine,
+    load_state,
+    parameter_names,
+    use_plain_rates,
+)
 from monolith_torch.training.workers import WorkerGroup
 
 logger = logging.getLogger(__name__)
@@ -52,6 +58,7 @@ class TrainStep:
         # Not the mean of each batch: a slow topic's few examples would then count as much as a full batch.
         self._scale = 1 / (batch_size * workers.size)
         self.optimizer = combine(model, optimizer, self._scale)
+        self._given_optimizer, self._has_model_rates = optimizer, True
         for each in self.optimizer.optimizers:
             if each.state:  # made before the model was moved, perhaps
                 load_state(each, each.state_dict()["state"])
@@ -132,10 +139,19 @@ class TrainStep:
             [name_of.get(parameter) for group in each.param_groups for parameter in group["params"]]
             for each in self.optimizer.optimizers
         ]
-        return {"kinds": self._kinds(), "states": states, "names": names, "calibration": calibration}
+        return {
+            "kinds": self._kinds(),
+            "states": states,
+            "names": names,
+            "calibration": calibration,
+            "model_rates": self._has_model_rates,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._calibration.load_state_dict(state.get("calibration"))
+        if self._has_model_rates and not state.get("model_rates"):  # a stored run goes on as it was trained
+            use_plain_rates(self.optimizer, self.model, self._given_optimizer)
+            self._has_model_rates = False
         if state["kinds"] != self._kinds():
             logger.warning("The optimizers are not those of the snapshot, so their state starts afresh.")
             return

@@ -40,15 +40,15 @@ def _afresh(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(blocks, "BLOCK_ROWS", 130)
     monkeypatch.setattr(coverage, "_ROWS_AT_ONCE", 170)
-    score = loop.Loop.score
+    score = loop.Loop.measure
 
-    def scoring(self, data):
+    def scoring(self, data, *arguments, **options):
         SCORED.update(
             row for batch in data.batches() for row in batch.ids[data.features.id_names[0]].ids.tolist()
         )
-        return score(self, data)
+        return score(self, data, *arguments, **options)
 
-    monkeypatch.setattr(loop.Loop, "score", scoring)
+    monkeypatch.setattr(loop.Loop, "measure", scoring)
     (tmp_path / "logs").mkdir()
     TRAINED.clear()
     SCORED.clear()

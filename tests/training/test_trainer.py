@@ -33,8 +33,10 @@ def test_fit_makes_the_steps_of_a_plain_loop():
     data = stream(1000)
     model, twin = deepfm(data), deepfm(data)
     trainer_of(model).fit(data)
-    sparse = mt.optim.Adagrad(mt.sparse_parameters(twin), lr=0.05)
-    dense = torch.optim.Adam(mt.dense_parameters(twin))
+    vectors = {"params": mt.sparse_parameters(twin, segment="vector"), "lr": 0.1}
+    linear = {"params": mt.sparse_parameters(twin, segment="linear"), "lr": 0.05}
+    sparse = mt.optim.Adagrad([vectors | {"initial_accumulator_value": 0.1 / 100**2}, linear])
+    dense = torch.optim.Adam(mt.dense_parameters(twin), lr=0.003)
     for batch in data.batches(100):
         mt.set_clock(twin, np.sort(batch.timestamps)[49])
         twin.zero_grad()

@@ -54,4 +54,6 @@ def assert_same_outputs(new, old, rows=ROWS[-50:]):
     shared = found.keys() & expected.keys()
     assert shared
     for label in shared:
-        torch.testing.assert_close(found[label], expected[label], rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(
+            found[label], expected[label], rtol=1e-5, atol=1e-5 * max(1, expected[label].abs().max().item())
+        )

@@ -61,7 +61,7 @@ def test_added_weights_take_steps_of_the_usual_size_and_kept_ones_keep_their_mom
         torch.testing.assert_close(found, torch.cat([0 * expected, expected]), rtol=1e-4, atol=0)
     torch.testing.assert_close(dense_state(new, "deep.2.weight"), dense_state(old, "deep.2.weight"))
     new.fit(data_of(WIDER, pd.concat([ROWS[:100]] * 15)))
-    assert 0.7 < new.model.first_order.weight[0].item() / (15 * 0.001) < 1.15
+    assert 0.7 < new.model.first_order.weight[0].item() / (15 * 0.003) < 1.15
 
 
 def test_an_added_number_is_standardized_from_its_first_batch(tmp_path):

@@ -24,6 +24,8 @@ class LRScheduler(Callback):
         arguments: The scheduler's own, as in `LRScheduler("CosineAnnealingLR", T_max=20)`.
     """
 
+    scheduler: Any
+
     def __init__(
         self,
         scheduler: str | Callable[..., lr_scheduler.LRScheduler],
@@ -41,10 +43,10 @@ class LRScheduler(Callback):
     def setup(self, trainer: "Trainer") -> None:
         self._optimizer: torch.optim.Optimizer = trainer.optimizer
         try:
-            self.scheduler: Any = self._make(trainer.optimizer, **self._arguments)
+            self.scheduler = self._make(trainer.optimizer, **self._arguments)
         except (TypeError, ValueError) as error:
             raise InputError(f"the scheduler cannot be built from {self._arguments}: {error}") from error
-        self._follows_validation = issubclass(type(self.scheduler), lr_scheduler.ReduceLROnPlateau)
+        self._follows_validation = isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
         if self._follows_validation and (self._every, self.scheduler.mode) != ("epoch", "min"):
             raise InputError("ReduceLROnPlateau takes neither `every` nor `mode`: fit's `monitor` decides")
 
