@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 import monolith_torch as mt
+from monolith_torch.data.formats.listing import list_files
 from monolith_torch.data.kafka_dump import pin_dump
 from scripts.services.kafka import create_topics
 from tests.streaming.cases import action, example, request
@@ -195,4 +196,4 @@ def test_a_dump_job_is_killed(new_topic, hdfs, scheme):
     assert sum(pin_dump(folder).position.values()) < len(records)
     run("dump", settings | {"drain": True, "max_records": len(records)})
     assert dumped_ids(folder) == sorted(record["request_id"] for record in records)
-    assert len(pin_dump(folder).files) == len(mt.data.listing.list_files(folder))
+    assert len(pin_dump(folder).files) == len(list_files(folder))
