@@ -10,7 +10,7 @@ from monolith_torch.checkpoint.publishing import Publisher
 from monolith_torch.checkpoint.run_folder import RunFolder
 from monolith_torch.checkpoint.snapshots import DeltaLog
 from monolith_torch.checkpoint.snapshotting import Snapshotter
-from monolith_torch.errors import InputError
+from monolith_torch.errors import InputError, check_count
 from monolith_torch.table.store import Store
 
 logger = logging.getLogger(__name__)
@@ -22,8 +22,7 @@ class RunWriter:
     """One process writes a run. `store` gives the store that has the rows now, since a model may move."""
 
     def __init__(self, folder: RunFolder, store: Callable[[], Store], kept: int, precision: str) -> None:
-        if not isinstance(kept, int) or kept < 1:
-            raise InputError(f"snapshots_kept={kept} must be a whole number, at least 1")
+        check_count("snapshots_kept", kept)
         if precision not in ("float32", "float16"):
             raise InputError(f"sync_precision={precision} must be float32 or float16")
         self._folder, self._current_store, self._kept, self._precision = folder, store, kept, precision

@@ -75,9 +75,9 @@ class Loop:
                 state.callbacks.call_due(due)
                 patience = _PATIENCE_WHEN_BUSY if agreed.examples else _PATIENCE_WHEN_IDLE
 
-    def score(self, source: Source, *, may_stop: bool = True) -> Figures:
+    def score(self, source: Source) -> Figures:
         """The run's metrics of the model as it stands."""
-        return self.measure(source, self.state.evaluation(), may_stop=may_stop).compute()
+        return self.measure(source, self.state.evaluation()).compute()
 
     @torch.no_grad()
     def measure(self, source: Source, evaluation: Evaluation, *, may_stop: bool = True) -> Evaluation:

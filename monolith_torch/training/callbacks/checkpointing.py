@@ -60,7 +60,7 @@ class Snapshots(Callback):
         if self._stream is None:
             self._snapshot(wait=False)
             return
-        self._online.report(trainer)
+        self._online.report()
         self._state.settle()
         self._snapshot(wait=False)
         self._checkpoints.write_metrics(lambda: trainer.metrics)

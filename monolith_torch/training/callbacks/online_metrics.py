@@ -23,9 +23,9 @@ class OnlineMetrics(Callback):
             self._evaluation.add(step.outputs, step.batch)
 
     def on_end(self, trainer: "Trainer") -> None:
-        self.report(trainer)
+        self.report()
 
-    def report(self, trainer: "Trainer") -> None:
+    def report(self) -> None:
         """Every worker calls this."""
         if self._evaluation is not None:
             state = self._state
