@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import pyarrow as pa
 
 from monolith_torch.data.blocks import Window
-from monolith_torch.data.source import Chunk, Position, Share
+from monolith_torch.data.source import BatchSize, Chunk, Position, Share, size_after
 from monolith_torch.errors import InputError
 
 # A split is what one worker reads and one entry of a position counts. Splits depend on the data alone.
@@ -16,8 +16,8 @@ _SPLITS = 64
 _SMALLEST_SPLIT = 32
 
 
-def check_batch_size(batch_size: int) -> None:
-    if batch_size < 1:
+def check_batch_size(batch_size: BatchSize) -> None:
+    if size_after(batch_size, 0) < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}")
 
 
@@ -50,10 +50,10 @@ def _splits(windows: Iterable[Window], rows: int) -> Iterator[tuple[str, Window,
             yield f"split {next(numbers)}", window, range(len(window))[start : start + size]
 
 
-def full_chunks(splits: Iterable[tuple[str, int, pa.Table]], batch_size: int) -> Iterator[Chunk]:
+def full_chunks(splits: Iterable[tuple[str, int, pa.Table]], batch_size: BatchSize) -> Iterator[Chunk]:
     parts: list[pa.Table] = []
     position: dict[str, int] = {}
-    room = batch_size
+    given, room = 0, size_after(batch_size, 0)
     for name, done, examples in splits:
         taken = 0
         while taken < len(examples):
@@ -61,8 +61,9 @@ def full_chunks(splits: Iterable[tuple[str, int, pa.Table]], batch_size: int) ->
             taken, room = taken + len(parts[-1]), room - len(parts[-1])
             position[name] = done + taken
             if room == 0:
-                yield Chunk(_joined(parts), position)
-                parts, position, room = [], {}, batch_size
+                yield Chunk(joined := _joined(parts), position)
+                given += len(joined)
+                parts, position, room = [], {}, size_after(batch_size, given)
     if parts:
         yield Chunk(_joined(parts), position)
 

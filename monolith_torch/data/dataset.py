@@ -19,7 +19,7 @@ from monolith_torch.data.lineage import ORIGINS, lineage_of, read_origins, selec
 from monolith_torch.data.preparation import checkable, is_unfitted, with_side_tables
 from monolith_torch.data.sampling import check_rate, keep_negatives, scramble
 from monolith_torch.data.sorting import sort
-from monolith_torch.data.source import Chunk, Position, Share
+from monolith_torch.data.source import BatchSize, Chunk, Position, Share
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.columns.raw import RawColumns
@@ -73,7 +73,7 @@ class Dataset:
         return digest(self.blocks.fingerprint, self.span.start, self.span.stop)
 
     def read(
-        self, batch_size: int, position: Position | None = None, share: Share = _EVERYTHING
+        self, batch_size: BatchSize, position: Position | None = None, share: Share = _EVERYTHING
     ) -> Iterator[Chunk]:
         """The encoded examples of `share` that lie past `position`. Only the last chunk can be short."""
         check_batch_size(batch_size)

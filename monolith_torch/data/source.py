@@ -1,6 +1,6 @@
 """What a trainer reads from: anything that yields examples and says where it is."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -12,6 +12,12 @@ if TYPE_CHECKING:
 # For each file split or partition, how far it has been read. Keys never name a worker, so a position
 # holds for any number of workers, and positions merge by taking the larger number.
 Position = Mapping[str, int]
+# A number, or a function of the examples that this read has given so far.
+BatchSize = int | Callable[[int], int]
+
+
+def size_after(batch_size: BatchSize, examples: int) -> int:
+    return batch_size(examples) if callable(batch_size) else batch_size
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Source(Protocol):
     def fingerprint(self) -> str:
         """Differs between sources for which the same position would mean different examples."""
 
-    def read(self, batch_size: int, position: Position, share: Share) -> Iterator[Chunk]:
+    def read(self, batch_size: BatchSize, position: Position, share: Share) -> Iterator[Chunk]:
         """The examples of `share` that lie past `position`, in chunks of at most `batch_size`."""
 
     def acknowledge(self, position: Position) -> None:

@@ -14,7 +14,7 @@ from monolith_torch.data.kafka.reader import TopicReader
 from monolith_torch.data.kafka.records import parse_records, report_skipped
 from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.data.preparation import is_unfitted
-from monolith_torch.data.source import Chunk, Position, Share
+from monolith_torch.data.source import BatchSize, Chunk, Position, Share, size_after
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
@@ -57,16 +57,17 @@ class KafkaSource:
         # Not the brokers, whose addresses change while the offsets stay.
         return f"kafka:{self._topic.name}"
 
-    def read(self, batch_size: int, position: Position, share: Share) -> Iterator[Chunk]:
+    def read(self, batch_size: BatchSize, position: Position, share: Share) -> Iterator[Chunk]:
         """A partition that `position` lacks is read from its beginning."""
         if spec := next(filter(is_unfitted, self.features.ids), None):
             raise InputError(f"feature {spec.name!r} takes its quantiles from history: train on files first")
         unseen = {*self.features.columns, *(label.column for label in self.features.label_specs)}
-        first = FirstRecords(self._topic, self._options)
+        first, given = FirstRecords(self._topic, self._options), 0
         with closing(TopicReader(self._topic, self._options, position, share)) as reader, collected_rarely():
             while True:
-                messages = reader.poll(batch_size, self._wait)
+                messages = reader.poll(size_after(batch_size, given), self._wait)
                 examples, reasons = self._encode(messages, unseen)
+                given += len(examples)
                 first.add(len(messages), reasons)
                 first.check()
                 try:
