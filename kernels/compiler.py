@@ -14,7 +14,8 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import extending
-from numba.core import cgutils, event
+from numba.core import caching, cgutils, event
+from numba.core.runtime import rtsys
 
 _SIBLING = re.compile(r"^from (monolith_torch\.kernels\.[\w.]+) import", re.MULTILINE)
 # With no reference counting a kernel cannot allocate, and a slice of an array costs nothing.
@@ -33,11 +34,12 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     function.__qualname__ += f"_{_source_digest(function.__module__):08x}{checked}"
     # Numba raises if it can write to none of its folders. A temporary one is no way out: loading a cache runs
     # code, and others could put one there.
+    compiled = _njit(**_OPTIONS)(function)
     with suppress(RuntimeError, OSError):
-        cached = _njit(cache=True, **_OPTIONS)(function)
-        _check_writable(cached.stats.cache_path)
-        return cached
-    return _njit(**_OPTIONS)(function)
+        cache = _KernelCache(function)
+        _check_writable(cache.cache_path)
+        compiled._cache = cache
+    return compiled
 
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,6 +78,15 @@ def _check_writable(folder: str) -> None:
         raise FileNotFoundError("the user has no home, and the working directory may be anybody's")
     os.makedirs(folder, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
+
+
+class _KernelCache(caching.FunctionCache):
+    """Numba's own first imports all that it could compile, and SciPy. Machine code needs only the runtime."""
+
+    def load_overload(self: Any, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
 
 
 class _CompileNotice(event.Listener):

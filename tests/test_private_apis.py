@@ -37,7 +37,8 @@ def test__orig_mod_is_the_model_within_a_compiled_one():
     assert torch.compile(model, backend="eager")._orig_mod is model
 
 
-def test__dynamo_can_be_preloaded():
+def test__dynamo_is_the_compiler():
+    """tests/cli/test_start.py shows that a run does without it."""
     assert importlib.import_module("torch._dynamo").optimize
 
 

@@ -1,6 +1,5 @@
 """`monolith-torch COMMAND [Hydra overrides]`."""
 
-import gc
 import inspect
 import os
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from importlib.resources import files
 from types import ModuleType
-from typing import Any, NoReturn, get_type_hints
+from typing import Any, get_type_hints
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -19,10 +18,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
+from monolith_torch.cli import process
 from monolith_torch.cli.arguments import for_hydra
 from monolith_torch.cli.messages import one_line, show_logs
 from monolith_torch.errors import InputError, MissingExtraError
-from monolith_torch.garbage import COLLECTOR_THRESHOLD
 from monolith_torch.signals import INTERRUPTED, interrupted_by_signals
 
 COMMANDS = {
@@ -36,6 +35,8 @@ COMMANDS = {
     "simulate": "Play a data set as traffic, into two topics or files",
     "encode": "Count features, index them, and write the samples as numbers",
 }
+
+_CONFIGS = "monolith_torch.configs"
 
 _USER_ERRORS = (
     InputError,
@@ -53,26 +54,35 @@ class _PastHydra(BaseException):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    """Without `arguments`, the command is all that this process does."""
+    status = _status_of(sys.argv[1:] if arguments is None else arguments)
+    if arguments is None:
+        process.end_quickly(status)
+    if status:
+        sys.exit(status)
+
+
+def _status_of(arguments: Sequence[str]) -> int:
+    name, *rest = arguments or ["--help"]
     if name in ("-h", "--help"):
         print(_usage())
     elif name == "--version":
         print(metadata.version("monolith-torch"))
     elif name not in COMMANDS:
-        _fail(f"there is no command {name!r}; there are {', '.join(COMMANDS)}")
+        return _failed(f"there is no command {name!r}; there are {', '.join(COMMANDS)}")
     else:
-        # PyTorch brings 300,000 lasting objects. Walking them again and again as they load takes seconds.
-        gc.set_threshold(COLLECTOR_THRESHOLD)
+        process.prepare()
         wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
         try:
             with interrupted_by_signals(threading.Event()):
                 _run(name, rest)
         except KeyboardInterrupt:
-            sys.exit(INTERRUPTED)
+            return INTERRUPTED
         except _USER_ERRORS as error:
             if wants_traceback:
                 raise
-            _fail(one_line(error))
+            return _failed(one_line(error))
+    return 0
 
 
 def config_class(name: str) -> Any:
@@ -86,10 +96,9 @@ def _command(name: str) -> ModuleType:
 
 def _run(name: str, arguments: Sequence[str]) -> None:
     command = _command(name)
-    has_groups = (files("monolith_torch.configs") / f"{name}.yaml").is_file()
+    has_groups = (files(_CONFIGS) / f"{name}.yaml").is_file()
     ConfigStore.instance().store(f"{name}_keys" if has_groups else name, config_class(name))
 
-    @hydra.main(config_path="pkg://monolith_torch.configs", config_name=name, version_base="1.3")
     def job(config: DictConfig) -> None:
         show_logs()
         try:
@@ -99,12 +108,19 @@ def _run(name: str, arguments: Sequence[str]) -> None:
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises errors, and does not print them
     sys.path.append(os.getcwd())  # for a model of the user's own, as `python -m` does
-    with tempfile.TemporaryDirectory() as scratch:
-        sys.argv = [f"monolith-torch {name}", *for_hydra(arguments, _hydra_settings(name, command, scratch))]
-        try:
-            job()
-        except _PastHydra as carrier:
-            raise carrier.args[0] from carrier.args[0].__cause__
+    try:
+        if any(each.startswith("-") or "hydra" in each for each in arguments):
+            with tempfile.TemporaryDirectory() as scratch:
+                settings = _hydra_settings(name, command, scratch)
+                sys.argv = [f"monolith-torch {name}", *for_hydra(arguments, settings)]
+                hydra.main(f"pkg://{_CONFIGS}", name, version_base="1.3")(job)()
+        else:
+            # Hydra's own command line composes the config twice, and writes it to files.
+            with hydra.initialize_config_module(_CONFIGS, version_base="1.3"):
+                config = hydra.compose(name, for_hydra(arguments, {}))
+            job(config)
+    except _PastHydra as carrier:
+        raise carrier.args[0] from carrier.args[0].__cause__
 
 
 def _to_object(name: str, config: DictConfig) -> Any:
@@ -133,6 +149,6 @@ def _usage() -> str:
     return f"usage: monolith-torch COMMAND [key=value ...]\n\n{commands}\n\nCOMMAND --help lists its keys."
 
 
-def _fail(message: str) -> NoReturn:
+def _failed(message: str) -> int:
     print(f"error: {message}", file=sys.stderr)
-    sys.exit(1)
+    return 1

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from monolith_torch.features.batch import Batch
+from monolith_torch.nn.eager import eager
 from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.baselines import STATE_ROWS, Baseline, trained_rates
 
@@ -170,7 +171,7 @@ class BaseRate(nn.Module):
             scales[columns] = baseline.scale
         return torch.from_numpy(scales)
 
-    @torch._disable_dynamo
+    @eager
     def _learn_from(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         return logits if self._is_held else self.learn(self.totals(logits, batch)).applied(logits)
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.bags import Bags
+from monolith_torch.nn.eager import eager
 from monolith_torch.nn.lookup.packing import check_bags
 from monolith_torch.nn.lookup.pull import PooledLookup
 from monolith_torch.nn.rows import Rows
@@ -23,7 +24,7 @@ class _OneTable(TableAccess, nn.Module):
         self.rows, self._name = Rows([TableConfig(name, dim, **options)]), name
         self.dim = self.embedding_dim = self.config.dim
 
-    @torch._disable_dynamo
+    @eager
     def lookup(self, ids: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The vectors of `ids`, as [..., dim], and which of them have a row, as [...]."""
         vectors, lookup = self._embed(ids)
@@ -45,7 +46,7 @@ class _OneTable(TableAccess, nn.Module):
     def _overrides(self, hook: str) -> bool:
         return hook in vars(self) or getattr(type(self), hook) is not getattr(_OneTable, hook)
 
-    @torch._disable_dynamo
+    @eager
     def _embed(self, ids: Any) -> tuple[torch.Tensor, PooledLookup]:
         init_rows = (lambda _, ids: self.init_rows(ids)) if self._overrides("init_rows") else None
         (embedded,) = self.rows({self.config.features[0]: ids}, init_rows)
@@ -108,7 +109,7 @@ class DynamicEmbeddingBag(_OneTable):
             padding_idx=0,
         )
 
-    @torch._disable_dynamo
+    @eager
     def _as_bags(self, input: Any, offsets: torch.Tensor | None, weights: torch.Tensor | None) -> Bags:
         ids = torch.from_numpy(as_ids(input))
         if weights is not None and weights.shape != ids.shape:

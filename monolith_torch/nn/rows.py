@@ -10,6 +10,7 @@ from torch import nn
 
 from monolith_torch.errors import InputError
 from monolith_torch.nn import table_state
+from monolith_torch.nn.eager import eager
 from monolith_torch.nn.lookup.fused_tables import FusedTables, InitRows
 from monolith_torch.nn.lookup.pull import PooledLookup
 from monolith_torch.nn.row_parameter import Binding, PendingUpdate
@@ -102,7 +103,7 @@ class Rows(nn.Module):
             self._modes |= modes
             self._reconfigure({})
 
-    @torch._disable_dynamo
+    @eager
     def forward(self, inputs: Any, init_rows: InitRows | None, weighted: bool = True) -> list[Embedded]:
         self._refuse_replication()
         embedded = self._take_prefetched(inputs) or self._fetch(inputs, init_rows, weighted)

@@ -11,6 +11,7 @@ from monolith_torch.features import Features, Statistic
 from monolith_torch.features.bags import Bags
 from monolith_torch.features.batch import Batch
 from monolith_torch.kernels.updates import SUM
+from monolith_torch.nn.eager import eager
 from monolith_torch.nn.rows import Rows
 from monolith_torch.nn.sampling import sampling_weights
 from monolith_torch.table.config import EXACT, TableConfig
@@ -43,7 +44,7 @@ class RunningStatistics(nn.Module):
                 configs.append(TableConfig(f"{spec.name}.prior", 2, init="zeros", seed=0, group=EXACT))
         self.rows = Rows(configs).requires_grad_(False)
 
-    @torch._disable_dynamo
+    @eager
     def forward(self, batch: Batch) -> dict[str, Bags]:
         """For each statistic, a bucket number for each id of its key. Nothing changes."""
         distinct, _, places = self._find(batch)

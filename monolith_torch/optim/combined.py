@@ -1,11 +1,14 @@
 """Several optimizers as one."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from monolith_torch.errors import InputError
+from monolith_torch.nn.eager import is_compiler_loaded
 from monolith_torch.optim.row_optimizer import RowOptimizer, evaluate, push
 
 
@@ -29,7 +32,7 @@ class Combined(torch.optim.Optimizer):
         push(pair for each in self.optimizers if isinstance(each, RowOptimizer) for pair in each.updates())
         for optimizer in self.optimizers:
             if not isinstance(optimizer, RowOptimizer):
-                optimizer.step()
+                _step(optimizer)
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -47,3 +50,17 @@ class Combined(torch.optim.Optimizer):
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+
+def _step(optimizer: torch.optim.Optimizer) -> None:
+    """The steps of torch's own optimizers load the compiler, only to tell it where they begin and end."""
+    is_plain = type(optimizer).__module__.startswith("torch.optim.") and "step" not in vars(optimizer)
+    if is_plain and not (is_compiler_loaded() or optimizer.defaults.get("differentiable")):
+        _bare_step(type(optimizer))(optimizer)
+    else:
+        optimizer.step()
+
+
+@functools.cache
+def _bare_step(kind: Any) -> Callable[..., Any]:
+    return kind.profile_hook_step(torch.no_grad()(inspect.unwrap(kind.step)))

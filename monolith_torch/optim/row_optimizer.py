@@ -9,11 +9,15 @@ import torch
 
 from monolith_torch.errors import InputError
 from monolith_torch.kernels.updates import flag_non_finite
+from monolith_torch.nn.eager import spare_compiler
 from monolith_torch.nn.row_parameter import PendingUpdate, RowParameter
 from monolith_torch.table.store import Push, Store, Update
 from monolith_torch.table.threads import spread
 
 Group = dict[str, Any]
+
+for _method in ("add_param_group", "zero_grad", "state_dict", "load_state_dict"):
+    spare_compiler(getattr(torch.optim.Optimizer, _method))
 
 
 class RowOptimizer(torch.optim.Optimizer, abc.ABC):

@@ -16,7 +16,6 @@ _PRELOADED = (
     "monolith_torch.training.schedules",
     "monolith_torch.training.trainer",
     "tensorboardX",
-    "torch._dynamo",
 )
 
 

@@ -34,6 +34,7 @@ class EventLog(Callback):
     def on_metrics(self, trainer: "Trainer", figures: Mapping[str, float]) -> None:
         from tensorboardX.summary import scalar
 
+        self._content = self._content or _record(file_version="brain.Event:2")
         for name, value in figures.items():
             self._content += _record(step=trainer.step, summary=scalar(name, value))
         if self._folder.root.is_local:
@@ -47,7 +48,7 @@ class EventLog(Callback):
         # TensorBoard reads the files in the order of their names.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         self._name = f"tensorboard/events.out.tfevents.{seconds}.{nanoseconds:09}"
-        self._content = _record(file_version="brain.Event:2")
+        self._content = b""
 
     def _append(self) -> None:
         """TensorBoard keeps a local file open, and would not notice one that replaced it."""
