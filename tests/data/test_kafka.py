@@ -51,6 +51,12 @@ def test_any_number_of_workers_go_on_from_a_position_with_nothing_lost_or_double
     assert max(len(chunk.examples) for chunk in chunks) == 20
 
 
+def test_the_size_of_a_chunk_may_follow_the_examples_given(new_topic):
+    send(url := new_topic(), records(range(100)))
+    chunks = read_to_end(KafkaSource(url, FEATURES, wait=1), lambda given: min(max(given, 5), 30))
+    assert [len(chunk.examples) for chunk in chunks] == [5, 5, 10, 20, 30, 30]
+
+
 def test_a_slow_topic_gives_partial_batches_and_an_idle_one_empty_chunks(new_topic):
     url = new_topic()
     with closing(KafkaSource(url, FEATURES, wait=0.05).read(1000, {}, ALL)) as stream:

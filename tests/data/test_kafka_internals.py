@@ -64,13 +64,13 @@ def test_get_connection_waits_for_a_leader_that_is_not_among_the_brokers(new_top
         assert [message.offset for message in reader.poll(10, 60)] == list(range(10))
 
 
-@pytest.mark.parametrize("asked", ["position", "lag"])
+@pytest.mark.parametrize("asked", [lambda reader: reader.position, lambda reader: reader.lag({})])
 def test_a_truncation_is_explained_whichever_call_hears_of_it(new_topic, asked):
     with closing(TopicReader(Topic.parse(new_topic()), None, {}, Share())) as reader:
         # The client finds it out on a thread of its own, and tells the next caller.
         reader._consumer._fetcher._cached_log_truncation = LogTruncationError({})
         with pytest.raises(InputError, match="deleted and made again"):
-            getattr(reader, asked)
+            asked(reader)
 
 
 @pytest.mark.slow

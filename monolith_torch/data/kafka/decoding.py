@@ -4,7 +4,14 @@ import logging
 import time
 from typing import Any
 
-from monolith_torch.data.kafka.client import REGISTRY_PREFIX, SKIP_UNREADABLE, Options, TopicPartition, poll
+from monolith_torch.data.kafka.client import (
+    REGISTRY_PREFIX,
+    SKIP_UNREADABLE,
+    Options,
+    TopicPartition,
+    connect_consumer,
+    poll,
+)
 from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.errors import InputError, TransientError
 
@@ -12,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 _UNREADABLE_TO_STOP = 100
 _SKIP_ADVICE = f"If such records really are bad, kafka.{SKIP_UNREADABLE}=true passes over them"
-_SCHEMA_HEADER = "__value_schema_id"
+SCHEMA_HEADER = "__value_schema_id"
 
 
 class Decoder:
@@ -28,14 +35,14 @@ class Decoder:
 
             self._registry = Registry({name.removeprefix(REGISTRY_PREFIX): options[name] for name in names})
 
+    def connect(self, topic: Topic, options: Options) -> Any:
+        return connect_consumer(topic, options)
+
     def poll(self, consumer: Any, limit: int, seconds: float) -> dict[TopicPartition, list[Any]]:
         """A registry that has answered before is waited for, as a broker is."""
-        polled = poll(consumer, limit, seconds)
+        polled = self._fetch(consumer, limit, seconds)
         try:
-            return {
-                partition: [self._decode(each) if _is_framed(each) else each for each in messages]
-                for partition, messages in polled.items()
-            }
+            return {partition: self._decode_all(messages) for partition, messages in polled.items()}
         except TransientError as error:
             if not (self._registry and self._registry.has_answered):
                 raise
@@ -44,6 +51,12 @@ class Decoder:
                 consumer.seek(partition, messages[0].offset)
             time.sleep(1)
             return {}
+
+    def _fetch(self, consumer: Any, limit: int, seconds: float) -> dict[TopicPartition, list[Any]]:
+        return poll(consumer, limit, seconds)
+
+    def _decode_all(self, messages: list[Any]) -> list[Any]:
+        return [self._decode(each) if _is_framed(each) else each for each in messages]
 
     def _decode(self, message: Any) -> Any:
         if self._registry:
@@ -61,7 +74,7 @@ def _is_framed(message: Any) -> bool:
     """The schema is named in a header, or in front: a zero, and a small positive number in four bytes."""
     if not (value := message.value):
         return False
-    if message.headers and any(name == _SCHEMA_HEADER for name, _ in message.headers):
+    if message.headers and any(name == SCHEMA_HEADER for name, _ in message.headers):
         return True
     return not value[0] and len(value) > 5 and 0 < int.from_bytes(value[1:5]) < 1 << 24
 

@@ -1,9 +1,11 @@
 """All that we need of kafka-python beyond its public API. pyproject.toml bounds its version for this."""
 
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from monolith_torch.extras import needs_extra
@@ -14,7 +16,9 @@ with needs_extra("kafka"):
     from kafka.net.compat import KafkaNetClient
     from kafka.net.manager import KafkaConnectionManager
     from kafka.net.selector import NetworkSelector
+    from kafka.record.default_records import DefaultRecord, DefaultRecordBatch
 
+_RECORDS_A_RUN = 2048
 _SASL_ERRORS = (
     errors.SaslAuthenticationFailedError,
     errors.UnsupportedSaslMechanismError,
@@ -108,6 +112,73 @@ class _PartitionRecords(Fetcher.PartitionRecords):
 
 def allow_emptied_markers(consumer: KafkaConsumer) -> None:
     consumer._fetcher.PartitionRecords = _PartitionRecords
+
+
+class WholeBatch(DefaultRecordBatch):
+    """A record batch that the library takes for one record, whose value it is. So the library checks its
+    CRC, drops it if it was aborted and moves the position past it, and makes no object of what it holds.
+    """
+
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[DefaultRecord]:
+        self._maybe_uncompress()
+        yield DefaultRecord(0, self.last_offset, 0, 0, None, (self,), [])
+
+    @property
+    def body(self) -> memoryview:
+        """Its records, end to end."""
+        return memoryview(self._buffer)[self._pos :]
+
+
+@dataclass
+class Run:
+    """About `count` of a partition's records, from `offset` on.
+
+    A part is a `WholeBatch`, or a single record in the format from before Kafka 0.11.
+    """
+
+    topic: str
+    partition: int
+    offset: int
+    parts: list[Any] = field(default_factory=list)
+    count: int = 0
+
+    def records(self) -> Iterator[Any]:
+        """One by one, as the library reads them."""
+        for part in self.parts:
+            records = iter(part.__next__, None) if isinstance(part, WholeBatch) else [part]
+            yield from (record for record in records if record.offset >= self.offset)
+
+
+class _PartitionRuns(_PartitionRecords):
+    def _unpack_records(self, partition: Any, fetched: Any, *_: Any) -> Iterator[Run]:
+        def next_batch() -> Any:
+            batch = fetched.next_batch()
+            if type(batch) is DefaultRecordBatch:
+                batch.__class__ = WholeBatch
+            return batch
+
+        run = Run(partition.topic, partition.partition, self.fetch_offset)
+        for message in super()._unpack_records(partition, SimpleNamespace(next_batch=next_batch), None, None):
+            if message.offset < run.offset:
+                continue
+            if type(message.value) is tuple:
+                run.parts.append(batch := message.value[0])
+                run.count += min(batch.records_count, message.offset + 1 - run.offset)
+            else:
+                run.parts.append(message)
+                run.count += 1
+            if run.count >= _RECORDS_A_RUN:
+                yield run
+                run = Run(run.topic, run.partition, message.offset + 1)
+        if run.parts:
+            yield run
+
+
+def poll_in_runs(consumer: KafkaConsumer) -> None:
+    """Have `consumer.poll` give a `Run` where it would give a record."""
+    consumer._fetcher.PartitionRecords = _PartitionRuns
 
 
 def close_producer(producer: KafkaProducer) -> None:

@@ -10,7 +10,6 @@ from monolith_torch.data.kafka.client import (
     CONNECT_SECONDS,
     Options,
     TopicPartition,
-    connect_consumer,
     explained,
     fetch_offsets,
 )
@@ -33,24 +32,33 @@ class TopicReader:
     passes through whatever merges, sums or stores positions.
     """
 
-    def __init__(self, topic: Topic, options: Options, position: Position, share: Share) -> None:
+    def __init__(
+        self,
+        topic: Topic,
+        options: Options,
+        position: Position,
+        share: Share,
+        decoder: type[Decoder] = Decoder,
+    ) -> None:
         self._topic = topic
         self._share = share
         self._start = position
         self._id_keys = {key for key in position if key.startswith(f"{topic.name}@")}
         self._ends: dict[Any, int] = {}
         self._refreshed_at = self._described_at = 0.0
-        self._decoder = Decoder(options)
+        self._decoder = decoder(options)
         with ExitStack() as stack:
             self._admin = stack.enter_context(closing(TopicAdmin(topic, options)))
-            self._consumer = stack.enter_context(connect_consumer(topic, options))
+            self._consumer = stack.enter_context(self._decoder.connect(topic, options))
             self._refresh(CONNECT_SECONDS)
             self._clients = stack.pop_all()
 
     def poll(self, limit: int, seconds: float) -> list[Any]:
-        """`limit` messages, or those that come within `seconds`. An absent broker is waited for."""
-        if time.monotonic() - self._refreshed_at > _REFRESH_SECONDS:
-            self._try_to_refresh()
+        """What the decoder makes of `limit` records, or of those that come within `seconds`.
+
+        An absent broker is waited for.
+        """
+        self._refresh_if_due()
         with explained(self._topic):
             polled = self._decoder.poll(self._consumer, limit, seconds)
         # The client fetches by name, and would read on in a topic that has taken this one's place.
@@ -65,12 +73,15 @@ class TopicReader:
         offsets = {self._topic.key(partition.partition): self._offset(partition) for partition in self._ends}
         return offsets | dict.fromkeys(self._id_keys, 0)
 
-    @property
-    def lag(self) -> int:
-        return sum(
-            max(0, max(end, self._consumer.highwater(partition) or 0) - self._offset(partition))
-            for partition, end in self._ends.items()
-        )
+    def lag(self, position: Position) -> int:
+        """The records past `position`, which is one that this reader has had."""
+        self._refresh_if_due()
+        lag = 0
+        for partition, end in self._ends.items():
+            key = self._topic.key(partition.partition)
+            offset = position[key] if key in position else self._offset(partition)
+            lag += max(0, max(end, self._consumer.highwater(partition) or 0) - offset)
+        return lag
 
     def is_drained(self) -> bool:
         """Whether the broker, asked now, has no committed record that is still unread."""
@@ -101,6 +112,10 @@ class TopicReader:
                 "To read it from its beginning, give a dump a new folder, and a trainer resume=model"
             )
         return found.partitions
+
+    def _refresh_if_due(self) -> None:
+        if time.monotonic() - self._refreshed_at > _REFRESH_SECONDS:
+            self._try_to_refresh()
 
     def _try_to_refresh(self) -> bool:
         try:

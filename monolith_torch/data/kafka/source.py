@@ -1,17 +1,21 @@
 """A topic of examples as a source for training."""
 
 import logging
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
+from itertools import accumulate, pairwise
 
+import numpy as np
 import pyarrow as pa
 
 from monolith_torch.data.kafka.admin import check_exists
 from monolith_torch.data.kafka.client import Options, commit_position, group_of
 from monolith_torch.data.kafka.decoding import FirstRecords
+from monolith_torch.data.kafka.json_columns import PackedValues, tabulate_json
 from monolith_torch.data.kafka.reader import TopicReader
-from monolith_torch.data.kafka.records import parse_records, report_skipped
+from monolith_torch.data.kafka.records import report_skipped
+from monolith_torch.data.kafka.runs import DecodedRun, RunDecoder
 from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.data.preparation import is_unfitted
 from monolith_torch.data.source import BatchSize, Chunk, Position, Share, size_after
@@ -63,15 +67,21 @@ class KafkaSource:
             raise InputError(f"feature {spec.name!r} takes its quantiles from history: train on files first")
         unseen = {*self.features.columns, *(label.column for label in self.features.label_specs)}
         first, given = FirstRecords(self._topic, self._options), 0
-        with closing(TopicReader(self._topic, self._options, position, share)) as reader, collected_rarely():
+        reader = TopicReader(self._topic, self._options, position, share, RunDecoder)
+        with closing(reader), collected_rarely():
+            ahead = self._encode([], reader.position, unseen)
             while True:
-                messages = reader.poll(size_after(batch_size, given), self._wait)
-                examples, reasons = self._encode(messages, unseen)
-                given += len(examples)
-                first.add(len(messages), reasons)
+                size = size_after(batch_size, given)
+                room, parts = size - ahead.left, [self._take(ahead, size, first)] if ahead.left else []
+                if room > 0:
+                    ahead = self._encode(reader.poll(room, self._wait), reader.position, unseen)
+                    parts.append(self._take(ahead, room, first))
                 first.check()
+                examples = parts[0] if len(parts) == 1 else pa.concat_tables(parts).combine_chunks()
+                given += len(examples)
+                lag = reader.lag(reached := ahead.position())
                 try:
-                    yield Chunk(examples, {} if first.are_unreadable else reader.position, lag := reader.lag)
+                    yield Chunk(examples, {} if first.are_unreadable else reached, lag)
                 except GeneratorExit:
                     # A pass that drains the topic must not end well having learned nothing.
                     first.check(is_last=not lag)
@@ -80,23 +90,67 @@ class KafkaSource:
     def acknowledge(self, position: Position) -> None:
         commit_position(self._topic, self._options, self._group, position)
 
-    def _encode(self, messages: list[Any], unseen: set[str]) -> tuple[pa.Table, list[str]]:
-        """The examples, and what is wrong with each message that gave none."""
-        records, reasons = parse_records([message.value for message in messages])
-        parsed = [row for row in range(len(records)) if row not in reasons]
-        raw = self.features.tabulate([records[row] for row in parsed] if reasons else records)
+    def _encode(self, runs: list[DecodedRun], position: Position, unseen: set[str]) -> "_EncodedRuns":
+        values = PackedValues.joined([run.values for run in runs])
+        raw, reasons = tabulate_json(values, self.features)
         examples, bad_values = self.features.encode_valid(raw)
         if unseen and len(examples):
             # A stream may leave a field out, so a misspelled name cannot be an error.
             for name in unseen - set(raw.column_names):
                 logger.warning("%s: the first records have no field %r", self._topic, name)
             unseen.clear()
-        faults = reasons | {parsed[place]: reason for place, reason in bad_values.items()}
-        for row, reason in sorted(faults.items()):
+        parsed = np.delete(np.arange(len(values.bounds)), list(reasons))
+        reasons |= {int(parsed[place]): reason for place, reason in bad_values.items()}
+        return _EncodedRuns(self._topic, runs, examples, reasons, position)
+
+    def _take(self, ahead: "_EncodedRuns", most: int, first: FirstRecords) -> pa.Table:
+        examples, faults = ahead.take(most)
+        first.add(len(examples) + len(faults), [reason for _, reason in faults])
+        for where, reason in faults:
             self.malformed += 1
-            where = f"{self._topic.key(messages[row].partition)} offset {messages[row].offset}"
             report_skipped("malformed", self.malformed, where, reason)
-        return examples, [faults[row] for row in sorted(faults)]
+        return examples
 
     def __repr__(self) -> str:
         return f"KafkaSource({str(self._topic)!r})"
+
+
+class _EncodedRuns:
+    """The records of many chunks, encoded at once and handed out in order.
+
+    `reasons` has the rows that gave no example, and `end` is the position past all of them.
+    """
+
+    def __init__(
+        self, topic: Topic, runs: list[DecodedRun], examples: pa.Table, reasons: dict[int, str], end: Position
+    ) -> None:
+        self._keys = [topic.key(run.partition) for run in runs]
+        self._offsets = [run.offsets for run in runs]
+        self._starts = [0, *accumulate(map(len, self._offsets))]
+        self._examples, self._reasons, self._bad_rows = examples, reasons, sorted(reasons)
+        self._end = end
+        self._row = 0
+
+    @property
+    def left(self) -> int:
+        return self._starts[-1] - self._row
+
+    def take(self, most: int) -> tuple[pa.Table, list[tuple[str, str]]]:
+        """The examples of the next `most` records, and the place of each bad one with its reason."""
+        start, count = self._row, min(most, self.left)
+        self._row += count
+        before, after = bisect_left(self._bad_rows, start), bisect_left(self._bad_rows, self._row)
+        bad = self._bad_rows[before:after]
+        faults = [("{} offset {}".format(*self._place(row)), self._reasons[row]) for row in bad]
+        return self._examples.slice(start - before, count - len(bad)), faults
+
+    def position(self) -> Position:
+        """A partition stands at its first record that is left."""
+        firsts = [
+            max(start, self._row) for start, stop in pairwise(self._starts) if stop > max(start, self._row)
+        ]
+        return {**self._end, **dict(map(self._place, reversed(firsts)))}
+
+    def _place(self, row: int) -> tuple[str, int]:
+        run = bisect_right(self._starts, row) - 1
+        return self._keys[run], int(self._offsets[run][row - self._starts[run]])
