@@ -1,7 +1,9 @@
+import itertools
 import signal
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import psutil
@@ -33,6 +35,29 @@ def test_a_shard_and_its_server_follow_a_run_on_loopback_until_they_are_stopped(
             assert sockets and all(each.laddr.ip.endswith("127.0.0.1") for each in sockets)
             process.send_signal(number)
             assert process.wait() == 0
+
+
+@pytest.mark.timeout(60)
+def test_a_signal_stops_the_server_at_whichever_line_it_comes(monkeypatch):
+    def signal_after(lines):
+        def trace(*_):
+            if next(left) == 0:
+                signal.raise_signal(signal.SIGTERM)
+            return trace
+
+        left = itertools.count(lines, -1)
+        sys._getframe(2).f_trace = trace
+        sys.settrace(trace)
+
+    monkeypatch.setattr(serve, "_server", lambda _: nullcontext("here"))
+    monkeypatch.setattr(serve.time, "sleep", lambda _: None)
+    earlier = sys.gettrace()
+    for lines in range(20):
+        monkeypatch.setattr(serve, "print", lambda *_, lines=lines, **__: signal_after(lines), raising=False)
+        try:
+            assert serve.run(serve.ServeConfig("run")) is None
+        finally:
+            sys.settrace(earlier)
 
 
 @pytest.mark.parametrize(

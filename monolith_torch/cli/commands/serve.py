@@ -10,6 +10,7 @@ monolith-torch serve 'shards=[127.0.0.1:9000,127.0.0.1:9001]' port=8080
 """
 
 import re
+import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
@@ -40,9 +41,9 @@ def run(config: ServeConfig) -> None:
     _check(config)
     with _server(config) as address, stop_on_signals() as stop:
         print(f"Serving at {address}", flush=True)
-        # A signal that another thread takes does not end a wait.
-        while not stop.wait(0.5):
-            pass
+        # Not `stop.wait`, which takes a lock: a handler that cut in there would wait for ever to set it.
+        while not stop.is_set():
+            time.sleep(0.1)
 
 
 def _server(config: ServeConfig) -> AbstractContextManager[str]:
