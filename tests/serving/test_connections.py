@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from monolith_torch.serving.http import app, connections, limits, query
+from monolith_torch.serving.http import connections, limits, query, scorer
 from tests.serving.client import PREDICT, connect, metrics_of, serving
 from tests.waiting import wait_until
 
@@ -133,7 +133,7 @@ def test_stalled_uploads_give_way_to_one_that_goes_on(run_dir, opened, monkeypat
 @pytest.mark.parametrize(("size", "room"), [(2**20, 8), (len(BODY), 10)], ids=["bytes", "requests"])
 def test_only_so_much_waits_to_be_scored(run_dir, opened, monkeypatch, held_up, size, room):
     monkeypatch.setattr(limits, "_LEAST_BUFFERED_BYTES", 0)
-    monkeypatch.setattr(app, "_MOST_WAITING", 10)
+    monkeypatch.setattr(scorer, "_MOST_WAITING", 10)
     with serving(run_dir, max_body_mb=1) as client:
         lines = []
         for _ in range(12):

@@ -36,7 +36,8 @@ def tabulate(data: Any, names: Iterable[str], ids: Collection[str], bags: Mappin
     arrays = {name: to_column(values, name in ids, bags.get(name)) for name, values in columns.items()}
     for name, array in arrays.items():
         if len(array) != rows:
-            arrays[name] = array.take(np.zeros(rows, np.int64))
+            is_plain = array.type in _ARROW_TYPES.values()  # `take` is for any type, and slow to call
+            arrays[name] = pa.repeat(array[0], rows) if is_plain else array.take(np.zeros(rows, np.int64))
     return pa.table(arrays) if arrays else pa.table([pa.nulls(rows)], [""]).select([])
 
 

@@ -5,8 +5,8 @@ import logging
 import secrets
 import time
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -15,16 +15,16 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.raw import show
 from monolith_torch.serving.http import model_description, openapi
-from monolith_torch.serving.http.connections import MOST_CONNECTIONS
 from monolith_torch.serving.http.feature_log import FeatureLog
 from monolith_torch.serving.http.limits import RequestLimits, TooLargeError
 from monolith_torch.serving.http.metrics import ServerMetrics
-from monolith_torch.serving.http.query import Query, faults_of_the_model
+from monolith_torch.serving.http.query import faults_of_the_model
+from monolith_torch.serving.http.scorer import Scorer
 from monolith_torch.serving.predictor import Predictor
 from monolith_torch.serving.replica.replica import NoModelError
 from monolith_torch.serving.replica.served_replica import ServedReplica
@@ -33,7 +33,6 @@ from monolith_torch.serving.replica.version import Version
 logger = logging.getLogger(__name__)
 
 _LINGER_SECONDS = 2
-_MOST_WAITING = MOST_CONNECTIONS * 3 // 4  # the rest are left for health checks
 
 
 def create_app(
@@ -43,12 +42,9 @@ def create_app(
     log: FeatureLog | None,
     limits: RequestLimits,
     token: str | None,
-) -> FastAPI:
+) -> ASGIApp:
     app = FastAPI(title="monolith_torch", version=metadata.version("monolith-torch"), redoc_url=None)
-    # Predictions take turns anyway. Off the event loop, a long one leaves the other routes answering.
-    scorer = ThreadPoolExecutor(1, thread_name_prefix="predict")
-    waiting: list[int] = []  # the size of each body that it has been given
-
+    scorer = Scorer(replica, log, limits)
     model = f"/v1/models/{name}"
 
     def check_version(request: Request, served: Version) -> None:
@@ -64,26 +60,6 @@ def create_app(
             raise NoModelError("the model is warming up")
         return version, predictor
 
-    def answer(request: Request, body: bytes) -> Response:
-        query = Query.parse(body, limits, replica.held[1].features.columns)
-        with replica.turn():
-            version, predictor, _ = replica.held
-            check_version(request, version)
-            content = query.answer(predictor)
-        if log:
-            query.prepare_for_log(predictor.features)
-            log.add(query, predictor.features.timestamp, predictor.features.time_format)
-        return _json(200, content | {"version": version.number})
-
-    async def score(request: Request, body: bytes) -> Response:
-        if len(waiting) >= _MOST_WAITING or sum(waiting) + len(body) > limits.buffered_bytes:
-            raise HTTPException(503, "too many requests wait to be scored: try again")
-        waiting.append(len(body))
-        try:
-            return await asyncio.get_running_loop().run_in_executor(scorer, answer, request, body)
-        finally:
-            waiting.remove(len(body))
-
     def authorize(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if token and not (
@@ -97,7 +73,7 @@ def create_app(
         try:
             authorize(request)
             body = await _read_body(request, limits)
-            response = await score(request, body)
+            response = _json(200, await scorer.score(body, partial(check_version, request)))
         except Exception as error:
             response = _refusal(error)
             response = response if body is not None else _BeforeTheBody(response)
@@ -147,7 +123,14 @@ def create_app(
     for kind in (HTTPException, InputError, RuntimeError):
         app.add_exception_handler(kind, lambda _, error: _refusal(error))
     app.openapi()["components"] = openapi.COMPONENTS
-    return app
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        """FastAPI's layers would cost a small request more than its share of the model."""
+        is_predict = scope["method"] == "POST" and scope["path"] == f"{model}:predict"
+        answer = await predict(Request(scope, receive)) if is_predict else app
+        await answer(scope, receive, send)
+
+    return dispatch
 
 
 async def _read_body(request: Request, limits: RequestLimits) -> bytes:

@@ -3,14 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import orjson
+import pyarrow as pa
 
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.columns.raw import BadValueError, show
+from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.serving.http import tensor_json
 from monolith_torch.serving.http.limits import RequestLimits, TooLargeError
 from monolith_torch.serving.http.model_description import named_classes
@@ -27,6 +30,7 @@ class Query(ABC):
 
     rows: int
     size: int
+    _columns: dict[str, Any]
     _limits: RequestLimits
     _may_hold_bytes: bool
 
@@ -46,15 +50,33 @@ class Query(ABC):
         query._limits, query._may_hold_bytes = limits, tensor_json.may_hold_bytes(body)
         return query
 
-    def answer(self, predictor: Predictor) -> Record:
-        features = predictor.features
+    def read(self, features: Features) -> None:
+        """Find the columns that the model reads. Call it once, before the methods below."""
         self._squeeze_all(features.columns, features)
-        columns = {name: self._column(name) for name in features.columns}
+        self._columns = {name: self._column(name) for name in features.columns}
         for name, delimiter in features.delimiters.items():
             if name in features.id_columns:
-                self._check_bags(name, columns[name], delimiter)
+                self._check_bags(name, self._columns[name], delimiter)
+
+    def values(self, name: str) -> list[Any]:
+        """One for each row."""
+        return self._columns[name]
+
+    def mixes(self, features: Features) -> bool:
+        """Whether its values read the same in any company. Among text, a bag's -5 would be split at "-"."""
+        kinds = {type(value) for name in features.delimiters for value in self.values(name)}
+        return kinds <= {list, str, type(None)}
+
+    def answer(self, predictor: Predictor, scores: np.ndarray | None) -> Record:
+        """Without `scores`, it asks the model for its own."""
+        scores = self._score(predictor) if scores is None else scores
+        outputs = predictor.outputs
+        return self._shape({output.name: output.of(scores) for output in outputs}) | named_classes(outputs)
+
+    def _score(self, predictor: Predictor) -> np.ndarray:
+        features = predictor.features
         try:
-            examples = features.encode(features.tabulate(columns), labelled=False)
+            examples = encode(features, self._columns)
         except BadValueError as error:
             raise InputError(f"{self.path(error.column, error.row)}: {error.reason}") from None
         with faults_of_the_model():
@@ -62,9 +84,8 @@ class Query(ABC):
         self._limits.check_answer(self.rows, outputs[-1].columns.stop)
         with faults_of_the_model():
             scores = predictor.predict_encoded(examples)
-        if len(scores) != self.rows:  # every column that the model reads is shared
-            scores = np.repeat(scores, self.rows, axis=0)
-        return self._shape({output.name: output.of(scores) for output in outputs}) | named_classes(outputs)
+        # There is one row of scores if every column that the model reads is shared.
+        return scores if len(scores) == self.rows else np.repeat(scores, self.rows, axis=0)
 
     def prepare_for_log(self, features: Features) -> None:
         """After `answer`. Records then have the values that were scored, shaped as training reads them."""
@@ -144,7 +165,7 @@ class _Instances(Query):
 
     def _column(self, name: str) -> Any:
         try:
-            return [instance[name] for instance in self._instances]
+            return list(map(itemgetter(name), self._instances))
         except KeyError:
             row = next(row for row, instance in enumerate(self._instances) if name not in instance)
             raise _absent(self.path(name, row)) from None
@@ -188,6 +209,9 @@ class _Inputs(Query):
                 f"the limit of {_SPREAD * limits.body_bytes:,} ({_SPREAD} times max_body_mb)"
             )
 
+    def values(self, name: str) -> list[Any]:
+        return [self._shared[name]] * self.rows if name in self._shared else self._lists[name]
+
     def given(self, name: str) -> dict[int, Any]:
         if self._shared.get(name) is not None:
             return dict.fromkeys(range(self.rows), self._shared[name])
@@ -215,6 +239,13 @@ class _Inputs(Query):
 
     def _shape(self, scores: Mapping[str, np.ndarray]) -> Record:
         return {"outputs": next(iter(scores.values())) if len(scores) == 1 else scores}
+
+
+def encode(features: Features, columns: Mapping[str, Any]) -> pa.Table:
+    """`features.tabulate` would search for the labels too, under every other spelling."""
+    return features.encode(
+        tabulate(columns, columns, features.id_columns, features.delimiters), labelled=False
+    )
 
 
 @contextmanager

@@ -6,26 +6,44 @@ from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 
 from monolith_torch.checkpoint.saved_model import ModelOrFactory
+from monolith_torch.models import Model
+from monolith_torch.nn.lookup.pull import PooledLookup
 from monolith_torch.serving.replica.replica import Replica
 from monolith_torch.serving.replica.version import Version
+from monolith_torch.table.distinct import find_distinct
 from monolith_torch.table.store import Pulled, Store, TableIds
 
 
 class ServedReplica(Replica):
-    """It counts the distinct ids of each lookup, and those among them that have no row."""
+    """It counts the distinct ids of each request, and those among them that have no row."""
 
     def __init__(self, source: str, model: ModelOrFactory | None, trust: bool) -> None:
         super().__init__(source, model, trust)
         self._totals: dict[tuple[str, ...], np.ndarray] = {}
-        self.is_ready = False
+        self._counts_pulls, self.is_ready = True, False
 
     def replace(self, version: Version, store: Store) -> None:
-        super().replace(version, cast(Store, _Watched(store, self._count)))
+        super().replace(version, cast(Store, _Watched(store, self._count_pull)))
         if not self.is_ready:
             self._warm_up()
             self.is_ready = True
+
+    def predict_for_requests(self, examples: pa.Table, starts: np.ndarray) -> np.ndarray:
+        """Within a turn, and in one batch. Request `i` has the rows `starts[i] : starts[i + 1]`."""
+        predictor, lookups = self.held[1], list[PooledLookup]()
+        rows = cast(Model, predictor.model).tables.rows
+        self._counts_pulls = False  # a pull has an id once, however many requests hold it
+        try:
+            with rows.register_forward_hook(lambda *call: lookups.extend(each.lookup for each in call[-1])):
+                scores = predictor.predict_encoded(examples)
+        finally:
+            self._counts_pulls = True
+        for lookup in lookups:
+            self._count(*_distinct_by_request(lookup, starts))
+        return scores
 
     def ids_by_table(self) -> tuple[Counter[str], Counter[str]]:
         """How many were looked up, and how many were unknown."""
@@ -46,10 +64,26 @@ class ServedReplica(Replica):
                     predictor.predict(dict.fromkeys(features.columns, value) | vectors)
             self._totals.clear()
 
-    def _count(self, batch: TableIds, pulled: Pulled) -> None:
+    def _count_pull(self, batch: TableIds, pulled: Pulled) -> None:
+        if self._counts_pulls:
+            self._count(batch, ~pulled.found)
+
+    def _count(self, batch: TableIds, missed: np.ndarray) -> None:
         """The totals are of the ids before each table's start, which takes no loop over tables."""
-        unknown = np.flatnonzero(~pulled.found).searchsorted(batch.offsets)
+        unknown = np.flatnonzero(missed).searchsorted(batch.offsets)
         self._totals[batch.tables] = self._totals.get(batch.tables, 0) + np.array([batch.offsets, unknown])
+
+
+def _distinct_by_request(lookup: PooledLookup, starts: np.ndarray) -> tuple[TableIds, np.ndarray]:
+    """An entry for each pair of an id and a request that holds it, and whether that id has no row."""
+    packed, pulled, requests = lookup.packed, lookup.touched.batch, len(starts) - 1
+    bags_a_row = np.diff(packed.feature_bags) // starts[-1]
+    bags = packed.feature_bags[:-1, None] + np.outer(bags_a_row, starts)
+    lengths = np.diff(packed.bag_offsets[bags] if len(packed.bag_offsets) else bags)  # [features, requests]
+    owners = np.repeat(np.tile(np.arange(requests), len(lengths)), lengths.ravel())
+    places = np.repeat(pulled.offsets[:-1], np.diff(lookup.id_offsets)) + lookup.inverse
+    pairs, _, _ = find_distinct(TableIds(pulled.tables, lookup.id_offsets, places * requests + owners))
+    return pairs, lookup.touched.missed[pairs.ids // requests]
 
 
 class _Watched:

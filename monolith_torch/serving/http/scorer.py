@@ -1,0 +1,114 @@
+"""The thread that scores requests, in the order of their coming. It never waits for more to come."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from starlette.exceptions import HTTPException
+
+from monolith_torch.serving.http.connections import MOST_CONNECTIONS
+from monolith_torch.serving.http.feature_log import FeatureLog
+from monolith_torch.serving.http.limits import RequestLimits
+from monolith_torch.serving.http.query import Query, Record
+from monolith_torch.serving.http.query_group import QueryGroup
+from monolith_torch.serving.replica.served_replica import ServedReplica
+from monolith_torch.serving.replica.version import Version
+
+_MOST_WAITING = MOST_CONNECTIONS * 3 // 4  # the rest are left for health checks
+_MOST_AT_ONCE = 64
+# The event loop's passes to send the answers, and to queue the requests that have come. The next group is
+# then larger, and the two threads do not take the interpreter from each other at each call of the model.
+_PASSES = 4
+
+
+@dataclass(eq=False)
+class _WaitingRequest:
+    body: bytes
+    check: Callable[[Version], None]
+    future: asyncio.Future[Record]
+    outcome: Record | Exception | None = None
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.outcome = error
+
+    def deliver(self) -> None:
+        future, outcome = self.future, self.outcome
+        del self.future, self.outcome  # an error's traceback leads back here, and would keep the bodies alive
+        assert outcome is not None
+        if future.cancelled():
+            return
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+
+
+class Scorer:
+    """Off the event loop, a long prediction leaves the other routes answering."""
+
+    def __init__(self, replica: ServedReplica, log: FeatureLog | None, limits: RequestLimits) -> None:
+        self._replica, self._log, self._limits = replica, log, limits
+        # A new thread's matrix products would take every core, whatever `torch.set_num_threads` was told.
+        self._thread = ThreadPoolExecutor(1, "predict", initializer=torch.init_num_threads)
+        self._waiting: deque[_WaitingRequest] = deque()
+        self._room = limits.buffered_bytes
+        self._work: asyncio.Task[None] | None = None
+
+    def score(self, body: bytes, check: Callable[[Version], None]) -> asyncio.Future[Record]:
+        """`check` may refuse the version that is about to answer."""
+        if len(self._waiting) >= _MOST_WAITING or len(body) > self._room:
+            raise HTTPException(503, "too many requests wait to be scored: try again")
+        if not self._waiting:
+            self._work = asyncio.create_task(self._answer_all())
+        self._waiting.append(_WaitingRequest(body, check, asyncio.get_running_loop().create_future()))
+        self._room -= len(body)
+        return self._waiting[-1].future
+
+    async def _answer_all(self) -> None:
+        while self._waiting:
+            first = list(islice(self._waiting, _MOST_AT_ONCE))
+            with first[0].failing_alone():
+                await asyncio.get_running_loop().run_in_executor(self._thread, self._answer_some, first)
+            while self._waiting and self._waiting[0].outcome is not None:
+                self._room += len(self._waiting[0].body)
+                self._waiting.popleft().deliver()
+            for _ in range(_PASSES if self._waiting else 0):
+                await asyncio.sleep(0)
+
+    def _answer_some(self, requests: Sequence[_WaitingRequest]) -> None:
+        """The first, and as many after it as make one group."""
+        with self._replica.turn():
+            version, predictor, _ = self._replica.held
+            features, group = predictor.features, QueryGroup(self._replica, self._limits)
+            queries: dict[_WaitingRequest, Query] = {}
+            for request in requests:
+                if queries and not group.has_room(len(request.body)):
+                    break
+                with request.failing_alone():
+                    query = Query.parse(request.body, self._limits, features.columns)
+                    request.check(version)
+                    query.read(features)
+                    group.add(query)
+                    queries[request] = query
+            try:
+                scores = group.score()
+            except ConnectionError as error:  # alone, each would wait for the same shard in turn
+                for request in queries:
+                    request.outcome = error
+                return
+            for request, query in queries.items():
+                with request.failing_alone():
+                    answer = query.answer(predictor, scores.get(query))
+                    if self._log:
+                        query.prepare_for_log(features)
+                        self._log.add(query, features.timestamp, features.time_format)
+                    request.outcome = answer | {"version": version.number}
