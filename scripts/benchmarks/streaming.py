@@ -1,6 +1,6 @@
-"""The joiner and online training, against bare kafka-python loops over the same records.
+"""The joiner, against bare kafka-python loops over the same records.
 
-python -m scripts.benchmarks.streaming [join] [online] [latency] [memory] [--broker HOST:PORT]
+python -m scripts.benchmarks.streaming [join] [latency] [memory] [--broker HOST:PORT]
 """
 
 import argparse
@@ -11,7 +11,6 @@ import tempfile
 import threading
 import time
 import uuid
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -25,7 +24,7 @@ from kafka import KafkaConsumer, KafkaProducer
 import monolith_torch as mt
 from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.data.kafka.topic import Topic
-from monolith_torch.streaming import dump, join, simulate
+from monolith_torch.streaming import join, simulate
 from scripts.services.install import KAFKA, install_jars
 from scripts.services.kafka import Kafka, create_topics
 
@@ -120,40 +119,6 @@ def joining(data: mt.data.Dataset, new_topic: NewTopic) -> Iterator[Row]:
     )
 
 
-def training(data: mt.data.Dataset, url: str | None) -> float:
-    """Seconds for a pass over `data`, or over its copy at `url`, once the kernels are loaded."""
-    import torch  # here, so that the joiner's memory is measured without it
-
-    torch.set_num_threads(1)
-    trainer = mt.Trainer(mt.models.DeepFM(data.features), progress=False).fit(data.slices(100)[0])
-    before = trainer.metrics["examples"]
-    _, seconds = timed(lambda: trainer.fit(data) if url is None else trainer.fit_online(url, drain=True))
-    assert trainer.metrics["examples"] - before == len(data)
-    return seconds
-
-
-def consume_all(url: str, count: int) -> None:
-    deque(consume([url], count), maxlen=0)
-
-
-def online(data: mt.data.Dataset, new_topic: NewTopic, folder: Path) -> Iterator[Row]:
-    """DeepFM over the joiner's examples: from the topic, and from their dump."""
-    logs, url = {name: folder / f"{name}.jsonl" for name in ("feature_log", "action_log")}, new_topic()
-    simulate(data=data, **logs)
-    join(**logs, output=url)
-    dump(input=url, output=folder / "dump", drain=True)
-    dumped = mt.data.files(folder / "dump", features=data.features)
-    for _ in range(3):
-        _, bare = apart(timed, partial(consume_all, url, len(data)))
-        batch, ours = (len(data) / apart(training, dumped, source) for source in (None, url))
-        yield (
-            f"Online training, {len(data):,} examples",
-            f"{ours:,.0f}/s",
-            f"a bare consumer: {len(data) / bare:,.0f}/s; a batch pass: {batch:,.0f}/s",
-            f"{ours / min(len(data) / bare, batch):.2f}",
-        )
-
-
 def latency(new_topic: NewTopic, clicks: int = 60) -> Iterator[Row]:
     """Sparse traffic is the hard case, since time must pass in idle partitions."""
     urls, stop = {name: new_topic() for name in ("feature_log", "action_log", "output")}, threading.Event()
@@ -185,7 +150,7 @@ def latency(new_topic: NewTopic, clicks: int = 60) -> Iterator[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["join", "online", "latency", "memory"])
+    parser.add_argument("parts", nargs="*", default=["join", "latency", "memory"])
     parser.add_argument("--waiting", type=int, default=5_000_000)
     parser.add_argument("--requests", type=int, default=300_000)
     parser.add_argument("--broker", help="host:port (default: start one)")
@@ -201,7 +166,6 @@ def main() -> None:
             new_topic = partial(create_topic, address)
             parts = {
                 "join": joining(data, new_topic),
-                "online": online(data, new_topic, folder),
                 "latency": latency(new_topic),
                 "memory": memory(arguments.waiting, folder),
             }
