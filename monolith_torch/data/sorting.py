@@ -34,7 +34,7 @@ def sort(
     Equal rows keep their order. With `table_bytes`, runs of that size wait in `folder`, and no more are
     merged at once than fit a table.
     """
-    by = [_KEY, *[ties] * bool(ties)]
+    by = [_KEY, ties] if ties else [_KEY]
     runs = _sorted_runs(keyed, by, table_bytes or MEMORY_BYTES)
     head = list(itertools.islice(runs, 2))
     if len(head) < 2:

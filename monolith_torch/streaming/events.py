@@ -15,8 +15,9 @@ with needs_extra("kafka"):
 
 # An example must still fit the megabyte that a broker takes by default, and so must a dead letter.
 MOST_RECORD_BYTES = 1_000_000
+TOO_LONG = f"it is longer than {MOST_RECORD_BYTES:,} bytes"
 _MOST_QUOTED_BYTES = 100_000
-_MOST_SECONDS_AHEAD = 86_400
+MOST_SECONDS_AHEAD = 86_400
 
 
 class Message(NamedTuple):
@@ -33,7 +34,7 @@ def read_events(
     """Each value's record and its time in unix seconds, and the reason for each that lacks either."""
     records, reasons = parse_records(values)
     times: list = [record.get(field) for record in records]
-    latest = time.time() + _MOST_SECONDS_AHEAD
+    latest = time.time() + MOST_SECONDS_AHEAD
     unusual = [
         row for row, t in enumerate(times) if time_format or type(t) not in (int, float) or not 0 < t < latest
     ]

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -24,7 +25,7 @@ _TYPES: list[tuple[set[Any], pa.DataType]] = [
 ]
 
 
-class _InferredField:
+class InferredField:
     def __init__(self) -> None:
         self.lists = self.scalars = 0
         self.scalar_kinds: set[Any] = set()
@@ -42,12 +43,21 @@ class _InferredField:
     def is_list(self) -> bool:
         return self.lists > self.scalars
 
+    def type_of(self, lists: bool) -> pa.DataType | None:
+        """What holds all its lists, or all its single values. None until there has been a value."""
+        if not (kinds := self.item_kinds if lists else self.scalar_kinds):
+            return None
+        kind = next((kind for held, kind in _TYPES if kinds <= held), pa.string())
+        return pa.list_(kind) if lists else kind
+
+    def misfit(self, name: str) -> str:
+        return f"its {name!r} is {'not ' * self.is_list}a list, unlike that of most records"
+
     def to_arrow(self, values: list[Any]) -> pa.Array:
-        kinds = self.item_kinds if self.is_list else self.scalar_kinds
-        kind = next((kind for held, kind in _TYPES if kinds and kinds <= held), pa.string())
-        if kind == pa.string() and kinds != {str}:
-            values = [value and list(map(_text, value)) if self.is_list else _text(value) for value in values]
-        return pa.array(values, pa.list_(kind) if self.is_list else kind)
+        kind = self.type_of(self.is_list) or (pa.list_(pa.string()) if self.is_list else pa.string())
+        with suppress(pa.ArrowTypeError):
+            return pa.array(values, kind)
+        return pa.array([v and list(map(_text, v)) if self.is_list else _text(v) for v in values], kind)
 
 
 class InferredSchema:
@@ -58,31 +68,30 @@ class InferredSchema:
     """
 
     def __init__(self) -> None:
-        self._columns: defaultdict[str, _InferredField] = defaultdict(_InferredField)
+        self.columns: defaultdict[str, InferredField] = defaultdict(InferredField)
 
     def observe(self, records: Sequence[Record]) -> None:
         # The commonest first, so that a record with made-up names cannot crowd out the real ones.
         for name, _ in Counter(chain.from_iterable(records)).most_common():
-            if name in self._columns or len(self._columns) < MOST_COLUMNS:
-                self._columns[name].observe([record.get(name) for record in records])
+            if name in self.columns or len(self.columns) < MOST_COLUMNS:
+                self.columns[name].observe([record.get(name) for record in records])
 
     def tabulate(self, records: Sequence[Record]) -> tuple[pa.Table, dict[int, str]]:
         """A table of the records that fit, which must have been observed, and why each other does not."""
         misfits = {}
-        if len(self._columns) == MOST_COLUMNS:
+        if len(self.columns) == MOST_COLUMNS:
             reason = f"its fields would make more than {MOST_COLUMNS} columns"
             misfits = {
-                row: reason for row, fields in enumerate(records) if fields.keys() - self._columns.keys()
+                row: reason for row, fields in enumerate(records) if fields.keys() - self.columns.keys()
             }
-        for name, column in self._columns.items():
+        for name, column in self.columns.items():
             if column.lists and column.scalars:
-                reason = f"its {name!r} is {'not ' * column.is_list}a list, unlike that of most records"
                 for row, record in enumerate(records):
                     if record.get(name) is not None and (type(record[name]) is list) != column.is_list:
-                        misfits[row] = reason
+                        misfits[row] = column.misfit(name)
         fitting = [record for row, record in enumerate(records) if row not in misfits]
-        arrays = [column.to_arrow([r.get(name) for r in fitting]) for name, column in self._columns.items()]
-        return pa.table(arrays, list(self._columns)), misfits
+        arrays = [column.to_arrow([r.get(name) for r in fitting]) for name, column in self.columns.items()]
+        return pa.table(arrays, list(self.columns)), misfits
 
 
 def _kinds(values: list[Any]) -> set[Any]:

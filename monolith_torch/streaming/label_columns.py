@@ -34,6 +34,10 @@ class LabelColumn:
         return () if self.is_flag else tuple(dict.fromkeys(listed))
 
     @property
+    def is_number(self) -> bool:
+        return not self.is_flag and not self.choices
+
+    @property
     def nothing(self) -> float | None:
         """What stands for no action. No class does."""
         if self.is_flag:

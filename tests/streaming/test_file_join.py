@@ -2,8 +2,10 @@ import gzip
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -99,6 +101,7 @@ def test_sampling_keeps_every_positive_and_the_same_negatives_each_time(logs):
         ({"action_log": "nowhere.jsonl"}, "nowhere.jsonl: no such file"),
         ({"output": "examples.xlsx"}, "must end in"),
         ({"output": "features.jsonl"}, "must all differ"),
+        ({"state_dir": "actions.jsonl"}, "state_dir=actions.jsonl cannot be written"),
         ({"dead_letter": "actions.jsonl"}, "must all differ"),
     ],
 )
@@ -114,6 +117,44 @@ def test_wrong_settings_are_named_and_harm_nothing(logs, tmp_path, monkeypatch, 
 def test_a_log_with_no_usable_record_is_an_error(logs):
     with pytest.raises(InputError, match=r"actions\.jsonl has no record .* no action"):
         join(**logs([request("a")], [request("a")]))
+
+
+def test_a_bad_record_is_named_by_its_own_file_and_line(logs, tmp_path, caplog):
+    (folder := tmp_path / "actions").mkdir()
+    long = cases.to_line(action("a", 1, note="x" * 1_000_000))
+    first = write_lines(folder / "1.jsonl", [b"", action("b", 1), long])
+    second = write_lines(folder / "2.jsonl", [action("a", 99), *[action("a", 1, "scroll")] * 5])
+    settings = logs([request("a")]) | {"action_log": folder}
+    join(**settings)
+    letters = {each["reason"]: each for each in read_lines(settings["dead_letter"])}
+    assert {reason: (each["source"], each["offset"]) for reason, each in letters.items()} == {
+        "orphaned": (str(first), 2),
+        "malformed": (str(first), 3),
+        "late": (str(second), 1),
+    }
+    assert letters["malformed"]["detail"] == "it is longer than 1,000,000 bytes"
+    ignored = [line.split()[1] for line in caplog.messages if "'scroll' is not one of" in line]
+    assert ignored == ["2", "3", "5"]
+
+
+def test_memory_follows_the_setting_even_where_all_share_a_time_or_an_id(logs, tmp_path, monkeypatch):
+    monkeypatch.setattr("monolith_torch.streaming.joiner.files.logs.BLOCK_BYTES", 100_000)
+    monkeypatch.setattr("monolith_torch.data.sorting._PIECES_A_RUN", 8)
+    features = [request(n if n % 2 else "unknown", note="x" * 1000) for n in range(10_000)]
+    settings = logs(features, [action("unknown", 1, note="x" * 1000)] * 5000)
+    # The job asks after each table whether to stop.
+    held = [pa.total_allocated_bytes()]
+    watcher = SimpleNamespace(is_set=lambda: held.append(pa.total_allocated_bytes()))
+    counts = join(**settings, memory_mb=2, state_dir=tmp_path / "state", stop=watcher)
+    assert (counts.examples, counts.positives, counts.duplicates) == (5001, 1, 2 * 4999)
+    assert 0 < max(held) - held[0] < 3 << 20
+    assert list((tmp_path / "state").iterdir()) == []
+
+
+def test_no_example_gives_a_table_with_no_rows(logs, tmp_path):
+    join(**logs([], [action("a", 1)]) | {"output": tmp_path / "none.parquet"})
+    table = pq.read_table(tmp_path / "none.parquet")
+    assert (len(table), table.column_names) == (0, list(example("a")))
 
 
 def test_a_stopped_backfill_leaves_no_output(logs):

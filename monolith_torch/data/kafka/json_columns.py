@@ -1,6 +1,6 @@
 """JSON records as raw columns, with no Python object for a record and little need of the GIL."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -55,11 +55,7 @@ class PackedValues:
 def tabulate_json(values: PackedValues, features: Features) -> tuple[pa.Table, dict[int, str]]:
     """`features.tabulate` of the values that are JSON objects, and what is wrong with each of the others."""
     names, rows = [*features.labelled_columns, NEGATIVE_RATE], len(values.bounds)
-    ordered = sorted({name.encode() for name in names})
-    padded = np.array(ordered, f"S{max(map(len, ordered)) + 1}").view(np.uint8).reshape(len(ordered), -1)
-    kinds, spans = np.empty((len(ordered), rows), np.uint8), np.empty((len(ordered), rows, 2), np.int64)
-    is_sure = np.empty(rows, bool)
-    find_fields(np.frombuffer(values.data, np.uint8), values.bounds, padded, kinds, spans, is_sure)
+    ordered, kinds, spans, is_sure = scan(np.frombuffer(values.data, np.uint8), values.bounds, names)
     rare, reasons = values.parse(np.flatnonzero(~is_sure))
     if reasons:
         kinds, spans = kinds[:, is_sure], spans[:, is_sure]
@@ -67,9 +63,26 @@ def tabulate_json(values: PackedValues, features: Features) -> tuple[pa.Table, d
     if rare or not kinds.any() or type(features).tabulate is not Features.tabulate:
         records, reasons = values.parse(np.arange(rows))
         return features.tabulate(records), reasons
-    found = {name.decode(): own for name, *own in zip(ordered, kinds, spans, strict=True) if own[0].any()}
+    found = {name: own for name, *own in zip(ordered, kinds, spans, strict=True) if own[0].any()}
     columns = {name: _column(values.data, *found[name]) for name in names if name in found}
     return features.tabulate(columns), reasons
+
+
+def scan(
+    data: np.ndarray, bounds: np.ndarray, names: Iterable[str], *, others: bool = False
+) -> tuple[list[str], np.ndarray, np.ndarray, np.ndarray]:
+    """The names in order, and what `find_fields` gives for them and, in a last place, for `others`."""
+    # A zero would end the name. No record has either byte but as an escape.
+    keys = sorted((name.encode().replace(b"\0", b"\1"), name) for name in set(names))
+    padded = np.array([key for key, _ in keys], f"S{max(len(key) for key, _ in keys) + 1}")
+    shape = (len(keys) + others, len(bounds))
+    kinds, spans, is_sure = (
+        np.empty(shape, np.uint8),
+        np.empty((*shape, 2), np.int64),
+        np.empty(shape[1], bool),
+    )
+    find_fields(data, bounds, padded.view(np.uint8).reshape(len(keys), -1), kinds, spans, is_sure)
+    return [name for _, name in keys], kinds, spans, is_sure
 
 
 def _column(data: bytes, kinds: np.ndarray, spans: np.ndarray) -> pa.Array | list[Any]:
@@ -77,8 +90,8 @@ def _column(data: bytes, kinds: np.ndarray, spans: np.ndarray) -> pa.Array | lis
     kind = int(np.bitwise_or.reduce(kinds)) & ~NULL
     has_none = kinds <= NULL
     if kind == TEXT:
-        return _gather(data, spans + np.where(has_none[:, None], 0, [1, -1]), has_none).cast(pa.string())
-    tokens = _gather(data, spans, has_none)
+        return gather(data, spans + np.where(has_none[:, None], 0, [1, -1]), has_none).cast(pa.string())
+    tokens = gather(data, spans, has_none)
     if kind in _CASTS:
         try:
             return tokens.cast(_CASTS[kind])
@@ -88,7 +101,7 @@ def _column(data: bytes, kinds: np.ndarray, spans: np.ndarray) -> pa.Array | lis
     return orjson.loads(f"[{pc.binary_join(listed, pa.scalar(',', tokens.type))[0].as_py()}]")
 
 
-def _gather(data: bytes, spans: np.ndarray, has_none: np.ndarray) -> pa.Array:
+def gather(data: bytes | np.ndarray, spans: np.ndarray, has_none: np.ndarray) -> pa.Array:
     """As the offsets of an array, spans make its even items, and what lies between them its odd ones."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(spans)), pa.py_buffer(data)]
     pieces = pa.Array.from_buffers(pa.large_string(), spans.size - 1, buffers)

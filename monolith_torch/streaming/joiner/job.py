@@ -15,10 +15,9 @@ from monolith_torch.errors import InputError
 from monolith_torch.features.pipeline import Labels
 from monolith_torch.garbage import collected_rarely
 from monolith_torch.io import Location, StoragePath
-from monolith_torch.streaming.joiner.file_join import FileJoiner
 from monolith_torch.streaming.joiner.labeller import Labeller
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
-from monolith_torch.streaming.joiner.timer_map import SpillStore
+from monolith_torch.streaming.joiner.timer_map import SpillStore, state_folder
 from monolith_torch.streaming.joiner.topics.context import JoinContext
 from monolith_torch.streaming.joiner.topics.topic_join import TopicJoiner
 
@@ -83,11 +82,15 @@ def join(
     with ExitStack() as stack:
         # By default the cycle collector spends a fifth of the job's time walking the requests that wait.
         stack.enter_context(collected_rarely())
-        store = stack.enter_context(closing(SpillStore(state_dir)))
         if not is_topic(feature_log):
-            sink = stack.enter_context(open_sink(dead_letter, kafka, append=False)) if dead_letter else None
-            return FileJoiner(spec, store, memory, sink, stop).run((feature_log, action_log), output, kafka)
+            # Here, since Numba would cost the other jobs time and memory.
+            from monolith_torch.streaming.joiner.files.file_join import FileJoiner
 
+            folder = state_folder(state_dir)
+            sink = stack.enter_context(open_sink(dead_letter, kafka, append=False)) if dead_letter else None
+            return FileJoiner(spec, folder, memory, sink, stop).run((feature_log, action_log), output, kafka)
+
+        store = stack.enter_context(closing(SpillStore(state_dir)))
         features, actions = Topic.parse(feature_log), Topic.parse(action_log)
         if not is_topic(output):
             raise InputError("topics are joined into a topic, in transactions: `dump` turns that into files")

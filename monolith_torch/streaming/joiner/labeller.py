@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from monolith_torch.data.kafka.records import Record
 from monolith_torch.errors import InputError
@@ -25,7 +26,7 @@ Observation = tuple[str, bool, float, str, str, Any]
 
 _RESERVED = ("request_id", "timestamp", "negative_rate")
 # So that a sum still fits a float32, and an example a broker's message.
-_LARGEST, _MOST_CHARACTERS = 1e30, 256
+LARGEST_VALUE, _MOST_CHARACTERS = 1e30, 256
 # `fsum` is exact, and so the same in any order.
 _COMBINERS: dict[str, Callable[[list[Any]], Any]] = {
     "sum": math.fsum,
@@ -51,18 +52,18 @@ class Labeller:
             raise InputError(f"labels={entries}: name each action that is a label once, as in [click]")
         check_labels(self.labels)
         columns = self.columns.values()
-        self._combine = {c.name: "last" if c.is_flag or c.choices else "sum" for c in columns}
-        self._no_action = {c.name: c.nothing for c in columns}
+        self.combine = {c.name: "last" if c.is_flag or c.choices else "sum" for c in columns}
+        self.no_action = {c.name: c.nothing for c in columns}
         for column, way in self._of_values("combine", combine):
             if way not in (ways := ["last"] if column.choices else list(_COMBINERS)):
                 raise InputError(f"combine.{column.name}={way} must be {' or '.join(ways)}")
-            self._combine[column.name] = way
+            self.combine[column.name] = way
         for column, value in self._of_values("no_action", no_action):
-            (self._no_action[column.name],), _, faults = _read(column, [value])
+            (self.no_action[column.name],), _, faults = _read(column, [value])
             if value is not None and faults:
                 raise InputError(f"no_action.{column.name}: {faults[0]}")
         for column in columns:
-            if self._no_action[column.name] is None and not _is_optional(column):
+            if self.no_action[column.name] is None and not _is_optional(column):
                 raise InputError(f"no_action.{column.name} must be a value, since its label is not optional")
 
     def observe(
@@ -92,19 +93,24 @@ class Labeller:
                     observations[row] = (name, listed[place], times[row], repr(value), id, value)
         return observations, faults
 
+    def why_ignored(self, action: Record) -> str:
+        return f"{action['action'][:60]!r} is not one of labels={list(self.columns)}"
+
     def fields(self, observations: Collection[Observation]) -> Record:
         """The value of each column, for a request with these observations."""
         known: dict[str, list[Any]] = {}
         for name, *_, value in sorted(observations):
             known.setdefault(name, []).extend([] if value is None else [value])
-        return self._no_action | {
-            name: _COMBINERS[self._combine[name]](values) if values else None
-            for name, values in known.items()
+        return self.no_action | {
+            name: _COMBINERS[self.combine[name]](values) if values else None for name, values in known.items()
         }
 
     def are_positive(self, examples: Sequence[Record]) -> np.ndarray:
+        return self.have_positives(tabulate(list(examples), self.columns, (), {}))
+
+    def have_positives(self, examples: pa.Table) -> np.ndarray:
         """Whether a binary label is 1, read as training reads it, which then gives the example weight 1."""
-        targets = encode_labels(self.labels, RawColumns(tabulate(list(examples), self.columns, (), {})))
+        targets = encode_labels(self.labels, RawColumns(examples))
         flags = [targets[label.name] == 1 for label in self.labels if label.is_binary]
         return np.any([np.zeros(len(examples), bool), *flags], axis=0)
 
@@ -113,7 +119,7 @@ class Labeller:
         typical = {name: c.choices[0] if c.choices else c.nothing for name, c in self.columns.items()}
         chosen = {name for name, column in self.columns.items() if column.choices}
         seen = [{a["action"]: a["value"]} for a in actions if a["action"] in chosen and not _says_missing(a)]
-        return [typical, self._no_action, *seen]
+        return [typical, self.no_action, *seen]
 
     def _of_values(self, setting: str, given: Mapping[str, Any] | None) -> Iterator[tuple[LabelColumn, Any]]:
         valued = [name for name, column in self.columns.items() if not column.is_flag]
@@ -140,8 +146,8 @@ def _read(column: LabelColumn, given: list[Any]) -> tuple[list[Any], list[bool],
     for place, value in enumerate(read):
         if value is None:
             faults.setdefault(place, f"{column.name!r} needs a value, not {show(given[place])}")
-        elif not column.choices and abs(value) > _LARGEST:
-            faults[place] = f"the value of {column.name!r} is past {_LARGEST:g}"
+        elif not column.choices and abs(value) > LARGEST_VALUE:
+            faults[place] = f"the value of {column.name!r} is past {LARGEST_VALUE:g}"
         elif len(str(value)) > _MOST_CHARACTERS:
             faults[place] = f"the value of {column.name!r} has over {_MOST_CHARACTERS} characters"
     if not column.choices:

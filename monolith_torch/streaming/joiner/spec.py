@@ -3,10 +3,12 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
 
 import numpy as np
 
+from monolith_torch.data.kafka.records import Record
 from monolith_torch.data.sampling import check_rate, keep_negatives
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
@@ -55,6 +57,16 @@ class JoinSpec:
             raise InputError(
                 f"negative_rate={self.negative_rate}: no label is binary, so there are no negatives"
             )
+
+    @cached_property
+    def added_fields(self) -> set[str]:
+        return {*self.labeller.columns, NEGATIVE_RATE}
+
+    def unlabelled(self, request: Record, value: bytes) -> bytes:
+        """The request's own bytes, unless it has a field that its example is to get."""
+        if self.added_fields.isdisjoint(request):
+            return value
+        return orjson.dumps({name: request[name] for name in request if name not in self.added_fields})
 
     def examples(
         self, requests: Sequence[tuple[str, frozenset[Observation], bytes]]

@@ -28,17 +28,23 @@ _LOAD_AT_ONCE = 2000
 _TIME = struct.Struct(">d")
 
 
+def state_folder(state_dir: Location | None) -> Path:
+    """Where a joiner keeps what does not fit its memory."""
+    folder = Path(state_dir or tempfile.gettempdir()).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"state_dir={folder} cannot be written: {error.strerror}") from error
+    return folder
+
+
 class SpillStore:
     """One RocksDB for all of a joiner's partitions. It is a cache, which no later process reads."""
 
     def __init__(self, parent: Location | None) -> None:
-        parent = Path(parent or tempfile.gettempdir()).expanduser()
-        try:
-            parent.mkdir(parents=True, exist_ok=True)
-            _remove_abandoned(parent)
-            self._folder = tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=parent)
-        except OSError as error:
-            raise InputError(f"state_dir={parent} cannot be written: {error.strerror}") from error
+        _remove_abandoned(parent := state_folder(parent))
+        self._folder = tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=parent)
         table = rocksdict.BlockBasedOptions()
         table.set_bloom_filter(10, False)
         table.set_block_cache(rocksdict.Cache(32 << 20))

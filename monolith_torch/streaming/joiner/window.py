@@ -13,22 +13,19 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.data.kafka.records import Record, report_skipped
-from monolith_torch.extras import needs_extra
 from monolith_torch.features.columns.times import refuse_dates_as_seconds
-from monolith_torch.features.columns.values import NEGATIVE_RATE
-from monolith_torch.streaming.events import MOST_RECORD_BYTES, Message, read_events, to_dead_letter
+from monolith_torch.streaming.events import MOST_RECORD_BYTES, TOO_LONG, Message, read_events, to_dead_letter
 from monolith_torch.streaming.joiner.labeller import Observation
 from monolith_torch.streaming.joiner.offset_retention import OffsetRetention
 from monolith_torch.streaming.joiner.partition_status import PartitionStatus
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
 from monolith_torch.streaming.joiner.timer_map import Entry, TimerMap
 
-with needs_extra("kafka"):
-    import orjson
-
 FEATURES, ACTIONS = 0, 1
 # The watermark holds an id, and is committed as an offset's metadata, which brokers limit to 4 kB.
 MOST_ID_CHARACTERS = 256
+PAST_ITS_WINDOW = "it came after its request's window had closed"
+NO_REQUEST = "no request near its time has its request_id"
 
 # Under "r" + id waits a request, as [timer, offset, time, its set of observations or None, record].
 # Once it has left, its record is None and it stays for one more window, to tell late actions from orphans.
@@ -72,7 +69,6 @@ class WindowJoin:
         self._start = start
         self._watermark = start.watermark
         self._retention = [OffsetRetention(spec.window / 16), OffsetRetention(spec.window / 16)]
-        self._added_fields = {*spec.labeller.columns, NEGATIVE_RATE}
         self._remembered = 0
         # The sources whose first times have been looked at.
         self._in_seconds: set[str] = set()
@@ -94,20 +90,12 @@ class WindowJoin:
 
         Returns the time, fields and message of the well-formed ones, and what is wrong with the others.
         """
-        records, times, reasons = read_events(
-            [message.value for message in messages], "timestamp", self._spec.time_format
-        )
+        records, times, observations, faults = read_messages(self._spec, side, messages, keyed)
         if not self._spec.time_format and self.sources[side] not in self._in_seconds:
             refuse_dates_as_seconds(
                 np.array(times, float), f"the times in {self.sources[side]}", "the window"
             )
-            self._in_seconds |= {self.sources[side]} if len(reasons) < len(messages) else set()
-        for row, (message, record) in enumerate(zip(messages, records, strict=True)):
-            if row not in reasons and (reason := _fault(side, message, record, keyed)):
-                reasons[row] = reason
-        actions = {row: r for row, r in enumerate(records) if row not in reasons} if side == ACTIONS else {}
-        observations, bad_values = self._spec.labeller.observe(actions, times)
-        faults = dict(sorted((reasons | bad_values).items()))
+            self._in_seconds |= {self.sources[side]} if len(faults) < len(messages) else set()
         for row, reason in faults.items():
             if self.is_new(side, messages[row].offset):
                 self._refuse("malformed", reason, side, messages[row].offset, messages[row].value)
@@ -183,9 +171,7 @@ class WindowJoin:
         if has_left and is_new:
             self._refuse("late", "its window had closed when it arrived", FEATURES, message.offset, value)
             return
-        if not self._added_fields.isdisjoint(record):
-            value = orjson.dumps({name: record[name] for name in record if name not in self._added_fields})
-        request = [time, message.offset, time, None, value]
+        request = [time, message.offset, time, None, self._spec.unlabelled(record, value)]
         self._remembered -= first is not None
         self._remember(key, request) if has_left else self.pending.put(key, request)
         early = self.pending.pop("a" + request_id)
@@ -205,7 +191,7 @@ class WindowJoin:
         if seen is None:
             if is_new:
                 self._counts.ignored += 1
-                reason = f"{record['action'][:60]!r} is not one of labels={list(self._spec.labeller.columns)}"
+                reason = self._spec.labeller.why_ignored(record)
                 report_skipped("ignored", self._counts.ignored, self._where(ACTIONS, message.offset), reason)
             return
         key, action = "a" + request_id, (time, message.offset, message.value, seen)
@@ -233,7 +219,7 @@ class WindowJoin:
             self._counts.duplicates += is_new and seen in observed
             observed.add(seen)
         elif is_new:
-            self._refuse("late", "it came after its request's window had closed", ACTIONS, offset, value)
+            self._refuse("late", PAST_ITS_WINDOW, ACTIONS, offset, value)
         # A new owner needs the action for the label, and the request to know that the action is no orphan.
         if time > request[_TIME]:
             self._retention[FEATURES].extend(request[_OFFSET], min(time, closing_time))
@@ -247,9 +233,7 @@ class WindowJoin:
         while actions and actions[0][0] == entry[_TIMER]:
             _, offset, value, _ = heapq.heappop(actions)
             if mark > self._start.watermark:
-                self._refuse(
-                    "orphaned", "no request near its time has its request_id", ACTIONS, offset, value
-                )
+                self._refuse("orphaned", NO_REQUEST, ACTIONS, offset, value)
         if actions:
             self.pending.put(key, [actions[0][0], actions])
 
@@ -263,6 +247,19 @@ class WindowJoin:
         return f"record {offset} of {self.sources[side]}"
 
 
+def read_messages(
+    spec: JoinSpec, side: int, messages: Sequence[Message], keyed: bool = False
+) -> tuple[list[Record], list[float], dict[int, Observation], dict[int, str]]:
+    """Their records and times, and by row what each action says and what is wrong with each bad one."""
+    records, times, reasons = read_events([each.value for each in messages], "timestamp", spec.time_format)
+    for row, (message, record) in enumerate(zip(messages, records, strict=True)):
+        if row not in reasons and (reason := _fault(side, message, record, keyed)):
+            reasons[row] = reason
+    actions = {row: r for row, r in enumerate(records) if row not in reasons} if side == ACTIONS else {}
+    observations, bad_values = spec.labeller.observe(actions, times)
+    return records, times, observations, dict(sorted((reasons | bad_values).items()))
+
+
 def _fault(side: int, message: Message, record: Record, keyed: bool) -> str | None:
     request_id = record.get("request_id")
     if type(request_id) not in (str, int) or not 0 < len(str(request_id)) <= MOST_ID_CHARACTERS:
@@ -272,5 +269,5 @@ def _fault(side: int, message: Message, record: Record, keyed: bool) -> str | No
     if side == ACTIONS and type(record.get("action")) is not str:
         return "it has no action that is text"
     if len(message.value) > MOST_RECORD_BYTES:
-        return f"it is longer than {MOST_RECORD_BYTES:,} bytes"
+        return TOO_LONG
     return None

@@ -20,6 +20,7 @@ COMPARISONS = {
     "many_rows": "steps",
     "growth": "steps",
     "deepfm": "deepfm",
+    "join_files": "joining",
     "first_step": "start",
 }
 
