@@ -21,6 +21,7 @@ COMPARISONS = {
     "growth": "steps",
     "deepfm": "deepfm",
     "join_files": "joining",
+    "requests": "serve",
     "first_step": "start",
 }
 
