@@ -22,6 +22,7 @@ COMPARISONS = {
     "deepfm": "deepfm",
     "join_files": "joining",
     "requests": "serve",
+    "online": "online",
     "first_step": "start",
 }
 
