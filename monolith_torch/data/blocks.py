@@ -1,8 +1,10 @@
 """What a data set is made of: blocks of known length that can be read in any order."""
 
+import functools
 import hashlib
 import os
 import tempfile
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -90,6 +92,7 @@ class Spool:
 
     def __init__(self, folder: Path | None = None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
 
     def add(self, table: pa.Table, origin: str = "", row_numbers: RowNumbers | None = None) -> "SpooledBlock":
@@ -97,9 +100,10 @@ class Spool:
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
             writer.write_table(table.combine_chunks())
-        start = self._file.tell()
-        size = self._file.write(sink.getvalue())
-        self._file.flush()
+        with self._lock:
+            start = self._file.tell()
+            size = self._file.write(sink.getvalue())
+            self._file.flush()
         return SpooledBlock(
             origin, range(len(table)) if row_numbers is None else row_numbers, self, start, size
         )
@@ -181,7 +185,9 @@ class Blocks:
         self.heads: dict[int, str] = {}
         self.watchers: dict[Block, Callable[[Block, Sequence[str], pa.Table], None]] = {}  # hear of reads
         self._starts = offsets_of(np.array([len(block) for block in self.blocks], np.int64))
-        self._last: tuple[Block, Sequence[str], pa.Table] | None = None
+        # Neighbouring windows and slices share a block, and threads that work ahead may be at two.
+        self._latest = functools.lru_cache(2)(lambda block, columns: (threading.Lock(), list[pa.Table]()))
+        self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -200,10 +206,11 @@ class Blocks:
             row += length
 
     def read(self, window: Window, columns: Sequence[str]) -> pa.Table:
-        # Neighbouring windows and slices share a block. One tuple keeps this right between threads.
-        last = self._last
-        if last is None or last[0] is not window.block or last[1] != columns:
-            last = self._last = (window.block, columns, window.block.read(columns))
-            if watcher := self.watchers.get(window.block):
-                watcher(*last)
-        return last[2].slice(window.start, len(window))
+        with self._lock:
+            lock, tables = self._latest(window.block, tuple(columns))
+        with lock:
+            if not tables:
+                tables.append(window.block.read(columns))
+                if watcher := self.watchers.get(window.block):
+                    watcher(window.block, columns, tables[0])
+        return tables[0].slice(window.start, len(window))

@@ -1,11 +1,12 @@
 """Dealing a data set out to workers in full batches, and going on from a position."""
 
-import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
 
+from monolith_torch.cores import map_ahead
 from monolith_torch.data.blocks import Window
 from monolith_torch.data.source import BatchSize, Chunk, Position, Share, size_after
 from monolith_torch.errors import InputError
@@ -29,11 +30,13 @@ def unread_splits(
     encode: Callable[[Window], pa.Table],
 ) -> Iterator[tuple[str, int, pa.Table]]:
     """The name, the rows already read and the remaining examples of each of the share's splits."""
-    encoded = functools.lru_cache(1)(encode)
-    for number, (name, window, part) in enumerate(_splits(windows, rows)):
-        done = position.get(name, 0)
-        if number % share.count == share.index and done < len(part):
-            yield name, done, encoded(window).slice(part.start + done, len(part) - done)
+    unread = defaultdict(list)
+    for name, window, part in itertools.islice(_splits(windows, rows), share.index, None, share.count):
+        if (done := position.get(name, 0)) < len(part):
+            unread[window].append((name, done, part[done:]))
+    for examples, splits in zip(map_ahead(encode, unread), unread.values(), strict=True):
+        for name, done, rest in splits:
+            yield name, done, examples.slice(rest.start, len(rest))
 
 
 def read_spans(windows: Iterable[Window], rows: int, position: Position, before: Position) -> Iterator[range]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from monolith_torch.cores import map_ahead
 from monolith_torch.data.batches import Batches
 from monolith_torch.data.blocks import Blocks, Window, digest
 from monolith_torch.data.chunking import check_batch_size, full_chunks, unread_splits
@@ -37,7 +38,7 @@ _EVERYTHING = Share()
 class Dataset:
     """Examples and the features to read from them. Every method leaves the data set as it is.
 
-    Nothing is held in memory beyond a block or two. A cut costs nothing; a new order is written to a
+    Nothing is held in memory beyond a few blocks. A cut costs nothing; a new order is written to a
     temporary file.
     """
 
@@ -117,9 +118,7 @@ class Dataset:
         return self.blocks.windows(self.span)
 
     def encode(self, window: Window) -> pa.Table:
-        raw = self._raw(window)
-        with window.naming():
-            return self.features.encode(raw)
+        return self._encode(window, self._raw(window))
 
     def split_by_time(self, fraction: float) -> tuple["Dataset", "Dataset"]:
         """The earliest `fraction` of the rows and the rest, in time order. Ties keep the file's order."""
@@ -184,7 +183,7 @@ class Dataset:
         if self.is_shuffled:
             refuse_statistics(features, "a random order")
         changed = dataclasses.replace(self, features=with_side_tables(features))
-        next(changed._checked(), None)
+        next(changed._first_window()._checked(), None)
         return changed
 
     def fitted(self) -> "Dataset":
@@ -210,6 +209,10 @@ class Dataset:
     def _raw(self, window: Window) -> pa.Table:
         return self.blocks.read(window, (*self.features.labelled_columns, NEGATIVE_RATE))
 
+    def _encode(self, window: Window, raw: pa.Table) -> pa.Table:
+        with window.naming():
+            return self.features.encode(raw)
+
     def _numbers(self, window: Window) -> np.ndarray:
         return np.arange(len(window)) + (window.row - self.span.start)
 
@@ -229,8 +232,12 @@ class Dataset:
     def _checked(self) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:
         """Row numbers, raw rows and their encoding: an error can name a row only before it has moved."""
         trial = dataclasses.replace(self, features=checkable(self.features))
-        for window in self.windows():
-            yield self._numbers(window), self._raw(window), trial.encode(window)
+
+        def check(window: Window) -> tuple[np.ndarray, pa.Table, pa.Table]:
+            raw = self._raw(window)
+            return self._numbers(window), raw, trial._encode(window, raw)
+
+        return map_ahead(check, self.windows())
 
     def _traced(self) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:
         """As `_checked`, with the rows' origins as one more raw column."""
@@ -253,6 +260,9 @@ class Dataset:
         fingerprint = digest(self.fingerprint, np.packbits(keep).tobytes())
         blocks = selected(self.blocks, self.span, keep, fingerprint)
         return dataclasses.replace(self, blocks=blocks, span=range(count))
+
+    def _first_window(self) -> "Dataset":
+        return self._cut(len(next(self.windows(), ())))[0]
 
     def _first_size(self, fraction: float) -> int:
         if not 0 < fraction < 1:

@@ -1,7 +1,10 @@
 """From files to a data set."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+import pyarrow as pa
+
+from monolith_torch.cores import map_ahead
 from monolith_torch.data.blocks import Block, Blocks, Spool, digest
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.file import File
@@ -41,14 +44,21 @@ class Loader:
             self.add_chunks(read_chunks(file, self.wanted, dialect))
 
     def add_chunks(self, chunks: Iterable[ParsedChunk]) -> None:
-        for chunk in chunks:
-            contents = self.check(chunk)
-            self.add_blocks([self.spool.add(chunk.table, chunk.origin, chunk.row_numbers)], contents)
+        self.add_checked(chunks, lambda chunk: self.spool.add(chunk.table, chunk.origin, chunk.row_numbers))
 
-    def check(self, chunk: ParsedChunk) -> int:
-        """Raise for a bad value, or return a checksum of the examples."""
-        self.features = with_bags(self.features, chunk.select(self.features.columns).schema)
-        return checksum(chunk.encode(checkable(self.features)))
+    def add_checked(self, chunks: Iterable[ParsedChunk], to_block: Callable[[ParsedChunk], Block]) -> None:
+        """Raises for a bad value."""
+
+        def with_features(chunk: ParsedChunk) -> tuple[ParsedChunk, Features]:
+            self.features = with_bags(self.features, chunk.select(self.features.columns).schema)
+            return chunk, checkable(self.features)
+
+        def check(given: tuple[ParsedChunk, Features]) -> tuple[int, Block, pa.Table]:
+            chunk, features = given
+            return checksum(chunk.encode(features)), to_block(chunk), chunk.table  # whose size sets the pace
+
+        for contents, block, _ in map_ahead(check, map(with_features, chunks)):
+            self.add_blocks([block], contents)
 
     def dataset(self, name: str, kind: str) -> Dataset:
         blocks = Blocks(self._blocks, self._contents)

@@ -87,10 +87,9 @@ def frame(
         table = pa.table(data)
     if absent := loader.wanted.absent(table.column_names):
         raise InputError(f"{name}: {no_such_column(absent, table.column_names)}")
-    for start in range(0, len(table), BLOCK_ROWS):
-        part = table.slice(start, BLOCK_ROWS)
-        rows = range(start, start + len(part))
-        loader.add_blocks([TableBlock(name, rows, part)], loader.check(ParsedChunk(name, rows, part, part)))
+    parts = {start: table.slice(start, BLOCK_ROWS) for start in range(0, len(table), BLOCK_ROWS)}
+    chunks = (ParsedChunk(name, range(start, start + len(part)), part, part) for start, part in parts.items())
+    loader.add_checked(chunks, lambda chunk: TableBlock(name, chunk.row_numbers, chunk.table))
     return loader.dataset(name, "files")
 
 

@@ -6,17 +6,21 @@ a number         a float32, or a list of `size` of them
 """
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.raw import RawColumns
+from monolith_torch.features.columns.values import is_text
 from monolith_torch.features.ragged import Ragged, one_array
-from monolith_torch.features.specs import IdSpec, NumberSpec
+from monolith_torch.features.specs import Id, IdSpec, Number, NumberSpec, Spec
 
 _POSITIONS = "positions:"
+_STACKED_VALUES = 1 << 18  # about what stays in the processor's cache
 
 
 def positions_name(sequence: str) -> str:
@@ -24,10 +28,11 @@ def positions_name(sequence: str) -> str:
 
 
 def encode_features(
-    columns: RawColumns, ids: Iterable[IdSpec], numbers: Iterable[NumberSpec], sequences: Iterable[str]
+    columns: RawColumns, ids: Sequence[IdSpec], numbers: Sequence[NumberSpec], sequences: Iterable[str]
 ) -> dict[str, pa.Array]:
+    ready = _encode_alike(columns, [*ids, *numbers])
     for spec in ids:
-        own = _ids(spec, columns)
+        own = ready[spec.name] if spec.name in ready else _ids(spec, columns)
         columns.ids[spec.name] = own.with_positions() if spec.name in sequences else own
     encoded = {name: own.to_arrow() for name, own in columns.ids.items()}
     for name in sequences:
@@ -35,7 +40,7 @@ def encode_features(
         assert own.positions is not None
         encoded[positions_name(name)] = Ragged(own.positions, own.offsets).to_arrow()
     for number in numbers:
-        values = encode_numbers(number, columns)
+        values = ready[number.name] if number.name in ready else encode_numbers(number, columns)
         flat = pa.array(values.reshape(-1))
         encoded[number.name] = (
             flat if number.size == 1 else pa.FixedSizeListArray.from_arrays(flat, number.size)
@@ -79,6 +84,39 @@ def checksum(examples: pa.Table) -> int:
             values = one_array(column).flatten() if pa.types.is_nested(column.type) else column
             total = zlib.crc32(values.to_numpy().data, total)
     return total
+
+
+def _encode_alike(columns: RawColumns, specs: Iterable[Spec]) -> dict[str, Any]:
+    """Ids and numbers that are read alike, from one long column: each call has a cost, and takes the GIL."""
+    raw, schema, groups = columns.raw, columns.raw.schema, defaultdict(list)
+    for spec in specs:
+        if (type(spec) is Id or type(spec) is Number) and (at := schema.get_field_index(spec.column)) >= 0:
+            column = raw.column(at)
+            is_numeric = pa.types.is_integer(kind := column.type) or pa.types.is_floating(kind)
+            if is_numeric or (isinstance(spec, Id) and is_text(kind)):
+                how = (spec.transform, spec.center, spec.scale) if isinstance(spec, Number) else ()
+                groups[kind, how].append((spec, column))
+    encoded, count = {}, _STACKED_VALUES // len(raw) if len(raw) else 0
+    for group in groups.values() if count > 1 else ():
+        for start in range(0, len(group) - 1, count):
+            encoded |= _encode_stack(group[start : start + count], len(raw))
+    return encoded
+
+
+def _encode_stack(alike: Sequence[tuple[Id | Number, pa.ChunkedArray]], rows: int) -> dict[str, Any]:
+    """Nothing if a value is bad, so that its own column is read and named."""
+    first, names = alike[0][0], [spec.name for spec, _ in alike]
+    try:
+        values = pa.concat_arrays([chunk for _, column in alike for chunk in column.chunks])
+    except (pa.ArrowInvalid, pa.ArrowCapacityError):  # more text than one array holds
+        return {}
+    stack = RawColumns(pa.Table.from_arrays([values], [first.column]))
+    parts: Iterable[Any]
+    if isinstance(first, Id):
+        parts = first.encode(stack).split(rows)
+    else:
+        parts = encode_numbers(first, stack).reshape(-1, rows, 1)
+    return {} if stack.has_faults else dict(zip(names, parts, strict=True))
 
 
 def _ids(spec: IdSpec, columns: RawColumns) -> Ragged:

@@ -73,6 +73,14 @@ class Ragged:
         """Join the rows from `groups[i]` up to `groups[i + 1]` into row `i`."""
         return Ragged(self.ids, self.offsets[groups], self.positions)
 
+    def split(self, rows: int) -> list["Ragged"]:
+        """Into parts of `rows` each, with no positions."""
+        starts = self.offsets[::rows]
+        offsets = np.empty((len(starts) - 1, rows + 1), np.int64)
+        offsets[:, 0] = 0
+        np.subtract(self.offsets[1:].reshape(-1, rows), starts[:-1, None], out=offsets[:, 1:])
+        return [Ragged(self.ids[start:][: own[-1]], own) for start, own in zip(starts, offsets, strict=False)]
+
     def spans(self, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
         """Row `i` gets `ids[starts[i] : starts[i] + lengths[i]]`."""
         offsets = offsets_of(lengths)

@@ -25,7 +25,7 @@ _Value = TypeVar("_Value")
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _DRAFT = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{8}\.partial")
-_BUFFER_BYTES = 4 << 20
+_BUFFER_BYTES, _LOCAL_BUFFER_BYTES = 4 << 20, 64 << 10
 
 
 def is_draft(name: str) -> bool:
@@ -100,7 +100,10 @@ class StoragePath:
 
     def open(self) -> IO[bytes]:
         """For reading from start to end: it reads ahead."""
-        return io.BufferedReader(self.open_unbuffered(), _BUFFER_BYTES)
+        # The system reads ahead in a local file, and what passes through a buffer is copied once more.
+        return io.BufferedReader(
+            self.open_unbuffered(), _LOCAL_BUFFER_BYTES if self.is_local else _BUFFER_BYTES
+        )
 
     def open_unbuffered(self) -> Reader:
         """For reading parts. Each read is a request."""

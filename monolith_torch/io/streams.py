@@ -4,7 +4,7 @@ import bisect
 import io
 import os
 from collections.abc import Callable, Iterable
-from typing import IO, Any
+from typing import Any
 
 from monolith_torch.io.backends import Backend, Local, Status
 from monolith_torch.io.failures import explained
@@ -18,7 +18,7 @@ class Reader(io.RawIOBase):
     def __init__(self, backend: Backend, path: str, status: Status, retried: Retried) -> None:
         self._backend, self._path, self._status, self._retried = backend, path, status, retried
         self.is_remote, self.version = not isinstance(backend, Local), status.version
-        self._file: IO[bytes] | None = None
+        self._file: Any = None
         self._position, self._has_failed = 0, False
         self._held: list[tuple[int, bytes]] = []
 
@@ -60,8 +60,12 @@ class Reader(io.RawIOBase):
         return self.read()
 
     def readinto(self, buffer: Any) -> int:
-        content = self.read(len(buffer))
-        buffer[: len(content)] = content
+        if self.is_remote:
+            content = self.read(len(buffer))
+            buffer[: len(content)] = content
+        else:
+            content = self._fetch(self._position, len(buffer), memoryview(buffer).cast("B"))
+            self._position += len(content)
         return len(content)
 
     def close(self) -> None:
@@ -69,12 +73,12 @@ class Reader(io.RawIOBase):
             self._file.close()
         super().close()
 
-    def _fetch(self, start: int, size: int) -> bytes:
+    def _fetch(self, start: int, size: int, into: memoryview | None = None) -> Any:
         if (total := self._status.size) is not None:
             size = max(0, total - start if size < 0 else min(size, total - start))
-        return self._retried("read", lambda: self._fetch_once(start, size)) if size else b""
+        return self._retried("read", lambda: self._fetch_once(start, size, into)) if size else b""
 
-    def _fetch_once(self, start: int, size: int) -> bytes:
+    def _fetch_once(self, start: int, size: int, into: memoryview | None) -> bytes | memoryview:
         if self._has_failed:
             self._file = None
             if self._backend.status(self._path).version != self._status.version:
@@ -84,7 +88,7 @@ class Reader(io.RawIOBase):
             self._file = self._backend.open(self._path)
         if self._file.tell() != start:
             self._file.seek(start)
-        content = self._file.read(size)
+        content = self._file.read(size) if into is None else into[: self._file.readinto(into[:size])]
         if self._status.size is not None and len(content) != size:
             raise ConnectionError(f"{len(content)} of {size} bytes arrived")
         self._has_failed = False

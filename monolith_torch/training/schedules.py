@@ -74,6 +74,7 @@ def batch(
     test = kept or state.adopt(ordered._where(is_test))
     if not kept:
         store.hold(test, settings)
+        test = store.held_nearby(settings) or test
     if share:
         validation, test = test._cut(round(len(test) * share / (share + holdout)))
         if coverage.known and not validation:

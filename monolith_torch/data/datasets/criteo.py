@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv as csv
 
+from monolith_torch.cores import map_ahead
 from monolith_torch.data.blocks import Block, select
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.file import File
@@ -35,15 +36,14 @@ def criteo(path: Location) -> Dataset:
             loader.add_file(file, Dialect())
         elif "label" not in layout.names:
             raise InputError(f"{file.name} has no label column, like Criteo's test.txt: it is for `predict`")
+        elif not file.compression:
+            for lines, _ in _cut(file, layout):
+                loader.add_blocks([lines], lines.contents)
         else:
-            for lines, text in _cut(file, layout):
-                # A compressed file cannot be entered in the middle, so its rows are kept as they go by.
-                block = (
-                    loader.spool.add(lines.parse(text), file.name, lines.row_numbers)
-                    if file.compression
-                    else lines
-                )
-                loader.add_blocks([block], (len(text), zlib.crc32(text[:65_536])))
+            # A compressed file cannot be entered in the middle, so its rows are kept as they go by.
+            copies = ((lines, bytes(text)) for lines, text in _cut(file, layout))
+            for lines, table in map_ahead(lambda each: (each[0], each[0].parse(each[1])), copies):
+                loader.add_blocks([loader.spool.add(table, file.name, lines.row_numbers)], lines.contents)
     return loader.dataset(os.fspath(path), "criteo")
 
 
@@ -64,7 +64,7 @@ def bare_layout(file: File) -> Layout | None:
 
 def criteo_chunks(file: File, layout: Layout) -> Iterator[ParsedChunk]:
     for lines, text in _cut(file, layout):
-        table = lines.parse(text, as_text=True)
+        table = lines.parse(bytes(text), as_text=True)
         yield ParsedChunk(file.name, lines.row_numbers, table, table)
 
 
@@ -76,6 +76,11 @@ class _Lines(Block):
     layout: Layout
     start: int
     size: int
+    checksum: int  # of their beginning
+
+    @property
+    def contents(self) -> tuple[int, int]:
+        return self.size, self.checksum
 
     def read(self, columns: Sequence[str]) -> pa.Table:
         with self.file.open_unbuffered() as stream:
@@ -97,7 +102,7 @@ class _Lines(Block):
                 pa.py_buffer(_without_spaces(text)),
                 csv.ReadOptions(column_names=names, use_threads=False, block_size=_LONGEST_LINE),
                 csv.ParseOptions(delimiter=self.layout.delimiter, invalid_row_handler=note),
-                csv.ConvertOptions(column_types=types, null_values=[""]),
+                csv.ConvertOptions(column_types=types, null_values=[""], check_utf8=not text.isascii()),
             )
         except pa.ArrowInvalid as error:
             if not as_text:
@@ -121,18 +126,23 @@ def _without_spaces(text: bytes) -> bytes:
     return text.replace(b" ", b"") if b" " in text else text
 
 
-def _cut(file: File, layout: Layout) -> Iterator[tuple[_Lines, bytes]]:
+def _cut(file: File, layout: Layout) -> Iterator[tuple[_Lines, memoryview]]:
+    """Each text is overwritten by the next."""
     from monolith_torch.kernels.lines import count_lines
 
-    start = rows = 0
+    start, rows, buffer = 0, 0, bytearray(_BLOCK_BYTES + _LONGEST_LINE)
+    view = memoryview(buffer)
     with file.open() as stream:
-        while text := stream.read(_BLOCK_BYTES):
+        while size := stream.readinto(view[:_BLOCK_BYTES]):  # type: ignore[attr-defined]
             rest = stream.readline(_LONGEST_LINE)
             if len(rest) == _LONGEST_LINE:
                 raise InputError(
                     f"{file.name}, after row {rows}: a line is longer than {_LONGEST_LINE} bytes"
                 )
-            text += rest
-            if count := count_lines(np.frombuffer(_without_spaces(text), np.uint8)):
-                yield _Lines(file.name, range(rows, rows + count), file, layout, start, len(text)), text
+            text = view[: size + len(rest)]
+            text[size:] = rest
+            bare = text if buffer.find(b" ", 0, len(text)) < 0 else buffer[: len(text)].replace(b" ", b"")
+            if count := count_lines(np.frombuffer(bare, np.uint8)):
+                numbers, checksum = range(rows, rows + count), zlib.crc32(text[:65_536])
+                yield _Lines(file.name, numbers, file, layout, start, len(text), checksum), text
             start, rows = start + len(text), rows + count

@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from monolith_torch.cores import available_cores
 from monolith_torch.data.blocks import BLOCK_ROWS
 from monolith_torch.data.formats.file import MOST_LINE_BYTES, File
 from monolith_torch.errors import InputError
@@ -20,7 +21,8 @@ from monolith_torch.errors import InputError
 def connect() -> Any:
     import duckdb
 
-    connection = duckdb.connect(config={"autoinstall_known_extensions": False, "temp_directory": ""})
+    settings = {"autoinstall_known_extensions": False, "temp_directory": "", "threads": available_cores()}
+    connection = duckdb.connect(config=settings)
     connection.execute("SET enable_progress_bar = false")
     return connection
 

@@ -115,6 +115,10 @@ class RawColumns:
             rows = places if groups is None else np.searchsorted(groups, places, side="right") - 1
             self._faults.append(_Fault(name, rows, reason, values.take(places)))
 
+    @property
+    def has_faults(self) -> bool:
+        return bool(self._faults)
+
     def raise_first(self) -> None:
         if self._faults:
             raise min(self._faults, key=lambda fault: fault.rows[0]).error(0)

@@ -26,7 +26,7 @@ from monolith_torch.training.workers import WorkerGroup
 # The source of a data set whose origins are the run's own row numbers already.
 NUMBERED = Blocks([], "")
 
-_ROWS_AT_ONCE = 1 << 20
+_ROWS_AT_ONCE = 1 << 16
 
 _Found = list[tuple[int | None, Stretch]]
 _Numbering = tuple[np.ndarray, np.ndarray]  # where each stretch starts in a source, and what to add there
@@ -128,7 +128,7 @@ class Coverage:
         lineage, (starts, shifts) = lineage_of(data.blocks), self._numbering_of(data)
         for group in _grouped([data.span] if spans is None else spans):
             origins = read_origins(lineage, group)
-            places = np.searchsorted(starts, origins.ids, side="right") - 1
+            places = np.searchsorted(starts, origins.ids, side="right") - 1 if shifts.any() else 0
             yield Ragged(origins.ids + shifts[places], origins.offsets)
 
     def mask(self, data: Dataset, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from monolith_torch.cores import map_ahead
 from monolith_torch.data.blocks import Block, Blocks, Lineage, Window, digest
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.file import File
@@ -38,6 +39,11 @@ class Holdout:
 
     def held(self, settings: list[Any]) -> Dataset | None:
         return self._open(self._note["held"]) if settings == self._note["settings"] else None
+
+    def held_nearby(self, settings: list[Any]) -> Dataset | None:
+        """Where that is quicker than to read and encode the rows again."""
+        is_near = self._folder and self._folder.is_local and self._state.workers.size == 1
+        return self.held(settings) if is_near else None
 
     def hold(self, rows: Dataset | None, settings: list[Any] | None = None) -> None:
         """Hold these rows, or none, in place of the others. They are stored before a snapshot names them."""
@@ -92,14 +98,15 @@ class Holdout:
         )
 
     def _write(self, rows: Dataset, path: StoragePath) -> None:
-        def tables() -> Iterator[pa.Table]:
-            for window in rows.windows():
-                [numbers] = self._state.progress.coverage.numbers(rows, [window.rows])
-                yield rows.encode(window).append_column(_NUMBER, pa.array(numbers.ids))
+        def numbered(window: Window) -> pa.Table:
+            [numbers] = self._state.progress.coverage.numbers(rows, [window.rows])
+            return rows.encode(window).append_column(_NUMBER, pa.array(numbers.ids))
 
-        parts = tables()
+        parts = map_ahead(numbered, rows.windows())
         first = next(parts)
-        with path.create() as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
+        # Dictionaries leave little to compress.
+        options = {"compression": "none", "write_statistics": False}
+        with path.create() as file, pq.ParquetWriter(file, first.schema, **options) as writer:
             writer.write_table(first)
             for part in parts:
                 writer.write_table(part)
@@ -132,8 +139,8 @@ class _Encoded(Dataset):
 
     columns: tuple[str, ...] = ()
 
-    def encode(self, window: Window) -> pa.Table:
-        return self._raw(window)
+    def _encode(self, window: Window, raw: pa.Table) -> pa.Table:
+        return raw
 
     def _raw(self, window: Window) -> pa.Table:
         return self.blocks.read(window, self.columns)

@@ -1,6 +1,7 @@
 """A small count for each of very many rows, of which whole stretches mostly have the same."""
 
 import base64
+import bisect
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,12 +63,15 @@ class RowCounts:
     def _by_stretch(self, numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice, np.ndarray]]:
         """Each stretch that has some of the rows, their places in `numbers`, and their places in it."""
         count = len(self.starts) - 1
+        first = bisect.bisect(self.starts, numbers.min()) - 1 if len(numbers) else count
+        if first < count and numbers.max() < self.starts[first + 1]:
+            yield first, slice(None), numbers - self.starts[first]
+            return
         stretches = np.searchsorted(self.starts, numbers, side="right") - 1
         sizes = np.bincount(stretches)
         # Small integers sort in linear time.
         order = np.argsort(stretches.astype(np.min_scalar_type(count)), kind="stable")
         stops = sizes.cumsum()
         for stretch in np.flatnonzero(sizes[:count]).tolist():
-            is_all = sizes[stretch] == len(numbers)
-            places = slice(None) if is_all else order[stops[stretch] - sizes[stretch] : stops[stretch]]
+            places = order[stops[stretch] - sizes[stretch] : stops[stretch]]
             yield stretch, places, numbers[places] - self.starts[stretch]

@@ -1,0 +1,89 @@
+"""The cores that this process has, and working ahead on them."""
+
+import atexit
+import functools
+import itertools
+import queue
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Tasks = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+
+# More would mostly wait for the GIL.
+_MOST_THREADS = 4
+_LEAST_AHEAD, _BYTES_AHEAD = 2, 128 << 20
+_SECONDS_AT_EXIT = 2
+
+_futures = weakref.WeakSet[Future[Any]]()
+
+
+@functools.cache
+def available_cores() -> int:
+    """Within the process's affinity and its container's quota."""
+    import joblib
+
+    return joblib.cpu_count()
+
+
+def map_ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """As `map`, with errors in their turn, but a few results are made ahead on other threads.
+
+    The larger the tables in them, the fewer wait. The threads are daemons, unlike an executor's, so that one
+    that hangs on the network does not keep the process from ending.
+    """
+    tasks: _Tasks = queue.SimpleQueue()
+    submitted = _submitted(function, items, tasks)
+    pending = deque(itertools.islice(submitted, _LEAST_AHEAD))
+    threads = min(available_cores(), _MOST_THREADS) if len(pending) > 1 else 0
+    try:
+        if not threads:
+            tasks.put(None)
+            _work(tasks)
+        for _ in range(threads):
+            threading.Thread(target=_work, args=(tasks,), name="ahead", daemon=True).start()
+        while pending:
+            yield (result := pending.popleft().result())
+            ahead = min(2 * threads + 1, max(_LEAST_AHEAD, _BYTES_AHEAD // max(1, _bytes_of(result))))
+            pending.extend(itertools.islice(submitted, max(0, ahead - len(pending))))
+    finally:
+        for future in pending:
+            future.cancel()
+        for _ in range(threads):
+            tasks.put(None)
+
+
+def _bytes_of(result: Any) -> int:
+    return sum(map(_bytes_of, result)) if isinstance(result, tuple) else getattr(result, "nbytes", 0)
+
+
+def _submitted(function: Callable[[Any], Any], items: Iterable[Any], tasks: _Tasks) -> Iterator[Future[Any]]:
+    try:
+        for item in items:
+            _futures.add(future := Future[Any]())
+            tasks.put((future, functools.partial(function, item)))
+            yield future
+    except Exception as error:
+        future = Future()
+        future.set_exception(error)
+        yield future
+
+
+def _work(tasks: _Tasks) -> None:
+    for future, call in iter(tasks.get, None):
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+        del future, call
+
+
+@atexit.register
+def _finish() -> None:
+    """A thread that is within Arrow as Python ends would crash it."""
+    wait([future for future in list(_futures) if not future.cancel()], _SECONDS_AT_EXIT)
