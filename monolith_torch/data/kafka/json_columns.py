@@ -38,7 +38,8 @@ class PackedValues:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        bounds, reasons, size, rows = [np.empty((0, 2), np.int64)], {}, 0, 0
+        reasons: dict[int, str] = {}
+        bounds, size, rows = [np.empty((0, 2), np.int64)], 0, 0
         for part in parts:
             bounds.append(part.bounds + size)
             reasons |= {rows + row: reason for row, reason in part.reasons.items()}
@@ -63,7 +64,7 @@ def tabulate_json(values: PackedValues, features: Features) -> tuple[pa.Table, d
     if rare or not kinds.any() or type(features).tabulate is not Features.tabulate:
         records, reasons = values.parse(np.arange(rows))
         return features.tabulate(records), reasons
-    found = {name: own for name, *own in zip(ordered, kinds, spans, strict=True) if own[0].any()}
+    found = {name: (kinds[at], spans[at]) for at, name in enumerate(ordered) if kinds[at].any()}
     columns = {name: _column(values.data, *found[name]) for name in names if name in found}
     return features.tabulate(columns), reasons
 
