@@ -77,8 +77,8 @@ def ask(replica, requests, log=None):
 
     async def at_once():
         scorer = Scorer(replica, log, LIMITS)
-        futures = [scorer.score(json.dumps(each).encode(), lambda _: None) for each in requests]
-        return await asyncio.gather(*futures, return_exceptions=True)
+        answers = [scorer.score(json.dumps(each).encode(), lambda _: None) for each in requests]
+        return await asyncio.gather(*answers, return_exceptions=True)
 
     calls = []
     with replica.held[1].model.register_forward_pre_hook(lambda _, given: calls.append(len(given[0]))):
@@ -165,6 +165,13 @@ def test_after_a_fault_each_is_tried_alone_unless_a_shard_is_away(run_dir, fault
     hook = replica.held[1].model.register_forward_hook(fail_once)
     outcomes, calls = ask(replica, GOOD[:3])
     assert sum(isinstance(outcome, fault) for outcome in outcomes) == failures == 4 - len(calls)
+
+
+def test_no_error_of_a_model_holds_up_the_next_request(run_dir):
+    replica, values = replica_of(run_dir), iter([None])
+    replica.held[1].model.register_forward_hook(lambda *_: next(values))
+    outcomes, _ = ask(replica, [{"instances": [ROW] * 300}] * 3)
+    assert list(map(type, outcomes)) == [dict, RuntimeError, RuntimeError]
 
 
 def test_each_request_of_a_group_is_logged_or_refused_on_its_own(run_dir, tmp_path):

@@ -68,7 +68,7 @@ class QueryGroup:
         try:
             examples = encode(features, columns)
         except BadValueError as error:
-            bad = queries[starts.searchsorted(error.row, side="right") - 1]
+            bad = queries[int(starts.searchsorted(error.row, side="right")) - 1]
             return self._score([each for each in queries if each is not bad])
         scores = self._replica.predict_for_requests(examples, starts)
         return {each: scores[start:end] for each, (start, end) in zip(queries, pairwise(starts), strict=True)}

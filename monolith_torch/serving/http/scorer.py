@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
+from typing import cast
 
 import torch
 from starlette.exceptions import HTTPException
@@ -30,7 +31,7 @@ _PASSES = 4
 class _WaitingRequest:
     body: bytes
     check: Callable[[Version], None]
-    future: asyncio.Future[Record]
+    answered: asyncio.Event = field(default_factory=asyncio.Event)
     outcome: Record | Exception | None = None
 
     @contextmanager
@@ -39,17 +40,6 @@ class _WaitingRequest:
             yield
         except Exception as error:
             self.outcome = error
-
-    def deliver(self) -> None:
-        future, outcome = self.future, self.outcome
-        del self.future, self.outcome  # an error's traceback leads back here, and would keep the bodies alive
-        assert outcome is not None
-        if future.cancelled():
-            return
-        if isinstance(outcome, Exception):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)
 
 
 class Scorer:
@@ -63,15 +53,21 @@ class Scorer:
         self._room = limits.buffered_bytes
         self._work: asyncio.Task[None] | None = None
 
-    def score(self, body: bytes, check: Callable[[Version], None]) -> asyncio.Future[Record]:
+    async def score(self, body: bytes, check: Callable[[Version], None]) -> Record:
         """`check` may refuse the version that is about to answer."""
         if len(self._waiting) >= _MOST_WAITING or len(body) > self._room:
             raise HTTPException(503, "too many requests wait to be scored: try again")
         if not self._waiting:
             self._work = asyncio.create_task(self._answer_all())
-        self._waiting.append(_WaitingRequest(body, check, asyncio.get_running_loop().create_future()))
+        self._waiting.append(request := _WaitingRequest(body, check))
         self._room -= len(body)
-        return self._waiting[-1].future
+        await request.answered.wait()
+        try:
+            if isinstance(request.outcome, Exception):
+                raise request.outcome
+            return cast(Record, request.outcome)
+        finally:
+            request.outcome = None  # an error's traceback leads back here, and would keep the bodies alive
 
     async def _answer_all(self) -> None:
         while self._waiting:
@@ -80,7 +76,7 @@ class Scorer:
                 await asyncio.get_running_loop().run_in_executor(self._thread, self._answer_some, first)
             while self._waiting and self._waiting[0].outcome is not None:
                 self._room += len(self._waiting[0].body)
-                self._waiting.popleft().deliver()
+                self._waiting.popleft().answered.set()
             for _ in range(_PASSES if self._waiting else 0):
                 await asyncio.sleep(0)
 
