@@ -14,9 +14,11 @@ from kafka.net.transport import KafkaSSLTransport
 from monolith_torch.data.kafka.client import connect_consumer, connect_producer
 from monolith_torch.data.kafka.internals import close_producer
 from monolith_torch.data.kafka.reader import TopicReader
+from monolith_torch.data.kafka.source import KafkaSource
 from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.data.source import Share
 from monolith_torch.errors import InputError, TransientError
+from monolith_torch.features import Features
 from monolith_torch.streaming import dump
 from scripts.services.kafka import Kafka, create_topics
 from scripts.services.noida import Noida
@@ -95,7 +97,12 @@ def test_fetcher_partition_records_pass_a_marker_that_compaction_has_emptied(sta
             return "StopIteration" in str(error)
 
     wait_until(is_emptied, every=0.2)
-    assert dump(input=url, output=tmp_path / "dump", drain=True).records == next(numbers)
+    count, source = next(numbers), KafkaSource(url, Features(ids=["request_id"], labels=["click"]))
+    assert dump(input=url, output=tmp_path / "dump", drain=True).records == count
+    with closing(source.read(1000, {}, Share())) as stream:
+        while count:
+            count -= len(next(stream).examples)
+            assert count >= 0 and not source.malformed
 
 
 @pytest.mark.slow
