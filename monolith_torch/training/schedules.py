@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -72,25 +73,25 @@ def batch(
     train = state.adopt(ordered._where(~is_test).sample_negatives(negative_rate, seed))
     state.classes.require_in(train)
     test = kept or state.adopt(ordered._where(is_test))
-    if not kept:
-        store.hold(test, settings)
-        test = store.held_nearby(settings) or test
-    if share:
-        validation, test = test._cut(round(len(test) * share / (share + holdout)))
-        if coverage.known and not validation:
-            patience = monitor = None  # no row is new
-    options: dict[str, Any] = {
-        "shuffle": shuffle,
-        "validation": validation or None,
-        "patience": patience,
-        "monitor": monitor,
-    }
-    if not _catch_up(trainer, store, negative_rate, seed, epochs, data, **options):
-        return
-    if not trainer.fit(train, epochs, **options).stopped:
-        store.tidy()
-        if test:
-            trainer.evaluate(test)
+    with closing(store):
+        if not kept:
+            store.hold(test, settings)
+        if share:
+            validation, test = test._cut(round(len(test) * share / (share + holdout)))
+            if coverage.known and not validation:
+                patience = monitor = None  # no row is new
+        options: dict[str, Any] = {
+            "shuffle": shuffle,
+            "validation": validation or None,
+            "patience": patience,
+            "monitor": monitor,
+        }
+        if not _catch_up(trainer, store, negative_rate, seed, epochs, data, **options):
+            return
+        if not trainer.fit(train, epochs, **options).stopped:
+            store.tidy()
+            if test:
+                trainer.evaluate(store.as_stored(test))
 
 
 def replay(

@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,7 @@ from monolith_torch.data.formats.parsed import ColumnSelection
 from monolith_torch.data.lineage import ORIGINS
 from monolith_torch.features.ragged import Ragged
 from monolith_torch.io import StoragePath, final_name
+from monolith_torch.io.failures import retrying_until
 from monolith_torch.training.progress.coverage import NUMBERED
 from monolith_torch.training.run_state import RunState
 
@@ -36,14 +39,18 @@ class Holdout:
     def __init__(self, state: RunState, run_dir: StoragePath | None) -> None:
         self._state, self._folder = state, None if run_dir is None else run_dir / FOLDER
         self._note = state.progress.notes.get("holdout", {"files": [], "held": None, "settings": None})
+        self._writer, self._is_closed = ThreadPoolExecutor(1, "holdout"), threading.Event()
 
     def held(self, settings: list[Any]) -> Dataset | None:
         return self._open(self._note["held"]) if settings == self._note["settings"] else None
 
-    def held_nearby(self, settings: list[Any]) -> Dataset | None:
-        """Where that is quicker than to read and encode the rows again."""
-        is_near = self._folder and self._folder.is_local and self._state.workers.size == 1
-        return self.held(settings) if is_near else None
+    def as_stored(self, last: Dataset) -> Dataset:
+        """These last of the rows just held, from their file if that is quicker than to encode them again."""
+        if not (storing := self._state.progress.storing) or not (self._folder and self._folder.is_local):
+            return last
+        storing.result()
+        stored = self._open(self._note["held"])
+        return stored._cut(len(stored) - len(last))[1] if stored else last
 
     def hold(self, rows: Dataset | None, settings: list[Any] | None = None) -> None:
         """Hold these rows, or none, in place of the others. They are stored before a snapshot names them."""
@@ -58,7 +65,10 @@ class Holdout:
                 numbers.update(each.ids.data)
             name = digest(rows.fingerprint, rows.features.to_json(), numbers.digest()) + _SUFFIX
             path = self._folder / name
-            self._state.workers.on_leader(lambda: self._write(rows, path))
+            if (workers := self._state.workers).size > 1:  # which must all hear of a failure at once
+                workers.on_leader(lambda: self._write(rows, path))
+            else:
+                self._state.progress.storing = self._writer.submit(self._write, rows, path)
         files = list(dict.fromkeys(filter(None, [*owed, name])))
         self._note = self._state.progress.notes["holdout"] = {
             "files": files,
@@ -91,6 +101,11 @@ class Holdout:
                     if final_name(name).endswith(_SUFFIX) and name not in self._note["files"]:
                         (folder / name).remove()
 
+    def close(self) -> None:
+        """Rows that are not stored by now are in no snapshot's note, and are given up."""
+        self._is_closed.set()
+        self._writer.shutdown()
+
     def _lacks_training(self, rows: Dataset | None, epochs: int) -> bool:
         coverage = self._state.progress.coverage
         return rows is not None and bool(
@@ -106,9 +121,15 @@ class Holdout:
         first = next(parts)
         # Dictionaries leave little to compress.
         options = {"compression": "none", "write_statistics": False}
-        with path.create() as file, pq.ParquetWriter(file, first.schema, **options) as writer:
+        with (
+            retrying_until(self._is_closed),
+            path.create() as file,
+            pq.ParquetWriter(file, first.schema, **options) as writer,
+        ):
             writer.write_table(first)
             for part in parts:
+                if self._is_closed.is_set():
+                    raise CancelledError
                 writer.write_table(part)
 
     def _open(self, name: str | None) -> Dataset | None:

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, InitVar, asdict, dataclass, field
 from typing import Any
@@ -53,9 +54,12 @@ class TrainProgress:
         self._open: Dataset | None = None  # the rows of the pass under way
         self._settled: dict[str, int] = {}  # the position in them that the coverage has heard of
         self._is_in_doubt = "unrecorded" in self.notes and not len(self.coverage)
+        self.storing: Future[None] | None = None  # of a file that the notes name
 
     def count_step(self, examples: int) -> None:
         self.step, self.examples = self.step + 1, self.examples + examples
+        if self.storing and self.storing.done():
+            self.storing.result()  # a failure need not wait for the next snapshot
 
     def meet(self, data: Dataset, seed: int) -> None:
         """Before any pass over `data`, or a part of it."""
@@ -107,6 +111,8 @@ class TrainProgress:
 
     def share(self) -> None:
         """Learn how far the other workers have read. All call this, at one step boundary."""
+        if self.storing:
+            self.storing.result()
         positions = self.places, self.offsets
         for other in self._workers.gather(positions):
             for own, theirs in zip(positions, other, strict=True):

@@ -24,6 +24,7 @@ COMPARISONS = {
     "requests": "serve",
     "online": "online",
     "first_step": "start",
+    "command_start": "start",
 }
 
 

@@ -5,9 +5,13 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+from pathlib import Path
 
 import numpy as np
 
+from scripts.benchmarks.speed.criteo_file import write_criteo_file
+from scripts.benchmarks.speed.release import OUR_TREE, RELEASE, release_tree, start
 from scripts.benchmarks.speed.timing import OURS, Result, in_turn, seconds_of
 
 PYTORCH = "`nn.Embedding` and Adam"
@@ -17,6 +21,7 @@ _PROGRAMS = {
 }
 _STEP = "optimizer = kind(table.parameters()); table(torch.arange(1000)).sum().backward(); optimizer.step()"
 _MOST_SECONDS_MORE = 2
+_ROWS = 1_000_000
 
 
 def _seconds(name: str, cache: str, compiles: bool = False) -> float:
@@ -39,3 +44,27 @@ def first_step(scale: float) -> list[Result]:
         Result("First step, kernels cached", PYTORCH, target, warm[OURS], warm[PYTORCH], goal=goal),
         Result("First step, kernels to compile", PYTORCH, None, [cold], [plain]),
     ]
+
+
+def _command_seconds(tree: Path, file: Path) -> float:
+    """The first step shows from outside by the delta that follows it."""
+    with tempfile.TemporaryDirectory() as run_dir:
+        started = time.perf_counter()
+        settings = ["data=criteo", f"data.path={file}", f"run_dir={run_dir}", "sync_every=1"]
+        with start(tree, "train", *settings) as command:
+            while not any(Path(run_dir).glob("sync/files/*.arrow")):
+                assert command.poll() is None, command.communicate()[0]
+                time.sleep(0.01)
+            command.kill()
+            return time.perf_counter() - started
+
+
+def command_start(scale: float) -> list[Result]:
+    with release_tree() as release, tempfile.TemporaryDirectory() as folder:
+        write_criteo_file(file := Path(folder, "train.txt"), rows := round(_ROWS * scale))
+        trees = {OURS: OUR_TREE, RELEASE: release}
+        seconds = in_turn(
+            {name: functools.partial(_command_seconds, trees[name]) for name in trees}, [file] * 4
+        )
+    work = f"`train` on {rows:,} rows of Criteo's format, to its first step"
+    return [Result(work, RELEASE, 1, seconds[OURS], seconds[RELEASE])]
