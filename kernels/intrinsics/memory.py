@@ -82,5 +82,5 @@ def array_at(typing_context: Any, address: Any, shape: Any, dtype: Any) -> Any:
 
 @accessor
 def part(row: np.ndarray, start: int, length: int) -> np.ndarray:
-    """`row[start : start + length]` of floats. A slice would clamp both ends, for every row of a loop."""
-    return array_at(np.int64(row.ctypes.data) + 4 * start, length, np.float32)
+    """`row[start : start + length]`. A slice would clamp both ends, for every row of a loop."""
+    return array_at(np.int64(row.ctypes.data) + row.itemsize * start, length, row.dtype)

@@ -6,7 +6,7 @@ a row of 16. Here a row is walked as
     for start in range(0, len(row), SIMD_WIDTH):
         store(row, start, load(row, start) * 2.0)
 
-Lanes past the end of the row load as zero and are not stored.
+Lanes past the end of the row load as zero and are not stored. A row of uint16 holds bfloat16 values.
 """
 
 import operator
@@ -24,7 +24,10 @@ SIMD_WIDTH = 16
 _VECTOR = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
 _MASK = ir.VectorType(ir.IntType(1), SIMD_WIDTH)
 _INT32 = ir.IntType(32)
-_ALIGNMENT = 4
+_INTS = ir.VectorType(_INT32, SIMD_WIDTH)
+_HALVES = ir.VectorType(ir.IntType(16), SIMD_WIDTH)
+# For each type of row: its lanes in memory, their size, and their name in LLVM's functions.
+_STORED = {types.float32: (_VECTOR, 4, "f32"), types.uint16: (_HALVES, 2, "i16")}
 
 
 class _SimdVectorType(types.Type):
@@ -51,7 +54,7 @@ def _splat(builder: Any, scalar: Any) -> Any:
 def _locate(context: Any, builder: Any, row_type: Any, row: Any, start: Any) -> tuple[Any, Any, Any]:
     """A pointer to `row[start]`, whether all lanes from there are in the row, and which are."""
     array = context.make_array(row_type)(context, builder, row)
-    pointer = builder.bitcast(builder.gep(array.data, [start]), _VECTOR.as_pointer())
+    pointer = builder.bitcast(builder.gep(array.data, [start]), _STORED[row_type.dtype][0].as_pointer())
     left = builder.trunc(builder.sub(builder.extract_value(array.shape, 0), start), _INT32)
     numbers = ir.Constant(ir.VectorType(_INT32, SIMD_WIDTH), list(range(SIMD_WIDTH)))
     inside = builder.icmp_signed("<", numbers, _splat(builder, left))
@@ -59,24 +62,42 @@ def _locate(context: Any, builder: Any, row_type: Any, row: Any, start: Any) -> 
 
 
 def _is_row(kind: Any) -> bool:
-    return isinstance(kind, types.Array) and (kind.dtype, kind.ndim, kind.layout) == (types.float32, 1, "C")
+    return isinstance(kind, types.Array) and kind.dtype in _STORED and (kind.ndim, kind.layout) == (1, "C")
+
+
+def _widened(builder: Any, lanes: Any) -> Any:
+    if lanes.type == _VECTOR:
+        return lanes
+    return builder.bitcast(builder.shl(builder.zext(lanes, _INTS), _INTS([16] * SIMD_WIDTH)), _VECTOR)
+
+
+def _narrowed(builder: Any, vector: Any, stored: Any) -> Any:
+    """To the nearest bfloat16, and on a tie to the even one, as torch rounds."""
+    if stored == _VECTOR:
+        return vector
+    sixteen, one, half = (_INTS([number] * SIMD_WIDTH) for number in (16, 1, 0x7FFF))
+    bits = builder.bitcast(vector, _INTS)
+    rounded = builder.add(builder.add(bits, half), builder.and_(builder.lshr(bits, sixteen), one))
+    is_nan = builder.fcmp_unordered("uno", vector, vector)
+    return builder.trunc(builder.select(is_nan, half, builder.lshr(rounded, sixteen)), _HALVES)
 
 
 @intrinsic
 def load(typing_context: Any, row: Any, start: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer, whole, inside = _locate(context, builder, row, *arguments)
-        result = cgutils.alloca_once(builder, _VECTOR)
+        stored, size, name = _STORED[row.dtype]
+        result = cgutils.alloca_once(builder, stored)
         # Masks are slow on processors without AVX-512, so only a row's tail takes them.
         with builder.if_else(whole) as (body, tail):
             with body:
-                builder.store(builder.load(pointer, align=_ALIGNMENT), result)
+                builder.store(builder.load(pointer, align=size), result)
             with tail:
-                masked = pointer, _INT32(_ALIGNMENT), inside, ir.Constant(_VECTOR, None)
+                masked = pointer, _INT32(size), inside, ir.Constant(stored, None)
                 builder.store(
-                    call_llvm(builder, f"llvm.masked.load.v{SIMD_WIDTH}f32.p0", _VECTOR, *masked), result
+                    call_llvm(builder, f"llvm.masked.load.v{SIMD_WIDTH}{name}.p0", stored, *masked), result
                 )
-        return builder.load(result)
+        return _widened(builder, builder.load(result))
 
     return (_simd_vector(row, types.int64), generate) if _is_row(row) else None
 
@@ -85,13 +106,14 @@ def load(typing_context: Any, row: Any, start: Any) -> Any:
 def store(typing_context: Any, row: Any, start: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer, whole, inside = _locate(context, builder, row, *arguments[:2])
-        value = _as_vector(context, builder, arguments[2], vector)
+        stored, size, name = _STORED[row.dtype]
+        value = _narrowed(builder, _as_vector(context, builder, arguments[2], vector), stored)
         with builder.if_else(whole) as (body, tail):
             with body:
-                builder.store(value, pointer, align=_ALIGNMENT)
+                builder.store(value, pointer, align=size)
             with tail:
-                masked = value, pointer, _INT32(_ALIGNMENT), inside
-                call_llvm(builder, f"llvm.masked.store.v{SIMD_WIDTH}f32.p0", ir.VoidType(), *masked)
+                masked = value, pointer, _INT32(size), inside
+                call_llvm(builder, f"llvm.masked.store.v{SIMD_WIDTH}{name}.p0", ir.VoidType(), *masked)
         return context.get_dummy_value()
 
     return (types.void(row, types.int64, vector), generate) if _is_row(row) else None
@@ -131,6 +153,9 @@ _define(operator.mul, ir.IRBuilder.fmul)
 _define(operator.truediv, ir.IRBuilder.fdiv)
 maximum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 minimum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+differs = _elementwise(
+    lambda builder, a, b: builder.uitofp(builder.fcmp_unordered("!=", a, b), _VECTOR)
+)  # 1 or 0
 
 
 @intrinsic

@@ -1,8 +1,13 @@
 """Any number of ids for each example."""
 
+from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+
+from monolith_torch.features.ragged import Ragged
 
 
 @dataclass(frozen=True)
@@ -26,3 +31,76 @@ class Bags:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+
+class PackedBags(MutableMapping[str, Bags]):
+    """The `Bags` of several features, laid end to end, which is how tables take them.
+
+    Feature `f` has `ids[starts[f] : starts[f + 1]]`, and an equal share of the bags that `offsets` bounds.
+    Once a feature has been taken out, and so may have been changed, this is no more than a dict.
+    """
+
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        lists: tuple[np.ndarray, np.ndarray, np.ndarray, bool],
+        positions: Mapping[str, np.ndarray],
+    ) -> None:
+        self.names, self.positions = names, positions
+        self.ids, self.offsets, self.starts, self.has_one_each = lists
+        self.size = (len(self.offsets) - 1) // max(len(names), 1)
+        self.prepared: dict[Any, Any] = {}  # what each module has worked out ahead of its lookup
+        self._bags: dict[str, Bags] | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return self._bags is None
+
+    def ragged(self, name: str) -> Ragged:
+        place = self.names.index(name)
+        start, stop = self.starts[place : place + 2]
+        offsets = self.offsets[place * self.size : (place + 1) * self.size + 1] - start
+        return Ragged(self.ids[start:stop], offsets, self.positions.get(name))
+
+    def __len__(self) -> int:
+        return len(self.names if self._bags is None else self._bags)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names if self._bags is None else self._bags)
+
+    def __contains__(self, name: object) -> bool:
+        return name in (self.names if self._bags is None else self._bags)
+
+    def __getitem__(self, name: str) -> Bags:
+        return self._unpacked()[name]
+
+    def __setitem__(self, name: str, bags: Bags) -> None:
+        self._unpacked()[name] = bags
+
+    def __delitem__(self, name: str) -> None:
+        del self._unpacked()[name]
+
+    def __or__(self, other: Mapping[str, Bags]) -> dict[str, Bags]:
+        return {**self, **other}
+
+    def __ror__(self, other: Mapping[str, Bags]) -> dict[str, Bags]:
+        return {**other, **self}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+    def __repr__(self) -> str:
+        return repr(self._unpacked())
+
+    def copy(self) -> dict[str, Bags]:
+        return dict(self._unpacked())
+
+    def _unpacked(self) -> dict[str, Bags]:
+        if self._bags is None:
+            self._bags = {name: _as_bags(self.ragged(name)) for name in self.names}
+        return self._bags
+
+
+def _as_bags(ragged: Ragged) -> Bags:
+    positions = None if ragged.positions is None else torch.from_numpy(ragged.positions)
+    return Bags(torch.from_numpy(ragged.ids), torch.from_numpy(ragged.offsets), None, positions)

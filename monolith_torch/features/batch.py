@@ -1,18 +1,18 @@
 """Encoded examples as tensors: what a model's `forward` takes."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from monolith_torch.features.bags import Bags
+from monolith_torch.features.bags import Bags, PackedBags
+from monolith_torch.features.columns.record_batch import EncodedColumns
 from monolith_torch.features.columns.values import NEGATIVE_RATE
-from monolith_torch.features.encoded import positions_name, stack_numbers
+from monolith_torch.features.encoded import positions_name
 from monolith_torch.features.pipeline import GROUP, WEIGHT, Features
-from monolith_torch.features.ragged import Ragged
 from monolith_torch.features.statistics import amount_name
 
 
@@ -32,7 +32,7 @@ class Batch:
     Examples without labels have only the first two.
     """
 
-    ids: dict[str, Bags]
+    ids: MutableMapping[str, Bags]
     numbers: torch.Tensor
     labels: torch.Tensor | None = None
     negative_rates: torch.Tensor | None = None
@@ -48,24 +48,17 @@ class Batch:
         def vector(name: str) -> torch.Tensor:
             return torch.from_numpy(examples.column(name).to_numpy().copy())
 
-        def matrix(names: Sequence[str]) -> torch.Tensor:
-            values = np.empty((len(examples), len(names)), np.float32)
-            for place, name in enumerate(names):
-                values[:, place] = examples.column(name).to_numpy()
-            return torch.from_numpy(values)
-
-        def bags(name: str) -> Bags:
-            ragged = Ragged.from_arrow(examples.column(name))
-            positions = bags(positions_name(name)).ids if name in features.sequences else None
-            return Bags(
-                torch.from_numpy(ragged.ids.copy()), torch.from_numpy(ragged.offsets), None, positions
-            )
-
-        present = set(examples.column_names)
+        present, names, sequences = set(examples.column_names), features.id_names, features.sequences
+        labels = features.labels if present.issuperset(features.labels) else ()
+        numbers = [(name, place.stop - place.start) for name, place in features.number_places.items()]
+        columns = EncodedColumns(
+            examples, (*names, *map(positions_name, sequences)), (*numbers, *((name, 1) for name in labels))
+        )
+        positions = {name: columns.lists([place])[0] for place, name in enumerate(sequences, len(names))}
         return cls(
-            ids={name: bags(name) for name in features.id_names},
-            numbers=torch.from_numpy(stack_numbers(examples, features.number_places)),
-            labels=matrix(features.labels) if features.labels and present >= set(features.labels) else None,
+            ids=PackedBags(names, columns.lists(range(len(names))), positions),
+            numbers=torch.from_numpy(columns.floats(slice(len(numbers)))),
+            labels=torch.from_numpy(columns.floats(slice(len(numbers), None))) if labels else None,
             negative_rates=vector(NEGATIVE_RATE) if NEGATIVE_RATE in present else None,
             timestamps=examples[features.timestamp].to_numpy() if features.timestamp in present else None,
             amounts={n: vector(amount_name(n)) for n in features.amounts if amount_name(n) in present},
@@ -74,10 +67,18 @@ class Batch:
         )
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return self.numbers.shape[0]
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether negatives may have been left out. On a GPU, finding out would cost more than it saves."""
+        rates = self.negative_rates
+        return rates is not None and not (rates.is_cpu and (rates.numpy(force=True) == 1).all())
 
     def to(self, device: torch.device | str) -> "Batch":
         """Move the floats. Ids stay on the host, where the tables are."""
+        if self.numbers.device == device:
+            return self
         return dataclasses.replace(
             self,
             numbers=self.numbers.to(device),

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from monolith_torch.errors import InputError
-from monolith_torch.nn.lookup.packing import Packed, pack, pack_jagged, unpack_jagged
+from monolith_torch.features.bags import PackedBags
+from monolith_torch.nn.lookup.packing import Packed, pack, pack_jagged, pack_whole, unpack_jagged
 from monolith_torch.nn.row_parameter import RowParameter
 from monolith_torch.table.config import MODES, TableConfig
 from monolith_torch.table.store import Pulled, TableIds
@@ -54,7 +55,12 @@ class FusedTables:
 
     def pack(self, inputs: Any, weighted: bool) -> Packed:
         """Take these tables' features from a mapping or a KeyedJaggedTensor."""
-        if not isinstance(inputs, Mapping):
+        if isinstance(inputs, PackedBags) and inputs.is_packed:
+            if list(inputs.names) == self.features and not (self._feature_configs or self.unpooled):
+                return pack_whole(inputs)
+            if set(inputs.names).issuperset(self.features):
+                inputs = {feature: inputs.ragged(feature) for feature in self.features}
+        elif not isinstance(inputs, Mapping):
             if not hasattr(inputs, "length_per_key"):
                 raise InputError(f"expected a mapping of feature to ids, not {type(inputs).__name__}")
             is_plain = not (self._feature_configs or self.unpooled or inputs.variable_stride_per_key())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.bags import Bags
+from monolith_torch.features.bags import Bags, PackedBags
 from monolith_torch.features.ragged import Ragged, offsets_of
 from monolith_torch.nn.lookup.collisions import collide
 from monolith_torch.table.config import MODES, TableConfig
@@ -51,7 +51,7 @@ def pack(
     configs: Sequence[TableConfig] | None,
     unpooled: Mapping[str, int],
 ) -> Packed:
-    """Pack tensors or bags. `configs`, one for each feature, are needed only for padding and hashing."""
+    """Pack tensors, bags or `Ragged`s. `configs`, one for each, are needed only for padding and hashing."""
     if configs is None and not unpooled and _alike_id_tensors(inputs):
         shape, count = tuple(inputs[0].shape), inputs[0].numel()
         ids = as_ids(inputs[0] if len(inputs) == 1 else torch.stack(list(inputs))).reshape(-1)
@@ -67,6 +67,12 @@ def pack(
     ends = [feature.bag_offsets()[1:] + start for feature, start in zip(features, starts, strict=False)]
     feature_bags = np.cumsum([0, *map(len, ends)])
     return Packed(ids, np.concatenate([[0], *ends]), feature_bags, _weights(features), shapes)
+
+
+def pack_whole(bags: PackedBags) -> Packed:
+    """All of its features in their order, for which nothing is copied."""
+    count, offsets = len(bags.names), ONE_ID_EACH if bags.has_one_each else bags.offsets
+    return Packed(bags.ids, offsets, np.arange(count + 1) * bags.size, None, [(bags.size,)] * count)
 
 
 def pack_jagged(jagged: Any, names: Sequence[str], weighted: bool) -> Packed:
@@ -103,6 +109,9 @@ def _alike_id_tensors(inputs: Sequence[Any]) -> bool:
 
 def _read(value: Any, name: str, length: int | None) -> _Feature:
     try:
+        if isinstance(value, Ragged):
+            plain = _Feature(value.ids, value.offsets, None, (len(value),))
+            return _by_position(value, None, length) if length else plain
         if not isinstance(value, Bags):
             if length:
                 raise InputError(f"an unpooled feature takes Bags, not {type(value).__name__}")
