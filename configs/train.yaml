@@ -2,7 +2,6 @@
 defaults:
   - train_keys
   - data: files
-  - optional preset: ${data}
   - model: deepfm
   - table: collisionless
   - optimizer: adagrad

@@ -16,7 +16,7 @@ from monolith_torch.kernels.layout import SQRTN, SUM
 
 
 @inlined
-def _members(bag_offsets: np.ndarray, bag: np.uint64, mode: int) -> tuple[np.uint64, np.uint64, float]:
+def members_of(bag_offsets: np.ndarray, bag: np.uint64, mode: int) -> tuple[np.uint64, np.uint64, float]:
     """Where a bag's ids begin and end, and what their sum is scaled by."""
     if len(bag_offsets) == 0:
         return bag, bag + np.uint64(1), 1.0
@@ -49,7 +49,7 @@ def pool(
             place, mode = places[feature], modes[feature]
             for bag in range(feature_bags[feature], feature_bags[feature + 1]):
                 prefetch_row(vectors, place + AHEAD * stride)
-                begin, end, scale = _members(bag_offsets, np.uint64(bag), mode)
+                begin, end, scale = members_of(bag_offsets, np.uint64(bag), mode)
                 for start in range(0, dim, SIMD_WIDTH):
                     summed = splat(0.0)
                     for member in range(begin, end):
@@ -82,7 +82,7 @@ def unpool(
             place, mode = places[feature], modes[feature]
             for bag in range(feature_bags[feature], feature_bags[feature + 1]):
                 prefetch_row(vector_gradients, place + AHEAD * stride)
-                begin, end, scale = _members(bag_offsets, np.uint64(bag), mode)
+                begin, end, scale = members_of(bag_offsets, np.uint64(bag), mode)
                 for start in range(0, dim, SIMD_WIDTH):
                     gradient = load(part(vector_gradients[np.uint64(place)], 0, dim), start) * scale
                     for member in range(begin, end):

@@ -107,6 +107,16 @@ def test__set_params_and_buffers_to_ignore_for_model_is_heeded(group_of_one):
     assert DistributedDataParallel(model).parameters_to_ignore == {"bias"}
 
 
+def test__is_avx512_bf16_supported_tells_what_the_processor_has():
+    assert torch.cpu._is_avx512_bf16_supported() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+
+
+def test__are_functorch_transforms_active_tells_a_transformed_call():
+    seen, is_active = [], torch._C._are_functorch_transforms_active
+    torch.vmap(lambda row: (seen.append(is_active()), row)[1])(torch.ones(2))
+    assert (seen, is_active()) == ([True], False)
+
+
 def test__C_links_to_openmp():
     library = ctypes.CDLL(torch._C.__file__)
     assert [name for name in FUNCTIONS if not hasattr(library, name)] == []

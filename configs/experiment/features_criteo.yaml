@@ -6,6 +6,10 @@ defaults:
   - override /data: criteo
   - _self_
 title: Features
+batch_size: 128
+optimizer:
+  rows: {lr: 0.02}
+  dense: {lr: 0.005}
 columns:
   ids and counts: ""
   + crosses: >-

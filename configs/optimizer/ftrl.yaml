@@ -1,2 +1,1 @@
-# The rule's own rate, since a preset's is for Adagrad.
-rows: {name: ftrl, lr: null}
+rows: {name: ftrl}

@@ -11,6 +11,7 @@ from torch import nn
 
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Lookup, specs
+from monolith_torch.features.bags import Bags
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.base_rate import BaseRate
 from monolith_torch.models.layers import Gains
@@ -30,6 +31,7 @@ WeightLayout = Mapping[str, Sequence[Axis | None] | Sequence[str]]
 # for a model to learn by heart. From a sum above 0, the early steps follow the gradient's size. They are
 # short until the dense weights have grown, so those need a higher rate to go with it.
 DAMPED_ADAGRAD = {"name": "adagrad", "lr": 0.1, "initial_accumulator_value": 0.1}
+_FEW_VECTORS = 8
 
 
 class Model(nn.Module):
@@ -128,8 +130,11 @@ class Model(nn.Module):
         Of the rows, `.stack("vector")` is [batch, vector_count, dim] if all have one dimension,
         `.concat("vector")` is [batch, sum of vector_dims], and `.sequence(name)` gives an unpooled feature.
         """
-        ids = batch.ids if self.statistics is None else batch.ids | self.statistics(batch)
-        return self.tables(ids), self.standardize(batch.numbers)
+        return self.tables(self.ids_of(batch)), self.standardize(batch.numbers)
+
+    def ids_of(self, batch: Batch) -> Mapping[str, Bags]:
+        """What the tables look up: the batch's ids, and the bucket of each statistic."""
+        return batch.ids if self.statistics is None else {**batch.ids, **self.statistics(batch)}
 
     def dense_inputs(self, batch: Batch) -> dict[str, Any]:
         """What `embed` finds, as the arguments of `forward_dense`.
@@ -149,6 +154,18 @@ class Model(nn.Module):
         if self._unpooled:
             inputs["sequences"] = {name: rows.sequence(name, "vector") for name in self._unpooled}
         return inputs
+
+    def _default_optimizers(self) -> Mapping[str, Mapping[str, Any]]:
+        """`optimizer_defaults` for this model's features.
+
+        The noise in the vectors adds up, so with many the damped rate falls. Their first steps stay as long.
+        """
+        if self.optimizer_defaults.get("rows") is not DAMPED_ADAGRAD:
+            return self.optimizer_defaults
+        share, rows = min(1.0, _FEW_VECTORS / max(self.vector_count, 1)), dict[str, Any](DAMPED_ADAGRAD)
+        rows["lr"] *= share
+        rows["initial_accumulator_value"] *= share**2
+        return {**self.optimizer_defaults, "rows": rows}
 
     def weight_layout(self) -> WeightLayout:
         """Which weights belong to which feature or label, so that a warm start can carry them over.

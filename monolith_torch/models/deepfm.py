@@ -6,8 +6,10 @@ from typing import ClassVar
 import torch
 
 from monolith_torch.features import Features
+from monolith_torch.features.batch import Batch
 from monolith_torch.models.base import DAMPED_ADAGRAD, Model, WeightLayout
-from monolith_torch.models.layers import FirstOrder, Gains, Projection, Scale, perceptron
+from monolith_torch.models.fast.factorization import factorized
+from monolith_torch.models.layers import FirstOrder, Gains, Perceptron, Projection, Scale, perceptron
 from monolith_torch.models.table_options import TableOptions
 
 
@@ -31,6 +33,13 @@ class DeepFM(Model):
         self.deep = perceptron(self.input_width, hidden, labels)
         self.projection = Projection(self.vector_dims, dim)
         self.gains = Gains(self.tables)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        kind = self.deep.input_type(len(batch)) if type(self.deep) is Perceptron else torch.float32
+        passed_by = self.projection, self.gains, self.pair_scale
+        if fused := factorized(self, DeepFM, batch, passed_by, self.pair_scale, kind):
+            return fused[0] + self.deep(fused[1])
+        return super().forward(batch)
 
     def forward_dense(
         self, vectors: torch.Tensor, numbers: torch.Tensor, linear: torch.Tensor

@@ -1,24 +1,44 @@
 """The dense parts that several models use."""
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import torch
 from torch import nn
 
 from monolith_torch.errors import InputError
+from monolith_torch.models.fast.precision import gains_by_bfloat16
 from monolith_torch.nn.collection import DynamicEmbeddingCollection
 
 _FEW_FEATURES = 6
 
 
-def perceptron(inputs: int, hidden: Sequence[int], outputs: int | None = None) -> nn.Sequential:
+class Perceptron(nn.Sequential):
+    """In a trainer's step, large hidden layers may work in bfloat16. The weights and the result do not."""
+
+    def input_type(self, rows: int) -> torch.dtype:
+        """The type that it takes so many rows in. Given that, it need not convert them."""
+        first = next(iter(self), None)
+        is_large = type(first) is nn.Linear and len(self) > 1 and gains_by_bfloat16(rows, first.weight)
+        return torch.bfloat16 if is_large else torch.float32
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling() or self.input_type(inputs.shape[0]) != torch.bfloat16:
+            return super().forward(inputs)
+        hidden = len(self) - isinstance(self[-1], nn.Linear)
+        with torch.autocast("cpu", torch.bfloat16):
+            for layer in islice(self, hidden):
+                inputs = layer(inputs)
+        return self[-1](inputs.float()) if hidden < len(self) else inputs.float()
+
+
+def perceptron(inputs: int, hidden: Sequence[int], outputs: int | None = None) -> Perceptron:
     """Linear layers with a ReLU after each hidden one, and then a plain one of size `outputs`."""
     if not isinstance(hidden, Sequence) or not all(isinstance(size, int) and size > 0 for size in hidden):
         raise InputError(f"hidden layers are a list of sizes, such as [64, 32], not {hidden!r}")
     sizes = [inputs, *hidden]
     layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))]
-    return nn.Sequential(*layers, *([] if outputs is None else [nn.Linear(sizes[-1], outputs)]))
+    return Perceptron(*layers, *([] if outputs is None else [nn.Linear(sizes[-1], outputs)]))
 
 
 def output_axis(layers: nn.Sequential, inputs: Mapping[str, slice]) -> Mapping[str, slice] | int:

@@ -6,7 +6,9 @@ from typing import ClassVar
 import torch
 
 from monolith_torch.features import Cross, Features
+from monolith_torch.features.batch import Batch
 from monolith_torch.models.base import Model, WeightLayout
+from monolith_torch.models.fast.factorization import factorized
 from monolith_torch.models.layers import FirstOrder, Gains, perceptron
 from monolith_torch.models.table_options import TableOptions
 
@@ -17,12 +19,17 @@ _FTRL = {"name": "ftrl", "lr": 0.1, "beta": 1e-3}
 class LogisticRegression(Model):
     """One weight for each id and each number (McMahan et al., 2013). Crosses give it interactions."""
 
-    optimizer_defaults: ClassVar = {"linear": _FTRL}
+    # With no perceptron to help them, these weights have further to go than those of Wide&Deep.
+    optimizer_defaults: ClassVar = {"linear": _FTRL | {"lr": 0.2}, "dense": {"name": "adam", "lr": 0.005}}
 
     def __init__(self, features: Features, *, table: TableOptions = None) -> None:
         super().__init__(features, None, linear=True, table=table)
         self.first_order = FirstOrder(self.table_count, features.number_width, self.tasks.width)
         self.gains = Gains(self.tables)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        fused = factorized(self, LogisticRegression, batch, (self.gains,))
+        return fused[0] if fused else super().forward(batch)
 
     def forward_dense(
         self, vectors: torch.Tensor, numbers: torch.Tensor, linear: torch.Tensor

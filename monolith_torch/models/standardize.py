@@ -3,14 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-_MOST_DEVIATIONS = 10.0
-# A value counts for no more than this many deviations, and the slack lets a constant column begin to move.
-_FENCE, _SLACK = 5.0, 0.02
-_FEW = 32  # values, which are too few to tell an outlier by
-_LEAST_MEMORY, _MOST_MEMORY = 1 << 10, 1 << 20
+from monolith_torch.kernels.dense.standardize import (
+    EPSILON,
+    FENCE,
+    FEW,
+    LEAST_MEMORY,
+    MOST_DEVIATIONS,
+    MOST_MEMORY,
+    SLACK,
+    rescale,
+    take_in,
+)
+from monolith_torch.models.fast.tensors import suit_kernels
 
 
 class Standardize(nn.Module):
@@ -42,12 +50,29 @@ class Standardize(nn.Module):
     def forward(self, numbers: torch.Tensor) -> torch.Tensor:
         if not numbers.numel():
             return numbers
-        numbers = numbers.asinh()
-        if self.training and torch.is_grad_enabled():
-            self._take_in(numbers.detach())
-        scaled = (numbers - self.mean) * (self.variance + 1e-12).rsqrt()
-        scaled = scaled.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        learns = self.training and torch.is_grad_enabled()
+        fits = numbers.shape[1:] == self.mean.shape and not numbers.requires_grad
+        scaled = (self._fused if fits and suit_kernels(numbers, self.mean) else self._plain)(numbers, learns)
         return scaled if self.shrinkage is None else scaled * self.shrinkage
+
+    def _plain(self, numbers: torch.Tensor, learns: bool) -> torch.Tensor:
+        numbers = numbers.asinh()
+        if learns:
+            self._take_in(numbers.detach())
+        scaled = (numbers - self.mean) * (self.variance + EPSILON).rsqrt()
+        return scaled.clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+
+    def _fused(self, numbers: torch.Tensor, learns: bool) -> torch.Tensor:
+        values, mean, variance = (
+            np.arcsinh(numbers.numpy(), order="C"),
+            self.mean.numpy(),
+            self.variance.numpy(),
+        )
+        if learns:
+            scratch = np.empty((5, len(mean)), np.float32)
+            take_in(values, self.count.numpy(), self.nonzero.numpy(), mean, variance, scratch)
+        rescale(values, mean, variance)
+        return torch.from_numpy(values)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if (count := state_dict.get(f"{prefix}count")) is not None and not count.ndim:
@@ -56,10 +81,10 @@ class Standardize(nn.Module):
 
     def _take_in(self, numbers: torch.Tensor) -> None:
         share, mean, variance = self.nonzero
-        reach = torch.where(share * self.count < _FEW, torch.inf, _FENCE * variance.sqrt() + _SLACK)
+        reach = torch.where(share * self.count < FEW, torch.inf, FENCE * variance.sqrt() + SLACK)
         self.count += len(numbers)
-        memory = torch.minimum(self.count, (self.count // 4).clamp(_LEAST_MEMORY, _MOST_MEMORY))
-        rate = (len(numbers) / memory).clamp(max=1)
+        memory = torch.minimum(self.count, (self.count // 4).clamp(LEAST_MEMORY, MOST_MEMORY))
+        rate = (len(numbers) / memory).clamp(max=1).to(share.dtype)
 
         present = (numbers != 0).to(numbers.dtype)
         own_share, weights = present.mean(dim=0), present / present.sum(dim=0).clamp(min=1)

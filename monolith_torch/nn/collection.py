@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from monolith_torch.errors import InputError
+from monolith_torch.features.bags import PackedBags
 from monolith_torch.nn.lookup.fused_tables import FusedTables, InitRows
-from monolith_torch.nn.rows import Embedded, Rows
+from monolith_torch.nn.rows import DistinctRows, Embedded, Rows
 from monolith_torch.nn.table_view import TableView, describe, expire, without_rows_line
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.ids import as_ids
@@ -177,9 +178,20 @@ class DynamicEmbeddingCollection(nn.Module):
         more = [f"... and {len(lines) - _TABLES_SHOWN} more"] if len(lines) > _TABLES_SHOWN else []
         return "\n".join(lines[:_TABLES_SHOWN] + more)
 
+    def _distinct_rows(self, features: Mapping[str, Any], size: int) -> DistinctRows | None:
+        return self.rows.distinct_rows(features, size, self._own_init_rows())
+
     def _prefetch(self, features: Mapping[str, Any], submit: Callable[..., Future]) -> None:
-        if all(feature in features for fused in self.rows.fused_tables for feature in fused.features):
+        if self._reads_only(features):
             self.rows.prefetch(features, self._own_init_rows(), submit)
+
+    def _prepare(self, features: Mapping[str, Any]) -> None:
+        if isinstance(features, PackedBags) and self._reads_only(features):
+            self.rows.prepare(features)
+
+    def _reads_only(self, features: Mapping[str, Any]) -> bool:
+        given = set(features)
+        return all(given.issuperset(fused.features) for fused in self.rows.fused_tables)
 
     def _own_init_rows(self) -> InitRows | None:
         is_default = type(self).init_rows is DynamicEmbeddingCollection.init_rows

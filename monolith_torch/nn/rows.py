@@ -3,15 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import nn
 
 from monolith_torch.errors import InputError
+from monolith_torch.features.bags import PackedBags
 from monolith_torch.nn import table_state
 from monolith_torch.nn.eager import eager
 from monolith_torch.nn.lookup.fused_tables import FusedTables, InitRows
+from monolith_torch.nn.lookup.packing import Packed
 from monolith_torch.nn.lookup.pull import PooledLookup
 from monolith_torch.nn.row_parameter import Binding, PendingUpdate
 from monolith_torch.table.config import TableConfig
@@ -30,6 +33,25 @@ class Embedded:
 
     def whole_rows(self) -> torch.Tensor:
         return self.vectors[0] if len(self.vectors) == 1 else torch.cat(list(self.vectors), dim=-1)
+
+
+class DistinctRows(NamedTuple):
+    """What the store gave for one `FusedTables`, before it is pooled."""
+
+    fused: FusedTables
+    lookup: PooledLookup
+    rows: np.ndarray
+    is_trained: bool
+
+
+class _Request(NamedTuple):
+    """The input of one `FusedTables`, and its distinct ids."""
+
+    packed: Packed
+    id_offsets: np.ndarray
+    distinct: TableIds
+    counts: np.ndarray
+    inverse: np.ndarray
 
 
 class Rows(nn.Module):
@@ -111,6 +133,21 @@ class Rows(nn.Module):
             each.vectors = each.lookup.attach(list(each.vectors), each.fused.parameters, self.training)
         return embedded
 
+    def distinct_rows(self, inputs: Any, size: int, init_rows: InitRows | None) -> DistinctRows | None:
+        """For a caller that pools them itself: if all tables are alike, and all inputs `size` plain bags."""
+        is_plain = self._output.is_cpu and self._output.dtype == torch.float32 and not self._prefetched
+        if not is_plain or len(self.fused_tables) != 1 or self.fused_tables[0].unpooled:
+            return None
+        self._refuse_replication()
+        [request] = self._requests(inputs, weighted=True)
+        if request.packed.weights is not None or set(request.packed.shapes) != {(size,)}:
+            return None
+        return self._pull([request], init_rows)[0]
+
+    def prepare(self, inputs: PackedBags) -> None:
+        """Do the part of a later lookup that reads no table, and so may run ahead on another thread."""
+        inputs.prepared[self] = self._requests(inputs, weighted=True)
+
     def prefetch(self, inputs: Any, init_rows: InitRows | None, submit: Callable[..., Future]) -> None:
         """Begin the lookup that a later call with this very `inputs` object will finish."""
         future = submit(self._fetch_ahead, inputs, init_rows)
@@ -123,32 +160,40 @@ class Rows(nn.Module):
                 return future.result()
         return None
 
+    def _requests(self, inputs: Any, weighted: bool) -> list[_Request]:
+        if isinstance(inputs, PackedBags) and inputs.is_packed and self in inputs.prepared:
+            return inputs.prepared.pop(self)
+        requests = []
+        for fused in self.fused_tables:
+            packed = fused.pack(inputs, weighted)
+            batch = TableIds(fused.keys, packed.feature_ids[fused.table_features], packed.ids)
+            requests.append(_Request(packed, batch.offsets, *find_distinct(batch)))
+        return requests
+
     def _fetch(
         self, inputs: Any, init_rows: InitRows | None, weighted: bool, deliver: bool = True
     ) -> list[Embedded]:
-        if not self.fused_tables:
-            return []
-        packs = [fused.pack(inputs, weighted) for fused in self.fused_tables]
-        batches = [
-            TableIds(fused.keys, packed.feature_ids[fused.table_features], packed.ids)
-            for fused, packed in zip(self.fused_tables, packs, strict=True)
-        ]
-        distincts = [find_distinct(batch) for batch in batches]
-        pulls = self.store.pull([distinct for distinct, _, _ in distincts], self.training)
         embedded = []
-        for fused, packed, batch, (distinct, counts, inverse), pulled in zip(
-            self.fused_tables, packs, batches, distincts, pulls, strict=True
+        for fused, lookup, rows, _ in self._pull(self._requests(inputs, weighted), init_rows):
+            vectors = lookup.pool(rows, fused.dims)
+            embedded.append(
+                Embedded(fused, lookup, [v.to(self._output) for v in vectors] if deliver else vectors)
+            )
+        return embedded
+
+    def _pull(self, requests: Sequence[_Request], init_rows: InitRows | None) -> list[DistinctRows]:
+        pulls = self.store.pull([each.distinct for each in requests], self.training) if requests else []
+        found = []
+        for fused, (packed, id_offsets, distinct, counts, inverse), pulled in zip(
+            self.fused_tables, requests, pulls, strict=True
         ):
             first_values = (
                 fused.first_values(distinct, pulled, init_rows) if init_rows and self.training else None
             )
             touched = PendingUpdate(self.binding, distinct, counts, ~pulled.found, first_values)
-            lookup = PooledLookup(packed, fused.table_features, fused.modes, batch.offsets, inverse, touched)
-            vectors = lookup.pool(pulled.rows, fused.dims)
-            embedded.append(
-                Embedded(fused, lookup, [v.to(self._output) for v in vectors] if deliver else vectors)
-            )
-        return embedded
+            lookup = PooledLookup(packed, fused.table_features, fused.modes, id_offsets, inverse, touched)
+            found.append(DistinctRows(fused, lookup, pulled.rows, self.training))
+        return found
 
     def _fetch_ahead(self, inputs: Any, init_rows: InitRows | None) -> list[Embedded]:
         if not self._output.is_cuda:

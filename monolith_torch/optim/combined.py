@@ -9,6 +9,7 @@ import torch
 
 from monolith_torch.errors import InputError
 from monolith_torch.nn.eager import is_compiler_loaded
+from monolith_torch.optim import dense_adam
 from monolith_torch.optim.row_optimizer import RowOptimizer, evaluate, push
 
 
@@ -31,9 +32,17 @@ class Combined(torch.optim.Optimizer):
         loss = evaluate(closure)
         push(pair for each in self.optimizers if isinstance(each, RowOptimizer) for pair in each.updates())
         for optimizer in self.optimizers:
-            if not isinstance(optimizer, RowOptimizer):
+            if not isinstance(optimizer, RowOptimizer) and not dense_adam.take_step(optimizer):
                 _step(optimizer)
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:  # torch would spend most of the time on telling its profiler
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not any(param_group is group for group in self._groups()):

@@ -5,12 +5,12 @@ Each keeps six float64 rows for each of its output columns, and learns from sums
 
 import numpy as np
 
+from monolith_torch.kernels.dense import rates
+from monolith_torch.kernels.dense.rates import ENOUGH
+
 STATE_ROWS = 6
 
-_FEW, _ENOUGH = 30, 10_000  # examples of the rarer class, which give its rate within about 20% and 1%
-_RECENT = 1024  # examples: more would lag behind the optimizer, and fewer be too small a sample
-_MOST_CORRECTION = 0.3  # more than that is no optimizer's noise, but unusual input
-_FIRST_EVIDENCE, _MOST_EVIDENCE = 5.0, 15.0  # in nats
+_FIRST_EVIDENCE = 5.0  # in nats
 _FENCE = 10.0  # deviations
 _ABSURD = 1e4
 
@@ -69,31 +69,15 @@ class Rate(Baseline):
         self.state = _first_state(np.full((2, width), 0.5), _FIRST_EVIDENCE)
 
     def totals(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        predicted = 1 / (1 + np.exp((self.state[-1] - outputs).clip(max=700)))
-        whole, seen, expected = (
-            each.sum(axis=0) for each in (weights, weights * targets, weights * predicted)
-        )
-        return np.array([whole - seen, seen, whole - expected, expected]).clip(min=0)
+        totals = np.empty((4, outputs.shape[1]))
+        rates.add_totals(*map(np.ascontiguousarray, (outputs, targets, weights, self.state[-1])), totals)
+        return totals
 
     def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        seen, predicted = totals[:2], totals[2:]
-        counts, recent, evidence, correction = self.state[:2], self.state[2:4], *self.state[4:]
-        recent = recent * np.exp(-examples / _RECENT) + predicted
-        gap, mean = _gap(counts, recent), predicted[1] / predicted.sum(axis=0)
-        # How much likelier this step's labels are with the correction than without.
-        gain, rarer = seen[1] * gap - seen.sum(axis=0) * np.log1p(mean * np.expm1(gap)), counts.min(axis=0)
-        evidence = (evidence + gain * (rarer > _FEW)).clip(-_MOST_EVIDENCE, _MOST_EVIDENCE)
-
-        start = (_log_odds(counts + seen) - _log_odds(counts + predicted * self.follows)) * (rarer < _ENOUGH)
-        start *= self.follows | ~self.is_trained
-        counts = counts + seen
-        counts *= np.minimum(1, 2 * _ENOUGH / counts.min(axis=0))
-        shifted = recent * [np.ones_like(start), np.exp(start)]
-        recent = shifted * recent.sum(axis=0) / shifted.sum(axis=0)
-        new_correction = _gap(counts, recent) / (1 + np.exp(-evidence)) * self.follows
-
-        self.state = np.vstack([counts, recent, evidence, new_correction])
-        return start - correction + new_correction, start - correction
+        self.state, shifts = self.state.copy(), np.empty((2, len(examples)))
+        given = map(np.ascontiguousarray, (totals, examples, self.follows, self.is_trained))
+        rates.learn(self.state, *given, shifts)
+        return shifts[0], shifts[1]
 
     def errors(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return outputs * (1 - 2 * targets)
@@ -101,20 +85,14 @@ class Rate(Baseline):
 
 def trained_rates(width: int, counts: np.ndarray | None = None) -> np.ndarray:
     """The state of a `Rate` for a model that was trained without one, and is to predict as it did."""
-    return _first_state(np.full((2, width), float(_ENOUGH)) if counts is None else counts, -_MOST_EVIDENCE)
+    return _first_state(
+        np.full((2, width), float(ENOUGH)) if counts is None else counts, -rates.MOST_EVIDENCE
+    )
 
 
 def _first_state(counts: np.ndarray, evidence: float) -> np.ndarray:
     """Negatives and positives, the same as recently predicted, the evidence, and the correction."""
     return np.vstack([counts, counts / counts.sum(axis=0), np.full_like(counts[0], evidence), 0 * counts[0]])
-
-
-def _log_odds(classes: np.ndarray) -> np.ndarray:
-    return np.log((classes[1] + 1e-30) / (classes[0] + 1e-30))
-
-
-def _gap(counts: np.ndarray, recent: np.ndarray) -> np.ndarray:
-    return (_log_odds(counts) - _log_odds(recent)).clip(-_MOST_CORRECTION, _MOST_CORRECTION)
 
 
 class ClassRates(Baseline):
@@ -129,7 +107,7 @@ class ClassRates(Baseline):
     def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         counts, (seen, predicted, *_) = self.state[0] + 0.5, totals
         expected = counts + np.where(self.follows, predicted, seen.sum() * counts / counts.sum())
-        start = np.log((counts + seen) / expected) * (counts.min() < _ENOUGH)
+        start = np.log((counts + seen) / expected) * (counts.min() < ENOUGH)
         start *= self.follows | ~self.is_trained
         self.state = np.vstack([self.state[0] + seen, self.state[1:]])
         return start, start
@@ -169,7 +147,7 @@ class Moments(Baseline):
 
     def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         (added, first, second, raw), (weight, count, mean, variance, scale, offset) = totals, self.state
-        is_young, whole = count < _ENOUGH, weight + added
+        is_young, whole = count < ENOUGH, weight + added
         reach = np.where(is_young, np.inf, _FENCE * scale)
         step = first.clip(-added * reach, added * reach) / whole
         variance = ((weight * variance + second.clip(max=added * reach**2)) / whole - step**2).clip(min=0)

@@ -39,10 +39,10 @@ class Objective:
     ) -> torch.Tensor:
         """`units` has the center and the scale of each label that has units of its own."""
         assert batch.labels is not None
-        sampled = None
-        if self._is_alone and batch.negative_rates is not None:
+        sampled, is_sampled = None, batch.is_sampled
+        if self._is_alone and is_sampled and batch.negative_rates is not None:
             sampled = self.tasks[0].after_sampling(outputs, batch.negative_rates)
-        weights = self.tasks.example_weights(batch) if sampled is None else batch.weights
+        weights = self.tasks.example_weights(batch) if is_sampled and sampled is None else batch.weights
         outputs = outputs if sampled is None else sampled
         parts = outputs.split(self._widths, dim=1) if len(self.tasks) > 1 else [outputs]
         totals = []

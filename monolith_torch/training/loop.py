@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import torch
 
-from monolith_torch.data.source import Position, Source
+from monolith_torch.data.source import BatchSize, Position, Source
 from monolith_torch.features.batch import Batch
 from monolith_torch.metrics.figures import Figures
 from monolith_torch.tasks.evaluation import Evaluation, scoring_batch_size
 from monolith_torch.training.callbacks.callback import Step
-from monolith_torch.training.prefetcher import PrefetchedBatch, Prefetcher
+from monolith_torch.training.pace.prefetcher import PrefetchedBatch, Prefetcher
+from monolith_torch.training.pace.threads import Threads
 from monolith_torch.training.progress.train_progress import advance
 from monolith_torch.training.run_state import RunState
 
@@ -42,18 +43,29 @@ class StepVote(NamedTuple):
 @dataclass(kw_only=True)
 class Loop:
     state: RunState
-    batch_size: int
+    threads: Threads
     overlap: bool
     stop: threading.Event
 
-    def train(self, source: Source, *, drain: bool = False, deadline: float = math.inf) -> None:
-        """Train on what the run has yet to see of `source`."""
+    def train(
+        self, source: Source, rows: int | None = None, *, drain: bool = False, deadline: float = math.inf
+    ) -> None:
+        """Train on what the run has yet to see of `source`, which is what is left of a pass over `rows`."""
         state, progress, is_stream = self.state, self.state.progress, source.rows is None
         position, patience, own_lag = progress.position_in(source), _PATIENCE_WHEN_IDLE, 0
-        prefetcher = self._prefetcher(source, self.batch_size, position, self.stop, drain)
-        with closing(prefetcher), ThreadPoolExecutor(1, "prefetch") as puller:
+        sizes, before = state.train_step.batch_sizes, progress.examples
+        # The reader is ahead of the steps, so it reckons with the other workers reading as much.
+        prefetcher = self._prefetcher(
+            source, lambda own: sizes.after(before + own * sizes.workers, rows), position, self.stop, drain
+        )
+        with (
+            closing(prefetcher),
+            ThreadPoolExecutor(1, "prefetch") as puller,
+            self.threads.fitted(state.features) as fit_threads,
+        ):
             while True:
                 started = time.perf_counter()
+                fit_threads(sizes.after(progress.examples, rows))
                 taken = prefetcher.take(patience if is_stream else None)
                 if is_stream and taken.batch is not None:
                     state.clock.check(state.features, [taken.batch])
@@ -88,7 +100,11 @@ class Loop:
         state.train_step.align()
         state.model.eval()
         try:
-            with closing(self._prefetcher(source, size, {}, stop, drain=False)) as prefetcher:
+            with (
+                closing(self._prefetcher(source, size, {}, stop, drain=False)) as prefetcher,
+                self.threads.fitted(state.features) as fit_threads,
+            ):
+                fit_threads(min(size, source.rows or size))
                 while (batch := (taken := prefetcher.take()).batch) is not None and not stop.is_set():
                     evaluation.add(state.train_step.logits(batch), batch)
         finally:
@@ -107,10 +123,10 @@ class Loop:
         return Step(state.progress.step, examples, batch, outputs)
 
     def _prefetcher(
-        self, source: Source, batch_size: int, position: Position, stop: threading.Event, drain: bool
+        self, source: Source, batch_size: BatchSize, position: Position, stop: threading.Event, drain: bool
     ) -> Prefetcher:
         chunks = source.read(batch_size, dict(position), self.state.workers.share)
-        return Prefetcher(chunks, self.state.features, stop, drain=drain)
+        return Prefetcher(chunks, self.state.features, stop, self.state.train_step.prepare, drain=drain)
 
     def _agree(self, taken: PrefetchedBatch, lag: int, is_over: bool) -> tuple[StepVote, Sequence[float]]:
         """The step's vote, and which callbacks are due after it, in one exchange."""

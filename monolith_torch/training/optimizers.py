@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from monolith_torch import optim
+from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.errors import InputError
+from monolith_torch.models import Model
 from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
 from monolith_torch.nn.row_parameter import RowParameter
 from monolith_torch.table.names import uncompiled
@@ -54,9 +56,9 @@ def combine(model: nn.Module, given: Optimizers, loss_scale: float = 1) -> optim
 
 
 def use_plain_rates(combined: optim.Combined, model: nn.Module, given: Optimizers) -> None:
-    """Take back the model's own defaults for its vectors and dense weights."""
+    """Take back the model's own rates, which runs of format 1 were not trained at."""
     if given is None or isinstance(given, Mapping):
-        defaults = {part: each for part, each in _defaults_of(model).items() if part == "linear"}
+        defaults = {"linear": {**own, "lr": 0.1}} if (own := _defaults_of(model).get("linear")) else {}
         plain = optim.Combined(*_from_settings(model, given or {}, defaults, 1))
         for group, plain_group in zip(combined.param_groups, plain.param_groups, strict=True):
             group.update(plain_group)
@@ -107,6 +109,8 @@ def _from_settings(
 
 
 def _defaults_of(model: nn.Module) -> Mapping[str, Any]:
+    if isinstance(own := original(model), Model):
+        return own._default_optimizers()
     return getattr(model, "optimizer_defaults", {})
 
 

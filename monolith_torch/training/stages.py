@@ -151,7 +151,7 @@ class Stages:
             self._progress_logger.skip(len(data) - len(rest or ()))
             if rest:
                 begin()
-                self._loop.train(rest)
+                self._loop.train(rest, len(data))
 
     @contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:

@@ -15,6 +15,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.base_rate import BaseRate, held
+from monolith_torch.models.fast.precision import allowing_bfloat16
 from monolith_torch.models.scoring import extra_loss, joined, logits_of
 from monolith_torch.nn.collection import DynamicEmbeddingCollection
 from monolith_torch.nn.devices import device_of, usable
@@ -31,6 +32,7 @@ from monolith_torch.training.optimizers import (
     parameter_names,
     use_plain_rates,
 )
+from monolith_torch.training.pace.batch_sizes import USUAL, BatchSizes, suits_any_size
 from monolith_torch.training.workers import WorkerGroup
 
 logger = logging.getLogger(__name__)
@@ -46,9 +48,10 @@ class TrainStep:
         workers: WorkerGroup,
         *,
         loss: Losses,
-        batch_size: int,
+        batch_size: int | None,
         clip_norm: float | None,
         device: str | torch.device | None,
+        mixed_precision: bool,
     ) -> None:
         if clip_norm is not None and not clip_norm > 0:
             raise InputError(f"clip_norm={clip_norm} must be above 0")
@@ -56,8 +59,11 @@ class TrainStep:
         self._dense, self._rows = dense_parameters(model), sparse_parameters(model)
         self.device = device_of(model)
         # Not the mean of each batch: a slow topic's few examples would then count as much as a full batch.
-        self._scale = 1 / (batch_size * workers.size)
+        self._scale = 1 / ((batch_size or USUAL) * workers.size)
         self.optimizer = combine(model, optimizer, self._scale)
+        self.batch_sizes = BatchSizes(batch_size, workers.size)
+        if clip_norm is not None or not suits_any_size(self.optimizer):
+            self.batch_sizes.hold()
         self._given_optimizer, self._has_model_rates = optimizer, True
         for each in self.optimizer.optimizers:
             if each.state:  # made before the model was moved, perhaps
@@ -68,6 +74,7 @@ class TrainStep:
         self._batch_norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
         self._calibration, self._divergence = Calibration(model, workers), Divergence()
         self._workers, self._clip_norm, self._losses = workers, clip_norm, loss
+        self._mixed_precision = mixed_precision
         self._last_batch: Batch | None = None
         self._own_examples = 0
         workers.copy_from(0, [*self._dense, *model.buffers()])
@@ -86,7 +93,8 @@ class TrainStep:
             self._last_batch = batch = batch.to(self.device)
             self._own_examples += len(batch)
             # One example has no variance of its own, so it is normalized by the running one.
-            with held(self._base_rates), _evaluating(self._batch_norms if len(batch) == 1 else ()):
+            alone = self._batch_norms if len(batch) == 1 else ()
+            with held(self._base_rates), _evaluating(alone), allowing_bfloat16(self._mixed_precision):
                 returned = self.model(batch)
             logits = joined(returned, len(batch), self.tasks, self.model)
             extra = extra_loss(returned, self.tasks, self.model)
@@ -121,6 +129,11 @@ class TrainStep:
         """[batch, tasks.width]. A regression's column is in the units of its label."""
         return logits_of(self.model, batch.to(self.device), self.tasks)
 
+    def prepare(self, batch: Batch) -> None:
+        """Find a later step's distinct ids. Any thread may call this."""
+        for collection in self._collections:
+            collection._prepare(batch.ids)
+
     def prefetch(self, batch: Batch, submit: Callable[..., Future]) -> None:
         """Begin to pull a later step's rows, which will then be one step stale."""
         for collection in self._collections:
@@ -145,6 +158,7 @@ class TrainStep:
             "names": names,
             "calibration": calibration,
             "model_rates": self._has_model_rates,
+            "inherited_examples": None if self.batch_sizes.fixed else self.batch_sizes.inherited,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -152,6 +166,9 @@ class TrainStep:
         if self._has_model_rates and not state.get("model_rates"):  # a stored run goes on as it was trained
             use_plain_rates(self.optimizer, self.model, self._given_optimizer)
             self._has_model_rates = False
+        if (inherited := state.get("inherited_examples")) is None:
+            self.batch_sizes.hold()
+        self.batch_sizes.inherited = inherited or 0
         if state["kinds"] != self._kinds():
             logger.warning("The optimizers are not those of the snapshot, so their state starts afresh.")
             return

@@ -35,6 +35,7 @@ from monolith_torch.training.callbacks.progress_logger import ProgressLogger
 from monolith_torch.training.callbacks.validation import Validation
 from monolith_torch.training.loop import Loop, Stopped
 from monolith_torch.training.optimizers import Optimizers
+from monolith_torch.training.pace.threads import Threads
 from monolith_torch.training.replay import Replay
 from monolith_torch.training.run_state import RunState
 from monolith_torch.training.stages import Stages
@@ -51,6 +52,7 @@ class Trainer:
     Args:
         optimizer: Your own, a list of them, or settings such as `{"rows": {"lr": 0.02}}`. The default is
             Adagrad for the rows and Adam for the rest, at rates that suit the model.
+        batch_size: Examples in each worker's step. By default it grows with the examples trained on.
         metrics: More than the tasks' own, by name or as a `Metric`, for every label that each suits.
         loss: `loss(outputs, targets)` with a value for each example, such as `torch.nn.HuberLoss()`, or a
             mapping of labels to those. By default each label has its task's.
@@ -62,6 +64,8 @@ class Trainer:
         overwrite: Replace the run that `run_dir` holds, once this one has made its first pass.
         warm_start: Begin from the model of another run, whose features may differ. See docs/retraining.md.
         snapshot_every, sync_every, dense_sync_every: A number of steps, a time such as "5m", or None.
+        threads: torch's threads during a call. By default as many as a step has work for, up to torch's own.
+        mixed_precision: Whether a large perceptron trains in bfloat16, on a processor that has it.
         overlap: Pull the next batch's rows during this step. By default only on a GPU.
         seed: Decides the order of reshuffled epochs.
         group: The process group of all workers, when the rows are on parameter servers.
@@ -74,7 +78,7 @@ class Trainer:
         *,
         optimizer: Optimizers = None,
         loss: Losses = None,
-        batch_size: int = 1024,
+        batch_size: int | None = None,
         clip_norm: float | None = None,
         metrics: Sequence[MetricChoice] = (),
         callbacks: Sequence[Callback] = (),
@@ -89,13 +93,16 @@ class Trainer:
         dense_sync_every: Every = "1m",
         sync_precision: str = "float32",
         device: str | torch.device | None = None,
+        threads: int | None = None,
+        mixed_precision: bool = True,
         overlap: bool | None = None,
         seed: int = 0,
         progress: bool = True,
         group: torch.distributed.ProcessGroup | None = None,
         stop: threading.Event | None = None,
     ) -> None:
-        check_count("batch_size", batch_size)
+        for name, count in (("batch_size", batch_size), ("threads", threads)):
+            check_count(name, 1 if count is None else count)
         if run_dir is None and (resume or sync_every is not None):
             raise InputError(f"{'resume' if resume else 'sync_every'} needs a run_dir")
         folder = None if run_dir is None else RunFolder(run_dir)
@@ -103,7 +110,14 @@ class Trainer:
             raise InputError("warm_start begins a new run, which needs another run_dir than the old one's")
         workers = self._workers = WorkerGroup(group)
         train_step = TrainStep(
-            model, optimizer, workers, loss=loss, batch_size=batch_size, clip_norm=clip_norm, device=device
+            model,
+            optimizer,
+            workers,
+            loss=loss,
+            batch_size=batch_size,
+            clip_norm=clip_norm,
+            device=device,
+            mixed_precision=mixed_precision,
         )
         own = getattr(model, "features", None)
         features = features or (own if isinstance(own, Features) else None)
@@ -111,7 +125,7 @@ class Trainer:
         state.metrics = to_metrics(metrics)
         self.model, self.optimizer, self.stop = model, train_step.optimizer, stop or threading.Event()
         overlap = train_step.device.type == "cuda" if overlap is None else overlap
-        self._loop = Loop(state=state, batch_size=batch_size, overlap=overlap, stop=self.stop)
+        self._loop = Loop(state=state, threads=Threads(threads, model), overlap=overlap, stop=self.stop)
         self._seed = seed
         self._saved_to: dict[str, RunFolder] = {}
         progress_logger, online = ProgressLogger(state, progress), OnlineMetrics(state)

@@ -41,7 +41,6 @@ class ExperimentsConfig:
 _DEFAULTS = [
     "experiment_keys",
     {"data": "files"},
-    {"optional preset": "${data}"},
     {"model": "deepfm"},
     {"table": "collisionless"},
     {"optimizer": "adagrad"},

@@ -81,8 +81,8 @@ def test_a_pass_whose_source_stalls_can_be_stopped(tmp_path, monkeypatch):
         yield from ()
 
     monkeypatch.setattr(Dataset, "read", stall)
-    monkeypatch.setattr("monolith_torch.training.prefetcher._SECONDS_BETWEEN_LOOKS", 0.01)
-    monkeypatch.setattr("monolith_torch.training.prefetcher.Prefetcher.close", lambda _: None)
+    monkeypatch.setattr("monolith_torch.training.pace.prefetcher._SECONDS_BETWEEN_LOOKS", 0.01)
+    monkeypatch.setattr("monolith_torch.training.pace.prefetcher.Prefetcher.close", lambda _: None)
     trainer = trainer_of(deepfm(data), run_dir=tmp_path, stop=stop)
     assert trainer.fit(data).stopped and trainer.evaluate(data) == {}
     released.set()

@@ -41,3 +41,11 @@ def test_a_dense_optimizer_has_torchs_rate(name):
     model = torch.nn.Linear(1, 1)
     (built,) = combine(model, {"dense": {"name": name.lower()}}).optimizers
     assert built.defaults["lr"] == getattr(torch.optim, name)(model.parameters()).defaults["lr"]
+
+
+@pytest.mark.parametrize(("features", "rate"), [(2, 0.1), (8, 0.1), (32, 0.025)])
+def test_the_damped_rate_falls_with_many_features_and_the_first_step_stays(features, rate):
+    model = mt.models.DCNv2(mt.Features([f"f{number}" for number in range(features)], labels=["y"]))
+    rows = combine(model, None).param_groups[0]
+    assert rows["lr"] == pytest.approx(rate)
+    assert rows["lr"] / rows["initial_accumulator_value"] ** 0.5 == pytest.approx(0.1**0.5)

@@ -14,6 +14,7 @@ from tests.training.runs import assert_same_weights, stopping_after
 
 NUMBER = Label("y", kind="regression")
 LINEAR = mt.models.LogisticRegression
+STEADY = {"linear": {"lr": 0.1}, "dense": {"lr": 0.001}}  # so that a bias stands out from the steps' noise
 
 
 class Heads(Towers):
@@ -98,7 +99,7 @@ def test_a_second_trainer_goes_on_from_the_first(kind, loss):
 def test_weights_count_as_repeats_in_any_unit(unit):
     frame = log().assign(user=0, item=0, w=lambda frame: unit * np.where(frame.taste > 0, 5, 1))
     data = dataset(frame, [MIX[1], Label("taste", kind="regression"), MIX[3]], weight="w")
-    predicted = predictions(trained(data, LINEAR), data)
+    predicted = predictions(trained(data, LINEAR, optimizer=STEADY), data)
     means = np.average([frame.stars >= 4, frame.taste, frame["size"] == "L"], axis=1, weights=frame.w)
     assert [predicted["liked"][0], predicted["taste"][0], predicted["size"][0, 2]] == pytest.approx(
         means, rel=0.1
@@ -112,7 +113,7 @@ def test_sampled_negatives_bias_no_label_of_a_mix():
     data = dataset(frame, [MIX[1], Label("taste", kind="regression"), MIX[3]])
     sampled = data.sample_negatives(0.1)
     assert len(sampled) < 0.3 * len(data)
-    predicted = predictions(trained(sampled, LINEAR, batch_size=500), data)
+    predicted = predictions(trained(sampled, LINEAR, batch_size=500, optimizer=STEADY), data)
     assert predicted["liked"][0] == pytest.approx((frame.stars.dropna() >= 4).mean(), abs=0.03)
     assert predicted["taste"][0] == pytest.approx(0, abs=0.15)
     assert predicted["size"][0, 0] == pytest.approx((frame["size"] == "S").mean(), abs=0.04)

@@ -43,7 +43,6 @@ class OptimizerConfig:
 class TrainConfig(Section, of="training/trainer.py:Trainer", but=["model", "features", "group", "stop"]):
     run_dir: str = MISSING
     device: str = "cpu"
-    threads: int | None = None
     data: DataConfig = field(default_factory=DataConfig)
     model: dict[str, Any] = field(default_factory=dict)
     table: TableOptions = field(default_factory=TableOptions)
@@ -102,8 +101,6 @@ def _train(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcom
 
     rank = 0 if worker.group is None else worker.group.rank()
     show_logs(logging.ERROR if rank else logging.INFO)
-    if config.threads is not None:
-        torch.set_num_threads(config.threads)
     take_gpu(config.device, worker.local_rank)
     has_own_snapshot = RunFolder(config.run_dir).last_snapshot > earlier_snapshot
     resume = (worker.is_restart and (has_own_snapshot or not config.overwrite)) or config.resume

@@ -44,6 +44,11 @@ class PooledLookup:
             bags = (packed.feature_bags, packed.bag_offsets, self.inverse, *places)
         self._route = (self.table_features, self.modes, self.touched.batch.offsets, *bags)
 
+    @property
+    def route(self) -> tuple[np.ndarray, ...]:
+        """From bags to rows, for a kernel that pools them itself."""
+        return self._route[:6]
+
     def pool(self, rows: np.ndarray, dims: Sequence[int]) -> list[torch.Tensor]:
         """The vectors of each segment, not yet part of the graph."""
         outputs, column = [], 0

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from monolith_torch.cores import available_cores
 from monolith_torch.errors import InputError
 from monolith_torch.ps.calls import Caller, Responder
 from monolith_torch.ps.client import ShardedStore
@@ -57,7 +58,7 @@ def run_worker(plan: LaunchPlan, rank: int, stop: threading.Event) -> tuple[int,
     caller = Caller(ReconnectingTransport(plan, rendezvous, group, None), group.servers)
     store = ShardedStore(caller, only_client=group.workers == 1)
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(torch.get_num_threads() // group.workers, 1))
+        torch.set_num_threads(max(min(torch.get_num_threads(), available_cores()) // group.workers, 1))
     local_rank = int(torchrun.variable("LOCAL_RANK")) if plan.agent else rank
     with _process_group(plan, group) as workers:
         worker = Worker(store, workers, stop, is_restart, lambda: job_store.set(_BEGUN, ""), local_rank)

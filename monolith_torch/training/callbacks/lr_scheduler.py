@@ -46,6 +46,8 @@ class LRScheduler(Callback):
             self.scheduler = self._make(trainer.optimizer, **self._arguments)
         except (TypeError, ValueError) as error:
             raise InputError(f"the scheduler cannot be built from {self._arguments}: {error}") from error
+        if self._every == "step":
+            trainer._state.train_step.batch_sizes.hold()
         self._follows_validation = isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
         if self._follows_validation and (self._every, self.scheduler.mode) != ("epoch", "min"):
             raise InputError("ReduceLROnPlateau takes neither `every` nor `mode`: fit's `monitor` decides")

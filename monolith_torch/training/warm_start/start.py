@@ -50,6 +50,8 @@ def begin_from(run_dir: Location, state: RunState) -> None:
         raise type(error)(f"warm_start={name}: {error}") from error
     state.workers.copy_from(0, dense_parameters(state.model))
     state.clock.load_state_dict(stored["clock"])
+    inherited = stored["optimizer"].get("inherited_examples") or 0
+    state.train_step.batch_sizes.inherited = inherited + snapshot.summary["examples"]
     state.data_kind = snapshot.summary["data"]
     state.classes.are_complete = (
         snapshot.step > 0 and set(state.features.labels) <= set(before.labels) - changed

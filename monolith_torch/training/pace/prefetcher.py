@@ -2,12 +2,13 @@
 
 import queue
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 
 from monolith_torch.data.source import Chunk, Position
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
+from monolith_torch.table.threads import work_alone
 
 _DEPTH = 16
 _SECONDS_BETWEEN_LOOKS = 2.0  # at `stop`, while a source stalls
@@ -24,12 +25,21 @@ class PrefetchedBatch:
 
 
 class Prefetcher:
-    """With `drain`, a stream ends the first time that it has nothing unread."""
+    """With `drain`, a stream ends the first time that it has nothing unread.
+
+    `prepare` is work on a batch that its step would otherwise do, with the same result.
+    """
 
     def __init__(
-        self, chunks: Iterator[Chunk], features: Features, stop: threading.Event, *, drain: bool = False
+        self,
+        chunks: Iterator[Chunk],
+        features: Features,
+        stop: threading.Event,
+        prepare: Callable[[Batch], None],
+        *,
+        drain: bool = False,
     ) -> None:
-        self._stop = stop
+        self._stop, self._prepare = stop, prepare
         self._queue: queue.Queue[PrefetchedBatch | BaseException] = queue.Queue(_DEPTH)
         self._closed = threading.Event()
         self._next: PrefetchedBatch | None = None
@@ -64,11 +74,15 @@ class Prefetcher:
         self._reader.join(timeout=5)
 
     def _read(self, chunks: Iterator[Chunk], features: Features, drain: bool) -> None:
+        work_alone()
         try:
             for chunk in chunks:
                 if self._closed.is_set():
                     break
                 batch = Batch.from_arrow(features, chunk.examples) if len(chunk.examples) else None
+                # Only while this thread is ahead, so that the work goes to whichever has time for it.
+                if batch is not None and self._queue.qsize() >= _DEPTH // 2:
+                    self._prepare(batch)
                 self._queue.put(PrefetchedBatch(batch, dict(chunk.position), chunk.lag))
                 if drain and chunk.lag == 0:
                     break

@@ -1,0 +1,1 @@
+"""The parts of a step outside the tables that PyTorch would do in many passes."""
