@@ -46,7 +46,7 @@ lint: .venv/dev ## ruff, mypy and the import layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev ## Measure speed against the peers, and rewrite docs/performance.md
+bench: .venv/bench ## Measure speed against the peers, and rewrite docs/performance.md
 	$(BIN)/python -m scripts.benchmarks.speed
 
 live: .venv/dev ## The whole loop on this machine, until Ctrl-C
@@ -66,6 +66,10 @@ services-stop: .venv/dev ## Stop them
 .venv/dev: .venv/core
 	$(PIP) --editable '.[dev]'
 	$(BIN)/python scripts/install_torchrec.py --constraint constraints.txt
+	touch $@
+
+.venv/bench: .venv/dev
+	$(PIP) --editable '.[bench]'
 	touch $@
 
 .venv/java: .venv/dev

@@ -9,6 +9,8 @@ from scripts.benchmarks.speed.timing import call_by_name
 
 # Each comparison, and the module that has it.
 COMPARISONS = {
+    "whole_run": "vowpal_wabbit",
+    "default_threads": "default_threads",
     "find_and_insert": "maps",
     "step": "steps",
     "managed_collisions": "steps",

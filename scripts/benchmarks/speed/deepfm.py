@@ -16,6 +16,7 @@ from pyarrow import csv
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import monolith_torch as mt
+from monolith_torch.models.fast.precision import allowing_bfloat16
 from scripts.benchmarks.speed.contestants import ADAGRAD, fused_tables
 from scripts.benchmarks.speed.criteo_file import CATEGORIES, COUNTS, write_criteo_file
 from scripts.benchmarks.speed.timing import OURS, Result
@@ -23,6 +24,7 @@ from scripts.benchmarks.speed.timing import OURS, Result
 BATCH = 4096
 DIM = 16
 HIDDEN = (256, 128)
+DENSE_RATE = 0.001
 FIRST_VALUE = 0.01  # one constant, so that both libraries start from the same rows
 _SPARE = 4  # room for the first-order weight: FBGEMM's dimensions are multiples of 4
 DENSE, TORCHREC = "its dense network on ready tensors", "TorchRec's FBGEMM tables"
@@ -52,7 +54,7 @@ class DenseNetwork(mt.models.DeepFM):
 def train_dense_network(features: mt.Features, batches: Iterator[Inputs]) -> DenseNetwork:
     torch.manual_seed(0)
     model = DenseNetwork(features, DIM, hidden=HIDDEN)
-    optimizer = torch.optim.Adam(mt.dense_parameters(model), fused=True)
+    optimizer = torch.optim.Adam(mt.dense_parameters(model), DENSE_RATE, fused=True)
     for batch in batches:
         optimizer.zero_grad()
         (binary_cross_entropy_with_logits(model(batch), batch.labels, reduction="sum") / BATCH).backward()
@@ -98,25 +100,26 @@ class VocabularyPipeline:
             yield Inputs(vector.contiguous(), linear, self.numbers[:, own].T.log1p(), self.labels[own, None])
 
 
-def train_ours(path: Path) -> torch.nn.Module:
+def train_ours(path: Path, mixed: bool) -> torch.nn.Module:
     torch.manual_seed(0)
     data = mt.data.criteo(path)
     table = {"init": "constant", "init_scale": FIRST_VALUE}
     model = mt.models.DeepFM(data.features, DIM, hidden=HIDDEN, table=table)
-    mt.Trainer(model, optimizer={"rows": ADAGRAD}, batch_size=BATCH, progress=False).fit(data)
+    optimizer = {"rows": ADAGRAD, "dense": {"lr": DENSE_RATE}}
+    mt.Trainer(model, optimizer=optimizer, batch_size=BATCH, mixed_precision=mixed, progress=False).fit(data)
     return model
 
 
-def race(folder: Path, rows: int, tolerance: float) -> dict[str, float]:
+def race(path: Path, rows: int, tolerance: float, *, mixed: bool = True) -> dict[str, float]:
     """The seconds that each takes, once the two trained models are seen to agree."""
-    write_criteo_file(path := folder / f"{rows}.txt", rows)
     data = mt.data.criteo(path)
     times = [time.perf_counter()]
-    ours = train_ours(path)
+    ours = train_ours(path, mixed)
     times.append(time.perf_counter())
-    train_dense_network(data.features, ready_tensors(rows))
-    times.append(time.perf_counter())
-    theirs = train_dense_network(data.features, iter(pipeline := VocabularyPipeline(path)))
+    with allowing_bfloat16(mixed):  # the peers' best setting too
+        train_dense_network(data.features, ready_tensors(rows))
+        times.append(time.perf_counter())
+        theirs = train_dense_network(data.features, iter(pipeline := VocabularyPipeline(path)))
     times.append(time.perf_counter())
     with torch.no_grad():
         first = mt.Batch.from_arrow(data.features, next(data.read(BATCH)).examples)
@@ -129,10 +132,14 @@ def deepfm(scale: float) -> list[Result]:
     rows = int(5_000_000 * scale)
     with tempfile.TemporaryDirectory() as folder:
         # Rounding errors grow as training goes on, so a short run, which also warms up, is held to more.
-        race(Path(folder), 10 * BATCH, tolerance=1e-4)
-        seconds = race(Path(folder), rows, tolerance=0.02)
-    result = functools.partial(Result, "DeepFM from a file of 5M rows", amount=rows, unit="examples")
+        write_criteo_file(path := Path(folder, "train.txt"), 10 * BATCH)
+        race(path, 10 * BATCH, tolerance=1e-4, mixed=False)
+        race(path, 10 * BATCH, tolerance=0.02)
+        write_criteo_file(path, rows)
+        rounds = [race(path, rows, tolerance=0.02) for _ in range(3)]
+    seconds = {name: [each[name] for each in rounds] for name in rounds[0]}
+    result = functools.partial(Result, "DeepFM 256-128 from a file of 5M rows", amount=rows, unit="examples")
     return [
-        result(against, target, [seconds[OURS]], [seconds[against]])
-        for against, target in ((DENSE, 0.7), (TORCHREC, 1.3))
+        result(against, target, seconds[OURS], seconds[against])
+        for against, target in ((TORCHREC, 1.5), (DENSE, 0.8))
     ]

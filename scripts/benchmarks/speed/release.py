@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from scripts.benchmarks.speed.timing import seconds_of
+
 COMMIT = "f003fc0"
 RELEASE = f"the release, {COMMIT}"
 OUR_TREE = Path(__file__).parents[3]
@@ -41,3 +43,7 @@ def finish(command: subprocess.Popen[str]) -> str:
     printed, _ = command.communicate()
     assert command.returncode == 0, printed
     return printed
+
+
+def seconds_of_command(*arguments: object, tree: Path = OUR_TREE) -> float:
+    return seconds_of(lambda: finish(start(tree, *arguments)))

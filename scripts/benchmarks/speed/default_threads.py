@@ -1,0 +1,54 @@
+"""Whole commands with the default threads, alone and two at once, against one with `threads=1`."""
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from scripts.benchmarks.speed import release
+from scripts.benchmarks.speed.criteo_file import write_criteo_file
+from scripts.benchmarks.speed.timing import Result, in_turn
+
+_ONE, _DEFAULT, _PAIR = "the same with `threads=1`", "default", "pair"
+
+
+def _seconds(keys: Sequence[str], at_once: int = 1) -> float:
+    """Until the last has ended."""
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        runs = [
+            release.start(release.OUR_TREE, "train", *keys, f"run_dir={folder}/{n}") for n in range(at_once)
+        ]
+        for run in runs:
+            release.finish(run)
+        return time.perf_counter() - start
+
+
+def _compare(work: str, *keys: str) -> list[Result]:
+    contestants = {
+        _ONE: lambda _: _seconds([*keys, "threads=1"]),
+        _DEFAULT: lambda _: _seconds(keys),
+        _PAIR: lambda _: _seconds(keys, at_once=2),
+    }
+    seconds = in_turn(contestants, range(4))
+    return [
+        Result(work, _ONE, 1, seconds[_DEFAULT], seconds[_ONE]),
+        Result(
+            "Each of two of those at once", "one alone with `threads=1`", 0.7, seconds[_PAIR], seconds[_ONE]
+        ),
+    ]
+
+
+def default_threads(scale: float) -> list[Result]:
+    """MovieLens is downloaded, unless MONOLITH_TEST_DATA has it."""
+    own = os.environ.get("MONOLITH_TEST_DATA")
+    movielens = Path(own, "ml-1m.zip").resolve() if own else "ml-1m"
+    with tempfile.TemporaryDirectory() as folder:
+        write_criteo_file(path := Path(folder, "train.txt"), rows := int(1_000_000 * scale))
+        wide = "data=criteo", f"data.path={path}", "model.hidden=[256,128]"
+        return [
+            *_compare("`train` on MovieLens 1M", "data=movielens", f"data.path={movielens}"),
+            *_compare("`make demo`", "data=synthetic", "schedule=replay"),
+            *_compare(f"`train` of DeepFM 256-128 on {rows / 1e6:g}M rows", *wide),
+        ]
