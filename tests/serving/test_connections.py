@@ -45,6 +45,7 @@ def impatient(monkeypatch):
 @pytest.fixture
 def held_up(monkeypatch):
     """No request is scored until this is set."""
+    monkeypatch.setattr(scorer, "_BRIEF_BYTES", 0)
     go, parse = threading.Event(), query.Query.parse
     monkeypatch.setattr(query.Query, "parse", lambda *arguments: go.wait(60) and parse(*arguments))
     return go

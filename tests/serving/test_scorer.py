@@ -4,7 +4,9 @@ import asyncio
 import ctypes
 import gc
 import json
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from unittest import mock
@@ -197,14 +199,31 @@ def test_a_refused_request_is_freed_without_the_cycle_collector(run_dir):
         gc.enable()
 
 
-def test_the_model_runs_with_the_threads_that_torch_was_given(run_dir):
+def test_only_brief_work_stays_on_the_event_loop(run_dir, tmp_path):
+    def stays(replica, *requests):
+        threads = set()
+        with replica.held[1].model.register_forward_hook(lambda *_: threads.add(threading.current_thread())):
+            assert all(type(outcome) is dict for outcome in ask(replica, requests)[0])
+        return threads == {threading.current_thread()}
+
+    new_trainer(tmp_path, Centered(FEATURES)).fit(clicks(0))
+    replica, spread = replica_of(run_dir), {"inputs": GOOD[0]["inputs"] | {"tags": [[1] * 1000]}}
+    assert stays(replica, GOOD[0]) and not stays(replica, spread) and not stays(replica, *GOOD)
+    assert not stays(replica_of(tmp_path), GOOD[0])
+    with replica.turn():
+        assert not replica.is_at_hand
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_model_runs_with_the_threads_that_torch_was_given(run_dir, count):
     # Asked of OpenMP, since asking torch would itself apply the setting to the thread.
     replica, seen, before = replica_of(run_dir), [], torch.get_num_threads()
-    count = ctypes.CDLL(torch._C.__file__).omp_get_max_threads
-    replica.held[1].model.register_forward_pre_hook(lambda *_: seen.append(count()))
+    threads = ctypes.CDLL(torch._C.__file__).omp_get_max_threads
+    replica.held[1].model.register_forward_pre_hook(lambda *_: seen.append(threads()))
     torch.set_num_threads(37)
     try:
-        ask(replica, [{"instances": [ROW]}])
+        with ThreadPoolExecutor(1) as loop:
+            loop.submit(ask, replica, [{"instances": [ROW]}] * count).result()
     finally:
         torch.set_num_threads(before)
     assert seen == [37]

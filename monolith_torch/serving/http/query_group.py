@@ -9,9 +9,9 @@ import numpy as np
 
 from monolith_torch.features.columns.raw import BadValueError
 from monolith_torch.features.ragged import offsets_of
-from monolith_torch.models import Model
 from monolith_torch.serving.http.limits import RequestLimits
 from monolith_torch.serving.http.query import Query, encode
+from monolith_torch.serving.predictor import Predictor
 from monolith_torch.serving.replica.served_replica import ServedReplica
 
 # The first of a group waits for all of it, and a larger one would save little more.
@@ -48,14 +48,8 @@ class QueryGroup:
 
     @cached_property
     def _may_share(self) -> bool:
-        """A user's model, task or feature may look across rows, and so may a subclass of ours.
-
-        Statistics pull rows in a way of their own, which hides each request's ids from the metrics.
-        """
-        predictor, features = self._predictor, self._predictor.features
-        parts = (predictor.model, *predictor.tasks, *features.ids, *features.numbers)
-        is_ours = all(type(part).__module__.startswith("monolith_torch.") for part in parts)
-        return is_ours and isinstance(predictor.model, Model) and not features.statistics
+        # Statistics pull rows in a way of their own, which hides each request's ids from the metrics.
+        return is_all_built_in(self._predictor) and not self._predictor.features.statistics
 
     def _score(self, queries: Sequence[Query]) -> dict[Query, np.ndarray]:
         if len(queries) < 2:
@@ -72,3 +66,9 @@ class QueryGroup:
             return self._score([each for each in queries if each is not bad])
         scores = self._replica.predict_for_requests(examples, starts)
         return {each: scores[start:end] for each, (start, end) in zip(queries, pairwise(starts), strict=True)}
+
+
+def is_all_built_in(predictor: Predictor) -> bool:
+    """A user's model, task or feature, or a subclass of ours, may look across rows and take any time."""
+    parts = (predictor.model, *predictor.tasks, *predictor.features.ids, *predictor.features.numbers)
+    return all(kind.__module__.startswith("monolith_torch.") for kind in set(map(type, parts)))

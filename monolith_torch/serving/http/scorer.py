@@ -1,6 +1,7 @@
-"""The thread that scores requests, in the order of their coming. It never waits for more to come."""
+"""Scoring requests in the order of their coming, with no wait for more to come."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +17,13 @@ from monolith_torch.serving.http.connections import MOST_CONNECTIONS
 from monolith_torch.serving.http.feature_log import FeatureLog
 from monolith_torch.serving.http.limits import RequestLimits
 from monolith_torch.serving.http.query import Query, Record
-from monolith_torch.serving.http.query_group import QueryGroup
+from monolith_torch.serving.http.query_group import QueryGroup, is_all_built_in
 from monolith_torch.serving.replica.served_replica import ServedReplica
 from monolith_torch.serving.replica.version import Version
 
 _MOST_WAITING = MOST_CONNECTIONS * 3 // 4  # the rest are left for health checks
 _MOST_AT_ONCE = 64
+_BRIEF_BYTES = 64 << 10  # of a request written out in full: a few milliseconds of work
 # The event loop's passes to send the answers, and to queue the requests that have come. The next group is
 # then larger, and the two threads do not take the interpreter from each other at each call of the model.
 _PASSES = 4
@@ -43,7 +45,7 @@ class _WaitingRequest:
 
 
 class Scorer:
-    """Off the event loop, a long prediction leaves the other routes answering."""
+    """A prediction that may be long goes to a thread, and so leaves the other routes answering."""
 
     def __init__(self, replica: ServedReplica, log: FeatureLog | None, limits: RequestLimits) -> None:
         self._replica, self._log, self._limits = replica, log, limits
@@ -73,15 +75,25 @@ class Scorer:
         while self._waiting:
             first = list(islice(self._waiting, _MOST_AT_ONCE))
             with first[0].failing_alone():
-                await asyncio.get_running_loop().run_in_executor(self._thread, self._answer_some, first)
+                if len(first) == 1:
+                    self._answer_if_brief(first[0])
+                if first[0].outcome is None:
+                    await asyncio.get_running_loop().run_in_executor(self._thread, self._answer_some, first)
             while self._waiting and self._waiting[0].outcome is not None:
                 self._room += len(self._waiting[0].body)
                 self._waiting.popleft().answered.set()
             for _ in range(_PASSES if self._waiting else 0):
                 await asyncio.sleep(0)
 
-    def _answer_some(self, requests: Sequence[_WaitingRequest]) -> None:
-        """The first, and as many after it as make one group."""
+    def _answer_if_brief(self, request: _WaitingRequest) -> None:
+        """On the event loop: the way to the thread and back would add a quarter to its time."""
+        replica = self._replica
+        if len(request.body) <= _BRIEF_BYTES and replica.is_at_hand and is_all_built_in(replica.held[1]):
+            torch.init_num_threads()
+            self._answer_some([request], _BRIEF_BYTES)
+
+    def _answer_some(self, requests: Sequence[_WaitingRequest], most_bytes: float = math.inf) -> None:
+        """The first, and as many after it as make one group. None if one comes to more than `most_bytes`."""
         with self._replica.turn():
             version, predictor, _ = self._replica.held
             features, group = predictor.features, QueryGroup(self._replica, self._limits)
@@ -91,6 +103,8 @@ class Scorer:
                     break
                 with request.failing_alone():
                     query = Query.parse(request.body, self._limits, features.columns)
+                    if query.size > most_bytes:
+                        return
                     request.check(version)
                     query.read(features)
                     group.add(query)

@@ -9,11 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.checkpoint.saved_model import ModelOrFactory
+from monolith_torch.features.batch import Batch
 from monolith_torch.models import Model
-from monolith_torch.nn.lookup.pull import PooledLookup
+from monolith_torch.nn.lookup.fused_tables import FusedTables
 from monolith_torch.serving.replica.replica import Replica
 from monolith_torch.serving.replica.version import Version
 from monolith_torch.table.distinct import find_distinct
+from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.store import Pulled, Store, TableIds
 
 
@@ -23,26 +25,35 @@ class ServedReplica(Replica):
     def __init__(self, source: str, model: ModelOrFactory | None, trust: bool) -> None:
         super().__init__(source, model, trust)
         self._totals: dict[tuple[str, ...], np.ndarray] = {}
-        self._counts_pulls, self.is_ready = True, False
+        self._shared_pulls: list[Pulled] | None = None
+        self._has_own_rows = self.is_ready = False
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether a prediction would now wait neither for a delta nor for a shard."""
+        return self.is_ready and self._has_own_rows and not self._lock.locked()
 
     def replace(self, version: Version, store: Store) -> None:
         super().replace(version, cast(Store, _Watched(store, self._count_pull)))
+        self._has_own_rows = isinstance(store, LocalStore)
         if not self.is_ready:
             self._warm_up()
             self.is_ready = True
 
     def predict_for_requests(self, examples: pa.Table, starts: np.ndarray) -> np.ndarray:
         """Within a turn, and in one batch. Request `i` has the rows `starts[i] : starts[i + 1]`."""
-        predictor, lookups = self.held[1], list[PooledLookup]()
-        rows = cast(Model, predictor.model).tables.rows
-        self._counts_pulls = False  # a pull has an id once, however many requests hold it
+        predictor, pulls = self.held[1], list[Pulled]()
+        self._shared_pulls = pulls  # these have an id once, however many requests hold it
         try:
-            with rows.register_forward_hook(lambda *call: lookups.extend(each.lookup for each in call[-1])):
-                scores = predictor.predict_encoded(examples)
+            scores = predictor.predict_encoded(examples)
         finally:
-            self._counts_pulls = True
-        for lookup in lookups:
-            self._count(*_distinct_by_request(lookup, starts))
+            self._shared_pulls = None
+        ids = Batch.from_arrow(predictor.features, examples).ids
+        for fused, pulled in list(
+            zip(cast(Model, predictor.model).tables.rows.fused_tables, pulls, strict=True)
+        ):
+            pairs, places = _distinct_by_request(fused, ids, starts)
+            self._count(pairs, pulled.found[places])
         return scores
 
     def ids_by_table(self) -> tuple[Counter[str], Counter[str]]:
@@ -65,25 +76,28 @@ class ServedReplica(Replica):
             self._totals.clear()
 
     def _count_pull(self, batch: TableIds, pulled: Pulled) -> None:
-        if self._counts_pulls:
-            self._count(batch, ~pulled.found)
+        if self._shared_pulls is None:
+            self._count(batch, pulled.found)
+        else:
+            self._shared_pulls.append(pulled)
 
-    def _count(self, batch: TableIds, missed: np.ndarray) -> None:
+    def _count(self, batch: TableIds, found: np.ndarray) -> None:
         """The totals are of the ids before each table's start, which takes no loop over tables."""
-        unknown = np.flatnonzero(missed).searchsorted(batch.offsets)
+        unknown = np.flatnonzero(~found).searchsorted(batch.offsets)
         self._totals[batch.tables] = self._totals.get(batch.tables, 0) + np.array([batch.offsets, unknown])
 
 
-def _distinct_by_request(lookup: PooledLookup, starts: np.ndarray) -> tuple[TableIds, np.ndarray]:
-    """An entry for each pair of an id and a request that holds it, and whether that id has no row."""
-    packed, pulled, requests = lookup.packed, lookup.touched.batch, len(starts) - 1
-    bags_a_row = np.diff(packed.feature_bags) // starts[-1]
-    bags = packed.feature_bags[:-1, None] + np.outer(bags_a_row, starts)
+def _distinct_by_request(fused: FusedTables, ids: Any, starts: np.ndarray) -> tuple[TableIds, np.ndarray]:
+    """An entry for each id of each request, and that id's place in the model's pull."""
+    packed, requests = fused.pack(ids, weighted=False), len(starts) - 1
+    offsets = packed.feature_ids[fused.table_features]
+    distinct, _, inverse = find_distinct(TableIds(fused.keys, offsets, packed.ids))
+    places = np.repeat(distinct.offsets[:-1], np.diff(offsets)) + inverse
+    bags = packed.feature_bags[:-1, None] + np.outer(np.diff(packed.feature_bags) // starts[-1], starts)
     lengths = np.diff(packed.bag_offsets[bags] if len(packed.bag_offsets) else bags)  # [features, requests]
     owners = np.repeat(np.tile(np.arange(requests), len(lengths)), lengths.ravel())
-    places = np.repeat(pulled.offsets[:-1], np.diff(lookup.id_offsets)) + lookup.inverse
-    pairs, _, _ = find_distinct(TableIds(pulled.tables, lookup.id_offsets, places * requests + owners))
-    return pairs, lookup.touched.missed[pairs.ids // requests]
+    pairs, _, _ = find_distinct(TableIds(fused.keys, offsets, places * requests + owners))
+    return pairs, pairs.ids // requests
 
 
 class _Watched:
