@@ -1,9 +1,9 @@
 """What a join is asked to do, the examples that it makes, and the counts that it reports."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import compress
 
 import numpy as np
@@ -18,6 +18,9 @@ from monolith_torch.streaming.joiner.labeller import Labeller, Observation
 
 with needs_extra("kafka"):
     import orjson
+
+# All that is known of a request.
+Outcome = frozenset[Observation]
 
 
 @dataclass
@@ -68,25 +71,34 @@ class JoinSpec:
             return value
         return orjson.dumps({name: request[name] for name in request if name not in self.added_fields})
 
-    def examples(
-        self, requests: Sequence[tuple[str, frozenset[Observation], bytes]]
-    ) -> tuple[list[tuple[str, bytes]], int]:
+    def examples(self, requests: Sequence[tuple[str, Outcome, bytes]]) -> tuple[list[tuple[str, bytes]], int]:
         """The id and the example of each (id, observations, features record) that sampling keeps.
 
         Also how many of them are positive.
         """
         if not requests:
             return [], 0
-        outcomes = {seen: self.labeller.fields(seen) for seen in {seen for _, seen, _ in requests}}
-        positive = set(compress(outcomes, self.labeller.are_positive(list(outcomes.values()))))
+        outcomes = [seen for _, seen, _ in requests]
+        endings, positive = self._labelled(frozenset(outcomes))
         if self.negative_rate < 1:
             digests = b"".join(hashlib.blake2b(id.encode(), digest_size=8).digest() for id, _, _ in requests)
             lucky = keep_negatives(np.frombuffer(digests, "<i8"), self.negative_rate, self.seed).tolist()
             requests = [
                 each for each, kept in zip(requests, lucky, strict=True) if kept or each[1] in positive
             ]
-        rate = {NEGATIVE_RATE: float(self.negative_rate)}
-        endings = {seen: b"," + orjson.dumps(fields | rate)[1:] for seen, fields in outcomes.items()}
         # The record's own bytes go on, so no value of it can change on the way.
         examples = [(id, record.strip()[:-1] + endings[seen]) for id, seen, record in requests]
-        return examples, sum(seen in positive for _, seen, _ in requests)
+        return examples, sum(map(positive.__contains__, outcomes))
+
+    @cached_property
+    def _labelled(self) -> Callable[[frozenset[Outcome]], tuple[dict[Outcome, bytes], set[Outcome]]]:
+        """How the example of each outcome ends, and the positive ones. Flags give the same few each time."""
+
+        def labelled(outcomes: frozenset[Outcome]) -> tuple[dict[Outcome, bytes], set[Outcome]]:
+            fields = {seen: self.labeller.fields(seen) for seen in outcomes}
+            rate = {NEGATIVE_RATE: float(self.negative_rate)}
+            endings = {seen: b"," + orjson.dumps(own | rate)[1:] for seen, own in fields.items()}
+            return endings, set(compress(fields, self.labeller.are_positive(list(fields.values()))))
+
+        are_flags = all(column.is_flag for column in self.labeller.columns.values())
+        return lru_cache(labelled) if are_flags else labelled

@@ -8,6 +8,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from monolith_torch.streaming.events import MOST_RECORD_BYTES, TOO_LONG, Message
 from monolith_torch.streaming.joiner.labeller import Observation
 from monolith_torch.streaming.joiner.offset_retention import OffsetRetention
 from monolith_torch.streaming.joiner.partition_status import PartitionStatus
-from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
+from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec, Outcome
 from monolith_torch.streaming.joiner.timer_map import Entry, TimerMap
 
 FEATURES, ACTIONS = 0, 1
@@ -32,6 +33,7 @@ NO_REQUEST = "no request near its time has its request_id"
 # Under "a" + id wait the unclaimed actions, as [the earliest time, a heap of _Action].
 _TIMER, _OFFSET, _TIME, _OBSERVED, _RECORD = range(5)
 _LAST_KEY = "z"
+_NOTHING: Outcome = frozenset()
 # (time, offset, record, what it says)
 _Action = tuple[float, int, bytes, Observation]
 
@@ -102,12 +104,13 @@ class WindowJoin:
         rows = [row for row in range(len(messages)) if row not in faults]
         events = [(float(times[row]), records[row], messages[row]) for row in rows]
         if events:
-            self._retention[side].add(messages[0].offset, max(event[0] for event in events))
-        for row, event in zip(rows, events, strict=True):
-            if side == FEATURES:
-                self._add_request(*event)
-            else:
-                self._add_action(*event, observations.get(row))
+            self._retention[side].add(messages[0].offset, max(map(itemgetter(0), events)))
+        if side == FEATURES:
+            for time, record, message in events:
+                self._add_request(time, record, message)
+        else:
+            for row, (time, record, message) in zip(rows, events, strict=True):
+                self._add_action(time, record, message, observations.get(row))
         self.offsets[side] = messages[-1].offset + 1
         return events, list(faults.values())
 
@@ -123,8 +126,10 @@ class WindowJoin:
             elif entry[_RECORD] is None:
                 self._remembered -= 1
             else:
-                self._watermark = max(self._watermark, (entry[_TIME], key))
-                requests.append((key[1:], frozenset(entry[_OBSERVED] or ()), entry[_RECORD]))
+                if (mark := (entry[_TIME], key)) > self._watermark:
+                    self._watermark = mark
+                seen = entry[_OBSERVED]
+                requests.append((key[1:], frozenset(seen) if seen else _NOTHING, entry[_RECORD]))
                 if clock < math.inf:
                     self._remember(key, entry)
         examples, positives = self._spec.examples(requests)
@@ -158,7 +163,7 @@ class WindowJoin:
 
     def _add_request(self, time: float, record: Record, message: Message) -> None:
         request_id = str(record["request_id"])
-        is_new = self.is_new(FEATURES, message.offset)
+        is_new = message.offset >= self._start.read[FEATURES]
         self._counts.requests += is_new
         key, value = "r" + request_id, message.value
         first = self.pending.get(key)
