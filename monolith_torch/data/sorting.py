@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from statistics import median_high
 
 import numpy as np
 import pyarrow as pa
@@ -50,7 +51,7 @@ def sort(
         spool, groups = Spool(folder), range(0, len(stored), _PIECES_A_RUN)
         parts = [stored[start : start + _PIECES_A_RUN] for start in groups]
         stored = [
-            _store(_merge(part, by), number, by, spool, min(len(run[0][1]) for run in part))
+            _store(_merge(part, by), number, by, spool, median_high(len(run[0][1]) for run in part))
             for number, part in enumerate(parts.pop(0) for _ in groups)
         ]
     yield from (table.drop_columns(_KEY) for table in _merge(stored, by))

@@ -98,7 +98,7 @@ def memory(count: int, folder: Path) -> Iterator[Row]:
     )
     peer = apart(peak_megabytes, partial(hold_in_a_dict, logs["feature_log"]))
     yield (
-        f"Peak memory with {count:,} requests waiting",
+        f"Peak memory of a join of files, {count:,} requests",
         f"{ours:,.0f} MB",
         f"a dict: {peer:,.0f} MB",
         f"{ours / peer:.2f}",
@@ -151,7 +151,7 @@ def latency(new_topic: NewTopic, clicks: int = 60) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["join", "latency", "memory"])
-    parser.add_argument("--waiting", type=int, default=5_000_000)
+    parser.add_argument("--waiting", type=int, default=3_000_000)
     parser.add_argument("--requests", type=int, default=300_000)
     parser.add_argument("--broker", help="host:port (default: start one)")
     arguments = parser.parse_args()

@@ -85,7 +85,7 @@ def test_the_command_takes_labels_and_values_from_a_csv_log(logs, tmp_path):
     write_lines(logs["feature_log"], [cases.request(id) for id in "abc"])
     rows = ["a,click,,", "a,stars,2,", "a,stars,5,", "b,click,,", "b,watch,,true", "c,watch,1.5,"]
     lines = [f"{cases.T + second},{row}\n" for second, row in enumerate(rows)]
-    (tmp_path / "actions.csv").write_text("timestamp,request_id,action,value,missing\n" + "".join(lines))
+    (tmp_path / "actions.csv").write_text("timestamp,request_id,action,Value,Missing\n" + "".join(lines))
     settings = logs | {"action_log": tmp_path / "actions.csv", "output": tmp_path / "examples.csv"}
     settings["labels"] = "[click,{name:stars,kind:regression},{name:watch,kind:regression}]"
     call("join", settings | {"combine": "{stars:max}", "no_action.stars": None})

@@ -44,6 +44,8 @@ class EventReader:
     def __init__(self, side: int, spec: JoinSpec, refusals: Refusals, schema: JsonSchema | None) -> None:
         self.has_events = False
         self.first_fault: str | None = None
+        self.required = ["request_id", "timestamp", *["action"] * (side == ACTIONS)]
+        self.optional = ["missing", "value", "action_id"] * (side == ACTIONS)
         self._side = side
         self._spec = spec
         self._refusals = refusals
@@ -53,10 +55,8 @@ class EventReader:
 
     def read(self, source: int, offsets: np.ndarray, records: pa.Array) -> pa.Table:
         """The requests, or the actions that fill a column, in their order."""
-        own = (
-            ["action", "missing", "value", "action_id"] if self._side == ACTIONS else self._spec.added_fields
-        )
-        fields = JsonFields(records, ["request_id", "timestamp", *own])
+        added = self._spec.added_fields if self._side == FEATURES else ()
+        fields = JsonFields(records, [*self.required, *self.optional, *added])
         ids, times = fields["request_id"].text(), _times(fields["timestamp"], self._spec.time_format)
         is_usual = fields["request_id"].is_plain() & (np.diff(packed(records)[1]) <= MOST_RECORD_BYTES)
         is_usual &= ((lengths := np.diff(packed(ids)[1])) > 0) & (lengths <= MOST_ID_CHARACTERS)
@@ -66,7 +66,7 @@ class EventReader:
         if self._side == ACTIONS:
             columns |= self._what_is_said(fields, columns["time"], is_usual)
         else:
-            is_usual &= ~np.any([fields[name].kinds for name in own], axis=0)
+            is_usual &= ~np.any([fields[name].kinds for name in added], axis=0)
             columns |= {name: pa.nulls(len(records), kind) for name, kind in _SAID.items()}
             columns["column"] = np.full(len(records), REQUEST, np.int16)
         events = pa.table(columns, EVENT)

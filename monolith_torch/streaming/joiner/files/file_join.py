@@ -33,7 +33,7 @@ from monolith_torch.streaming.joiner.files.matching import Matcher, id_keys
 from monolith_torch.streaming.joiner.files.refusals import Refusals
 from monolith_torch.streaming.joiner.files.schema import JsonSchema
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
-from monolith_torch.streaming.joiner.window import ACTIONS, FEATURES
+from monolith_torch.streaming.joiner.window import FEATURES
 
 # Two sorts are at work at once. Each holds several tables, and the allocator keeps as many again.
 _TABLES_IN_MEMORY = 16
@@ -86,7 +86,7 @@ class FileJoiner:
             reader = EventReader(side, self._spec, self._refusals, schema)
             for file in files:
                 self._refusals.sources.append(file.name)
-                for block in read_log(file, ["request_id", "timestamp", *["action"] * (side == ACTIONS)]):
+                for block in read_log(file, reader.required, reader.optional):
                     yield reader.read(len(self._refusals.sources) - 1, *block)
             if (fault := reader.first_fault) and not reader.has_events:
                 raise InputError(

@@ -17,14 +17,17 @@ from monolith_torch.streaming.joiner.files.json_text import STRING, dumped_rows,
 BLOCK_BYTES = 4 << 20
 
 
-def read_log(file: File, fields: Sequence[str]) -> Iterator[tuple[np.ndarray, pa.Array]]:
+def read_log(
+    file: File, fields: Sequence[str], optional: Sequence[str]
+) -> Iterator[tuple[np.ndarray, pa.Array]]:
     """Blocks of JSON records, and their lines or rows from 1. A table must have the columns `fields`.
 
-    The records have the type of text, but may hold any bytes.
+    It may spell those and the `optional` ones in its own way. The records have the type of text, but may
+    hold any bytes.
     """
     is_lines = file.format == "json" or file.head().removeprefix(codecs.BOM_UTF8).lstrip()[:1] in b"{"
     first = 1
-    for records in _lines(file) if is_lines else _rows(file, fields):
+    for records in _lines(file) if is_lines else _rows(file, fields, optional):
         filled = np.flatnonzero(np.diff(packed(records)[1]))
         if len(filled):
             yield first + filled, records.take(filled) if len(filled) < len(records) else records
@@ -47,10 +50,10 @@ def _lines(file: File) -> Iterator[pa.Array]:
             yield pc.ascii_trim_whitespace(lines.view(STRING))
 
 
-def _rows(file: File, fields: Sequence[str]) -> Iterator[pa.Array]:
+def _rows(file: File, fields: Sequence[str], optional: Sequence[str]) -> Iterator[pa.Array]:
     for page in read_chunks(file, ColumnSelection(fields, ids=fields), Dialect()):
-        names = {found: name for name, found in match_columns(page.table.column_names, fields).items()}
-        table = page.table.rename_columns(names)
+        matches = match_columns(page.table.column_names, [*fields, *optional])
+        table = page.table.rename_columns({found: name for name, found in matches.items()})
         step = max(1, BLOCK_BYTES * len(table) // max(1, table.nbytes))
         for start in range(0, len(table), step):
             yield dumped_rows(table.slice(start, step))
