@@ -96,7 +96,8 @@ def _encode_alike(columns: RawColumns, specs: Iterable[Spec]) -> dict[str, Any]:
             if is_numeric or (isinstance(spec, Id) and is_text(kind)):
                 how = (spec.transform, spec.center, spec.scale) if isinstance(spec, Number) else ()
                 groups[kind, how].append((spec, column))
-    encoded, count = {}, _STACKED_VALUES // len(raw) if len(raw) else 0
+    encoded: dict[str, Any] = {}
+    count = _STACKED_VALUES // len(raw) if len(raw) else 0
     for group in groups.values() if count > 1 else ():
         for start in range(0, len(group) - 1, count):
             encoded |= _encode_stack(group[start : start + count], len(raw))

@@ -65,7 +65,7 @@ def _step(optimizer: torch.optim.Optimizer) -> None:
     """The steps of torch's own optimizers load the compiler, only to tell it where they begin and end."""
     is_plain = type(optimizer).__module__.startswith("torch.optim.") and "step" not in vars(optimizer)
     if is_plain and not (is_compiler_loaded() or optimizer.defaults.get("differentiable")):
-        _bare_step(type(optimizer))(optimizer)
+        _bare_step(type(optimizer))(optimizer)  # type: ignore[arg-type]
     else:
         optimizer.step()
 

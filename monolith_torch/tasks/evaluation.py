@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -22,7 +23,7 @@ MetricsByLabel = dict[str, dict[str, Metric]]
 
 # Batches wait until there are this many outputs or batches, so that a step pays for no metric.
 _FOLD_OUTPUTS, _FOLD_BATCHES = 1 << 20, 4096
-_RUNNING_METRICS = 2
+_RUNNING_METRICS, _RUNNING_ROWS = 2, 32_768
 _SCORING_ROWS, _SCORING_OUTPUTS = 8192, 1 << 24
 
 
@@ -35,13 +36,15 @@ class Evaluation:
         self.examples = 0
         self.metrics = _chosen(tasks, to_metrics(metrics), defaults)
         self._tasks = tasks
-        self._pending: list[tuple[torch.Tensor, ...]] = []
-        self._pending_outputs = 0
+        self._pending = deque[tuple[torch.Tensor, ...]]()
+        self._pending_rows, self._rows_kept = 0, math.inf
 
     @classmethod
     def running(cls, tasks: Tasks) -> Self:
-        """For a progress bar: only the first few metrics of each label."""
-        return cls(tasks, defaults=_RUNNING_METRICS)
+        """For a progress bar: the first few metrics of each label, over the latest examples at each look."""
+        running = cls(tasks, defaults=_RUNNING_METRICS)
+        running._rows_kept = _RUNNING_ROWS
+        return running
 
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
@@ -59,8 +62,10 @@ class Evaluation:
         columns = (outputs.detach(), batch.labels, self._tasks.example_weights(batch), *groups)
         self._pending.append(tuple(column.cpu() for column in columns))
         self.examples += len(outputs)
-        self._pending_outputs += outputs.numel()
-        if self._pending_outputs >= _FOLD_OUTPUTS or len(self._pending) >= _FOLD_BATCHES:
+        self._pending_rows += len(outputs)
+        while self._pending_rows - len(self._pending[0][0]) >= self._rows_kept:
+            self._pending_rows -= len(self._pending.popleft()[0])
+        if self._pending_rows * self._tasks.width >= _FOLD_OUTPUTS or len(self._pending) >= _FOLD_BATCHES:
             self._fold()
 
     def compute(self) -> Figures:
@@ -90,7 +95,7 @@ class Evaluation:
         if not self._pending:
             return
         outputs, labels, weights, *groups = map(torch.cat, zip(*self._pending, strict=True))
-        self._pending, self._pending_outputs = [], 0
+        self._pending, self._pending_rows = deque(), 0
         by_label = self._tasks.split(outputs.double())
         for task, targets in zip(self._tasks, labels.T, strict=True):
             own = by_label[task.name]

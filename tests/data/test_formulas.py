@@ -57,3 +57,10 @@ def test_the_label_in_a_replays_table_stays_text(tmp_path):
     figures = {"auc": 0.75, "frozen_auc": 0.5, "logloss": None, "frozen_logloss": 0.25}
     Replay(title="a replay", labels=["=1+1"], slices=[{"=1+1": figures}]).save(RunFolder(tmp_path))
     assert rows_of(tmp_path / "replay.csv")[1] == ["1", "'=1+1", "0.75", "0.5", "", "0.25"]
+
+
+@pytest.mark.parametrize("written", ["'@alice", " @alice", "@alice\t", "\u00a0@alice", "@alice\u3000"])
+def test_one_marked_or_padded_value_among_plain_ones_is_cleaned(written, tmp_path):
+    (tmp_path / "log.csv").write_text("user,click\n" + "bob,0\n" * 50 + f"{written},1\n", encoding="utf-8")
+    log = data.files(tmp_path / "log.csv", ids=["user"], labels=["click"])
+    assert set(log.to_frame()["user"]) == {"bob", "@alice"}

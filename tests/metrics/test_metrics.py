@@ -176,3 +176,14 @@ def test_running_figures_are_few():
 def test_a_bad_choice_is_explained(metrics, message):
     with pytest.raises(mt.InputError, match=message):
         Evaluation(tasks_of(["click"], group=None), metrics)
+
+
+def test_running_figures_are_those_of_the_latest_examples(monkeypatch):
+    monkeypatch.setattr("monolith_torch.tasks.evaluation._RUNNING_ROWS", 25)
+    tasks, random = tasks_of(["click"]), torch.Generator().manual_seed(0)
+    running, latest = Evaluation.running(tasks), Evaluation(tasks, defaults=2)
+    for step in range(10):
+        outputs, chances = torch.rand(2, 10, 1, generator=random)
+        for evaluation in [running, latest] if step >= 7 else [running]:
+            evaluation.add(outputs, mt.Batch({}, torch.zeros(10, 0), chances.round(), torch.ones(10)))
+    assert running.compute() == latest.compute() and running.examples == 100

@@ -21,8 +21,10 @@ from monolith_torch.errors import InputError
 def connect() -> Any:
     import duckdb
 
-    settings = {"autoinstall_known_extensions": False, "temp_directory": "", "threads": available_cores()}
-    connection = duckdb.connect(config=settings)
+    # Left to itself, it takes all the machine's cores whatever the process's affinity.
+    connection = duckdb.connect(
+        config={"autoinstall_known_extensions": False, "temp_directory": "", "threads": available_cores()}
+    )
     connection.execute("SET enable_progress_bar = false")
     return connection
 

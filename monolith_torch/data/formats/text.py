@@ -105,7 +105,10 @@ def _explain(error: Exception) -> str:
 def _chunk(
     origin: str, rows: range, written: pa.Table, wanted: ColumnSelection, dialect: Dialect
 ) -> ParsedChunk:
-    columns = [pc.utf8_trim_whitespace(unescaped(column)) for column in written.columns]
+    columns = [
+        pc.utf8_trim_whitespace(unescaped(column)) if _may_hold(column, "'") else column
+        for column in written.columns
+    ]
     filled = np.zeros(len(written), bool)
     for column in columns:
         filled |= to_mask(pc.not_equal(column, ""))
@@ -125,9 +128,17 @@ def _chunk(
     return ParsedChunk(origin, row_numbers, written, table)
 
 
+def _may_hold(texts: pa.ChunkedArray, sign: str) -> bool:
+    """False only for ASCII that all comes after `sign`, as digits and letters do and no white space does."""
+    return any(
+        np.frombuffer(chunk.buffers()[2] or b"", np.int8).min(initial=127) <= ord(sign)
+        for chunk in texts.chunks
+    )
+
+
 def _refuse_floats(name: str, ids: pa.ChunkedArray) -> None:
     """Text such as "1.5" is an id like any other, but a whole column of numbers with some is floats."""
-    if not pc.any(pc.match_substring(ids, ".")).as_py():
+    if not (_may_hold(ids, ".") and pc.any(pc.match_substring(ids, ".")).as_py()):
         return
     row = pc.index(pc.match_substring_regex(ids, r"\.\d*[1-9eE]"), True).as_py()
     if row >= 0 and pc.all(pc.match_substring_regex(ids, r"^(-?\d+(\.\d+)?([eE][+-]\d+)?)?$")).as_py():

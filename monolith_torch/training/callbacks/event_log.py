@@ -23,6 +23,8 @@ _FILE_BYTES = 256 << 10
 
 
 class EventLog(Callback):
+    _content: bytes
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._is_failing = False
