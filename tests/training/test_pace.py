@@ -19,7 +19,7 @@ class Noting(mt.callbacks.Callback):
 
 @pytest.fixture
 def quick_growth(monkeypatch):
-    monkeypatch.setattr(batch_sizes, "grown", lambda examples: 100 * 2 ** min(examples // 500, 3))
+    monkeypatch.setattr(batch_sizes, "grown", lambda examples, _: 100 * 2 ** min(examples // 500, 3))
 
 
 def noted(data, model=None, **options):
@@ -30,15 +30,16 @@ def noted(data, model=None, **options):
 
 
 def test_the_size_starts_small_and_doubles_up_to_a_limit():
-    sizes = [batch_sizes.grown(examples) for examples in (0, *(2**power for power in range(40)))]
-    assert sizes == sorted(sizes) and sorted(set(sizes)) == [128, 256, 512, 1024, 2048, 4096, 8192]
-    assert batch_sizes.grown(20_000) == 128
+    small, endless = ([batch_sizes.grown(2**power, rows) for power in range(40)] for rows in (20_000, None))
+    assert small == sorted(small) and sorted(set(small)) == [128, 256, 512, 1024]
+    assert endless == sorted(endless) and sorted(set(endless)) == [1024, 2048, 4096, 8192]
+    assert [batch_sizes.grown(0, rows) for rows in (20_000, 800_000, 45_000_000)] == [128, 512, 8192]
 
 
 def test_a_short_pass_takes_no_more_than_the_usual_size_and_workers_share_the_examples():
     alone, four = batch_sizes.BatchSizes(None, 1), batch_sizes.BatchSizes(None, 4)
     assert [alone.after(10**8, rows) for rows in (3000, 300_000, 10**7, None)] == [1024, 4096, 8192, 8192]
-    assert four.after(4 * 10**6, None) == alone.after(10**6, None) == 4096
+    assert four.after(4 * 10**6, None) == alone.after(10**6, None) == 1024
 
 
 def test_it_follows_the_examples_of_the_run_and_of_the_one_that_it_began_from(quick_growth, tmp_path):

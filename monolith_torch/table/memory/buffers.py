@@ -14,7 +14,8 @@ from monolith_torch.table.memory.region import Region
 
 _LEAST_POOLED = 128 << 10
 _MOST_POOLED = 256 << 20
-_KEPT_OF_EACH_SIZE = 6
+# Of each size. Small ones are many at once, since batches are prepared ahead.
+_LEAST_KEPT, _BYTES_KEPT = 6, 64 << 20
 
 _idle: dict[int, deque[Region]] = {}
 
@@ -24,7 +25,8 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     size = int(math.prod(shape)) * np.dtype(dtype).itemsize
     if not _LEAST_POOLED <= size <= _MOST_POOLED:
         return np.empty(shape, dtype)
-    idle = _idle.setdefault((size - 1).bit_length(), deque(maxlen=_KEPT_OF_EACH_SIZE))
+    bits = (size - 1).bit_length()
+    idle = _idle.setdefault(bits, deque(maxlen=max(_LEAST_KEPT, _BYTES_KEPT >> max(bits, 20))))
     try:
         region = idle.pop()
     except IndexError:

@@ -1,4 +1,4 @@
-"""A batch size that needs no tuning: small while the model is young, and growing."""
+"""A batch size that needs no tuning: small while there is little data, and growing."""
 
 from dataclasses import dataclass
 
@@ -10,20 +10,22 @@ from monolith_torch import optim
 # gradient, and with it the sums that Adagrad and FTRL keep, do not depend on the batch that it came in.
 USUAL = 1024
 _LEAST, _MOST = 128, 8192
-# A batch is at most this share of what the model has seen, so that each step changes it about as little.
-_SHARE_OF_SEEN = 200
+# A batch is this share of what the model has seen, so that each step changes it about as little. Or of the
+# pass, if that is more, since how a long one began is forgotten by its end.
+_SHARE = 800
 _LEAST_STEPS = 64  # in a pass whose batches are larger than usual
 _SCALE_FREE = (optim.Adagrad, optim.RowWiseAdagrad, optim.Adam, optim.FTRL)
 _SCALE_FREE_DENSE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
 
 
-def grown(examples: int) -> int:
-    return min(max(_power_of_two(examples // _SHARE_OF_SEEN), _LEAST), _MOST)
-
-
-def _power_of_two(at_most: int) -> int:
-    """So that a run has few sizes, for each of which memory and matrix products are set up anew."""
-    return 1 << at_most.bit_length() >> 1
+def grown(seen: int, rows: int | None) -> int:
+    """For a worker that has trained on `seen` examples, in a pass over `rows` or on a stream."""
+    if rows is None:  # a slow stream gives small batches of itself
+        size = max(seen // _SHARE, USUAL)
+    else:
+        size = min(max(seen, rows) // _SHARE, max(rows // _LEAST_STEPS, USUAL))
+    # A power of two, since memory and matrix products are set up anew for each size.
+    return min(max(1 << size.bit_length() >> 1, _LEAST), _MOST)
 
 
 @dataclass
@@ -38,9 +40,8 @@ class BatchSizes:
     inherited: int = 0
 
     def after(self, examples: int, rows: int | None) -> int:
-        """Once all workers together have trained on so many, in a pass over `rows` or on a stream."""
-        most = _MOST if rows is None else max(_power_of_two(rows // self.workers // _LEAST_STEPS), USUAL)
-        return self.fixed or min(grown((self.inherited + examples) // self.workers), most)
+        """`examples` and `rows` are those of all workers together."""
+        return self.fixed or grown((self.inherited + examples) // self.workers, rows and rows // self.workers)
 
     def hold(self) -> None:
         """For a setting that counts in steps, and so means something else at another size."""
