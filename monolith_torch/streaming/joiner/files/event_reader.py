@@ -75,9 +75,11 @@ class EventReader:
             others = events.take(rows)
             sound, times[rows], faults = self._read_others(others)
             events = pa.concat_tables([events.filter(is_usual), sound]).sort_by("offset")
-        if len(events) and not self._spec.time_format and self._source_in_seconds != source:
-            self._source_in_seconds, where = source, f"the times in {self._refusals.sources[source]}"
+        if not self._spec.time_format and self._source_in_seconds != source:
+            # Even with no events: taken for seconds, dates may all lie in the future.
+            where = f"the times in {self._refusals.sources[source]}"
             refuse_dates_as_seconds(times[:_FIRST_TIMES], where, "the window")
+            self._source_in_seconds = source if len(events) else -1
         if faults:
             reasons = list(faults.values())
             self.first_fault = self.first_fault or reasons[0]
