@@ -1,9 +1,11 @@
 """Ctrl-C and SIGTERM: they end a program at once, but for the stretches in which it has work to save."""
 
+import math
 import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +15,28 @@ INTERRUPTED = 130
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_TO_CLEAN_UP = 5.0
+_LOOK_SECONDS = 0.1
+
+# A handler runs between any two lines of the main thread. If that thread holds an Event's lock, as it does
+# within `wait` and `set`, then a handler that sets the Event waits for ever.
+_being_set: set[threading.Event] = set()
+
+
+def set_stop(stop: threading.Event) -> None:
+    """`stop.set()`, which a signal's handler may interrupt with another call of this."""
+    if stop not in _being_set:
+        try:
+            _being_set.add(stop)
+            stop.set()
+        finally:
+            _being_set.discard(stop)
+
+
+def wait_for_stop(stop: threading.Event, seconds: float = math.inf) -> None:
+    """`stop.wait(seconds)`, for an event that a signal's handler may set."""
+    deadline = time.monotonic() + seconds
+    while not stop.is_set() and (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(left, _LOOK_SECONDS))
 
 
 @dataclass
@@ -25,7 +49,7 @@ class StopHandler:
 
     def __call__(self, number: int = signal.SIGTERM, _: Any = None) -> None:
         is_repeated = self.stop.is_set() and number == signal.SIGINT
-        self.stop.set()
+        set_stop(self.stop)
         if self.interrupts or is_repeated:
             # Once only, or a cluster's next signal would cut the cleaning up short.
             self.interrupts, self.has_interrupted = False, True
@@ -76,7 +100,7 @@ def interrupts_deferred(stop: threading.Event, has_stopped: Callable[[], bool]) 
 
     def on_interrupt(*_: Any) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        stop.set()
+        set_stop(stop)
 
     signal.signal(signal.SIGINT, on_interrupt)
     try:
@@ -114,7 +138,7 @@ def _handled_by(handler: StopHandler) -> Iterator[None]:
         for number, each in earlier.items():
             if isinstance(each, StopHandler) and handler.stop.is_set():
                 each.interrupts = False  # the command is ending already
-                each.stop.set()
+                set_stop(each.stop)
             signal.signal(number, each)
 
 

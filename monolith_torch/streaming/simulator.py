@@ -18,6 +18,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.times import refuse_dates_as_seconds
 from monolith_torch.io import Location
+from monolith_torch.signals import wait_for_stop
 from monolith_torch.streaming.label_columns import LabelColumn, label_columns
 
 # The clock of data that has none.
@@ -109,8 +110,7 @@ class _Pacer:
         if self._speed:
             if self._origin is None:
                 self._origin = time.monotonic() - event_time / self._speed
-            if (early := self._origin + event_time / self._speed - time.monotonic()) > 0:
-                self._stop.wait(early)
+            wait_for_stop(self._stop, self._origin + event_time / self._speed - time.monotonic())
 
 
 def _traffic(

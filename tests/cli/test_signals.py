@@ -1,5 +1,6 @@
-"""SIGTERM while a command reads."""
+"""SIGTERM while a command reads, waits, or handles another."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats import duck
+from monolith_torch.signals import stop_on_signals
+from monolith_torch.streaming.simulator import _Pacer
 from tests.cli.commands import run, train
 from tests.training.runs import deepfm, stream, trainer_of
 
@@ -22,6 +25,8 @@ STUCK = """
 import sys
 from monolith_torch.cli.main import main
 from monolith_torch.data.formats import duck
+from monolith_torch.signals import stop_on_signals
+from monolith_torch.streaming.simulator import _Pacer
 
 def query(connection, *_):
     print("reading", flush=True)
@@ -128,3 +133,36 @@ def test_the_workers_of_a_cluster_end_too(stored, tmp_path, tmp_path_factory):
         finally:
             process.kill()
     assert files_in(tmp_path) == stored
+
+
+def pause(stop):
+    pacer = _Pacer(1, stop)
+    pacer.wait_for(0)
+    pacer.wait_for(0.001)
+
+
+def handle_a_signal(_):
+    signal.getsignal(signal.SIGTERM)()
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("work", [pause, handle_a_signal])
+def test_a_signal_sets_the_stop_at_whichever_line_it_comes(work):
+    def trace(*_):
+        if next(left) == 0:
+            signal.raise_signal(signal.SIGTERM)
+        return trace
+
+    earlier = sys.gettrace()
+    for lines in itertools.count():
+        left = itertools.count(lines, -1)
+        with stop_on_signals() as stop:
+            sys.settrace(trace)
+            try:
+                work(stop)
+            finally:
+                sys.settrace(earlier)
+        if next(left) >= 0:
+            break
+        assert stop.is_set()
+    assert lines > 5

@@ -50,7 +50,7 @@ def test_a_signal_stops_the_server_at_whichever_line_it_comes(monkeypatch):
         sys.settrace(trace)
 
     monkeypatch.setattr(serve, "_server", lambda _: nullcontext("here"))
-    monkeypatch.setattr(serve.time, "sleep", lambda _: None)
+    monkeypatch.setattr("time.sleep", lambda _: None)
     earlier = sys.gettrace()
     for lines in range(20):
         monkeypatch.setattr(serve, "print", lambda *_, lines=lines, **__: signal_after(lines), raising=False)

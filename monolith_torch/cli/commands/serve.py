@@ -10,14 +10,13 @@ monolith-torch serve 'shards=[127.0.0.1:9000,127.0.0.1:9001]' port=8080
 """
 
 import re
-import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from monolith_torch.durations import to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.serving.http.options import ServerOptions
-from monolith_torch.signals import stop_on_signals
+from monolith_torch.signals import stop_on_signals, wait_for_stop
 
 
 @dataclass
@@ -41,9 +40,7 @@ def run(config: ServeConfig) -> None:
     _check(config)
     with _server(config) as address, stop_on_signals() as stop:
         print(f"Serving at {address}", flush=True)
-        # Not `stop.wait`, which takes a lock: a handler that cut in there would wait for ever to set it.
-        while not stop.is_set():
-            time.sleep(0.1)
+        wait_for_stop(stop)
 
 
 def _server(config: ServeConfig) -> AbstractContextManager[str]:

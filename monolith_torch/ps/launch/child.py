@@ -16,7 +16,7 @@ import psutil
 from monolith_torch.ps.launch.launcher import ProcessResult, ending, exit_now
 from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.launch.roles import run_server, run_worker
-from monolith_torch.signals import on_stop_signal, signals_held
+from monolith_torch.signals import on_stop_signal, set_stop, signals_held
 
 _MOST_SECONDS_STOPPED = 2.0
 
@@ -69,7 +69,7 @@ class Child:
         supervisor, stop = os.getppid(), threading.Event()
         life: Callable[[], Any]
         if self.role == "worker":
-            on_stop_signal(stop.set)
+            on_stop_signal(lambda: set_stop(stop))
             life = functools.partial(run_worker, plan, self.rank, stop)
         else:
             # A server must outlast the snapshot, so it only passes the request on.
