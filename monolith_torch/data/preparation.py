@@ -55,7 +55,8 @@ def _filled(spec: Lookup) -> Lookup:
         raise InputError(f"feature {spec.name!r} needs the `path` of its side table")
     read = spec.side_columns
     wanted = ColumnSelection([each.column for each in read], id_columns(read), delimiters(read))
-    chunks = [chunk for file in list_files(spec.path) for chunk in read_chunks(file, wanted, Dialect())]
+    dialect = Dialect(is_fixed=True)
+    chunks = [chunk for file in list_files(spec.path) for chunk in read_chunks(file, wanted, dialect)]
     if not chunks:
         raise InputError(f"{spec.path} has no rows")
     table = concatenate([chunk.select(wanted.columns) for chunk in chunks])

@@ -114,6 +114,17 @@ def test_wrong_settings_are_named_and_harm_nothing(logs, tmp_path, monkeypatch, 
     assert not settings["output"].exists()
 
 
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [(b"id,timestamp\na,1\n", "header on the first line"), (b"request_id,timestamp\n\xe9,1\n", "as UTF-8")],
+)
+def test_a_table_that_cannot_be_read_gets_advice_that_a_join_can_follow(logs, tmp_path, text, advice):
+    (path := tmp_path / "features.csv").write_bytes(text)
+    with pytest.raises(InputError, match=advice) as error:
+        join(**logs([]) | {"feature_log": path})
+    assert "set data." not in str(error.value)
+
+
 def test_a_log_with_no_usable_record_is_an_error(logs):
     with pytest.raises(InputError, match=r"actions\.jsonl has no record .* no action"):
         join(**logs([request("a")], [request("a")]))

@@ -15,6 +15,7 @@ import pyarrow as pa
 from monolith_torch.cores import available_cores
 from monolith_torch.data.blocks import BLOCK_ROWS
 from monolith_torch.data.formats.file import MOST_LINE_BYTES, File
+from monolith_torch.data.formats.parsed import Dialect
 from monolith_torch.errors import InputError
 
 
@@ -34,11 +35,12 @@ def literal(text: str) -> str:
 
 
 @contextmanager
-def plain_copy(file: File, encoding: str) -> Iterator[str | None]:
+def plain_copy(file: File, dialect: Dialect) -> Iterator[str | None]:
     """An SQL literal naming a local copy of the file, or None if it is empty.
 
     Whatever the file's place, compression, encoding and line ends, the copy is plain UTF-8.
     """
+    encoding = dialect.encoding
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="\n", prefix="monolith-") as copy:
         try:
             codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
@@ -56,9 +58,8 @@ def plain_copy(file: File, encoding: str) -> Iterator[str | None]:
         except LookupError:
             raise InputError(f"data.encoding={encoding!r} is not a known text encoding") from None
         except UnicodeError:
-            raise InputError(
-                f"{file.name} is not {encoding} text: save it as UTF-8, or set data.encoding, e.g. cp1252"
-            ) from None
+            setting = "" if dialect.is_fixed else ", or set data.encoding, e.g. cp1252"
+            raise InputError(f"{file.name} is not {encoding} text: save it as UTF-8{setting}") from None
         copy.flush()
         yield literal(glob.escape(copy.name)) if os.path.getsize(copy.name) else None
 

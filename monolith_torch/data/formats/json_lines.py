@@ -68,7 +68,7 @@ def _as_written(column: pa.ChunkedArray, values: list[Any]) -> Any:
 
 def _records(file: File, dialect: Dialect) -> Iterator[list[dict[str, Any]]]:
     rows = 0
-    with duck.plain_copy(file, dialect.encoding) as copy, duck.connect() as connection:
+    with duck.plain_copy(file, dialect) as copy, duck.connect() as connection:
         try:
             sql = f"FROM read_json_objects({copy}, format='auto')"
             for table in duck.query(connection, sql, _RECORDS_A_CHUNK) if copy else ():

@@ -23,6 +23,8 @@ class Dialect:
     # The columns of a file that has no header.
     names: Sequence[str] | None = None
     quote: str = '"'
+    # Whether the user has no settings for it, so that errors must not advise any.
+    is_fixed: bool = False
 
     def __post_init__(self) -> None:
         if self.decimal not in (".", ","):

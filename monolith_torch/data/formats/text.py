@@ -19,8 +19,6 @@ from monolith_torch.features import BadValueError
 from monolith_torch.features.columns.raw import match_columns, no_such_column, show
 from monolith_torch.features.columns.values import to_mask
 
-_ADVICE = "if the header or the delimiter is another, set data.skip_rows or data.delimiter"
-
 
 @dataclass(frozen=True)
 class _Layout:
@@ -30,7 +28,7 @@ class _Layout:
 
 
 def text_chunks(file: File, wanted: ColumnSelection, dialect: Dialect) -> Iterator[ParsedChunk]:
-    with duck.plain_copy(file, dialect.encoding) as copy, duck.connect() as connection:
+    with duck.plain_copy(file, dialect) as copy, duck.connect() as connection:
         if copy is None:
             return
         try:
@@ -45,7 +43,7 @@ def text_chunks(file: File, wanted: ColumnSelection, dialect: Dialect) -> Iterat
                 if len(chunk.table):
                     yield chunk
         except duck.errors() as error:
-            raise InputError(f"{file.name}{_explain(error)}") from None
+            raise InputError(f"{file.name}{_explain(error, dialect)}") from None
 
 
 def _quoting(dialect: Dialect) -> str:
@@ -90,13 +88,20 @@ def _find_layout(connection: Any, copy: str, wanted: ColumnSelection, dialect: D
     if (absent := wanted.absent(layout.names)) is None:
         return layout
     where = f"on line {layout.skip_rows + 1}, split at {layout.delimiter!r}"
-    raise InputError(f"{no_such_column(absent, layout.names)} {where}; {_ADVICE}")
+    raise InputError(f"{no_such_column(absent, layout.names)} {where}; {_advice(dialect)}")
 
 
-def _explain(error: Exception) -> str:
+def _advice(dialect: Dialect) -> str:
+    if dialect.is_fixed:
+        return "save it with its header on the first line, and with commas or tabs between its columns"
+    return "if the header or the delimiter is another, set data.skip_rows or data.delimiter"
+
+
+def _explain(error: Exception, dialect: Dialect) -> str:
     found = re.search(r"CSV Error on Line: (\d+)(.*?)\n+Possible", str(error), re.DOTALL)
     if not found:
-        return f" cannot be read as a table ({first_line(error).split(': ', 1)[-1][:40]}...); {_ADVICE}"
+        cause = first_line(error).split(": ", 1)[-1][:40]
+        return f" cannot be read as a table ({cause}...); {_advice(dialect)}"
     cause = found[2].strip().splitlines()[-1]
     cause = re.sub(r"Expected Number of Columns: (\d+) Found: (\d+)", r"expected \1 fields, found \2", cause)
     return f", line {found[1]}: {cause}"

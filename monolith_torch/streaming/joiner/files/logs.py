@@ -51,7 +51,7 @@ def _lines(file: File) -> Iterator[pa.Array]:
 
 
 def _rows(file: File, fields: Sequence[str], optional: Sequence[str]) -> Iterator[pa.Array]:
-    for page in read_chunks(file, ColumnSelection(fields, ids=fields), Dialect()):
+    for page in read_chunks(file, ColumnSelection(fields, ids=fields), Dialect(is_fixed=True)):
         matches = match_columns(page.table.column_names, [*fields, *optional])
         table = page.table.rename_columns({found: name for name, found in matches.items()})
         step = max(1, BLOCK_BYTES * len(table) // max(1, table.nbytes))
