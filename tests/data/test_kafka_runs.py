@@ -155,6 +155,16 @@ def test_a_batch_that_is_damaged_is_an_error():
                 decode(data[:at] + byte + data[at + 1 :], 0, check_crcs=False)
 
 
+def test_the_position_before_a_damaged_batch_is_past_only_the_records_given(monkeypatch):
+    monkeypatch.setattr(internals, "_RECORDS_A_RUN", 6)
+    sound = batch(2, 0, [(None, b"{}", [])] * 3)
+    data = b"".join(base.to_bytes(8) + sound[8:] for base in (0, 3, 6, 9))
+    fetched = internals._PartitionRuns(0, TopicPartition("topic", 0), MemoryRecords(data[:-1] + b"x"))
+    assert sum(run.count for run in fetched.take()) == fetched.next_fetch_offset == 9
+    with pytest.raises(CorruptRecordError, match="crc"):
+        fetched.take()
+
+
 @pytest.mark.parametrize("size", [7, 500])
 def test_each_chunk_has_the_records_between_its_position_and_the_last(new_topic, monkeypatch, size):
     monkeypatch.setattr(internals, "_RECORDS_A_RUN", 20)

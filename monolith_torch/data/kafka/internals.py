@@ -160,18 +160,24 @@ class _PartitionRuns(_PartitionRecords):
             return batch
 
         run = Run(partition.topic, partition.partition, self.fetch_offset)
-        for message in super()._unpack_records(partition, SimpleNamespace(next_batch=next_batch), None, None):
-            if message.offset < run.offset:
-                continue
-            if type(message.value) is tuple:
-                run.parts.append(batch := message.value[0])
-                run.count += min(batch.records_count, message.offset + 1 - run.offset)
-            else:
-                run.parts.append(message)
-                run.count += 1
-            if run.count >= _RECORDS_A_RUN:
-                yield run
-                run = Run(run.topic, run.partition, message.offset + 1)
+        messages = super()._unpack_records(partition, SimpleNamespace(next_batch=next_batch), None, None)
+        try:
+            for message in messages:
+                if message.offset < run.offset:
+                    continue
+                if type(message.value) is tuple:
+                    run.parts.append(batch := message.value[0])
+                    run.count += min(batch.records_count, message.offset + 1 - run.offset)
+                else:
+                    run.parts.append(message)
+                    run.count += 1
+                if run.count >= _RECORDS_A_RUN:
+                    yield run
+                    run = Run(run.topic, run.partition, message.offset + 1)
+        except Exception:
+            if run.parts:
+                yield run  # the position is past it already
+            raise
         if run.parts:
             yield run
 
