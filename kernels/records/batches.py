@@ -11,7 +11,7 @@ def _varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     number = shift = 0
     while at < end and shift < 64:
         byte = np.int64(data[at])
-        number |= (byte & 127) << shift
+        number |= (byte & 127) << shift  # type: ignore[assignment]
         at, shift = at + 1, shift + 7
         if byte < 128:
             return (number >> 1) ^ -(number & 1), at

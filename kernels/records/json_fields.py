@@ -22,7 +22,7 @@ _FAILED = -1
 @inlined
 def _byte(data: np.ndarray, at: int, end: int) -> int:
     """Zero, which JSON has nowhere, past the end."""
-    return np.int64(data[np.uint64(at)]) if at < end else 0
+    return np.int64(data[np.uint64(at)]) if at < end else 0  # type: ignore[return-value]
 
 
 @inlined
