@@ -3,6 +3,7 @@
 import atexit
 import functools
 import itertools
+import os
 import queue
 import threading
 import weakref
@@ -18,7 +19,7 @@ _Tasks = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
 # More would mostly wait for the GIL.
 _MOST_THREADS = 4
 _LEAST_AHEAD, _BYTES_AHEAD = 2, 128 << 20
-_SECONDS_AT_EXIT = 2
+_SECONDS_AT_EXIT, _SECONDS_AT_FORK = 2, 30
 
 _futures = weakref.WeakSet[Future[Any]]()
 
@@ -41,13 +42,14 @@ def map_ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> I
     submitted = _submitted(function, items, tasks)
     pending = deque(itertools.islice(submitted, _LEAST_AHEAD))
     threads = min(available_cores(), _MOST_THREADS) if len(pending) > 1 else 0
+    process = os.getpid()
     try:
-        if not threads:
-            tasks.put(None)
-            _work(tasks)
         for _ in range(threads):
             threading.Thread(target=_work, args=(tasks,), name="ahead", daemon=True).start()
         while pending:
+            if not threads or os.getpid() != process:  # a forked child has none of them
+                tasks.put(None)
+                _work(tasks)
             yield (result := pending.popleft().result())
             ahead = min(2 * threads + 1, max(_LEAST_AHEAD, _BYTES_AHEAD // max(1, _bytes_of(result))))
             pending.extend(itertools.islice(submitted, max(0, ahead - len(pending))))
@@ -88,3 +90,11 @@ def _work(tasks: _Tasks) -> None:
 def _finish() -> None:
     """A thread that is within Arrow as Python ends would crash it."""
     wait([future for future in list(_futures) if not future.cancel()], _SECONDS_AT_EXIT)
+
+
+def _settle() -> None:
+    """A lock that a thread holds at a fork, as on a block that it reads, is held for ever in the child."""
+    wait(list(_futures), _SECONDS_AT_FORK)
+
+
+os.register_at_fork(before=_settle, after_in_child=_futures.clear)

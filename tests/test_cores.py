@@ -54,6 +54,27 @@ next(sleeps)
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
+def test_a_forked_child_finds_no_lock_held_and_can_go_on_with_the_results():
+    program = """
+import os, signal, threading, time
+from monolith_torch.cores import map_ahead
+lock, has_begun = threading.Lock(), threading.Event()
+def make(number):
+    if number == 1:
+        with lock:
+            has_begun.set()
+            time.sleep(0.2)
+    return number
+results = map_ahead(make, range(50))
+next(results), has_begun.wait()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(lock.locked() or list(results) != list(range(1, 50)))
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 def test_duckdb_keeps_to_the_cores_of_the_process():
     from monolith_torch.data.formats import duck
