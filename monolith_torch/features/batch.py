@@ -50,6 +50,9 @@ class Batch:
 
         present, names, sequences = set(examples.column_names), features.id_names, features.sequences
         labels = features.labels if present.issuperset(features.labels) else ()
+        for name in labels:
+            if (column := examples.column(name)).null_count:  # as pandas makes of a missing label's NaN
+                examples = examples.drop_columns(name).append_column(name, column.fill_null(np.nan))
         numbers = [(name, place.stop - place.start) for name, place in features.number_places.items()]
         columns = EncodedColumns(
             examples, (*names, *map(positions_name, sequences)), (*numbers, *((name, 1) for name in labels))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import monolith_torch as mt
-from monolith_torch.features import Bag, Sequence, Vector
+from monolith_torch.features import Bag, Label, Sequence, Vector
 
 FEATURES = mt.Features(
     ["user", Bag("tags"), Sequence("seen", length=3)], ["price", Vector("text", size=3), "age"], ["a", "b"]
@@ -72,3 +72,12 @@ def test_the_ids_serve_as_a_dict():
     assert list(ids | {"x": 1}) == [*FEATURES.id_names, "x"] and list({"x": 1} | ids)[1:] == list(ids)
     assert list(pickle.loads(pickle.dumps(ids))) == list(ids)
     assert len(ids.pop("tags")) == 50 and (len(ids), "tags" in ids, "user" in ids) == (2, False, True)
+
+
+def test_a_missing_label_stays_missing_through_pandas():
+    features = mt.Features(["user"], labels=[Label("a")])
+    examples = features.encode(pa.table(RAW | {"a": [None, 1] * 25}))
+    again = pa.Table.from_pandas(examples.to_pandas(), examples.schema)
+    labels = [mt.Batch.from_arrow(features, each).labels for each in (examples, again)]
+    assert again["a"].null_count == 25
+    torch.testing.assert_close(*labels, equal_nan=True)
