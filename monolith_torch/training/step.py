@@ -102,7 +102,8 @@ class TrainStep:
         for_loss = self._calibration.learn(logits, batch)
         if batch is not None and for_loss is not None:
             loss = self._objective(for_loss, batch, self._calibration.base_rate.units())
-            ((loss if extra is None else loss + len(batch) * extra) * self._scale).backward()
+            with allowing_bfloat16(self._mixed_precision):  # for layers that `checkpoint` runs again
+                ((loss if extra is None else loss + len(batch) * extra) * self._scale).backward()
         self._workers.sum_gradients([parameter for parameter in self._dense if parameter.requires_grad])
         with self._calibration.standardized():
             if self._clip_norm is not None:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import monolith_torch as mt
 from monolith_torch.features import Bag, Sequence, Statistic
@@ -129,6 +130,16 @@ def test_what_a_user_changes_is_heeded(kind, arguments, change):
     torch.testing.assert_close(model(batch), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_hook_on_the_rows_is_called(is_global):
+    model, batch = trained(mt.models.DeepFM, SINGLE)
+    called, rows = [], model.tables.rows
+    register = nn.modules.module.register_module_forward_hook if is_global else rows.register_forward_hook
+    with register(lambda module, *_: called.append(module)):
+        model(batch)
+    assert called.count(rows) == 1
+
+
 def test_frozen_rows_get_no_gradient(fused_calls):
     model, batch = trained(mt.models.DeepFM, FEATURES)
     model.zero_grad()
@@ -157,6 +168,20 @@ def test_a_trainer_scores_in_float32_and_trains_as_it_is_told(mixed, bfloat16_al
     model.deep[0].register_forward_hook(lambda layer, _, output: kinds.add((layer.training, output.dtype)))
     trainer_of(model, mixed_precision=mixed).fit(data).evaluate(data)
     assert kinds == {(True, torch.bfloat16 if mixed else torch.float32), (False, torch.float32)}
+
+
+class Recomputing(mt.models.DeepFM):
+    def forward_dense(self, vectors, numbers, linear):
+        return checkpoint(super().forward_dense, vectors, numbers, linear, use_reentrant=False)
+
+
+def test_layers_that_are_recomputed_for_their_gradient_keep_their_precision(bfloat16_always):
+    data, models = mt.data.frame(shop(200), features=SINGLE), []
+    for kind in (mt.models.DeepFM, Recomputing):
+        torch.manual_seed(0)
+        trainer_of(model := plain(kind(SINGLE))).fit(data)
+        models.append(model)
+    torch.testing.assert_close(*map(weights_of, models))
 
 
 def test_a_part_of_a_perceptron_still_runs(bfloat16_always):

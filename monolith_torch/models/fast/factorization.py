@@ -15,12 +15,14 @@ from monolith_torch.models.layers import FirstOrder, Gains, Projection, Scale
 from monolith_torch.models.standardize import Standardize
 from monolith_torch.nn.collection import DynamicEmbeddingCollection
 from monolith_torch.nn.row_parameter import accumulate
-from monolith_torch.nn.rows import DistinctRows
+from monolith_torch.nn.rows import DistinctRows, Rows
 from monolith_torch.table.memory import buffers
 from monolith_torch.table.threads import spread
 
 _METHODS = ("forward_dense", "dense_inputs", "embed")
-_STOCK = (DynamicEmbeddingCollection, FirstOrder, Gains, Projection, Scale, Standardize)
+_STOCK = (DynamicEmbeddingCollection, FirstOrder, Gains, Projection, Rows, Scale, Standardize)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 
 
 def factorized(
@@ -47,6 +49,8 @@ def factorized(
         return None
     if not all(map(_is_stock, (model.tables, model.standardize, first_order, first_order.scale, *passed_by))):
         return None
+    if any(_GLOBAL_HOOKS) or not _is_stock(model.tables.rows):
+        return None
     weight, bias = first_order.weight, first_order.bias
     if batch.numbers.requires_grad or not suit_kernels(batch.numbers, weight, bias):
         return None
@@ -58,13 +62,8 @@ def factorized(
 
 
 def _is_stock(module: nn.Module) -> bool:
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return type(module) in _STOCK and "forward" not in vars(module) and not any(hooks)
+    own = vars(module)
+    return type(module) in _STOCK and "forward" not in own and not any(map(own.get, _HOOKS))
 
 
 class _Factorization(torch.autograd.Function):
