@@ -13,7 +13,7 @@ from monolith_torch.nn.model_tables import dense_parameters
 from monolith_torch.table.threads import without_spinning
 
 # In multiplications of a forward pass. A thread is woken some 50 times in a step, which less would not repay.
-_WORK_FOR_A_THREAD = 1 << 27
+_WORK_FOR_A_THREAD = 1 << 25
 _WORK_OF_AN_ID = 1000
 
 
