@@ -22,7 +22,6 @@ from monolith_torch.kernels.compiler import call_llvm, intrinsic
 
 SIMD_WIDTH = 16
 _VECTOR = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
-_MASK = ir.VectorType(ir.IntType(1), SIMD_WIDTH)
 _INT32 = ir.IntType(32)
 _INTS = ir.VectorType(_INT32, SIMD_WIDTH)
 _HALVES = ir.VectorType(ir.IntType(16), SIMD_WIDTH)
@@ -51,14 +50,29 @@ def _splat(builder: Any, scalar: Any) -> Any:
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, SIMD_WIDTH), None))
 
 
-def _locate(context: Any, builder: Any, row_type: Any, row: Any, start: Any) -> tuple[Any, Any, Any]:
-    """A pointer to `row[start]`, whether all lanes from there are in the row, and which are."""
+def _access(
+    context: Any, builder: Any, row_type: Any, row: Any, start: Any, ways: tuple[Callable[..., None], ...]
+) -> None:
+    """Emit the three `ways` to reach `row[start:]`, given a pointer: all lanes, one, or those of a mask.
+
+    Masks are slow on processors without AVX-512. On others they still fetch the next line of the cache, which
+    would cost a first-order weight more than its vector.
+    """
+    whole, single, masked = ways
     array = context.make_array(row_type)(context, builder, row)
-    pointer = builder.bitcast(builder.gep(array.data, [start]), _STORED[row_type.dtype][0].as_pointer())
+    first = builder.gep(array.data, [start])
+    pointer = builder.bitcast(first, _STORED[row_type.dtype][0].as_pointer())
     left = builder.trunc(builder.sub(builder.extract_value(array.shape, 0), start), _INT32)
-    numbers = ir.Constant(ir.VectorType(_INT32, SIMD_WIDTH), list(range(SIMD_WIDTH)))
-    inside = builder.icmp_signed("<", numbers, _splat(builder, left))
-    return pointer, builder.icmp_signed(">=", left, _INT32(SIMD_WIDTH)), inside
+    with builder.if_else(builder.icmp_signed(">=", left, _INT32(SIMD_WIDTH))) as (body, tail):
+        with body:
+            whole(pointer)
+        with tail, builder.if_else(builder.icmp_signed("==", left, _INT32(1))) as (one, several):
+            with one:
+                single(first)
+            with several:
+                masked(
+                    pointer, builder.icmp_signed("<", _INTS(list(range(SIMD_WIDTH))), _splat(builder, left))
+                )
 
 
 def _is_row(kind: Any) -> bool:
@@ -85,18 +99,20 @@ def _narrowed(builder: Any, vector: Any, stored: Any) -> Any:
 @intrinsic
 def load(typing_context: Any, row: Any, start: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer, whole, inside = _locate(context, builder, row, *arguments)
         stored, size, name = _STORED[row.dtype]
-        result = cgutils.alloca_once(builder, stored)
-        # Masks are slow on processors without AVX-512, so only a row's tail takes them.
-        with builder.if_else(whole) as (body, tail):
-            with body:
-                builder.store(builder.load(pointer, align=size), result)
-            with tail:
-                masked = pointer, _INT32(size), inside, ir.Constant(stored, None)
-                builder.store(
-                    call_llvm(builder, f"llvm.masked.load.v{SIMD_WIDTH}{name}.p0", stored, *masked), result
-                )
+        result, zeros = cgutils.alloca_once(builder, stored), stored(None)
+
+        def whole(pointer: Any) -> None:
+            builder.store(builder.load(pointer, align=size), result)
+
+        def single(pointer: Any) -> None:
+            builder.store(builder.insert_element(zeros, builder.load(pointer), _INT32(0)), result)
+
+        def masked(pointer: Any, inside: Any) -> None:
+            function = f"llvm.masked.load.v{SIMD_WIDTH}{name}.p0"
+            builder.store(call_llvm(builder, function, stored, pointer, _INT32(size), inside, zeros), result)
+
+        _access(context, builder, row, arguments[0], arguments[1], (whole, single, masked))
         return _widened(builder, builder.load(result))
 
     return (_simd_vector(row, types.int64), generate) if _is_row(row) else None
@@ -105,15 +121,20 @@ def load(typing_context: Any, row: Any, start: Any) -> Any:
 @intrinsic
 def store(typing_context: Any, row: Any, start: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer, whole, inside = _locate(context, builder, row, *arguments[:2])
         stored, size, name = _STORED[row.dtype]
         value = _narrowed(builder, _as_vector(context, builder, arguments[2], vector), stored)
-        with builder.if_else(whole) as (body, tail):
-            with body:
-                builder.store(value, pointer, align=size)
-            with tail:
-                masked = value, pointer, _INT32(size), inside
-                call_llvm(builder, f"llvm.masked.store.v{SIMD_WIDTH}{name}.p0", ir.VoidType(), *masked)
+
+        def whole(pointer: Any) -> None:
+            builder.store(value, pointer, align=size)
+
+        def single(pointer: Any) -> None:
+            builder.store(builder.extract_element(value, _INT32(0)), pointer)
+
+        def masked(pointer: Any, inside: Any) -> None:
+            function = f"llvm.masked.store.v{SIMD_WIDTH}{name}.p0"
+            call_llvm(builder, function, ir.VoidType(), value, pointer, _INT32(size), inside)
+
+        _access(context, builder, row, arguments[0], arguments[1], (whole, single, masked))
         return context.get_dummy_value()
 
     return (types.void(row, types.int64, vector), generate) if _is_row(row) else None
