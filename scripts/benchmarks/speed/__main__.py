@@ -1,4 +1,4 @@
-"""Run the project and its peers in turn, and write the table and the chart of docs/performance.md."""
+"""Run the project and its peers in turn, and write the tables and the chart of docs/performance.md."""
 
 import argparse
 import multiprocessing
@@ -7,10 +7,17 @@ from concurrent.futures import ProcessPoolExecutor
 from scripts.benchmarks.speed import report
 from scripts.benchmarks.speed.timing import call_by_name
 
-# Each comparison, and the module that has it.
-COMPARISONS = {
+# Each comparison, and the module that has it, for each table of the page.
+WHOLE_RUNS = {
     "whole_run": "vowpal_wabbit",
+    "deepfm": "deepfm",
     "default_threads": "default_threads",
+    "online": "online",
+    "join_files": "joining",
+    "requests": "serve",
+    "command_start": "start",
+}
+TABLES = {
     "find_and_insert": "maps",
     "step": "steps",
     "managed_collisions": "steps",
@@ -21,13 +28,9 @@ COMPARISONS = {
     "many_tables": "steps",
     "many_rows": "steps",
     "growth": "steps",
-    "deepfm": "deepfm",
-    "join_files": "joining",
-    "requests": "serve",
-    "online": "online",
     "first_step": "start",
-    "command_start": "start",
 }
+COMPARISONS = WHOLE_RUNS | TABLES
 
 
 def main() -> None:
@@ -44,7 +47,7 @@ def main() -> None:
             results = pool.submit(call_by_name, comparison, arguments.scale).result()
         print(report.table_rows(results), end="", flush=True)
         if arguments.scale == 1:
-            report.write({name: results}, list(COMPARISONS))
+            report.write({name: results}, [list(WHOLE_RUNS), list(TABLES)])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import monolith_torch as mt
 from monolith_torch.streaming import simulate
 from scripts.benchmarks.speed import release
-from scripts.benchmarks.speed.timing import OURS, Result, in_turn, seconds_of
+from scripts.benchmarks.speed.timing import OURS, Result, in_turn
 
 
 def _logs(folder: Path, requests: int) -> dict[str, Path]:
@@ -20,7 +20,7 @@ def _logs(folder: Path, requests: int) -> dict[str, Path]:
 
 def _seconds(tree: Path, output: Path, logs: dict[str, Path]) -> float:
     settings = [f"{key}={path}" for key, path in (logs | {"output": output}).items()]
-    return seconds_of(lambda: release.finish(release.start(tree, "join", *settings)))
+    return release.seconds_of_command("join", *settings, tree=tree)
 
 
 def join_files(scale: float) -> list[Result]:

@@ -7,19 +7,17 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import orjson
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 
 import monolith_torch as mt
-from scripts.benchmarks.speed.timing import Result, in_turn
+from scripts.benchmarks.speed.timing import OURS, Result, in_turn
 from scripts.services.install import KAFKA, install_jars
 from scripts.services.kafka import Kafka, create_topics
 
 BARE = "a bare kafka-python consumer"
-_HAS_HISTORY = {"DeepFM from Kafka, after history": True, "DeepFM from Kafka, a new model": False}
 _TOPIC, _PARTITIONS = "examples", 4
 # The fastest that were found. It checks no CRC, joins no group, and runs without Python's cycle collector.
 _BEST = {
@@ -51,15 +49,11 @@ def _consume(address: str, rows: int) -> tuple[float, int]:
     return time.perf_counter() - start, count
 
 
-def _train(address: str, rows: int, *, has_history: bool) -> tuple[float, int]:
-    """A new model takes small batches at first. After a history as long as the topic, they have grown."""
-    history = mt.data.synthetic(rows, seed=1)
-    trainer, before = mt.Trainer(mt.models.DeepFM(history.features), progress=False), 0
-    if has_history:
-        before = trainer.fit(history).metrics["examples"]
+def _train(address: str, rows: int) -> tuple[float, int]:
+    trainer = mt.Trainer(mt.models.DeepFM(mt.data.synthetic(rows).features), progress=False)
     start = time.perf_counter()
     trainer.fit_online(f"kafka://{address}/{_TOPIC}", drain=True)
-    return time.perf_counter() - start, trainer.metrics["examples"] - before
+    return time.perf_counter() - start, trainer.metrics["examples"]
 
 
 def online(scale: float) -> list[Result]:
@@ -81,6 +75,6 @@ def online(scale: float) -> list[Result]:
 
             return run
 
-        ours = {work: apart(partial(_train, has_history=has)) for work, has in _HAS_HISTORY.items()}
-        seconds = in_turn({**ours, BARE: apart(_consume)}, range(4))
-    return [Result(work, BARE, 0.9, seconds[work], seconds[BARE], rows, "records") for work in ours]
+        seconds = in_turn({OURS: apart(_train), BARE: apart(_consume)}, range(4))
+    work = "Online training of a new DeepFM from Apache Kafka"
+    return [Result(work, BARE, 0.9, seconds[OURS], seconds[BARE], rows, "records")]

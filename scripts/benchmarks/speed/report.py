@@ -1,4 +1,4 @@
-"""The table and the chart of docs/performance.md, from the rounds that are kept beside them."""
+"""The tables and the chart of docs/performance.md, from the rounds that are kept beside them."""
 
 import dataclasses
 import json
@@ -22,20 +22,19 @@ def table_rows(results: Sequence[Result]) -> str:
     return "".join(f"| {' | '.join(_cells(result))} |\n" for result in results)
 
 
-def write(measured: Mapping[str, Sequence[Result]], order: Sequence[str]) -> None:
-    """Replace the comparisons that were measured, and keep the others."""
+def write(measured: Mapping[str, Sequence[Result]], tables: Sequence[Sequence[str]]) -> None:
+    """Replace the comparisons that were measured, and keep the others. `tables` names those of each."""
     rounds, page = DOCS / "performance.json", DOCS / "performance.md"
     kept = json.loads(rounds.read_text()) if rounds.exists() else {}
     kept |= {name: list(map(dataclasses.asdict, results)) for name, results in measured.items()}
-    kept = {name: kept[name] for name in order if name in kept}
+    kept = {name: kept[name] for names in tables for name in names if name in kept}
     rounds.write_text(
         "{\n" + ",\n".join(f'"{name}": {json.dumps(own)}' for name, own in kept.items()) + "\n}\n"
     )
-    results = [Result(**fields) for own in kept.values() for fields in own]
-    page.write_text(
-        re.sub(re.escape(_HEADER) + r"(\|.*\n)*", _HEADER + table_rows(results), page.read_text())
-    )
-    _draw([result for result in results if result.target], DOCS / "performance.svg")
+    results = [[Result(**fields) for name in names for fields in kept.get(name, ())] for names in tables]
+    texts = (_HEADER + table_rows(own) for own in results)
+    page.write_text(re.sub(re.escape(_HEADER) + r"(\|.*\n)*", lambda _: next(texts), page.read_text()))
+    _draw([result for own in results for result in own if result.target], DOCS / "performance.svg")
 
 
 def _cells(result: Result) -> list[str]:
@@ -57,7 +56,7 @@ def _cells(result: Result) -> list[str]:
 def _draw(results: Sequence[Result], path: Path) -> None:
     low, ratios, high = np.array([np.quantile(result.ratios, [0, 0.5, 1]) for result in results]).T
     targets, places = np.array([result.target for result in results]), np.arange(len(results))
-    figure = Figure(figsize=(9, 1 + 0.27 * len(results)), layout="constrained")
+    figure = Figure(figsize=(12, 1 + 0.27 * len(results)), layout="constrained")
     axes = figure.subplots()
     colours = np.where(ratios >= targets, "tab:blue", "tab:orange")
     axes.barh(places, ratios - 1, left=1, color=colours, xerr=[ratios - low, high - ratios], ecolor="grey")
