@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
+from torch import nn
 
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
@@ -35,7 +36,9 @@ class DeepFM(Model):
         self.gains = Gains(self.tables)
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        kind = self.deep.input_type(len(batch)) if type(self.deep) is Perceptron else torch.float32
+        if type(self.deep) is not Perceptron or type(next(iter(self.deep), None)) is not nn.Linear:
+            return super().forward(batch)  # another layer may change its input, which the kernel keeps
+        kind = self.deep.input_type(len(batch))
         passed_by = self.projection, self.gains, self.pair_scale
         if fused := factorized(self, DeepFM, batch, passed_by, self.pair_scale, kind):
             return fused[0] + self.deep(fused[1])

@@ -140,6 +140,13 @@ def test_a_hook_on_the_rows_is_called(is_global):
     assert called.count(rows) == 1
 
 
+def test_a_layer_may_change_the_perceptrons_input_in_place():
+    model, batch = trained(mt.models.DeepFM, FEATURES)
+    model.deep.insert(0, nn.ReLU(inplace=True))
+    twin = plain(model)
+    torch.testing.assert_close(gradients(model, batch), gradients(twin, batch))
+
+
 def test_frozen_rows_get_no_gradient(fused_calls):
     model, batch = trained(mt.models.DeepFM, FEATURES)
     model.zero_grad()

@@ -11,6 +11,7 @@ from scripts.benchmarks.speed.criteo_file import write_criteo_file
 from scripts.benchmarks.speed.timing import Result, in_turn
 
 _ONE, _DEFAULT, _PAIR = "the same with `threads=1`", "default", "pair"
+_WARM_UP = "data=synthetic", "data.rows=3000", "batch_size=1024"
 
 
 def _seconds(keys: Sequence[str], at_once: int = 1) -> float:
@@ -27,11 +28,11 @@ def _seconds(keys: Sequence[str], at_once: int = 1) -> float:
 
 def _compare(work: str, *keys: str) -> list[Result]:
     contestants = {
-        _ONE: lambda _: _seconds([*keys, "threads=1"]),
-        _DEFAULT: lambda _: _seconds(keys),
-        _PAIR: lambda _: _seconds(keys, at_once=2),
+        _ONE: lambda own: _seconds([*own, "threads=1"]),
+        _DEFAULT: _seconds,
+        _PAIR: lambda own: _seconds(own, at_once=2),
     }
-    seconds = in_turn(contestants, range(4))
+    seconds = in_turn(contestants, [_WARM_UP, keys, keys, keys])
     return [
         Result(work, _ONE, 1, seconds[_DEFAULT], seconds[_ONE]),
         Result(
@@ -45,10 +46,10 @@ def default_threads(scale: float) -> list[Result]:
     own = os.environ.get("MONOLITH_TEST_DATA")
     movielens = Path(own, "ml-1m.zip").resolve() if own else "ml-1m"
     with tempfile.TemporaryDirectory() as folder:
-        write_criteo_file(path := Path(folder, "train.txt"), rows := int(1_000_000 * scale))
+        write_criteo_file(path := Path(folder, "train.txt"), rows := int(400_000 * scale))
         wide = "data=criteo", f"data.path={path}", "model.hidden=[256,128]"
         return [
             *_compare("`train` on MovieLens 1M", "data=movielens", f"data.path={movielens}"),
             *_compare("`make demo`", "data=synthetic", "schedule=replay"),
-            *_compare(f"`train` of DeepFM 256-128 on {rows / 1e6:g}M rows", *wide),
+            *_compare(f"`train` of DeepFM 256-128 on {rows:,} rows", *wide),
         ]
