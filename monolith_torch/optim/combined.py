@@ -36,14 +36,6 @@ class Combined(torch.optim.Optimizer):
                 _step(optimizer)
         return loss
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        if not set_to_none:
-            super().zero_grad(set_to_none)
-            return
-        for group in self.param_groups:  # torch would spend most of the time on telling its profiler
-            for parameter in group["params"]:
-                parameter.grad = None
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not any(param_group is group for group in self._groups()):
             raise InputError("add a parameter group to one of the optimizers before combining them")

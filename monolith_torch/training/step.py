@@ -87,7 +87,9 @@ class TrainStep:
 
     def step(self, batch: Batch | None) -> torch.Tensor | None:
         """Train, and return the logits from before. A worker with no batch still takes the others' step."""
-        self.optimizer.zero_grad()
+        for group in self.optimizer.param_groups:  # `zero_grad` spends most of its time on torch's profiler
+            for parameter in group["params"]:
+                parameter.grad = None
         logits = extra = None
         if batch is not None:
             self._last_batch = batch = batch.to(self.device)

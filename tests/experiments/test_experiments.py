@@ -35,7 +35,7 @@ def test_every_override_of_an_experiment_is_a_key(name):
 
 def test_a_trial_is_what_train_does(tmp_path):
     results = run(["experiment=models", *SMALL, "seeds=[1]", f"run_dir={tmp_path}/models (1)"])
-    metrics = train(tmp_path / "train", *SMALL, "model=dcn", "seed=1")
+    metrics = train(tmp_path / "train", *SMALL, "model=dcn", "seed=1", "batch_size=1024")
     assert results.trials.loc[("DCNv2", "", 1), "auc"] == pytest.approx(metrics["test"]["auc"], abs=1e-6)
     assert results.trials["auc"].nunique() == 6
     assert {file.name for file in (tmp_path / "models (1)").iterdir()} == {

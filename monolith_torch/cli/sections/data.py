@@ -21,7 +21,9 @@ _FEATURE_KEYS = ("ids", "numbers", "statistics")
 
 
 @dataclass
-class DialectConfig(Section, of="data/formats/parsed.py:Dialect", but=["names", "quote"], unset=True):
+class DialectConfig(
+    Section, of="data/formats/parsed.py:Dialect", but=["names", "quote", "is_fixed"], unset=True
+):
     """How a text file is written."""
 
 
