@@ -31,13 +31,11 @@ DENSE, TORCHREC = "its dense network on ready tensors", "TorchRec's FBGEMM table
 
 
 @dataclass
-class Inputs:
+class FoundRows:
     """What `DeepFM.embed` returns, from rows that were found elsewhere."""
 
     vector: torch.Tensor
     linear: torch.Tensor
-    numbers: torch.Tensor
-    labels: torch.Tensor
 
     def stack(self, segment: str) -> torch.Tensor:
         return getattr(self, segment)
@@ -46,12 +44,17 @@ class Inputs:
         return self.stack(segment).flatten(1)
 
 
+def batch_of(vector: Any, linear: Any, numbers: torch.Tensor, labels: torch.Tensor) -> mt.Batch:
+    """With rows in place of its ids."""
+    return mt.Batch(FoundRows(vector, linear), numbers, labels)
+
+
 class DenseNetwork(mt.models.DeepFM):
     def embed(self, batch: Any) -> Any:
-        return batch, self.standardize(batch.numbers)
+        return batch.ids, self.standardize(batch.numbers)
 
 
-def train_dense_network(features: mt.Features, batches: Iterator[Inputs]) -> DenseNetwork:
+def train_dense_network(features: mt.Features, batches: Iterator[mt.Batch]) -> DenseNetwork:
     torch.manual_seed(0)
     model = DenseNetwork(features, DIM, hidden=HIDDEN)
     optimizer = torch.optim.Adam(mt.dense_parameters(model), DENSE_RATE, fused=True)
@@ -62,12 +65,12 @@ def train_dense_network(features: mt.Features, batches: Iterator[Inputs]) -> Den
     return model
 
 
-def ready_tensors(rows: int) -> Iterator[Inputs]:
+def ready_tensors(rows: int) -> Iterator[mt.Batch]:
     """Gradients still reach the vectors, as they must in any model that trains them."""
     shapes = (BATCH, len(CATEGORIES), DIM), (BATCH, len(CATEGORIES), 1), (BATCH, COUNTS), (BATCH, 1)
     ready = [[torch.rand(shape) / 10 for shape in shapes] for _ in range(4)]
     for vector, linear, *others in islice(cycle(ready), round(rows / BATCH)):
-        yield Inputs(vector.detach().requires_grad_(), linear.detach().requires_grad_(), *others)
+        yield batch_of(vector.detach().requires_grad_(), linear.detach().requires_grad_(), *others)
 
 
 class VocabularyPipeline:
@@ -90,14 +93,16 @@ class VocabularyPipeline:
         for table in self.tables.split_embedding_weights():
             table[:] = torch.tensor([FIRST_VALUE] * DIM + [0] * _SPARE)
 
-    def __iter__(self) -> Iterator[Inputs]:
+    def __iter__(self) -> Iterator[mt.Batch]:
         for start in range(0, len(self.labels), BATCH):
             own = slice(start, start + BATCH)
             present = self.rows[:, own] >= 0
             offsets = torch.from_numpy(np.concatenate([[0], present.cumsum()]))
             rows = self.tables(torch.from_numpy(self.rows[:, own][present]).long(), offsets)
             vector, linear, _ = rows.view(len(rows), len(CATEGORIES), -1).split([DIM, 1, _SPARE - 1], dim=2)
-            yield Inputs(vector.contiguous(), linear, self.numbers[:, own].T.log1p(), self.labels[own, None])
+            yield batch_of(
+                vector.contiguous(), linear, self.numbers[:, own].T.log1p(), self.labels[own, None]
+            )
 
 
 def train_ours(path: Path, mixed: bool) -> torch.nn.Module:
