@@ -6,10 +6,7 @@ defaults:
   - override /data: criteo
   - _self_
 title: Features
-batch_size: 128
-optimizer:
-  rows: {lr: 0.02}
-  dense: {lr: 0.005}
+batch_size: null
 columns:
   ids and counts: ""
   + crosses: >-

@@ -28,7 +28,7 @@ class ExperimentsConfig:
     variants: dict[str, str] = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)
     protocol: dict[str, Any] = field(default_factory=lambda: {"name": "schedule"})
-    batch_size: int = 1024
+    batch_size: int | None = 1024
     clip_norm: float | None = None
     device: str = "cpu"
     data: DataConfig = field(default_factory=DataConfig)
