@@ -13,6 +13,9 @@ def write_stand_ins(folder):
     _write_movielens(folder / "ml-1m.zip")
     write_criteo_file(folder / "train.txt", 2000)
     _write_log(folder)
+    (folder / "behaviors.tsv").write_text(
+        "1\tU7\t11/15/2019 8:55:22 AM\tN5 N6\tN8-1 N9-0\n2\tU8\t11/15/2019 1:02:03 PM\t\tN5-0 N6-0 N9-1\n"
+    )
 
 
 def _write_movielens(path):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -14,9 +15,9 @@ _FLAGS_WITH_PATHS = ("--config-dir", "-cd", "--config-path", "-cp")
 _TEXTS = re.compile(
     r"path|\w+_dir|\w+_log|\w+_file|input|output|stream|dead_letter|tls_\w+|timestamp|delimiter|decimal|master"
     r"|host|token|shards|bootstrap_servers|\w+_(username|password|cafile|certfile|keyfile)|(group|client)\w*_id"
-    r"|time_format|model_name|warm_start"
+    r"|quote|escape|thousands|time_format|model_name|warm_start"
 )
-_LISTS = re.compile(r"ids|numbers|labels|imports|actions")
+_LISTS = re.compile(r"ids|numbers|labels|imports|actions|names|units|missing")
 _COLUMNS = re.compile(r"by|(data\.)?(weight|group)")  # by the whole key: a model may have a `weight` too
 # Sections whose keys are checked by what receives them, and so need no "+".
 _OPEN = re.compile(
@@ -41,6 +42,20 @@ def for_hydra(arguments: Sequence[str], settings: Mapping[str, str]) -> list[str
         else:
             (flags if argument.startswith("-") or earlier.startswith("-") else overrides).append(argument)
     return overrides + flags
+
+
+def as_typed(key: str, value: Any) -> str:
+    """What to put after `key=` for it to have this value."""
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{name}:{as_typed(str(), each)}' for name, each in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{','.join(as_typed('', each) for each in value)}]"
+    if not isinstance(value, str):
+        return "null" if value is None else str(value).lower()
+    is_plain = re.fullmatch(r"(?!(null|true|false|inf|nan)$)[A-Za-z][\w.]*", value, re.ASCII | re.IGNORECASE)
+    if is_plain or (_TEXTS.fullmatch(key) and re.fullmatch(r"[^'\"\[{$][^$]*", value) and value != "null"):
+        return value
+    return _quote(value.replace("${", "\\${"))
 
 
 def _value(key: str, value: str, is_sweep: bool) -> str:

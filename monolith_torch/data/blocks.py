@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from monolith_torch.errors import InputError
 from monolith_torch.features import BadValueError
-from monolith_torch.features.columns.raw import match_columns
+from monolith_torch.features.columns.tabulation import select
 from monolith_torch.features.ragged import offsets_of
 
 BLOCK_ROWS = 65_536
@@ -31,21 +31,17 @@ def digest(*parts: object) -> str:
 
 
 @contextmanager
-def naming(origin: str, row_numbers: RowNumbers) -> Iterator[None]:
+def naming(origin: str, row_numbers: RowNumbers, lines: RowNumbers | None = None) -> Iterator[None]:
     """Make an error in a table's row name the file, and the row's number in it."""
     try:
         yield
     except BadValueError as error:
         where = f"{origin}, row {row_numbers[error.row] + 1}, column {error.column!r}"
-        raise InputError(f"{where}: {error.reason}") from None
+        line = "" if lines is None else f"It is on line {lines[error.row]:,}"
+        more = "; ".join(filter(None, [line, error.remedy]))
+        raise InputError(f"{where}: {error.reason}{f'. {more}' if more else ''}") from None
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
-
-
-def select(table: pa.Table, columns: Sequence[str]) -> pa.Table:
-    """Those of `columns` that the table has, however it spells them."""
-    found = match_columns(table.column_names, columns)
-    return table.select(list(found.values())).rename_columns(list(found))
 
 
 def with_columns(table: pa.Table, columns: Sequence[str]) -> pa.Table:

@@ -17,7 +17,8 @@ from monolith_torch.data.batches import Batches
 from monolith_torch.data.blocks import Blocks, Window, digest
 from monolith_torch.data.chunking import check_batch_size, full_chunks, unread_splits
 from monolith_torch.data.lineage import ORIGINS, lineage_of, read_origins, selected, spooled, thinned
-from monolith_torch.data.preparation import checkable, is_unfitted, with_side_tables
+from monolith_torch.data.preparation.quantiles import checkable, is_unfitted
+from monolith_torch.data.preparation.side_tables import report_keys, with_side_tables
 from monolith_torch.data.sampling import check_rate, keep_negatives, scramble
 from monolith_torch.data.sorting import sort
 from monolith_torch.data.source import BatchSize, Chunk, Position, Share
@@ -184,6 +185,9 @@ class Dataset:
             refuse_statistics(features, "a random order")
         changed = dataclasses.replace(self, features=with_side_tables(features))
         next(changed._first_window()._checked(), None)
+        report_keys(
+            changed.features, self.blocks, self.span, self.features.id_names + self.features.number_names
+        )
         return changed
 
     def fitted(self) -> "Dataset":

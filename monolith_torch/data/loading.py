@@ -1,5 +1,6 @@
 """From files to a data set."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import pyarrow as pa
@@ -7,41 +8,58 @@ import pyarrow as pa
 from monolith_torch.cores import map_ahead
 from monolith_torch.data.blocks import Block, Blocks, Spool, digest
 from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.formats.dialect import Dialect, SkippedRows
 from monolith_torch.data.formats.file import File
-from monolith_torch.data.formats.parquet import row_groups
-from monolith_torch.data.formats.parsed import ColumnSelection, Dialect, ParsedChunk
-from monolith_torch.data.formats.reading import read_chunks
-from monolith_torch.data.preparation import checkable, with_bags, with_side_tables
+from monolith_torch.data.formats.parquet import RowGroup, row_groups
+from monolith_torch.data.formats.parsed import ColumnSelection, ParsedChunk
+from monolith_torch.data.formats.reading import FileReader, with_progress
+from monolith_torch.data.preparation.list_columns import single_columns, with_lists
+from monolith_torch.data.preparation.quantiles import checkable
+from monolith_torch.data.preparation.side_tables import report_keys, with_side_tables
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.encoded import checksum
+
+_PLAIN = Dialect()
 
 
 class Loader:
     """Gathers the blocks of a data set. What cannot be read in place is checked and spooled, once."""
 
-    def __init__(self, features: Features) -> None:
-        if not features.labels:
-            raise InputError("there is nothing to predict: name at least one column in `labels`")
-        self.features = with_side_tables(features)
+    def __init__(self, features: Features, dialect: Dialect = _PLAIN) -> None:
+        self.features, self.dialect = with_side_tables(features, dialect), dialect
         self.wanted = ColumnSelection.by(features)
-        self.spool = Spool()
+        self.spool, self.skipped = Spool(), SkippedRows()
+        self._reader = FileReader(self.wanted, dialect, self.skipped)
         self._blocks: list[Block] = []
         self._contents, self._rows = "", 0
         self._heads: dict[int, str] = {}
+        self._looked_at: set[str] = set()
 
     def add_blocks(self, blocks: Sequence[Block], contents: object) -> None:
         self._blocks += blocks
         self._rows += sum(map(len, blocks))
         self._contents = self._heads[self._rows] = digest(self._contents, contents)
 
-    def add_file(self, file: File, dialect: Dialect) -> None:
-        if file.format == "parquet":
-            groups, schema, footer = row_groups(file, self.wanted)
-            self.features = with_bags(self.features, schema)
-            self.add_blocks(groups, footer)
-        else:
-            self.add_chunks(read_chunks(file, self.wanted, dialect))
+    def add_files(self, files: Sequence[File]) -> None:
+        def is_in_place(file: File) -> bool:
+            return file.format == "parquet" and not self.dialect.changes_values
+
+        for in_place, run in itertools.groupby(with_progress(files), is_in_place):
+            if not in_place:
+                self.add_chunks(self._reader.chunks(run))
+                continue
+            for file in run:
+                groups, _, footer = row_groups(file, self.wanted)
+                self.add_row_groups(groups, footer)
+
+    def add_row_groups(self, groups: Sequence[RowGroup], contents: object) -> None:
+        for group in itertools.islice(filter(len, groups), 1):
+            columns = [name for name in single_columns(self.features) if name not in self._looked_at]
+            if suspects := group.may_hold_lists(columns):
+                self.features = with_lists(self.features, group.read(suspects))
+                self._looked_at |= set(suspects) - set(self.features.number_names)
+        self.add_blocks(groups, contents)
 
     def add_chunks(self, chunks: Iterable[ParsedChunk]) -> None:
         self.add_checked(chunks, lambda chunk: self.spool.add(chunk.table, chunk.origin, chunk.row_numbers))
@@ -50,8 +68,9 @@ class Loader:
         """Raises for a bad value."""
 
         def with_features(chunk: ParsedChunk) -> tuple[ParsedChunk, Features]:
-            self.features = with_bags(self.features, chunk.select(self.features.columns).schema)
-            return chunk, checkable(self.features)
+            self.features = with_lists(self.features, chunk.select(self.features.columns))
+            features = checkable(self.features)
+            return chunk.good_rows(features, self.skipped) if self.dialect.skip_bad_rows else chunk, features
 
         def check(given: tuple[ParsedChunk, Features]) -> tuple[int, Block, pa.Table]:
             chunk, features = given
@@ -64,5 +83,9 @@ class Loader:
         blocks = Blocks(self._blocks, self._contents)
         blocks.heads = self._heads
         if len(blocks) == 0:
-            raise InputError(f"{name} is empty: it has no rows of data")
+            raise InputError(
+                f"{name} is empty: it has no rows of data{f'. {self.skipped}' * bool(self.skipped.count)}"
+            )
+        self.skipped.report()
+        report_keys(self.features, blocks, range(len(blocks)))
         return Dataset.of(name, kind, self.features, blocks)

@@ -167,7 +167,8 @@ def _chained(hashes: np.ndarray) -> np.ndarray:
 
 def _hashes(raw: pa.Table, features: Features) -> np.ndarray:
     """Of the values as they are read. Side tables, quantiles and logarithms may differ from run to run."""
-    columns, hashes = RawColumns(with_columns(raw, features.labelled_columns)), np.zeros(len(raw), np.int64)
+    columns = RawColumns(with_columns(raw, features.labelled_columns), features.id_rules)
+    hashes = np.zeros(len(raw), np.int64)
     numbers = [label.encode(columns) for label in features.label_specs]
     numbers += [read_times(columns, features.timestamp, features.time_format)] if features.timestamp else []
     for spec in features.column_specs:

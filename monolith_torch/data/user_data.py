@@ -8,19 +8,21 @@ from typing import Any
 
 import pyarrow as pa
 
-from monolith_torch.data.blocks import BLOCK_ROWS, TableBlock
+from monolith_torch.data.blocks import BLOCK_ROWS, TableBlock, naming
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.catalogs import ENCODED_MANIFEST, encoded_files
+from monolith_torch.data.formats.dialect import Dialect
 from monolith_torch.data.formats.file import File
-from monolith_torch.data.formats.json_lines import to_table
 from monolith_torch.data.formats.listing import list_files
 from monolith_torch.data.formats.parquet import read_schema
-from monolith_torch.data.formats.parsed import Dialect, ParsedChunk
+from monolith_torch.data.formats.parsed import ParsedChunk
+from monolith_torch.data.formats.text.json_lines import to_table
 from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.data.loading import Loader
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.columns.raw import no_such_column
+from monolith_torch.features.columns.tabulation import select
 from monolith_torch.features.pipeline import Entries, Labels
 from monolith_torch.io import Location
 
@@ -40,15 +42,31 @@ def files(
     weight: str | None = None,
     group: str | None = None,
     features: Features | Mapping[str, Any] | None = None,
+    names: Sequence[str] | None = None,
     delimiter: str | None = None,
+    quote: str | None = "auto",
+    escape: str | None = None,
     skip_rows: int | None = None,
     encoding: str = "utf-8",
     decimal: str = ".",
+    thousands: str | None = None,
+    units: Sequence[str] = (),
+    missing: Sequence[str] = (),
+    skip_bad_rows: bool = False,
 ) -> Dataset:
     """CSV, TSV, JSON Lines or Parquet: a file, a folder, a glob or a list of them, local or at a URL.
 
-    Name the columns, or pass `features`. The output of `encode` needs neither. The last four arguments
-    are for text files; the delimiter, and the rows above the header, are found unless given.
+    Name the columns, or pass `features`. The output of `encode` needs neither.
+
+    Args:
+        names: The columns of a file that has no header.
+        delimiter, skip_rows: What splits a line, and the lines above the table. Both are found unless given.
+        quote: The mark around a field, or None if quotes are plain text. "auto" is the double quote, but
+            none in a TSV whose lines are rows only that way.
+        escape: What comes before a quote within a field: by default another quote.
+        decimal, thousands, units: How numbers are written as text, as in "1.234,5 kg".
+        missing: Text that stands for no value, in any column.
+        skip_bad_rows: Whether to pass over, and count, rows that would be errors.
     """
     paths = [os.fspath(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
     if not paths:
@@ -57,9 +75,21 @@ def files(
     found = list({file.location.url: file for each in paths for file in _committed_files(each)}.values())
     chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format, weight, group)
     stored = _stored_features(found[0])
-    loader = Loader(chosen or stored or Features())
-    for file in found:
-        loader.add_file(file, Dialect(delimiter, skip_rows, encoding, decimal))
+    dialect = Dialect(
+        names,
+        delimiter,
+        quote,
+        escape,
+        skip_rows,
+        encoding,
+        decimal,
+        thousands,
+        units,
+        missing,
+        skip_bad_rows,
+    )
+    loader = Loader(chosen or stored or Features(), dialect)
+    loader.add_files(found)
     return loader.dataset(paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else ""), "files")
 
 
@@ -85,7 +115,9 @@ def frame(
         table = to_table({str(key): values for key, values in data.items()}, loader.wanted)
     else:
         table = pa.table(data)
-    if absent := loader.wanted.absent(table.column_names):
+    with naming(name, range(len(table))):
+        found = select(table.slice(0, 1), loader.wanted.columns).column_names
+    if absent := loader.wanted.absent(found, nested=False):
         raise InputError(f"{name}: {no_such_column(absent, table.column_names)}")
     parts = {start: table.slice(start, BLOCK_ROWS) for start in range(0, len(table), BLOCK_ROWS)}
     chunks = (ParsedChunk(name, range(start, start + len(part)), part, part) for start, part in parts.items())

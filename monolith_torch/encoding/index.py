@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from monolith_torch.errors import CorruptFileError, InputError
 from monolith_torch.features.columns.ids import read_ids
-from monolith_torch.features.columns.raw import RawColumns
+from monolith_torch.features.columns.raw import ID_RULES, RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.kernels import sorted_index
 
@@ -98,11 +98,14 @@ class FeatureIndex:
 
     def positions(self, feature: str, ids: ArrayLike) -> np.ndarray:
         """The one-hot number of each id, integer or text. It is -1 where dropped, unseen or missing."""
-        columns = RawColumns(tabulate({feature: ids}, [feature], {feature}, {}))
-        present = read_ids(columns, feature)
-        columns.raise_first()
-        positions = np.full(len(columns.raw), -1, np.int64)
-        positions[present.lengths > 0] = self.find(feature_keys(feature, present.ids))
+        raw = tabulate({feature: ids}, [feature], {feature}, {})
+        positions = np.full(len(raw), -1, np.int64)
+        # The keys alone do not say under which rules they were made.
+        for id_rules in range(1, ID_RULES + 1):
+            present = read_ids(columns := RawColumns(raw, id_rules), feature)
+            columns.raise_first()
+            is_open = positions[present.rows] < 0
+            positions[present.rows[is_open]] = self.find(feature_keys(feature, present.ids[is_open]))
         return positions
 
 

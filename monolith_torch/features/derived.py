@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.features.columns.ids import read_ids
-from monolith_torch.features.columns.raw import RawColumns
+from monolith_torch.features.columns.raw import ID_RULES, RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.encoded import encode_numbers
 from monolith_torch.features.ragged import Ragged, offsets_of
@@ -20,6 +20,14 @@ from monolith_torch.features.specs import ColumnSpec, Id, IdSpec, NumberSpec, Sp
 
 # Two long bags cross into millions of ids, so one row could take all the memory there is.
 MAX_CROSSED_IDS = 10_000
+READING_OPTIONS = (
+    *("names", "delimiter", "quote", "escape", "skip_rows", "encoding"),
+    *("decimal", "thousands", "units", "missing", "skip_bad_rows"),
+)
+
+
+def _option(default: Any = None) -> Any:
+    return field(default=default, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,8 @@ class Lookup(DerivedSpec):
     `filled` takes one from memory. Its contents are saved with the model, so serving needs no file.
 
     If the value is a number or a vector, so is the lookup: the mean over the known keys, or zeros.
+
+    The settings from `names` on say how the file is written, as in `mt.data.files`.
     """
 
     kind = "lookup"
@@ -91,6 +101,17 @@ class Lookup(DerivedSpec):
     table_key: str = ""
     value: Any = None
     contents: SideTable | None = field(default=None, repr=False)
+    names: Sequence[str] | None = _option()
+    delimiter: str | None = _option()
+    quote: str | None = _option("auto")
+    escape: str | None = _option()
+    skip_rows: int | None = _option()
+    encoding: str | None = _option()
+    decimal: str | None = _option()
+    thousands: str | None = _option()
+    units: Sequence[str] | None = _option()
+    missing: Sequence[str] | None = _option()
+    skip_bad_rows: bool | None = _option()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -118,13 +139,20 @@ class Lookup(DerivedSpec):
         """What is read of the side table."""
         return (Id(self.table_key), *self.value.reads())
 
+    @property
+    def reading_options(self) -> dict[str, Any]:
+        """Those that were given."""
+        options = (each for each in dataclasses.fields(Lookup) if each.name in READING_OPTIONS)
+        return {e.name: getattr(self, e.name) for e in options if getattr(self, e.name) != e.default}
+
     def sequence_length(self, earlier: Mapping[str, int]) -> int | None:
         return earlier.get(self.key) or self.value.sequence_length({})
 
-    def filled(self, table: Any) -> "Lookup":
+    def filled(self, table: Any, id_rules: int = ID_RULES) -> "Lookup":
         """The same feature with the contents of a DataFrame, an Arrow table or a mapping of columns."""
         read = self.side_columns
-        columns = RawColumns(tabulate(table, [s.column for s in read], id_columns(read), delimiters(read)))
+        raw = tabulate(table, [spec.column for spec in read], id_columns(read), delimiters(read))
+        columns = RawColumns(raw, id_rules)
         keys = read_ids(columns, self.table_key)
         values = encode_numbers(self.value, columns) if gives_numbers(self) else self.value.encode(columns)
         order = np.argsort(keys.ids, kind="stable")

@@ -100,18 +100,20 @@ def _encode_alike(columns: RawColumns, specs: Iterable[Spec]) -> dict[str, Any]:
     count = _STACKED_VALUES // len(raw) if len(raw) else 0
     for group in groups.values() if count > 1 else ():
         for start in range(0, len(group) - 1, count):
-            encoded |= _encode_stack(group[start : start + count], len(raw))
+            encoded |= _encode_stack(group[start : start + count], len(raw), columns.id_rules)
     return encoded
 
 
-def _encode_stack(alike: Sequence[tuple[Id | Number, pa.ChunkedArray]], rows: int) -> dict[str, Any]:
+def _encode_stack(
+    alike: Sequence[tuple[Id | Number, pa.ChunkedArray]], rows: int, id_rules: int
+) -> dict[str, Any]:
     """Nothing if a value is bad, so that its own column is read and named."""
     first, names = alike[0][0], [spec.name for spec, _ in alike]
     try:
         values = pa.concat_arrays([chunk for _, column in alike for chunk in column.chunks])
     except (pa.ArrowInvalid, pa.ArrowCapacityError):  # more text than one array holds
         return {}
-    stack = RawColumns(pa.Table.from_arrays([values], [first.column]))
+    stack = RawColumns(pa.Table.from_arrays([values], [first.column]), id_rules)
     parts: Iterable[Any]
     if isinstance(first, Id):
         parts = first.encode(stack).split(rows)

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.ids import read_ids
-from monolith_torch.features.columns.raw import RawColumns
+from monolith_torch.features.columns.raw import ID_RULES, RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.columns.times import check_time_format, read_times
 from monolith_torch.features.columns.values import (
@@ -61,7 +61,8 @@ class Features:
     the timestamp is written: a pattern such as "%y%m%d%H", "spreadsheet" or "seconds". `weight` names a
     column that says how much each example counts, and `group` one of ids, such as the user, for `gauc`.
 
-    `labels` holds the labels' names, and `label_specs` a `Label` for each.
+    `labels` holds the labels' names, and `label_specs` a `Label` for each. `id_rules` is the version of the
+    rules by which text becomes an id: a saved model keeps those that it was trained under.
 
     >>> features = Features(ids=["user", {"kind": "bag", "name": "tags"}], labels=["click"])
     >>> features.encode(features.tabulate({"user": 7, "tags": ["1|2", None]}), labelled=False).to_pydict()
@@ -77,6 +78,7 @@ class Features:
     weight: str | None
     group: str | None
     label_specs: tuple[Label, ...]
+    id_rules: int
 
     def __init__(
         self,
@@ -90,6 +92,7 @@ class Features:
         group: str | None = None,
         *,
         label_specs: Iterable[Label] = (),
+        id_rules: int = ID_RULES,
     ) -> None:
         """`label_specs` say what names in `labels` stand for, so that `dataclasses.replace` keeps them."""
         fields = vars(self)
@@ -104,7 +107,7 @@ class Features:
         fields["labels"] = tuple(spec.name for spec in self.label_specs)
         fields["timestamp"] = timestamp
         fields["statistics"] = tuple(self._statistic(entry) for entry in _listed(statistics))
-        fields.update(time_format=time_format, weight=weight, group=group)
+        fields.update(time_format=time_format, weight=weight, group=group, id_rules=id_rules)
         self._check()
 
     def __repr__(self) -> str:
@@ -118,6 +121,7 @@ class Features:
             ]
 
         parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        parts["id_rules"] = self.id_rules != ID_RULES and self.id_rules
         parts["labels"] = [s.name if s == Label.of(s.name) else s for s in parts.pop("label_specs")]
         return f"Features({', '.join(f'{name}={brief(part)!r}' for name, part in parts.items() if part)})"
 
@@ -135,6 +139,8 @@ class Features:
     def _check(self) -> None:
         if not self.ids and not self.numbers:
             raise InputError("there are no features: name at least one column in `ids` or `numbers`")
+        if self.id_rules not in range(1, ID_RULES + 1):
+            raise InputError(f"id_rules is from 1 to {ID_RULES} in this version, not {self.id_rules!r}")
         check_time_format(self.time_format)
         if self.time_format and not self.timestamp:
             raise InputError("time_format needs a column to read: name it in `timestamp`")
@@ -255,7 +261,16 @@ class Features:
             "labels": [spec.to_plain() for spec in self.label_specs],
             "timestamp": self.timestamp,
             "statistics": [to_plain(spec) for spec in self.statistics],
-        } | {key: getattr(self, key) for key in _OPTIONAL if getattr(self, key)}
+            **{key: getattr(self, key) for key in _OPTIONAL if getattr(self, key)},
+            **({"id_rules": self.id_rules} if self.id_rules > 1 else {}),
+        }
+
+    def agrees_with(self, saved: "Features") -> bool:
+        """Whether these are the features that `saved` were made from, by a model or an earlier version."""
+        own, other = ({**each.to_json(), "id_rules": []} for each in (self, saved))
+        for entry in (*own["ids"], *other["ids"]):
+            entry.pop("padding", None)
+        return own == other
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The side tables, which are too bulky for `to_json`."""
@@ -268,7 +283,7 @@ class Features:
     def from_json(
         cls, plain: Mapping[str, Any], arrays: Mapping[str, np.ndarray] | None = None
     ) -> "Features":
-        settings = dict(plain)
+        settings: dict[str, Any] = {"id_rules": 1, **plain} if "format" in plain else dict(plain)
         if (version := settings.pop("format", _FORMAT)) != _FORMAT:
             raise InputError(f"the features are saved in format {version}, and this version reads {_FORMAT}")
         known = [field.name for field in dataclasses.fields(cls) if field.name != "label_specs"]
@@ -292,21 +307,21 @@ class Features:
         With `labelled`, also each label as float32, the timestamp as float64 unix seconds, the summed
         columns, weight, group and `negative_rate`. The first bad value raises `BadValueError`.
         """
-        columns = RawColumns(raw)
+        columns = RawColumns(raw, self.id_rules)
         encoded = self._encode(columns, labelled)
         columns.raise_first()
         return encoded
 
-    def encode_valid(self, raw: pa.Table) -> tuple[pa.Table, dict[int, str]]:
-        """The labelled encoding of the good rows, and what is wrong with each other row.
+    def encode_valid(self, raw: pa.Table, *, labelled: bool = True) -> tuple[pa.Table, dict[int, str]]:
+        """The encoding of the good rows, and what is wrong with each other row.
 
         An absent column counts as missing values, so a record fares the same in any batch of a stream.
         """
         for name in self.labelled_columns:
             if name not in raw.column_names:
                 raw = raw.append_column(name, pa.nulls(len(raw)))
-        columns = RawColumns(raw)
-        encoded = self._encode(columns, labelled=True)
+        columns = RawColumns(raw, self.id_rules)
+        encoded = self._encode(columns, labelled)
         if reasons := columns.reasons():
             encoded = encoded.take(np.delete(np.arange(len(raw)), list(reasons)))
         return encoded, reasons

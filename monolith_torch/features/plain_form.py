@@ -9,7 +9,7 @@ import numpy as np
 
 from monolith_torch.errors import InputError
 from monolith_torch.features import subclasses
-from monolith_torch.features.derived import Cross, Lookup, gives_numbers
+from monolith_torch.features.derived import READING_OPTIONS, Cross, Lookup, gives_numbers
 from monolith_torch.features.side_table import SideTable
 from monolith_torch.features.specs import KINDS, ColumnSpec, Id, IdSpec, Number, NumberSpec, Spec, is_built_in
 from monolith_torch.features.statistics import Statistic
@@ -20,19 +20,22 @@ _BASES: dict[str, tuple[type[Spec], ...]] = {
     "value": (IdSpec, NumberSpec),
     "statistics": (Statistic,),
 }
+_OPTIONAL = ("table", "padding")
 
 
 def to_plain(spec: Spec) -> dict[str, Any]:
     """A user's class is told as the built-in kind that it comes from, and what it adds to that."""
     base = next(cls for cls in type(spec).__mro__ if is_built_in(cls) and cls is not ColumnSpec)
     plain: dict[str, Any] = {"kind": vars(base).get("kind", "number" if gives_numbers(spec) else "id")}
+    # A side table is saved with the model, so how its file was read is of no further use.
+    unsaved = READING_OPTIONS if base is Lookup else ()
     for field in dataclasses.fields(base):
         value = getattr(spec, field.name)
         if isinstance(value, Spec):
             value = to_plain(value)
         elif isinstance(value, SideTable):
             value = value.digest
-        if value is not None or field.name != "table":
+        if field.name not in unsaved and (value is not None or field.name not in _OPTIONAL):
             plain[field.name] = list(value) if isinstance(value, tuple) else value
     return plain | subclasses.describe(spec, base)
 

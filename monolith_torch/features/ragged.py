@@ -69,6 +69,15 @@ class Ragged:
         """Its own positions or, failing those, the ones that it has with no empty items."""
         return self if self.positions is not None else Ragged(self.ids, self.offsets, self._counted_back())
 
+    def without(self, padding: int) -> "Ragged":
+        """Padding leaves a gap among the ids, and none after the last."""
+        positions, is_real = self.with_positions().positions, self.ids != padding
+        assert positions is not None
+        offsets, kept = offsets_of(is_real)[self.offsets], np.flatnonzero(is_real)
+        lengths = np.diff(offsets)
+        after = self.offsets[1:][lengths > 0] - 1 - kept[offsets[1:][lengths > 0] - 1]
+        return Ragged(self.ids[kept], offsets, positions[kept] - np.repeat(after, lengths[lengths > 0]))
+
     def merged(self, groups: np.ndarray) -> "Ragged":
         """Join the rows from `groups[i]` up to `groups[i + 1]` into row `i`."""
         return Ragged(self.ids, self.offsets[groups], self.positions)

@@ -41,6 +41,9 @@ class SideTable:
     def __hash__(self) -> int:
         return hash(self.digest)
 
+    def has(self, keys: np.ndarray) -> np.ndarray:
+        return self._find(keys)[1]
+
     def ids_of(self, keys: np.ndarray) -> Ragged:
         """A row for each key, empty if it is unknown."""
         assert isinstance(self.values, Ragged)

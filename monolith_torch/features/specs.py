@@ -9,9 +9,10 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.columns.ids import read_bags, read_ids, read_sequences
+from monolith_torch.features.columns.ids import read_bags, read_ids, read_sequences, spellings
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import read_numbers
 from monolith_torch.features.columns.vectors import ANY_DELIMITER, read_vectors
@@ -153,20 +154,25 @@ class Bag(ColumnSpec, IdSpec):
 class Sequence(Bag):
     """The last `length` ids of a bag that is written oldest first, in their order.
 
-    An empty item has no id, but keeps its position, so that parallel sequences stay aligned.
+    An empty item has no id, but keeps its position, so that parallel sequences stay aligned. The id
+    `padding` is dropped before the cut. A model sets it to its table's `padding_idx`.
     """
 
     kind = "sequence"
 
     _: KW_ONLY
     length: int = 50
+    padding: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(isinstance(self.length, int) and self.length > 0, "length must be at least 1")
+        fits = self.padding is None or (isinstance(self.padding, int) and -(2**63) <= self.padding < 2**63)
+        self._require(fits, "padding is an integer id")
 
     def encode(self, columns: RawColumns) -> Ragged:
         whole = read_sequences(columns, self.column, self.delimiter)
+        whole = whole if self.padding is None else whole.without(self.padding)
         lengths = np.minimum(whole.lengths, self.length)
         return whole.spans(whole.offsets[1:] - lengths, lengths)
 
@@ -238,6 +244,13 @@ class Vector(ColumnSpec, NumberSpec):
 
     def encode(self, columns: RawColumns) -> np.ndarray:
         return read_vectors(columns, self.column, self.size)
+
+
+def spelled_ids(spec: Spec, columns: RawColumns) -> pa.Array | None:
+    """The text of a feature's ids, if they stand in a column."""
+    if not isinstance(spec, Id | Bag) or spec.column not in columns:
+        return None
+    return spellings(columns, spec.column, getattr(spec, "delimiter", None))
 
 
 def id_columns(specs: Iterable[ColumnSpec]) -> frozenset[str]:

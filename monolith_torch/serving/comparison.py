@@ -30,14 +30,14 @@ logger = logging.getLogger(__name__)
 class _Result(NamedTuple):
     labels: Sequence[str]
     figures: dict[str, Any]
+    unknown_ids: dict[str, float]
 
     @classmethod
     def scored(
         cls, model: nn.Module, features: Features, data: Dataset, by: str | None, metrics: Sequence[Metric]
     ) -> "_Result":
-        return cls(
-            features.labels, Predictor(model, features, data.kind).evaluate(data, by=by, metrics=metrics)
-        )
+        predictor = Predictor(model, features, data.kind)
+        return cls(features.labels, predictor.evaluate(data, by=by, metrics=metrics), predictor.unknown_ids)
 
     def of(self, segment: Any) -> Figures:
         """Nested by label, even if there is one. `...` stands for all rows."""
@@ -101,6 +101,7 @@ def compare(
         del run
 
     report = {"input": _shown(path), "examples": len(data), **shared, **_side_by_side(results, constants)}
+    report["unknown_ids"] = {name: result.unknown_ids for name, result in results.items()}
     if isinstance(first := constants[0].figures, SegmentFigures):
         segments = {
             "" if key is None else str(key): {

@@ -49,4 +49,6 @@ def load(
         return LivePredictor(replica, follower.refresh, to_seconds(poll_every, "poll_every"))
     snapshot = require_snapshot(run_dir)
     replica.replace(Version.of(snapshot), ReplicaStore.of(snapshot, Shard()))
-    return replica.held[1]
+    predictor = replica.held[1]
+    predictor.counts_ids = True
+    return predictor

@@ -1,5 +1,6 @@
 """A trained model behind its feature pipeline: raw values in, predictions out."""
 
+import logging
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -17,16 +18,28 @@ from monolith_torch.metrics.metric import MetricChoice
 from monolith_torch.models.scoring import logits_of
 from monolith_torch.nn.devices import device_of
 from monolith_torch.serving.outputs import LabelOutput, column_names, label_outputs
+from monolith_torch.serving.unknown_ids import UnknownIds
 from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.evaluation import scoring_batch_size, weighted_as
 from monolith_torch.tasks.segments import evaluation_of
 
+logger = logging.getLogger(__name__)
+
+# A program that asks for a few rows at a time should not pay for counting them, past its first calls.
+_COUNTED_CALLS, _COUNTED_ROWS = 8, 1000
+
 
 class Predictor:
-    """`model` is the `nn.Module`, and `features` what it reads."""
+    """`model` is the `nn.Module`, and `features` what it reads.
+
+    `unknown_ids` is the share of each feature's ids that had no row, in the last call that counted them.
+    """
 
     def __init__(self, model: nn.Module, features: Features, data_kind: str) -> None:
         self.model, self.features, self.data_kind = model, features, data_kind
+        self.unknown_ids: dict[str, float] = {}
+        self.counts_ids = False  # a server counts them in a way of its own
+        self._calls, self._warned = 0, set[str]()
 
     def __repr__(self) -> str:
         return f"<Predictor of {type(self.model).__name__}: {self.features}>"
@@ -91,6 +104,11 @@ class Predictor:
         evaluation, device = evaluation_of(data, metrics, by), device_of(self.model)
         for batch in data.batches(scoring_batch_size(self.tasks)):
             evaluation.add(logits_of(self.model, batch.to(device), self.tasks), batch)
+        unknown = UnknownIds(self.model, data.features)
+        if unknown.has_tables:
+            for _, raw, encoded in data._checked():
+                unknown.add(raw, encoded)
+        self._tell(unknown)
         return evaluation.result()
 
     def _predict_raw(self, data: Any) -> np.ndarray:
@@ -98,4 +116,24 @@ class Predictor:
         tables = (
             data.with_features(features).raw() if isinstance(data, Dataset) else [features.tabulate(data)]
         )
-        return np.concatenate([self.predict_encoded(features.encode(raw, labelled=False)) for raw in tables])
+        parts, unknown = [], None
+        for raw in tables:
+            parts.append(self.predict_encoded(encoded := features.encode(raw, labelled=False)))
+            if (
+                unknown is None
+                and self.counts_ids
+                and (self._calls < _COUNTED_CALLS or isinstance(data, Dataset) or len(raw) >= _COUNTED_ROWS)
+            ):
+                unknown = UnknownIds(self.model, features)
+            if unknown:
+                unknown.add(raw, encoded)
+        if unknown:
+            self._tell(unknown)
+        return np.concatenate(parts)
+
+    def _tell(self, unknown: UnknownIds) -> None:
+        self._calls, self.unknown_ids = self._calls + 1, unknown.shares()
+        for name, warning in unknown.warnings().items():
+            if name not in self._warned:
+                self._warned.add(name)
+                logger.warning("%s", warning)

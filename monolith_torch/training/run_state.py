@@ -11,7 +11,8 @@ from monolith_torch.checkpoint import tensor_file
 from monolith_torch.checkpoint.saved_model import ModelSpec, dense_to_bytes, load_dense
 from monolith_torch.checkpoint.snapshots import Snapshot
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.preparation import checkable, is_unfitted, with_side_tables
+from monolith_torch.data.preparation.quantiles import checkable, is_unfitted
+from monolith_torch.data.preparation.side_tables import with_side_tables
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.metrics import Metric
@@ -211,7 +212,7 @@ class RunState:
 
     def _check_features(self, stored: Features) -> None:
         given = self._features
-        if given is None or given.to_json() == stored.to_json():
+        if given is None or given.agrees_with(stored):
             return
         if _outline(given) != _outline(stored):
             raise InputError(

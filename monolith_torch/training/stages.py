@@ -72,8 +72,10 @@ class Stages:
         state = self._state
         if source.rows is not None:
             raise InputError("fit_online takes a stream; a data set goes to fit or replay")
-        if source.features.to_json() != state.features.to_json():
+        if not source.features.agrees_with(state.features):
             raise InputError("the stream must be read with the trainer's own features: trainer.features")
+        if source.features.to_json() != state.features.to_json():
+            source.features = state.features  # type: ignore[misc]
         state.check_trainable(is_shuffled=False)
         deadline = math.inf if duration is None else time.monotonic() + to_seconds(duration, "duration")
         position = state.progress.position_in(source)

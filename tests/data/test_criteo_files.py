@@ -1,5 +1,6 @@
 import gzip
 import math
+import shutil
 
 import pytest
 
@@ -32,6 +33,9 @@ SAVED = {
     "train.txt.gz": gzip.compress(TEXT[:999].encode()) + gzip.compress(TEXT[999:].encode()),
     "windows.txt": ("\ufeff" + TEXT.replace("\n", "\r\n\r\n").removesuffix("\r\n\r\n")).encode(),
     "spaces.csv": TEXT.replace("\t", ", ").replace("\n", "\n \n").encode(),
+    "spark.csv": (",".join(f"_{n + 1}" for n in range(40)) + "\n" + TEXT.replace("\t", ",")).encode(),
+    "spark.tsv": ("\t".join(f"_c{n}" for n in range(40)) + "\r\n" + TEXT).encode(),
+    "pandas.tsv.gz": gzip.compress(("\t".join(map(str, range(40))) + "\n" + TEXT).encode()),
     "words.txt": TEXT.replace("\n1\t", "\ntrue\t").encode(),
 }
 
@@ -61,6 +65,26 @@ def test_bad_rows_are_named(tmp_path, small_blocks, text, message):
     (tmp_path / "train.txt").write_text(text)
     with pytest.raises(InputError, match=f"train.txt.*{message}"):
         examples(data.criteo(tmp_path / "train.txt"))
+
+
+def test_another_header_is_refused_until_it_is_skipped(tmp_path):
+    (tmp_path / "train.tsv").write_text("\t".join(["y", *["feature"] * 39]) + "\n" + TEXT)
+    with pytest.raises(InputError, match=r"line 1.*data\.skip_rows=1"):
+        data.criteo(tmp_path / "train.tsv")
+    assert examples(data.criteo(tmp_path / "train.tsv", skip_rows=1)).to_pydict() == by_hand(ROWS)
+
+
+@pytest.mark.parametrize("packing", [None, "gztar", "tar", "zip"])
+def test_the_download_gives_its_training_rows(tmp_path, packing):
+    (path := tmp_path / "dac").mkdir()
+    for name, text in {
+        "readme.txt": "Criteo",
+        "test.txt": TEXT[2:].partition("\n")[0],
+        "train.txt": TEXT,
+    }.items():
+        (path / name).write_text(text)
+    path = shutil.make_archive(tmp_path / "packed", packing, path) if packing else path
+    assert examples(data.criteo(path)).to_pydict() == by_hand(ROWS)
 
 
 def test_the_real_files_in_every_spelling(real_data):

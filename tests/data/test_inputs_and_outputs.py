@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 from monolith_torch import data
-from monolith_torch.data.formats import json_lines
 from monolith_torch.data.formats.outputs import write_tables
+from monolith_torch.data.formats.text import json_lines
 from monolith_torch.data.inputs import read_inputs
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
@@ -28,7 +28,7 @@ IDS = [
 
 
 def read(path, features=FEATURES, kind="files"):
-    written, encoded = zip(*read_inputs(path, features, kind=kind), strict=True)
+    written, _, encoded = zip(*read_inputs(path, features, kind=kind), strict=True)
     return pa.concat_tables(written), pa.concat_tables(encoded)
 
 

@@ -131,7 +131,7 @@ BAD = {
     ),
     "floats.jsonl": (json.dumps([RECORDS[1], RECORDS[0] | {"user": 1e17}]), "row 2, column 'user'"),
     "broken.jsonl": (json.dumps(RECORDS[0]) + '\n{"user": \n', "not valid JSON Lines"),
-    "scalar.jsonl": (json.dumps(RECORDS[0]) + "\n5\n", "row 2: 5 is not an object"),
+    "scalar.jsonl": (json.dumps(RECORDS[0]) + "\n5\n", "line 2: 5 is not an object"),
     "deep.jsonl": ('{"user": ' + "[" * 5000 + "]" * 5000 + "}", "not valid JSON Lines"),
     "names.jsonl": ("\n".join(f'{{"name{n}": 1}}' for n in range(1001)), "more than 1000 different names"),
     "cut.csv.gz": (gzip.compress(CLEAN.encode())[:-12], "cannot be read"),

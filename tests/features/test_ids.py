@@ -1,6 +1,7 @@
 import datetime
 import decimal
 import re
+import unicodedata
 import uuid
 
 import numpy as np
@@ -26,6 +27,11 @@ def id_of(text):
     return (value + 2**63) % 2**64 - 2**63
 
 
+def tidied(text):
+    has_parts = any(unicodedata.category(c)[0] == "M" or "\u1161" <= c <= "\u11c2" for c in text)
+    return unicodedata.normalize("NFC", text.strip()) if has_parts else text.strip()
+
+
 def ids(data, features=FEATURES):
     return features.encode(features.tabulate(data), labelled=False)["x"].to_pylist()
 
@@ -37,7 +43,9 @@ def ids(data, features=FEATURES):
 @example(["196", "196.0", "196.", "0196", "68e10000", "NA", "-", "+1", " 1", "1.50", "12345678a", "1" * 30])
 @example(["é" * length + "x" * odd for length in range(50) for odd in (0, 1)])
 def test_text_is_an_integer_or_its_xxh64(texts):
-    assert ids({"x": texts}) == [[id_of(text)] if text else [] for text in texts]
+    first_rules = Features(ids=["x"], id_rules=1)
+    assert ids({"x": texts}, first_rules) == [[id_of(text)] if text else [] for text in texts]
+    assert ids({"x": texts}) == ids({"x": list(map(tidied, texts))}, first_rules)
 
 
 def test_the_stored_hashes_never_change():

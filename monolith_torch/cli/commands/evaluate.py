@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import MISSING
 
 from monolith_torch.cli.sections.data import DialectConfig
-from monolith_torch.cli.settings import Section, given
+from monolith_torch.cli.settings import Section
 from monolith_torch.cli.summary import comparison_table
 from monolith_torch.errors import InputError
 
@@ -31,7 +31,7 @@ def run(config: EvaluateConfig) -> None:
     run_dirs = list(map(str, config.run_dir if isinstance(config.run_dir, list) else [config.run_dir]))
     if config.output is not None:
         _check_output(config.output, config.input, run_dirs)
-    report = compare(run_dirs, config.input, **config.arguments(), **given(config.data))
+    report = compare(run_dirs, config.input, **config.arguments(), **config.data.options())
     print(comparison_table(report))
     if config.output is not None:
         with whole_file(config.output) as file:

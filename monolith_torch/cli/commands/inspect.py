@@ -1,30 +1,45 @@
-"""Describe a run: its model, features, tables, metrics and snapshots. The newest is checked file by file.
+"""Describe a run, and check its newest snapshot. Or describe a file, and suggest a command to train on it.
 
 monolith-torch inspect run_dir=runs/a
+monolith-torch inspect input=log.csv
 """
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from omegaconf import MISSING
-
+from monolith_torch.cli.sections.data import DialectConfig
 from monolith_torch.cli.summary import summarize
-from monolith_torch.errors import CorruptFileError
+from monolith_torch.errors import CorruptFileError, InputError
 
 
 @dataclass
 class InspectConfig:
-    run_dir: str = MISSING
+    run_dir: str | None = None
+    input: str | None = None
+    data: DialectConfig = field(default_factory=DialectConfig)
 
 
 def run(config: InspectConfig) -> None:
+    if config.run_dir is not None and config.input is None:
+        _describe_run(config.run_dir)
+    elif config.input is not None and config.run_dir is None:
+        from monolith_torch.cli.file_summary import describe
+        from monolith_torch.data.inspection.survey import survey
+
+        options = config.data.options()
+        print(describe(config.input, survey(config.input, **options), options))
+    else:
+        raise InputError("inspect needs either run_dir=... or input=...")
+
+
+def _describe_run(run_dir: str) -> None:
     from monolith_torch.checkpoint.run_folder import RunFolder
     from monolith_torch.checkpoint.saved_model import ModelSpec
     from monolith_torch.checkpoint.snapshots import require_snapshot, snapshot_log
 
-    latest, folder = require_snapshot(config.run_dir), RunFolder(config.run_dir)
+    latest, folder = require_snapshot(run_dir), RunFolder(run_dir)
     recipe = ModelSpec.from_bytes(latest.read("recipe"), to_run=False)
     features = recipe.features
     facts = {
@@ -38,7 +53,7 @@ def run(config: InspectConfig) -> None:
     with suppress(FileNotFoundError, ValueError):
         print(summarize(json.loads((folder.root / "metrics.json").read_bytes())))
     _print_table([{"table": name, **stats} for name, stats in latest.summary["tables"].items()])
-    snapshots, log = [], snapshot_log(config.run_dir)
+    snapshots, log = [], snapshot_log(run_dir)
     for name in log.names():
         with suppress(CorruptFileError):
             snapshot = log.read(name)

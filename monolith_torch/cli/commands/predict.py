@@ -3,6 +3,7 @@
 monolith-torch predict run_dir=runs/a input=new.csv output=scores.csv
 """
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 from omegaconf import MISSING
 
 from monolith_torch.cli.sections.data import DialectConfig
-from monolith_torch.cli.settings import given
 from monolith_torch.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -27,12 +29,17 @@ def run(config: PredictConfig) -> None:
     from monolith_torch.data.formats.outputs import write_tables
     from monolith_torch.data.inputs import read_inputs
     from monolith_torch.serving.load import load
+    from monolith_torch.serving.unknown_ids import UnknownIds, in_words
 
     predictor = load(config.run_dir, trust=config.trust)
+    unknown = UnknownIds(predictor.model, predictor.features)
 
     def scored() -> Iterator[Any]:
-        blocks = read_inputs(config.input, predictor.features, kind=predictor.data_kind, **given(config.data))
-        for written, encoded in blocks:
+        blocks = read_inputs(
+            config.input, predictor.features, kind=predictor.data_kind, **config.data.options()
+        )
+        for written, raw, encoded in blocks:
+            unknown.add(raw, encoded)
             for name, column in zip(predictor.columns, predictor.predict_encoded(encoded).T, strict=True):
                 if name in written.column_names:
                     raise InputError(f"{config.input} has a column {name!r} already: rename or remove it")
@@ -40,3 +47,7 @@ def run(config: PredictConfig) -> None:
             yield written
 
     print(f"{write_tables(config.output, scored()):,} predictions written to {config.output}")
+    if shares := unknown.shares():
+        logger.info("Unknown ids: %s", in_words(shares))
+    for warning in unknown.warnings().values():
+        logger.warning("%s", warning)

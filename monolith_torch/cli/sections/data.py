@@ -20,11 +20,19 @@ _READERS = [
 _FEATURE_KEYS = ("ids", "numbers", "statistics")
 
 
+def _given(section: Any, *, but: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Here null is a value too: it says that a file has no quoting."""
+    return given(section, but=(*but, "quote")) | ({} if section.quote == "auto" else {"quote": section.quote})
+
+
 @dataclass
-class DialectConfig(
-    Section, of="data/formats/parsed.py:Dialect", but=["names", "quote", "is_fixed"], unset=True
-):
-    """How a text file is written."""
+class DialectConfig(Section, of="data/formats/dialect.py:Dialect", but=["is_fixed"], unset=True):
+    """How a file is written."""
+
+    quote: str | None = "auto"
+
+    def options(self) -> dict[str, Any]:
+        return _given(self)
 
 
 @dataclass
@@ -35,6 +43,7 @@ class DataConfig(Section, of=_READERS, but=["features", "world"], unset=True):
     """
 
     kind: str = "files"
+    quote: str | None = "auto"
     negative_rate: float = 1.0
     imports: list[str] | None = None
 
@@ -55,7 +64,7 @@ class DataConfig(Section, of=_READERS, but=["features", "world"], unset=True):
 
         if self.kind not in _KINDS:
             raise InputError(f"data.kind={self.kind} must be one of {', '.join(_KINDS)}")
-        settings = given(self, but=("kind", "negative_rate", "imports")) | ({"path": path} if path else {})
+        settings = _given(self, but=("kind", "negative_rate", "imports")) | ({"path": path} if path else {})
         if self.kind != "synthetic" and "path" not in settings:
             raise InputError(f"data={self.kind} needs data.path=...; data=synthetic needs no file")
         more = (

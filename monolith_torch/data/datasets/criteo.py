@@ -1,6 +1,10 @@
 """The Criteo Display Advertising Challenge: a label, 13 counts and 26 hashed categories a row."""
 
+import itertools
+import logging
 import os
+import posixpath
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,15 +14,20 @@ import pyarrow as pa
 import pyarrow.csv as csv
 
 from monolith_torch.cores import map_ahead
-from monolith_torch.data.blocks import Block, select
+from monolith_torch.data.blocks import Block
 from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.formats.dialect import Dialect
 from monolith_torch.data.formats.file import File
-from monolith_torch.data.formats.listing import list_files
-from monolith_torch.data.formats.parsed import Dialect, ParsedChunk
+from monolith_torch.data.formats.listing import data_members, list_files
+from monolith_torch.data.formats.parsed import ParsedChunk
+from monolith_torch.data.formats.reading import with_progress
 from monolith_torch.data.loading import Loader
 from monolith_torch.errors import InputError, first_line
 from monolith_torch.features import Features, Number
+from monolith_torch.features.columns.tabulation import select
 from monolith_torch.io import Location
+
+logger = logging.getLogger(__name__)
 
 _COUNTS = [f"I{number}" for number in range(1, 14)]
 _CATEGORIES = [f"C{number}" for number in range(1, 27)]
@@ -27,42 +36,75 @@ _BLOCK_BYTES = 4 << 20
 _LONGEST_LINE = 1 << 20
 
 
-def criteo(path: Location) -> Dataset:
-    """Criteo's train.txt, plain or compressed, or the same columns under a header or as Parquet."""
+def criteo(path: Location, *, skip_rows: int = 0) -> Dataset:
+    """Criteo's train.txt, its folder or its archive, or the same columns under a header or as Parquet.
+
+    `skip_rows` passes over a header that neither has Criteo's names nor numbers the columns.
+    """
     numbers = [Number(name, transform="log1p") for name in _COUNTS]
-    loader = Loader(Features(ids=_CATEGORIES, numbers=numbers, labels=["label"]))
-    for file in list_files(path):
-        if (layout := bare_layout(file)) is None:
-            loader.add_file(file, Dialect())
-        elif "label" not in layout.names:
+    dialect = Dialect(skip_rows=skip_rows or None, is_fixed=True)
+    loader = Loader(Features(ids=_CATEGORIES, numbers=numbers, labels=["label"]), dialect)
+    found = [
+        each for file in list_files(path) for each in (data_members(file) if file.is_archive else [file])
+    ]
+    layouts = {file: bare_layout(file, skip_rows) for file in found}
+    unlabelled = [file for file, layout in layouts.items() if layout and "label" not in layout.names]
+    for file in unlabelled:
+        # A part that lacks its labels by mistake must not go unnoticed.
+        if len(unlabelled) == len(found) or "test" not in posixpath.basename(file.path).lower():
             raise InputError(f"{file.name} has no label column, like Criteo's test.txt: it is for `predict`")
-        elif not file.compression:
-            for lines, _ in _cut(file, layout):
-                loader.add_blocks([lines], lines.contents)
+        logger.info("Passed over %s, which has no labels.", file.name)
+    labelled = (file for file in found if file not in unlabelled)
+    for layout, run in itertools.groupby(labelled, layouts.get):
+        if layout is None:
+            loader.add_files(list(run))
         else:
-            # A compressed file cannot be entered in the middle, so its rows are kept as they go by.
-            copies = ((lines, bytes(text)) for lines, text in _cut(file, layout))
-            for lines, table in map_ahead(lambda each: (each[0], each[0].parse(each[1])), copies):
-                loader.add_blocks([loader.spool.add(table, file.name, lines.row_numbers)], lines.contents)
+            for file in with_progress(list(run)):
+                _add_lines(loader, file, layout)
     return loader.dataset(os.fspath(path), "criteo")
 
 
 @dataclass(frozen=True)
-class Layout:
+class BareLayout:
     delimiter: str
     names: Sequence[str]
+    skip_rows: int
 
 
-def bare_layout(file: File) -> Layout | None:
-    """The layout of a file that starts with a row of data, as Criteo's own do; otherwise None."""
-    line = file.head().lstrip(b"\r\n").splitlines()[:1] if file.format == "text" else []
-    for delimiter in "\t,;" if line and b"i1" not in line[0].lower() else "":
-        if (fields := line[0].count(delimiter.encode()) + 1) in (len(_COLUMNS), len(_COLUMNS) - 1):
-            return Layout(delimiter, _COLUMNS[-fields:])
+def _add_lines(loader: Loader, file: File, layout: BareLayout) -> None:
+    if not file.is_packed:
+        for lines, _ in _cut(file, layout):
+            loader.add_blocks([lines], lines.contents)
+        return
+    # A compressed file cannot be entered in the middle, so its rows are kept as they go by.
+    copies = ((lines, bytes(text)) for lines, text in _cut(file, layout))
+    for lines, table in map_ahead(lambda each: (each[0], each[0].parse(each[1])), copies):
+        loader.add_blocks([loader.spool.add(table, file.name, lines.row_numbers)], lines.contents)
+
+
+def bare_layout(file: File, skip_rows: int = 0) -> BareLayout | None:
+    """The layout of a file whose columns go by their places, as in Criteo's own; otherwise None."""
+    lines = file.head(1 << 16).splitlines() if file.format == "text" else []
+    place, line = next(
+        ((n, line) for n, line in enumerate(lines) if n >= skip_rows and line.strip()), (0, b"")
+    )
+    for delimiter in "\t,;" if b"i1" not in line.lower() else "":
+        fields = line.split(delimiter.encode())
+        if len(fields) in (len(_COLUMNS), len(_COLUMNS) - 1):
+            # Spark calls them _1 or _c0, and pandas 0.
+            numbers = [re.sub(rb"\D", b"", field) for field in fields]
+            is_header = any(numbers == [b"%d" % (n + first) for n in range(len(fields))] for first in (0, 1))
+            if not is_header and not re.search(rb"\d|true|false", b"".join(fields[:1]).lower() or b"0"):
+                raise InputError(
+                    f"{file.name}, line {place + 1}: this is neither a row of Criteo's nor a header with its "
+                    f"names (label, I1, ..., C26). To take the columns by their places, set "
+                    f"data.skip_rows={place + 1}"
+                )
+            return BareLayout(delimiter, _COLUMNS[-len(fields) :], place + 1 if is_header else skip_rows)
     return None
 
 
-def criteo_chunks(file: File, layout: Layout) -> Iterator[ParsedChunk]:
+def criteo_chunks(file: File, layout: BareLayout) -> Iterator[ParsedChunk]:
     for lines, text in _cut(file, layout):
         table = lines.parse(bytes(text), as_text=True)
         yield ParsedChunk(file.name, lines.row_numbers, table, table)
@@ -73,7 +115,7 @@ class _Lines(Block):
     """Whole lines: `size` bytes from `start`."""
 
     file: File
-    layout: Layout
+    layout: BareLayout
     start: int
     size: int
     checksum: int  # of their beginning
@@ -126,13 +168,14 @@ def _without_spaces(text: bytes) -> bytes:
     return text.replace(b" ", b"") if b" " in text else text
 
 
-def _cut(file: File, layout: Layout) -> Iterator[tuple[_Lines, memoryview]]:
+def _cut(file: File, layout: BareLayout) -> Iterator[tuple[_Lines, memoryview]]:
     """Each text is overwritten by the next."""
     from monolith_torch.kernels.lines import count_lines
 
     start, rows, buffer = 0, 0, bytearray(_BLOCK_BYTES + _LONGEST_LINE)
     view = memoryview(buffer)
     with file.open() as stream:
+        start += sum(len(stream.readline(_LONGEST_LINE)) for _ in range(layout.skip_rows))
         while size := stream.readinto(view[:_BLOCK_BYTES]):  # type: ignore[attr-defined]
             rest = stream.readline(_LONGEST_LINE)
             if len(rest) == _LONGEST_LINE:

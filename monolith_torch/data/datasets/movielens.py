@@ -1,5 +1,6 @@
 """MovieLens ratings (GroupLens) in any of their layouts, to tell the liked movies or the rating itself."""
 
+import dataclasses
 import os
 import posixpath
 import re
@@ -10,9 +11,10 @@ import pyarrow as pa
 
 from monolith_torch.data.blocks import naming
 from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.formats.dialect import Dialect
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.listing import list_files
-from monolith_torch.data.formats.parsed import ColumnSelection, Dialect, ParsedChunk
+from monolith_torch.data.formats.parsed import ColumnSelection, ParsedChunk
 from monolith_torch.data.formats.reading import read_chunks
 from monolith_torch.data.formats.schemas import concatenate
 from monolith_torch.data.loading import Loader
@@ -32,16 +34,19 @@ _HOME = "https://files.grouplens.org/datasets/movielens"
 _NAMES = ("ml-100k", "ml-1m", "ml-10m", "ml-20m", "ml-25m", "ml-32m", "ml-latest-small", "ml-latest")
 _RATING_FILES = ("ratings.csv", "ratings.dat", "u.data")
 _RATING_COLUMNS = ("user_id", "movie_id", "rating", "timestamp")
+_OTHER_SCALE = (
+    "a rating is from 0 to 5, not {}; for another scale, use data=files with data.names and data.delimiter"
+)
 _USER_COLUMNS = ("gender", "age", "occupation", "zip")
 _GENRE_FLAGS = [f"genre{number}" for number in range(19)]
 
 
 def _old_dialect(delimiter: str, *names: str) -> Dialect:
-    return Dialect(delimiter, encoding="latin-1", names=names, quote="")
+    return Dialect(names, delimiter, quote=None, encoding="latin-1", is_fixed=True)
 
 
 _MOVIE_FILES = {
-    "movies.csv": Dialect(),
+    "movies.csv": Dialect(is_fixed=True),
     "movies.dat": _old_dialect("::", "movie_id", "title", "genres"),
     "u.item": _old_dialect("|", "movie_id", "title", "released", "on_video", "url", *_GENRE_FLAGS),
 }
@@ -75,7 +80,7 @@ def movielens(
     rating = Label("rating", kind=REGRESSION)
     loader = Loader(Features(ids, labels=labels, timestamp="timestamp", group=group, label_specs=[rating]))
     wanted = ColumnSelection(_RATING_COLUMNS, ids=_RATING_COLUMNS[:2], no_fractions=_RATING_COLUMNS[:2])
-    chunks = read_chunks(ratings, wanted, ratings_dialect(ratings) or Dialect())
+    chunks = read_chunks(ratings, wanted, ratings_dialect(ratings) or Dialect(is_fixed=True))
     labelled = (_labelled(chunk, drop_ratings) for chunk in chunks)
     loader.add_chunks(chunk for chunk in labelled if len(chunk.table))
     return loader.dataset(os.fspath(path), "movielens")
@@ -84,21 +89,22 @@ def movielens(
 def ratings_dialect(file: File) -> Dialect | None:
     """The dialect of a file that starts with a rating, as u.data and ratings.dat do; otherwise None."""
     found = re.match(rb"(?:\xef\xbb\xbf)?\s*\d+(::|[\t,;])\d+\1[\d.]+\1\d", file.head().replace(b'"', b""))
-    return Dialect(found[1].decode(), names=_RATING_COLUMNS) if found and file.format == "text" else None
+    return (
+        Dialect(_RATING_COLUMNS, found[1].decode(), is_fixed=True)
+        if found and file.format == "text"
+        else None
+    )
 
 
 def _labelled(chunk: ParsedChunk, drop_ratings: Sequence[float] = ()) -> ParsedChunk:
     columns = RawColumns(chunk.select(_RATING_COLUMNS))
-    with naming(chunk.origin, chunk.row_numbers):
+    with chunk.naming():
         ratings = read_numbers(columns, "rating")
         bad = ~((ratings >= 0) & (ratings <= 5))
-        columns.reject("rating", bad, "a rating is from 0 to 5, not {}", columns.column("rating"))
+        columns.reject("rating", bad, _OTHER_SCALE, columns.column("rating"))
         columns.raise_first()
     table = columns.raw.append_column("liked", pa.array((ratings >= LIKED_FROM).astype(np.int8)))
-    row_numbers = chunk.row_numbers
-    if not (kept := ~np.isin(ratings, drop_ratings)).all():
-        row_numbers, table = np.array(row_numbers)[kept], table.filter(kept)
-    return ParsedChunk(chunk.origin, row_numbers, table, table)
+    return dataclasses.replace(chunk, written=table, table=table).where(~np.isin(ratings, drop_ratings))
 
 
 def _release(url: Location) -> tuple[File, list[File]]:

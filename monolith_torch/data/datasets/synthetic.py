@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from monolith_torch.data.blocks import BLOCK_ROWS, Block, Blocks, digest, select
+from monolith_torch.data.blocks import BLOCK_ROWS, Block, Blocks, digest
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.sampling import scramble
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Number
+from monolith_torch.features.columns.tabulation import select
 
 _DAY = 86_400.0
 _TRAITS = 4

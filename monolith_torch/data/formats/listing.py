@@ -54,6 +54,12 @@ def list_files(url: Location) -> list[File]:
     return files
 
 
+def data_members(archive: File) -> list[File]:
+    """The files in it but its documents, in natural order."""
+    found = [file for file in archive.members() if not _DOCUMENT.fullmatch(posixpath.basename(file.path))]
+    return sorted(found, key=lambda file: _natural(file.path))
+
+
 class _Search:
     def __init__(self) -> None:
         self._found: dict[str, File] = {}

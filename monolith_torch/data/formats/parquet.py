@@ -13,7 +13,9 @@ from monolith_torch.data.blocks import BLOCK_ROWS, Block, digest, naming
 from monolith_torch.data.formats.file import PARQUET_MAGIC, File
 from monolith_torch.data.formats.parsed import ColumnSelection, ParsedChunk
 from monolith_torch.errors import InputError
+from monolith_torch.features.columns.nested import find_nested
 from monolith_torch.features.columns.raw import match_columns, no_such_column
+from monolith_torch.features.columns.tabulation import select
 from monolith_torch.io import Reader
 
 _TAIL_BYTES = 8  # the length of the footer, and the magic
@@ -30,10 +32,28 @@ class RowGroup(Block):
     def read(self, columns: Sequence[str]) -> pa.Table:
         with _opened(self.file) as stream:
             parquet = pq.ParquetFile(stream, metadata=self.metadata, pre_buffer=False)
-            found = match_columns(parquet.schema_arrow.names, columns)
-            _prefetch(stream, self.metadata.row_group(self.index), list(found.values()))
-            table = parquet.read_row_group(self.index, list(found.values()), use_threads=False)
-        return table.select(list(found.values())).rename_columns(list(found))
+            names = list(dict.fromkeys(_holders(parquet.schema_arrow.names, columns).values()))
+            _prefetch(stream, self.metadata.row_group(self.index), names)
+            table = parquet.read_row_group(self.index, names, use_threads=False)
+        return select(self.file.with_partitions(table, columns), columns)
+
+    def may_hold_lists(self, columns: Sequence[str]) -> list[str]:
+        """Those of `columns` that are nested, or text that begins with a bracket, by the footer alone."""
+        group, starts = self.metadata.row_group(self.index), {}
+        for chunk in map(group.column, range(group.num_columns)):
+            figures = chunk.statistics if chunk.physical_type == "BYTE_ARRAY" else None
+            starts[chunk.path_in_schema] = figures.max_raw[:1] if figures and figures.has_min_max else b""
+        names = self.metadata.schema.to_arrow_schema().names
+        return [
+            name
+            for name, holder in _holders(names, columns).items()
+            if starts.get(holder, b"[") in (b"[", b"{")
+        ]
+
+
+def _holders(names: Sequence[str], columns: Sequence[str]) -> dict[str, str]:
+    """The column of the file that each of `columns` is, or lies within."""
+    return match_columns(names, columns) | {n: root for n, (root, _) in find_nested(names, columns).items()}
 
 
 def read_schema(file: File) -> pa.Schema:
@@ -47,7 +67,9 @@ def row_groups(file: File, wanted: ColumnSelection) -> tuple[list[RowGroup], pa.
         parquet = _checked(file, _footer(stream), wanted)
         footer = pa.BufferOutputStream()
         parquet.metadata.write_metadata_file(footer)
-        contents = digest(footer.getvalue().to_pybytes())
+        given = wanted.less(parquet.schema_arrow.names).columns if file.partitions else ()
+        values = [file.partitions[key] for key in match_columns(file.partitions, given).values()]
+        contents = digest(footer.getvalue().to_pybytes(), *values)
         stamp = digest(str(file.location), stream.version, contents) if isinstance(stream, Reader) else ""
     groups, rows = [], 0
     for index in range(parquet.num_row_groups):
@@ -71,7 +93,7 @@ def parquet_chunks(file: File, wanted: ColumnSelection) -> Iterator[ParsedChunk]
 
 
 def _opened(file: File) -> AbstractContextManager[Any]:
-    return file.open() if file.compression else file.open_unbuffered()
+    return file.open() if file.is_packed else file.open_unbuffered()
 
 
 def _footer(stream: IO[bytes]) -> pq.ParquetFile:
@@ -100,6 +122,9 @@ def _span(chunk: pq.ColumnChunkMetaData) -> range:
 def _checked(file: File, parquet: pq.ParquetFile, wanted: ColumnSelection) -> pq.ParquetFile:
     names = parquet.schema_arrow.names
     with naming(file.name, range(0)):
-        if absent := wanted.absent(names):
+        wanted = wanted.less(file.partitions)
+        if nested := list(find_nested(names, wanted.columns)):
+            names += select(parquet.schema_arrow.empty_table(), nested).column_names
+        if absent := wanted.absent(names, nested=False):
             raise InputError(no_such_column(absent, names))
     return parquet

@@ -1,36 +1,21 @@
 """What the readers of all formats take and give."""
 
+import dataclasses
+import itertools
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 
-from monolith_torch.data.blocks import RowNumbers, naming, select
-from monolith_torch.errors import InputError
-from monolith_torch.features import Bag, Features, Id
+from monolith_torch.data.blocks import RowNumbers, naming
+from monolith_torch.data.formats.dialect import SKIP_ADVICE, SkippedRows, are_few
+from monolith_torch.features import BadValueError, Bag, Features, Id
+from monolith_torch.features.columns.nested import find_nested
 from monolith_torch.features.columns.raw import match_columns
+from monolith_torch.features.columns.tabulation import select
 from monolith_torch.features.columns.values import NEGATIVE_RATE
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """How a text file is written. A `delimiter` or `skip_rows` of None is left to DuckDB to find."""
-
-    delimiter: str | None = None
-    skip_rows: int | None = None
-    encoding: str = "utf-8"
-    decimal: str = "."
-    # The columns of a file that has no header.
-    names: Sequence[str] | None = None
-    quote: str = '"'
-    # Whether the user has no settings for it, so that errors must not advise any.
-    is_fixed: bool = False
-
-    def __post_init__(self) -> None:
-        if self.decimal not in (".", ","):
-            raise InputError(f"data.decimal is '.' or ',', not {self.decimal!r}")
-        if self.skip_rows is not None and self.skip_rows < 0:
-            raise InputError(f"data.skip_rows is at least 0, not {self.skip_rows}")
 
 
 @dataclass(frozen=True)
@@ -57,9 +42,16 @@ class ColumnSelection:
             return cls(features.labelled_columns, words, features.delimiters, strict, patterned)
         return cls(features.columns, features.id_columns, features.delimiters)
 
-    def absent(self, names: Sequence[str]) -> str | None:
-        """The first wanted column that is not among `names`."""
-        found = match_columns(names, self.columns)
+    def less(self, names: Collection[str]) -> "ColumnSelection":
+        """Without the columns that come from elsewhere."""
+        found = match_columns(names, self.columns) if names else {}
+        return (
+            dataclasses.replace(self, columns=[c for c in self.columns if c not in found]) if found else self
+        )
+
+    def absent(self, names: Sequence[str], *, nested: bool = True) -> str | None:
+        """The first wanted column that is not among `names` and, with `nested`, cannot lie within one."""
+        found = {*match_columns(names, self.columns), *(find_nested(names, self.columns) if nested else ())}
         return next((name for name in self.columns if name not in found), None)
 
     @property
@@ -70,18 +62,51 @@ class ColumnSelection:
 
 @dataclass(frozen=True)
 class ParsedChunk:
-    """Rows of a file, with all its columns: `written` as they stand there, and `table` to be encoded."""
+    """Rows of a file, with all its columns: `written` as they stand there, and `table` to be encoded.
+
+    `lines` are where they begin in a text file. `may_skip` says that the user can set `skip_bad_rows`.
+    """
 
     origin: str
     row_numbers: RowNumbers
     written: pa.Table
     table: pa.Table
+    lines: RowNumbers | None = None
+    may_skip: bool = False
+
+    def naming(self) -> AbstractContextManager[None]:
+        return naming(self.origin, self.row_numbers, self.lines)
+
+    def where(self, keep: np.ndarray) -> "ParsedChunk":
+        if keep.all():
+            return self
+        return dataclasses.replace(
+            self,
+            row_numbers=np.asarray(self.row_numbers)[keep],
+            written=self.written.filter(keep),
+            table=self.table.filter(keep),
+            lines=None if self.lines is None else np.asarray(self.lines)[keep],
+        )
 
     def select(self, columns: Sequence[str]) -> pa.Table:
-        with naming(self.origin, self.row_numbers):
+        with self.naming():
             return select(self.table, columns)
 
     def encode(self, features: Features, *, labelled: bool = True) -> pa.Table:
-        raw = self.select([*features.labelled_columns, NEGATIVE_RATE] if labelled else features.columns)
-        with naming(self.origin, self.row_numbers):
-            return features.encode(raw, labelled=labelled)
+        raw = self._raw(features, labelled)
+        with self.naming():
+            try:
+                return features.encode(raw, labelled=labelled)
+            except BadValueError as error:
+                if self.may_skip and are_few(len(features.encode_valid(raw, labelled=labelled)[1]), len(raw)):
+                    error.remedy = SKIP_ADVICE
+                raise
+
+    def good_rows(self, features: Features, skipped: SkippedRows, *, labelled: bool = True) -> "ParsedChunk":
+        _, reasons = features.encode_valid(self._raw(features, labelled), labelled=labelled)
+        for row, reason in itertools.islice(reasons.items(), 1):
+            skipped.add(len(reasons), f"{self.origin}, row {self.row_numbers[row] + 1}, {reason}")
+        return self.where(~np.isin(np.arange(len(self.table)), list(reasons)))
+
+    def _raw(self, features: Features, labelled: bool) -> pa.Table:
+        return self.select([*features.labelled_columns, NEGATIVE_RATE] if labelled else features.columns)

@@ -18,7 +18,7 @@ from monolith_torch.data.formats.parsed import ColumnSelection
 from monolith_torch.data.kafka.records import report_skipped
 from monolith_torch.data.kafka_dump import PinnedDump
 from monolith_torch.data.loading import Loader
-from monolith_torch.data.preparation import checkable, with_bags
+from monolith_torch.data.preparation.quantiles import checkable
 from monolith_torch.data.source import Chunk
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
@@ -35,8 +35,7 @@ def read_history(dump: PinnedDump, features: Features) -> Dataset:
     # Opening a remote file is mostly waiting.
     with ThreadPoolExecutor(16) as pool:
         for groups, schema, footer in pool.map(row_groups, files, itertools.repeat(ColumnSelection(()))):
-            loader.features = with_bags(loader.features, schema)
-            loader.add_blocks(groups, footer)
+            loader.add_row_groups(groups, footer)
             names |= dict.fromkeys(schema.names)
     name = f"the dump of {dump.topic}"
     if absent := loader.wanted.absent(list(names)):

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from monolith_torch.data.kafka.records import Unreadable, parse_records
 from monolith_torch.extras import needs_extra
 from monolith_torch.features import Features
+from monolith_torch.features.columns.nested import roots_of
 from monolith_torch.features.columns.values import NEGATIVE_RATE
 from monolith_torch.features.ragged import offsets_of
 from monolith_torch.kernels.records.json_fields import FLAG, FLOAT, INTEGER, NULL, TEXT, find_fields
@@ -56,12 +57,16 @@ class PackedValues:
 def tabulate_json(values: PackedValues, features: Features) -> tuple[pa.Table, dict[int, str]]:
     """`features.tabulate` of the values that are JSON objects, and what is wrong with each of the others."""
     names, rows = [*features.labelled_columns, NEGATIVE_RATE], len(values.bounds)
-    ordered, kinds, spans, is_sure = scan(np.frombuffer(values.data, np.uint8), values.bounds, names)
+    roots = {root for name in names for root in roots_of(name)}
+    ordered, kinds, spans, is_sure = scan(
+        np.frombuffer(values.data, np.uint8), values.bounds, {*names, *roots}
+    )
+    is_nested = any(kinds[ordered.index(root)].any() for root in roots)
     rare, reasons = values.parse(np.flatnonzero(~is_sure))
     if reasons:
         kinds, spans = kinds[:, is_sure], spans[:, is_sure]
     # A subclass's own `tabulate` may read any field.
-    if rare or not kinds.any() or type(features).tabulate is not Features.tabulate:
+    if rare or is_nested or not kinds.any() or type(features).tabulate is not Features.tabulate:
         records, reasons = values.parse(np.arange(rows))
         return features.tabulate(records), reasons
     found = {name: (kinds[at], spans[at]) for at, name in enumerate(ordered) if kinds[at].any()}

@@ -17,7 +17,7 @@ from monolith_torch.data.kafka.reader import TopicReader
 from monolith_torch.data.kafka.records import report_skipped
 from monolith_torch.data.kafka.runs import DecodedRun, RunDecoder
 from monolith_torch.data.kafka.topic import Topic
-from monolith_torch.data.preparation import is_unfitted
+from monolith_torch.data.preparation.quantiles import is_unfitted
 from monolith_torch.data.source import BatchSize, Chunk, Position, Share, size_after
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError

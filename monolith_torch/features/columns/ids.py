@@ -1,7 +1,7 @@
 """Ids from columns of any type.
 
-An integer that fits 64 bits is its own id, however it arrives. Any other text is hashed whole. A missing
-value, or empty text, is no id at all.
+An integer that fits 64 bits is its own id, however it arrives. Any other text is hashed whole, less the
+white space around it. A missing value, or empty text, is no id at all.
 """
 
 from typing import Any
@@ -10,12 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from monolith_torch.features.columns.lists import holds_objects, lengths_of, pairs, split_text
 from monolith_torch.features.columns.raw import RawColumns
-from monolith_torch.features.columns.values import is_list, is_text, plain, to_mask
+from monolith_torch.features.columns.spelling import tidied
+from monolith_torch.features.columns.values import as_text, is_list, is_text, plain, to_mask
 from monolith_torch.features.ragged import Ragged, offsets_of
 
 FLOAT_ID = "{} is a float that is not exactly an integer: store ids as integers or text"
 LIST_ID = "{} is not one id: only a bag or a sequence takes a list"
+OBJECT_ID = "{} is not one id: name one of its fields after a dot, as in style.size, or make it a bag"
+DAMAGED_LIST = "{} has lost ids, to floats or to '...': save the lists as JSON, or the file as Parquet"
 
 
 def exact_limit(float_type: Any) -> float:
@@ -43,18 +47,37 @@ def read_sequences(columns: RawColumns, name: str, delimiter: str) -> Ragged:
     return Ragged(bags.ids, bags.offsets, np.repeat(groups[1:] - 1, bags.lengths) - items.rows)
 
 
+def spellings(columns: RawColumns, name: str, delimiter: str | None) -> pa.Array | None:
+    """The text of a column's ids, for messages. A `delimiter` makes it one of bags."""
+    values = plain(columns.column(name))
+    if delimiter and is_text(values.type):
+        values = split_text(values, delimiter)[0]
+    values = plain(pc.list_flatten(values)) if is_list(values.type) else values
+    try:
+        return tidied(
+            (values.cast(pa.int64()) if pa.types.is_floating(values.type) else values).cast(pa.large_string())
+        )
+    except pa.ArrowException:
+        return None
+
+
 def _items(columns: RawColumns, name: str, delimiter: str) -> tuple[Ragged, np.ndarray | None]:
     """At most one id for each item, and where each row's items begin, unless each row is one item."""
     values = plain(columns.column(name))
+    if holds_objects(values.type):
+        values = pairs(values)
     if is_text(values.type):
-        values = pc.split_pattern(values, delimiter)
-        items = pc.list_flatten(values).cast(pa.large_binary()).view(pa.large_string())
-        items = pc.ascii_trim_whitespace(items)
+        if columns.id_rules > 1:
+            lists, is_damaged = split_text(values, delimiter)
+            columns.reject(name, is_damaged, DAMAGED_LIST, values)
+        else:
+            lists = pc.split_pattern(values, delimiter)
+        values, items = lists, pc.ascii_trim_whitespace(as_text(pc.list_flatten(lists)))
     elif is_list(values.type):
         items = plain(pc.list_flatten(values))
     else:
         return _ids(columns, name, values, None), None
-    groups = offsets_of(pc.list_value_length(values).fill_null(0).to_numpy())
+    groups = offsets_of(lengths_of(values))
     return _ids(columns, name, items, groups), groups
 
 
@@ -75,7 +98,7 @@ def hash_text(values: pa.Array) -> Ragged:
 def _ids(columns: RawColumns, name: str, values: pa.Array, groups: np.ndarray | None) -> Ragged:
     kind = values.type
     if is_text(kind):
-        return hash_text(values)
+        return hash_text(tidied(values) if columns.id_rules > 1 else values)
     if pa.types.is_integer(kind):
         if values.null_count:
             return Ragged.where(to_mask(values.is_valid()), values.fill_null(0).to_numpy())
@@ -86,6 +109,11 @@ def _ids(columns: RawColumns, name: str, values: pa.Array, groups: np.ndarray | 
         columns.reject(name, ~exact & ~np.isnan(numbers), FLOAT_ID, values, groups)
         return Ragged.where(exact, numbers)
     if pa.types.is_nested(kind):
-        columns.reject(name, to_mask(values.is_valid()), LIST_ID, values, groups)
+        columns.reject(
+            name, to_mask(values.is_valid()), LIST_ID if is_list(kind) else OBJECT_ID, values, groups
+        )
         return hash_text(pa.nulls(len(values), pa.string()))
+    if pa.types.is_decimal(kind) and columns.id_rules > 1:
+        # Arrow spells a zero with many decimals as 0E-10.
+        return hash_text(pc.replace_substring_regex(values.cast(pa.large_string()), r"^0E[+-]\d+$", "0"))
     return hash_text(values.cast(pa.large_string()))

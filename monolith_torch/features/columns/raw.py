@@ -1,5 +1,6 @@
 """A raw table while it is being encoded: its columns, and what is wrong with its rows."""
 
+import functools
 import re
 import reprlib
 from collections.abc import Iterable
@@ -15,6 +16,9 @@ from monolith_torch.features.ragged import Ragged, one_array
 # bad record is one bad row, and not the end of its whole batch.
 FLAWED_FIELDS = ["value", "flaw"]
 
+# Under the first rules, text was hashed as it stood, and a list that was printed into a cell was text.
+ID_RULES = 2
+
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 60
 
@@ -25,6 +29,7 @@ class BadValueError(InputError):
     def __init__(self, column: str, row: int, reason: str) -> None:
         super().__init__(column, row, reason)
         self.column, self.row, self.reason = column, row, reason
+        self.remedy = ""  # what the reader of a file has to add
 
     def __str__(self) -> str:
         return f"row {self.row + 1}, column {self.column!r}: {self.reason}"
@@ -56,6 +61,7 @@ def match_columns(names: Iterable[str], wanted: Iterable[str]) -> dict[str, str]
     return matches
 
 
+@functools.lru_cache(4096)
 def _folded(name: object) -> str:
     return re.sub(r"[\s_]", "", str(name)).casefold()
 
@@ -82,8 +88,8 @@ class _Fault:
 class RawColumns:
     """The rows that a spec encodes. Readers note bad ones here and carry on, so one pass finds them all."""
 
-    def __init__(self, raw: pa.Table) -> None:
-        self.raw = raw
+    def __init__(self, raw: pa.Table, id_rules: int = ID_RULES) -> None:
+        self.raw, self.id_rules = raw, id_rules
         self.ids: dict[str, Ragged] = {}
         self._faults: list[_Fault] = []
 

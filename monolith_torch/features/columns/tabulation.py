@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,10 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.columns.ids import FLOAT_ID, LIST_ID, exact_limit, read_ids
+from monolith_torch.features.columns.ids import FLOAT_ID, LIST_ID, OBJECT_ID, exact_limit, read_ids
+from monolith_torch.features.columns.lists import split_text
+from monolith_torch.features.columns.nested import ABSENT, arrow_field, field_of, fields_of, find_nested
 from monolith_torch.features.columns.raw import FLAWED_FIELDS, RawColumns, match_columns, show
 from monolith_torch.features.columns.vectors import ANY_DELIMITER, split_numbers
-from monolith_torch.features.ragged import Ragged, offsets_of
+from monolith_torch.features.ragged import Ragged, offsets_of, one_array
 
 _ARROW_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
 _LISTS = (list, tuple, np.ndarray)
@@ -21,13 +23,14 @@ _LISTS = (list, tuple, np.ndarray)
 
 def tabulate(data: Any, names: Iterable[str], ids: Collection[str], bags: Mapping[str, str]) -> pa.Table:
     """Those of the columns `names` that `data` has. `ids` hold ids, and `bags` lists or delimited text."""
+    names = list(names)
     if isinstance(data, pa.Table | pa.RecordBatch):
-        found = match_columns(data.column_names, names)
-        return pa.table(data).select(list(found.values())).rename_columns(list(found))
+        return select(pa.table(data), names)
     if isinstance(data, list | tuple):
         columns, rows = _from_records(data, names), len(data)
     elif isinstance(data, Mapping) or hasattr(data, "iloc"):
         columns = {name: data[key] for name, key in match_columns(data.keys(), names).items()}
+        columns |= nested_columns(data, names)
         columns, rows = _broadcast(columns, bags)
     elif hasattr(data, "__arrow_c_stream__"):
         return tabulate(pa.table(data), names, ids, bags)
@@ -39,6 +42,32 @@ def tabulate(data: Any, names: Iterable[str], ids: Collection[str], bags: Mappin
             is_plain = array.type in _ARROW_TYPES.values()  # `take` is for any type, and slow to call
             arrays[name] = pa.repeat(array[0], rows) if is_plain else array.take(np.zeros(rows, np.int64))
     return pa.table(arrays) if arrays else pa.table([pa.nulls(rows)], [""]).select([])
+
+
+def select(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    """Those of the columns and nested fields `names` that the table has, however it spells them."""
+    found = match_columns(table.column_names, names)
+    selected = table.select(list(found.values())).rename_columns(list(found))
+    for name, (root, path) in find_nested(table.column_names, names).items():
+        if isinstance(values := arrow_field(one_array(table[root]), path), list):
+            values = to_column(values, False, "|" if any(isinstance(v, list) for v in values) else None)
+        if values is not None:
+            selected = selected.append_column(name, values)
+    return selected
+
+
+def nested_columns(data: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Those of `names` that are fields within the columns of a mapping or a DataFrame."""
+    columns = {}
+    for name, (root, path) in find_nested(data.keys(), names).items():
+        if isinstance(values := data[root], Mapping):  # one object for every row
+            found = None if (one := field_of(values, path)) is ABSENT else one
+            columns[name] = [found] if isinstance(found, _LISTS) else found
+        elif isinstance(values, pa.Array | pa.ChunkedArray):
+            columns |= select(pa.table({root: values}), [name]).to_pydict()
+        elif isinstance(values, Iterable) and (found := fields_of(values, path)) is not None:
+            columns[name] = found
+    return columns
 
 
 def to_ids(values: Any) -> Ragged:
@@ -58,11 +87,13 @@ def _from_records(records: Any, names: Iterable[str]) -> dict[str, list[Any]]:
     if not all(issubclass(kind, Mapping) for kind in set(map(type, records))):
         row = next(row for row, record in enumerate(records) if not isinstance(record, Mapping))
         raise InputError(f"row {row + 1} is {show(records[row])}, not a record of names and values")
-    return {
-        name: [record.get(name) for record in records]
-        for name in names
-        if not records or any(name in record for record in records)
-    }
+    columns = {}
+    for name in names:
+        if "." in name and (found := fields_of(records, name)) is not None:
+            columns[name] = found
+        elif not records or any(name in record for record in records):
+            columns[name] = [record.get(name) for record in records]
+    return columns
 
 
 def _broadcast(columns: dict[str, Any], bags: Collection[str]) -> tuple[dict[str, Any], int]:
@@ -94,7 +125,8 @@ def to_column(values: Any, is_id: bool, delimiter: str | None) -> pa.Array | pa.
         with suppress(pa.ArrowException):
             return pa.FixedSizeListArray.from_arrays(pa.array(np.ravel(values)), values.shape[1])
     values = list(values)
-    if delimiter is not None and any(isinstance(value, _LISTS) for value in values):
+    several = (*_LISTS, dict) if is_id else _LISTS
+    if delimiter is not None and any(isinstance(value, several) for value in values):
         if not is_id and (numbers := _lists_of_floats(values)) is not None:
             return numbers
         array, flaws = _bags(values, delimiter)
@@ -119,6 +151,12 @@ def _bags(values: list[Any], delimiter: str) -> tuple[pa.Array, dict[int, str]]:
         if delimiter == ANY_DELIMITER and not isinstance(value, _LISTS):
             text, flaws = _scalars([value], is_id=False)
             return [value] if flaws else split_numbers(text.cast(pa.string()))[0].as_py() or []
+        if isinstance(value, dict):
+            return [_pair(name, each) for name, each in value.items()]
+        if isinstance(value, str) and value.lstrip().startswith(("[", "(", "{")):
+            with suppress(UnicodeError):
+                lists, is_damaged = split_text(pa.array([value]), delimiter)
+                return [[value]] if is_damaged[0] else lists[0].as_py() or []
         if isinstance(value, str):
             return [piece.strip(" \t\n\r\v\f") for piece in value.split(delimiter)]
         return value if isinstance(value, _LISTS) else [value]
@@ -130,6 +168,16 @@ def _bags(values: list[Any], delimiter: str) -> tuple[pa.Array, dict[int, str]]:
     return pa.LargeListArray.from_arrays(offsets, items), dict(
         zip(rows.tolist(), flaws.values(), strict=True)
     )
+
+
+def _pair(name: Any, value: Any) -> Any:
+    """As `lists.pairs` spells it. What is not one value stays as it is, to be refused."""
+    if isinstance(value, float):
+        value = int(value) if value % 1 == 0 else value
+    with suppress(ValueError):
+        text = _text(value, is_id=False)
+        return None if text is None else f"{name}={text.decode().strip()}"
+    return value
 
 
 def _scalars(values: list[Any], is_id: bool) -> tuple[pa.Array, dict[int, str]]:
@@ -165,5 +213,6 @@ def _text(value: Any, is_id: bool) -> bytes | None:
             raise ValueError(FLOAT_ID.format(value))
         return str(int(value) if is_id else float(value)).encode()
     if isinstance(value, Iterable) and not isinstance(value, str):
-        raise ValueError((LIST_ID if is_id else "{} is not a single value").format(show(value)))
+        as_id = OBJECT_ID if isinstance(value, Mapping) else LIST_ID
+        raise ValueError((as_id if is_id else "{} is not a single value").format(show(value)))
     return str(value).encode()

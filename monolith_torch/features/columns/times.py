@@ -70,24 +70,29 @@ def read_times(columns: RawColumns, name: str, time_format: str | None = None) -
 
 def refuse_dates_as_seconds(seconds: np.ndarray, where: str, purpose: str) -> None:
     """For what measures a length of time. `seconds` are the first of a column, read with no format."""
-    seconds = seconds[seconds > 0]
-    if not len(sample := seconds[:: len(seconds) // 100 + 1]):
-        return
-    # A few real unix times may all fit a pattern by chance, but not many that lie far apart.
-    is_varied = len(np.unique(seconds)) >= 20 and np.ptp(np.quantile(sample, [0.2, 0.8])) > 5000
-    if _YEAR_1980 < np.median(sample) < time.time() + _DAY and not is_varied:
-        return
-    fits = {SPREADSHEET: (sample > 30_000) & (sample < 55_000)}
-    # Twelve digits and more have been read as milliseconds.
-    for pattern in _DIGIT_FORMATS:
-        numbers = sample * 1000 if _width(pattern) > 11 else sample
-        fits[pattern] = np.array([_is_date(number, pattern) for number in numbers.tolist()])
-    if likely := [name for name, fit in fits.items() if fit.mean() >= 0.9]:
+    if likely := likely_formats(seconds):
         kind = "a spreadsheet's day numbers" if likely[0] == SPREADSHEET else "dates written as digits"
         raise InputError(
             f"{where} seem to be {kind}, and {purpose} would take them for seconds. Say how they are "
             f"written with time_format={' or '.join(likely)}; if they are seconds, time_format={SECONDS}"
         )
+
+
+def likely_formats(seconds: np.ndarray) -> list[str]:
+    """Those under which numbers that were read as unix times are dates."""
+    seconds = seconds[seconds > 0]
+    if not len(sample := seconds[:: len(seconds) // 100 + 1]):
+        return []
+    # A few real unix times may all fit a pattern by chance, but not many that lie far apart.
+    is_varied = len(np.unique(seconds)) >= 20 and np.ptp(np.quantile(sample, [0.2, 0.8])) > 5000
+    if _YEAR_1980 < np.median(sample) < time.time() + _DAY and not is_varied:
+        return []
+    fits = {SPREADSHEET: (sample > 30_000) & (sample < 55_000)}
+    # Twelve digits and more have been read as milliseconds.
+    for pattern in _DIGIT_FORMATS:
+        numbers = sample * 1000 if _width(pattern) > 11 else sample
+        fits[pattern] = np.array([_is_date(number, pattern) for number in numbers.tolist()])
+    return [name for name, fit in fits.items() if fit.mean() >= 0.9]
 
 
 def _is_date(number: float, pattern: str) -> bool:
@@ -127,7 +132,7 @@ def _by_format(values: pa.Array, numbers: np.ndarray, time_format: str) -> np.nd
         seconds = _from_text(digits, r"^\d+$", time_format)
         seconds[seconds < 0] = np.nan
     elif is_text(values.type):
-        seconds = _from_text(values, r"^\s*[ -~]*\d[ -~]*\s*$", time_format)
+        seconds = _from_text(values, r"(?s)^.*\d.*$", time_format)
     is_unix = np.isnan(seconds) & (numbers > _YEAR_1973) & (numbers < time.time() + _DAY)
     return np.where(is_unix & (time_format != _LIKE_UNIX), numbers, seconds)
 

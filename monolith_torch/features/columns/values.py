@@ -12,6 +12,14 @@ from monolith_torch.features.columns.raw import RawColumns
 NEGATIVE_RATE = "negative_rate"
 
 _DECIMAL = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
+# Full-width digits, the typesetter's minus, and negative numbers as accountants write them.
+_TYPED_FORMS = [
+    *((chr(ord(sign) + 0xFEE0), sign) for sign in "0123456789.+-"),
+    ("\u2212", "-"),
+    (r"^\(([\d.]+)\)$|^([\d.]+)-$", r"-\1\2"),
+]
+_THOUSANDS = r"^[^\d,.]*[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d+)?[^\d,.]*$"
+_UNIT = r"^\s*[^\d\s.,+-]*\s*[+-]?[\d.,]*\d\s*\D*$"
 MISSING = ["", "na", "n/a", "nan", "none", "null", "\\n"]
 _MOST_WEIGHT = 1e12
 LARGEST = float(np.finfo(np.float32).max)
@@ -41,6 +49,19 @@ def plain(values: pa.Array) -> pa.Array:
     return values
 
 
+def as_text(values: pa.Array) -> pa.Array:
+    """Text or bytes as one type, with no check that they are UTF-8."""
+    return values.cast(pa.large_binary()).view(pa.large_string())
+
+
+def may_hold(texts: pa.Array | pa.ChunkedArray, sign: str) -> bool:
+    """False only for ASCII that all comes after `sign`, as digits and letters do and no white space does."""
+    return any(
+        np.frombuffer(chunk.buffers()[2] or b"", np.int8).min(initial=127) <= ord(sign)
+        for chunk in getattr(texts, "chunks", [texts])
+    )
+
+
 def to_mask(flags: pa.Array) -> np.ndarray:
     return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
 
@@ -56,9 +77,12 @@ def parse_numbers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
             pass
     if not is_text(kind):
         return np.full(len(values), np.nan), to_mask(values.is_valid())
-    text = pc.ascii_lower(pc.ascii_trim_whitespace(values.cast(pa.large_binary()).view(pa.large_string())))
+    text = pc.ascii_lower(pc.ascii_trim_whitespace(as_text(values)))
     for word, digit in (("true", "1"), ("false", "0")):
         text = pc.if_else(pc.equal(text, word), digit, text)
+    if pc.match_substring_regex(text, r"[^ -~]|[)-]$").true_count:
+        for pattern, ascii_form in _TYPED_FORMS:
+            text = pc.replace_substring_regex(text, pattern, ascii_form)
     readable = pc.match_substring_regex(text, _DECIMAL)
     numbers = pc.if_else(readable, text, None).cast(pa.float64()).to_numpy(zero_copy_only=False)
     missing = pc.is_in(text, pa.array(MISSING, text.type))
@@ -71,14 +95,41 @@ def read_numbers(columns: RawColumns, name: str) -> np.ndarray:
     numbers, unreadable = parse_numbers(values)
     reason = "{} is not a number such as 1234.5"
     if is_text(values.type) and unreadable.any():
-        has_comma = to_mask(pc.match_substring_regex(values, r"^\s*[+-]?\d+,\d+\s*$"))
-        columns.reject(name, has_comma, f"{reason}; for decimal commas in a CSV, set data.decimal=,", values)
+        for pattern, advice in _advice(as_text(values)):
+            fits = unreadable & to_mask(pc.match_substring_regex(as_text(values), pattern))
+            columns.reject(name, fits, f"{reason}; {advice}", values)
     columns.reject(name, unreadable, reason, values)
     too_large = np.abs(numbers) > LARGEST
     if too_large.any():
         columns.reject(name, too_large, "{} is not a finite 32-bit number", values)
         return np.where(too_large, np.nan, numbers)
     return numbers
+
+
+def _advice(text: pa.Array) -> list[tuple[str, str]]:
+    """What would read text of each pattern. The first that fits is given."""
+    commas = text.filter(pc.match_substring_regex(text, r"^\s*[+-]?[\d,]+,\d+\s*$"))
+    has_decimal_commas = pc.match_substring_regex(commas, _THOUSANDS).false_count > 0
+    # Never the decimal comma alone for 1,234, which it would make a thousand times too small.
+    thousands = "for commas between thousands, set data.thousands=,"
+    either = f"{thousands} (only if it is a fraction with three decimals, data.decimal=,)"
+    return [
+        *([] if has_decimal_commas else [(r"^\s*[+-]?[1-9]\d{0,2},\d{3}\s*$", either)]),
+        (
+            r"^\s*[+-]?\d+,(\d{1,2}|\d{4,})\s*$|^\s*[+-]?(0|\d{4,}),\d+\s*$",
+            "for decimal commas, set data.decimal=,",
+        ),
+        (r"^\s*[+-]?\d+,\d{3}\s*$", "the column has decimal commas, so set data.decimal=,"),
+        (_THOUSANDS, thousands),
+        (r"^\s*[+-]?\d{1,3}(\.\d{3})+,\d+\s*$", "set data.thousands=. and data.decimal=,"),
+        (
+            r"^\s*[+-]?\d{1,3}((\.\d{3}){2,}|([\p{Zs}'_]\d{3})+([.,]\d+)?)\s*$",
+            "name the mark between thousands in data.thousands",
+        ),
+        (r"^\s*\[.*\]\s*$", "a list of numbers is a feature of the kind vector"),
+        (r"^\D*$|^#.*[!?]$", "if it stands for no value, list it in data.missing"),
+        (_UNIT, "to drop a unit such as kg or $, list it in data.units"),
+    ]
 
 
 def read_flags(columns: RawColumns, name: str, *, optional: bool) -> np.ndarray:
@@ -88,7 +139,13 @@ def read_flags(columns: RawColumns, name: str, *, optional: bool) -> np.ndarray:
     bad = (flags != 0) & (flags != 1)
     if optional:
         bad &= unreadable | ~np.isnan(flags)
-    columns.reject(name, bad, "a label is 0, 1, true or false, not {}", values)
+    reason = "a label is 0, 1, true or false, not {}"
+    if bad.any():
+        named = "; make one of it with {{name: " + name.replace("{", "{{").replace("}", "}}")
+        by_number = ", at_least: 4}}, or predict the number with kind: regression"
+        columns.reject(name, bad & ~np.isnan(flags), reason + named + by_number, values)
+        columns.reject(name, unreadable, reason + named + ", one_of: [the values that count as 1]}}", values)
+    columns.reject(name, bad, reason, values)
     return np.where(bad, 0, flags)
 
 
@@ -102,10 +159,7 @@ def read_choices(columns: RawColumns, name: str, choices: Sequence[Any]) -> np.n
     if pa.types.is_nested(values.type):
         columns.reject(name, to_mask(values.is_valid()), "{} is not one value", values)
         return np.full(len(values), np.nan)
-    if is_text(values.type):
-        text = values.cast(pa.large_binary()).view(pa.large_string())
-    else:
-        text = values.cast(pa.large_string())
+    text = as_text(values) if is_text(values.type) else values.cast(pa.large_string())
     coded = pc.ascii_trim_whitespace(text.fill_null("")).dictionary_encode()
     found, spelled = coded.dictionary, pa.array([str(each).strip() for each in choices], pa.large_string())
     (numbers, unreadable), wanted = parse_numbers(found), parse_numbers(spelled)[0]

@@ -5,7 +5,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from monolith_torch.features.columns.raw import RawColumns
-from monolith_torch.features.columns.values import LARGEST, MISSING, is_list, is_text, parse_numbers, plain
+from monolith_torch.features.columns.values import (
+    LARGEST,
+    MISSING,
+    as_text,
+    is_list,
+    is_text,
+    parse_numbers,
+    plain,
+)
 from monolith_torch.features.ragged import offsets_of
 
 ANY_DELIMITER = ""  # stands for `_SEPARATOR`, where a bag has a delimiter of its own
@@ -31,8 +39,14 @@ def read_vectors(columns: RawColumns, name: str, size: int) -> np.ndarray:
     return vectors
 
 
+def size_of(values: pa.Array) -> int:
+    """The length of the first that is not empty, or else 0."""
+    lengths = pc.list_value_length(_as_lists(plain(values))).fill_null(0).to_numpy()
+    return int(lengths[(lengths > 0).argmax()]) if len(lengths) else 0
+
+
 def split_numbers(values: pa.Array) -> pa.Array:
-    text = pc.ascii_trim(values.cast(pa.large_binary()).view(pa.large_string()), "[](){} \t\r\n")
+    text = pc.ascii_trim(as_text(values), "[](){} \t\r\n")
     missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING, text.type))
     return pc.split_pattern_regex(pc.if_else(missing, None, text), _SEPARATOR)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
+from monolith_torch.features.columns.nested import ABSENT, field_of, roots_of
 from monolith_torch.features.columns.raw import BadValueError, show
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.serving.http import tensor_json
@@ -52,6 +53,9 @@ class Query(ABC):
 
     def read(self, features: Features) -> None:
         """Find the columns that the model reads. Call it once, before the methods below."""
+        for name in features.columns:
+            if "." in name:
+                self._unnest(name)
         self._squeeze_all(features.columns, features)
         self._columns = {name: self._column(name) for name in features.columns}
         for name, delimiter in features.delimiters.items():
@@ -124,6 +128,10 @@ class Query(ABC):
         """Where a value stands in the request."""
 
     @abstractmethod
+    def _unnest(self, name: str) -> None:
+        """Give a field of an object a place under its dotted name. It is null if the object lacks it."""
+
+    @abstractmethod
     def _squeeze(self, name: str) -> None:
         """Make a field of shape [batch, 1] one of shape [batch]. Any list that is left is refused later."""
 
@@ -156,6 +164,12 @@ class _Instances(Query):
 
     def path(self, name: str, row: int) -> str:
         return f"instances[{row}].{name}"
+
+    def _unnest(self, name: str) -> None:
+        roots = roots_of(name)
+        for instance in self._instances:
+            if name not in instance and any(root in instance for root in roots):
+                instance[name] = _field(instance, name)
 
     def _squeeze(self, name: str) -> None:
         if _starts_with_list(instance[name] for instance in self._instances if name in instance):
@@ -224,6 +238,16 @@ class _Inputs(Query):
     def path(self, name: str, row: int) -> str:
         return f"inputs.{name}" if name in self._shared else f"inputs.{name}[{row}]"
 
+    def _unnest(self, name: str) -> None:
+        root = None if name in self._inputs else next((r for r in roots_of(name) if r in self._inputs), None)
+        if root is not None and root in self._lists:
+            self._inputs[name] = self._lists[name] = [
+                _field({root: each}, name) for each in self._lists[root]
+            ]
+        elif root is not None:
+            self._shared[name] = value = _field({root: self._shared[root]}, name)
+            self._inputs[name] = [value] if isinstance(value, list) else value
+
     def _squeeze(self, name: str) -> None:
         if isinstance(shared := self._shared.get(name), list):
             if isinstance(value := _single(shared), list):
@@ -260,6 +284,10 @@ def faults_of_the_model() -> Iterator[None]:
 def _starts_with_list(values: Iterable[Any]) -> bool:
     """A tensor has one shape, so its first value tells, and an ordinary request pays for no more."""
     return isinstance(next((value for value in values if value is not None), None), list)
+
+
+def _field(record: Record, name: str) -> Any:
+    return None if (value := field_of(record, name)) is ABSENT else value
 
 
 def _single(value: Any) -> Any:

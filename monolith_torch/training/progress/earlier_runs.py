@@ -29,7 +29,12 @@ def note_of(name: str, features: Features, ledger: Mapping[str, Any]) -> list[di
     ids = [spec for spec in specs if isinstance(spec, IdSpec)]
     numbers = [spec for spec in specs if not isinstance(spec, IdSpec)]
     columns = Features(
-        ids, numbers, features.label_specs, features.timestamp, time_format=features.time_format
+        ids,
+        numbers,
+        features.label_specs,
+        features.timestamp,
+        time_format=features.time_format,
+        id_rules=features.id_rules,
     )
     earlier = ledger["notes"].get(NOTE, [])
     read = {stream: position for stream, position in ledger["offsets"].items() if position}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from monolith_torch.data.preparation import is_unfitted
+from monolith_torch.data.preparation.quantiles import is_unfitted
 from monolith_torch.features import Features, Id, Lookup, QuantileBuckets, Statistic
 from monolith_torch.features.derived import DerivedSpec
 from monolith_torch.features.plain_form import to_plain
@@ -18,6 +18,7 @@ _INCIDENTAL = {
     "decimals",
     "delimiter",
     "length",
+    "padding",
     "path",
     "contents",
     "table_key",

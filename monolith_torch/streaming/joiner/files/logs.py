@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from monolith_torch.data.formats.dialect import Dialect
 from monolith_torch.data.formats.file import MOST_LINE_BYTES, File
-from monolith_torch.data.formats.parsed import ColumnSelection, Dialect
+from monolith_torch.data.formats.parsed import ColumnSelection
 from monolith_torch.data.formats.reading import read_chunks
 from monolith_torch.features.columns.raw import match_columns
 from monolith_torch.features.columns.values import to_mask
@@ -52,8 +53,11 @@ def _lines(file: File) -> Iterator[pa.Array]:
 
 def _rows(file: File, fields: Sequence[str], optional: Sequence[str]) -> Iterator[pa.Array]:
     for page in read_chunks(file, ColumnSelection(fields, ids=fields), Dialect(is_fixed=True)):
-        matches = match_columns(page.table.column_names, [*fields, *optional])
-        table = page.table.rename_columns({found: name for name, found in matches.items()})
+        table = page.table.select(
+            range(page.written.num_columns)
+        )  # less any partitions that nobody asked for
+        matches = match_columns(table.column_names, [*fields, *optional])
+        table = table.rename_columns({found: name for name, found in matches.items()})
         step = max(1, BLOCK_BYTES * len(table) // max(1, table.nbytes))
         for start in range(0, len(table), step):
             yield dumped_rows(table.slice(start, step))

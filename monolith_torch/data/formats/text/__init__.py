@@ -1,0 +1,1 @@
+"""CSV, TSV and JSON Lines, which DuckDB parses from a plain copy."""

@@ -1,0 +1,197 @@
+"""JSON Lines. DuckDB finds the records; their values then take the path that a request's take."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from monolith_torch.data.blocks import RowNumbers, naming
+from monolith_torch.data.formats import duck
+from monolith_torch.data.formats.dialect import SKIP_ADVICE, Dialect, SkippedRows, are_few
+from monolith_torch.data.formats.file import MOST_LINE_BYTES, File
+from monolith_torch.data.formats.parsed import ColumnSelection, ParsedChunk
+from monolith_torch.data.formats.text.plain_copy import PIECE, Lines, PlainCopy, copied, plain_pieces
+from monolith_torch.errors import InputError
+from monolith_torch.features.columns.raw import match_columns, no_such_column, show
+from monolith_torch.features.columns.tabulation import nested_columns, to_column
+from monolith_torch.features.ragged import offsets_of
+
+# Every name becomes a column of every row, so records that each bring their own would cost rows squared.
+MAX_NAMES = 1_000
+_RECORDS_A_CHUNK = 16_384
+# DuckDB allows a comma after the last item, and leaves it out when it writes a record anew.
+_RECORD = r"CASE WHEN regexp_matches(json, ',\s*[}\]]') THEN json(json) ELSE json END"
+
+Record = dict[str, Any]
+
+
+class _Unreadable:
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+def json_chunks(
+    connection: Any, file: File, wanted: ColumnSelection, dialect: Dialect, skipped: SkippedRows
+) -> Iterator[ParsedChunk]:
+    with copied(plain_pieces(file, dialect)) as copy:
+
+        def parts(skipped: SkippedRows) -> Iterator[_Part]:
+            return _parts(connection.cursor(), file, copy, dialect, skipped)
+
+        names: dict[str, None] = {}
+        for number, (records, rows, lines) in enumerate(parts(skipped) if copy.start else ()):
+            chunk, absent = _chunk(file, records, rows, lines, wanted, names)
+            if absent and number == 0:
+                # Before any value is blamed. A later record may have it.
+                later = itertools.islice(parts(SkippedRows()), 1, None)
+                _require(file, absent, (records for records, _, _ in later), names)
+            yield chunk
+
+
+def json_together(
+    connection: Any, files: Sequence[File], texts: Sequence[bytes], wanted: ColumnSelection, dialect: Dialect
+) -> list[ParsedChunk] | None:
+    """A chunk for each of some small files, from one query. None unless each line is a good record."""
+    with copied([b"".join(texts)]) as copy:
+        values = [each for part in _values(connection, copy, by_line=True) for each in part]
+    lines = list(map(Lines, texts))
+    starts = offsets_of(np.array([each.filled_after(0) for each in lines])).tolist()
+    if len(values) != starts[-1] or set(map(type, values)) != {dict}:
+        return None
+    chunks = []
+    for file, own, start, stop in zip(files, lines, starts, starts[1:], strict=False):
+        rows, names = range(stop - start), dict[str, None]()
+        chunk, absent = _chunk(file, values[start:stop], rows, own.numbers(0, rows), wanted, names)
+        _require(file, absent, (), names)
+        chunks.append(chunk)
+    return chunks
+
+
+_Part = tuple[list[Record], RowNumbers, RowNumbers | None]
+
+
+def _parts(
+    connection: Any, file: File, copy: PlainCopy, dialect: Dialect, skipped: SkippedRows
+) -> Iterator[_Part]:
+    """Records, their rows and their lines."""
+    first_line = copy.start.partition(b"\n")[0].rstrip()
+    by_line = not (first_line.startswith(b"[") or (first_line.startswith(b"{") and first_line[-1:] in b"{[,"))
+    count = 0
+    try:
+        for values in _values(connection, copy, by_line):
+            rows: RowNumbers = range(count, count := count + len(values))
+            lines = copy.lines.numbers(0, rows) if by_line else None
+            if set(map(type, values)) != {dict}:
+                is_good = np.array([isinstance(value, dict) for value in values])
+                bad, faults = values[row := int(is_good.argmin())], int((~is_good).sum())
+                where = f"row {rows[row] + 1:,}" if lines is None else f"line {lines[row]:,}"
+                why = bad.reason if isinstance(bad, _Unreadable) else f"{show(bad)} is not an object"
+                reason = f"{file.name} is not valid JSON Lines, at {where}: {why}"
+                if not dialect.skip_bad_rows:
+                    raise InputError(
+                        reason + (dialect.advice(SKIP_ADVICE) if are_few(faults, len(values)) else "")
+                    )
+                skipped.add(faults, reason)
+                values, rows = list(itertools.compress(values, is_good)), np.asarray(rows)[is_good]
+                lines = None if lines is None else np.asarray(lines)[is_good]
+            if values:
+                yield values, rows, lines
+    except duck.errors() as error:
+        raise InputError(f"{file.name} is not valid JSON Lines: {_cause(str(error))}") from None
+
+
+def _cause(message: str) -> str:
+    if "maximum_object_size" in message:
+        return (
+            f"a record is longer than {MOST_LINE_BYTES >> 20} MB, which is the limit. Write one on each line"
+        )
+    if found := re.search(r"in record/value (\d+): ([^.]*)", message):
+        return f"{found[2]}, near record {found[1]}. With one on each line, a bad one can be skipped"
+    return "it is neither one array of records, nor one record on each line"
+
+
+def _values(connection: Any, copy: PlainCopy, by_line: bool) -> Iterator[list[Any]]:
+    shape = "format='newline_delimited', ignore_errors=true" if by_line else "format='auto'"
+    longest = min(MOST_LINE_BYTES + PIECE, max(PIECE, copy.size))
+    sql = f"SELECT {_RECORD} FROM read_json_objects({copy.literal}, {shape}, maximum_object_size={longest})"
+    for table in duck.query(connection, sql, _RECORDS_A_CHUNK):
+        texts = table[0].to_pylist()
+        try:
+            yield json.loads(f"[{','.join(texts)}]")
+        except (TypeError, ValueError, RecursionError):
+            yield list(map(_value, texts))
+
+
+def _value(text: str | None) -> Any:
+    try:
+        return _Unreadable("it is not one whole JSON object") if text is None else json.loads(text)
+    except json.JSONDecodeError as error:
+        return _Unreadable(f"{error.msg}, near {error.doc[max(0, error.pos - 40) : error.pos + 1]!r}")
+    except (ValueError, RecursionError):
+        return _Unreadable("it is nested too deeply, or has too long a number")
+
+
+def _chunk(
+    file: File,
+    records: list[Record],
+    rows: RowNumbers,
+    lines: RowNumbers | None,
+    wanted: ColumnSelection,
+    names: dict[str, None],
+) -> tuple[ParsedChunk, list[str]]:
+    """Also the wanted columns that no record has had. `names` gathers those of the file."""
+    with naming(file.name, rows):
+        names |= dict.fromkeys(itertools.chain.from_iterable(records))
+        if len(names) > MAX_NAMES:
+            raise InputError(f"its records use more than {MAX_NAMES} different names")
+        columns = {name: [record.get(name) for record in records] for name in names}
+        table = to_table(columns, wanted)
+        found = match_columns(table.column_names, wanted.columns)
+    written = pa.table([_as_written(table[name], columns[name]) for name in names], list(names))
+    for place, name in enumerate(names):
+        if pa.types.is_struct(table[name].type) and name not in found.values():
+            table = table.set_column(place, name, written[name])  # so that other features can read its fields
+    # A record may leave out a value, and so may all the records of a chunk.
+    absent = [name for name in wanted.less(file.partitions).columns if name not in found]
+    for name in absent:
+        table = table.append_column(name, pa.nulls(len(records)))
+    return ParsedChunk(file.name, rows, written, table, lines), absent
+
+
+def _require(file: File, absent: list[str], later: Iterable[list[Record]], names: Iterable[str]) -> None:
+    names = dict.fromkeys(names)
+    for records in later if absent else ():
+        own = dict.fromkeys(itertools.islice(dict.fromkeys(itertools.chain(*records)), MAX_NAMES))
+        nested = nested_columns({name: [r.get(name) for r in records] for name in own}, absent)
+        names |= own if len(names) < MAX_NAMES else {}
+        if not (absent := [name for name in absent if name not in match_columns([*own, *nested], absent)]):
+            return
+    if absent:
+        raise InputError(f"{file.name}: {no_such_column(absent[0], names)}")
+
+
+def to_table(columns: Mapping[str, Any], wanted: ColumnSelection) -> pa.Table:
+    """All the columns of Python values, and the wanted fields within them. Any of them may hold lists."""
+    columns = {**columns, **nested_columns(columns, wanted.columns)}
+    roles = {found: name for name, found in match_columns(columns, wanted.columns).items()}
+    arrays = {}
+    for name, values in columns.items():
+        role = roles.get(name, "")
+        of_objects = getattr(values, "dtype", np.dtype(object)) == np.dtype(object)
+        kinds = set(map(type, values)) if of_objects else set()
+        has_lists = not {list, tuple, np.ndarray}.isdisjoint(kinds)
+        arrays[name] = to_column(
+            values, role in wanted.ids, wanted.delimiters.get(role, "|" if has_lists else None)
+        )
+    return pa.table(arrays)
+
+
+def _as_written(column: pa.ChunkedArray, values: list[Any]) -> Any:
+    """What no column type can hold is kept as JSON text."""
+    if not pa.types.is_struct(column.type) and dict not in set(map(type, values)):
+        return column
+    return pa.array([None if value is None else json.dumps(value) for value in values], pa.string())

@@ -1,0 +1,219 @@
+"""Where a table's header is and how its fields are marked. DuckDB finds them, and judges each try."""
+
+import dataclasses
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from monolith_torch.data.formats import duck
+from monolith_torch.data.formats.dialect import AUTO, SKIP_ADVICE, Dialect, are_few
+from monolith_torch.data.formats.file import MOST_LINE_BYTES
+from monolith_torch.data.formats.parsed import ColumnSelection
+from monolith_torch.data.formats.text.plain_copy import PIECE, PlainCopy
+from monolith_torch.errors import InputError
+from monolith_torch.features.columns.raw import no_such_column
+
+NO_QUOTES_ADVICE = "if the file's quotes are plain text, set data.quote=null"
+_LONGEST = MOST_LINE_BYTES + PIECE
+_FAULTS_COUNTED, _TITLE_LINES = 10_000, 20
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    quote: str
+    escape: str
+    skip_rows: int
+    names: tuple[str, ...]
+    is_likely: bool = True
+
+    def select(self, copy: PlainCopy, options: str = "") -> str:
+        """The header is read as a row, because DuckDB would rename empty and repeated names."""
+        columns = ", ".join(f"c{place}: 'VARCHAR'" for place in range(len(self.names)))
+        return (
+            f"FROM read_csv({copy.literal}, auto_detect=false, header=false, columns={{{columns}}}, "
+            f"delim={duck.literal(self.delimiter)}, skip={self.skip_rows}, "
+            f"{_options(copy, self.quote, self.escape)}{options})"
+        )
+
+    def count(self, connection: Any, copy: PlainCopy) -> int | None:
+        """Of the rows, with any header, or None if one does not fit."""
+        try:
+            # With no column to read, DuckDB checks less.
+            return connection.sql(f"SELECT count(*), count(COLUMNS(*)) {self.select(copy)}").fetchall()[0][0]
+        except duck.errors():
+            return None
+
+    def unquoted(self) -> "Layout":
+        return dataclasses.replace(self, quote="", escape="")
+
+
+def _options(copy: PlainCopy, quote: str, escape: str) -> str:
+    # Left to guess these, DuckDB takes apostrophes for quotes and # for comments.
+    marks = f"quote={duck.literal(quote)}, escape={duck.literal(escape)}, comment=''"
+    # Its buffers are as large as the longest line allowed, which a small file should not pay for.
+    longest = min(_LONGEST, max(PIECE, copy.size))
+    return f"{marks}, max_line_size={longest}, buffer_size={2 * longest}"
+
+
+def quote_of(dialect: Dialect) -> str:
+    return '"' if dialect.quote == AUTO else dialect.quote or ""
+
+
+def find_layout(connection: Any, copy: PlainCopy, wanted: ColumnSelection, dialect: Dialect) -> Layout:
+    """A strict look finds a title above the header. A ragged row defeats it, and a lenient look then finds
+    the layout under which reading names that row. A stray quote defeats both."""
+    quote, found = quote_of(dialect), []
+    for is_lenient in (False, True):
+        for looked_with in (quote, "") if quote in copy.marks else (quote,):
+            try:
+                layout = _sniff(connection, copy, dialect, looked_with, is_lenient)
+            except duck.errors():
+                continue
+            if wanted.absent(layout.names) is None and (layout.is_likely or is_lenient):
+                return _with_quoting(connection, copy, layout, dialect)
+            found.append(layout)
+    if lower := _header_further_down(connection, copy, wanted, dialect):
+        if all(len(each.names) < len(lower.names) for each in found):
+            return _with_quoting(connection, copy, lower, dialect)
+        advice = dialect.advice(f"set data.skip_rows={lower.skip_rows}")
+        absent = wanted.absent(found[-1].names) or ""
+        raise InputError(
+            f"{no_such_column(absent, found[-1].names)}, but line {lower.skip_rows + 1} has it{advice}"
+        )
+    if not found:
+        raise InputError(f"it cannot be read as a table{_advice(dialect)}")
+    layout = max(reversed(found), key=lambda each: len(each.names))
+    if (absent := wanted.absent(layout.names)) is None:
+        return layout
+    if dialect.names:
+        raise InputError(f"{no_such_column(absent, layout.names)} in data.names")
+    where = f"on line {layout.skip_rows + 1}, split at {layout.delimiter!r}"
+    raise InputError(f"{no_such_column(absent, layout.names)} {where}{_advice(dialect)}")
+
+
+def _header_further_down(
+    connection: Any, copy: PlainCopy, wanted: ColumnSelection, dialect: Dialect
+) -> Layout | None:
+    """DuckDB finds no title in a file that has a ragged row too."""
+    if dialect.names or dialect.skip_rows is not None or not wanted.columns:
+        return None
+    word = re.sub(r"\W|_", "", wanted.columns[0].partition(".")[0]).casefold()
+    for number, line in enumerate(copy.first_lines(_TITLE_LINES)):
+        if number and word in re.sub(r"\W|_", "", line).casefold():
+            with suppress(*duck.errors()):
+                below = dataclasses.replace(dialect, skip_rows=number)
+                layout = _sniff(connection, copy, below, quote_of(dialect), is_lenient=True)
+                if wanted.absent(layout.names) is None:
+                    return layout
+    return None
+
+
+def columns_without_header(connection: Any, copy: PlainCopy, dialect: Dialect) -> int:
+    """Their number, if DuckDB takes the first line for a row by its types, and otherwise 0."""
+    options = f"ignore_errors=true, {_options(copy, quote_of(dialect), dialect.escape or quote_of(dialect))}"
+    options += f", delim={duck.literal(dialect.delimiter)}" if dialect.delimiter else ""
+    options += "" if dialect.skip_rows is None else f", skip={dialect.skip_rows:d}"
+    sql = f"SELECT len(Columns) * (NOT HasHeader)::INT FROM sniff_csv({copy.literal}, {options})"
+    try:
+        return connection.sql(sql).fetchall()[0][0] if copy.start else 0
+    except duck.errors():
+        return 0
+
+
+def _sniff(connection: Any, copy: PlainCopy, dialect: Dialect, looked_with: str, is_lenient: bool) -> Layout:
+    quote = quote_of(dialect)
+    escape = quote and (dialect.escape or quote)
+    options = f"all_varchar=true, header={not dialect.names}, ignore_errors={is_lenient}, "
+    options += _options(copy, looked_with, looked_with and escape)
+    if dialect.delimiter:
+        options += f", delim={duck.literal(dialect.delimiter)}"
+    if dialect.skip_rows is not None or dialect.names:
+        options += f", skip={dialect.skip_rows or 0:d}"
+    sql = f"SELECT Delimiter, SkipRows, len(Columns) FROM sniff_csv({copy.literal}, {options})"
+    [(delimiter, skip_rows, width)] = connection.sql(sql).fetchall()
+    layout = Layout(delimiter, quote, escape, skip_rows, tuple(dialect.names or [""] * width))
+    if dialect.names:
+        return dataclasses.replace(layout, is_likely=width == len(dialect.names))
+    header = next(
+        iter(connection.sql(f"{layout.select(copy, ', ignore_errors=true')} LIMIT 1").fetchall()), ()
+    )
+    return dataclasses.replace(layout, names=tuple(name or "" for name in header))
+
+
+def _with_quoting(connection: Any, copy: PlainCopy, layout: Layout, dialect: Dialect) -> Layout:
+    """Most TSV has no quoting. So its quotes are text if each line is a row that way, and not the other."""
+    if dialect.quote != AUTO or layout.delimiter != "\t" or layout.quote not in copy.marks:
+        return layout
+    lines = copy.lines.filled_after(layout.skip_rows)
+    if layout.count(connection, copy) == lines or layout.unquoted().count(connection, copy) != lines:
+        return layout
+    return layout.unquoted()
+
+
+def _advice(dialect: Dialect) -> str:
+    if dialect.is_fixed:
+        return "; save it with its header on the first line, and with commas or tabs between its columns"
+    return (
+        "; if it has no header, name its columns in data.names, and if the header or the delimiter is "
+        "another, set data.skip_rows or data.delimiter"
+    )
+
+
+@dataclass(frozen=True)
+class Faults:
+    """The lines that do not fit a layout. `first` says what is wrong with the first, and where it is."""
+
+    count: int
+    first: str
+    are_quotes: bool
+
+    @classmethod
+    def of(cls, connection: Any, copy: PlainCopy, layout: Layout, most: int = 0) -> "Faults | None":
+        connection.execute("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
+        select = layout.select(copy, f", store_rejects=true, rejects_limit={most}")
+        connection.sql(f"SELECT count(COLUMNS(*)) {select}").fetchall()
+        lines = """SELECT line_byte_position AS byte, bool_or(error_type = 'UNQUOTED VALUE') AS is_quote,
+            arg_max(error_message, coalesce(column_idx, 0) * (error_type = 'TOO MANY COLUMNS')::INT
+                - coalesce(column_idx, 0) * (error_type = 'MISSING COLUMNS')::INT) AS message,
+            any_value(regexp_extract(csv_line, '^\n*')) AS blank FROM reject_errors GROUP BY byte"""
+        sql = f"SELECT *, count(*) OVER () FROM ({lines}) ORDER BY is_quote DESC, byte LIMIT 1"
+        for byte, is_quote, message, blank, count in connection.sql(sql).fetchall():
+            line = copy.line_at(byte - 1) + len(blank or "")
+            return cls(count, f"line {line:,}: {_cause(message, is_quote)}", is_quote)
+        return None
+
+
+def _cause(message: str, is_quote: bool) -> str:
+    if is_quote:
+        return "a quote is not closed, or has text after it"
+    if found := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
+        return f"expected {found[1]} fields, found {found[2]}"
+    if "line size" in message.lower():
+        return f"the row is longer than {MOST_LINE_BYTES >> 20} MB, which is the limit"
+    return "it is not a row of the table"
+
+
+def explain(connection: Any, copy: PlainCopy, layout: Layout, dialect: Dialect) -> str:
+    """Why reading failed, for after the file's name. An option is advised once it is seen to help."""
+    try:
+        faults = Faults.of(connection, copy, layout, _FAULTS_COUNTED)
+    except duck.errors():
+        faults = None
+    found = f", {faults.first}" if faults else " cannot be read as a table"
+    if layout.quote in copy.marks:
+        if dataclasses.replace(layout, escape="\\").count(connection, copy):
+            return found + dialect.advice("a backslash escapes this file's quotes, so set data.escape='\\'")
+        if layout.unquoted().count(connection, copy):
+            return found + dialect.advice(NO_QUOTES_ADVICE)
+    if not faults or faults.are_quotes:
+        return found + dialect.advice("mend it, or read with data.quote=null and data.skip_bad_rows=true")
+    if "'" in copy.marks and dataclasses.replace(layout, quote="'", escape="'").count(connection, copy):
+        return found + dialect.advice("apostrophes quote this file's fields, so set data.quote=\"'\"")
+    if faults.count < _FAULTS_COUNTED and are_few(faults.count, copy.lines.filled_after(layout.skip_rows)):
+        return found + dialect.advice(SKIP_ADVICE)
+    keys = (
+        "data.names must name every column" if dialect.names else "check data.skip_rows, or give data.names"
+    )
+    return found + dialect.advice(f"{keys}; if the delimiter is not {layout.delimiter!r}, set data.delimiter")

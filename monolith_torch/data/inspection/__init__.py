@@ -1,0 +1,1 @@
+"""What a file holds, before anyone has said what to learn from it."""

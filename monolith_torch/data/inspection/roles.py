@@ -1,0 +1,69 @@
+"""A first guess at what to learn from a file's columns, for its user to correct."""
+
+import re
+from typing import Any
+
+from monolith_torch.data.inspection import columns as kinds
+from monolith_torch.data.inspection.columns import ColumnFigures
+from monolith_torch.data.inspection.survey import Survey
+
+_OUTCOMES = r"click|label|target|conver|purchas|b[ou]+(y|ght)|like|^y$"
+_RATINGS = r"rating|stars|^overall$"
+_EVENTS = r"event|behaviou?r|action"
+_AMOUNTS = r"price|count|amount|quantity|votes|duration|^age$"
+_MOST_EVENTS, _LONGEST_ID, _TELLING_ROWS = 10, 80, 100
+
+
+def guess_roles(found: Survey) -> dict[str, Any]:
+    """Arguments of `mt.data.files`. There are no `labels` if no column looks like one."""
+    roles: dict[str, Any] = {}
+    label = _label(found.columns)
+    if label:
+        roles["labels"] = [label[1]]
+    others = [
+        each for each in found.columns if not (label and each is label[0]) and _varies(each, found.rows)
+    ]
+    # Another outcome of the same event would give the label away.
+    others = [each for each in others if not (each.kind == kinds.FLAG and _is_named(each, _OUTCOMES))]
+    numbers = [
+        each
+        for each in others
+        if each.kind in (kinds.NUMBER, kinds.VECTOR)
+        or (each.kind == kinds.INTEGER and _is_named(each, _AMOUNTS))
+    ]
+    ids = [each for each in others if each not in numbers and _is_id(each, found.rows)]
+    roles |= {"ids": [each.name for each in ids], "numbers": [each.name for each in numbers]}
+    for time in [each for each in found.columns if each.kind == kinds.TIME and not each.missing][:1]:
+        roles |= {"timestamp": time.name, "time_format": time.time_formats[0]}
+    return {key: value for key, value in roles.items() if value}
+
+
+def _label(columns: list[ColumnFigures]) -> tuple[ColumnFigures, Any] | None:
+    flags = [each for each in columns if each.kind == kinds.FLAG and not each.missing]
+    for each in flags:
+        if _is_named(each, _OUTCOMES):
+            return each, each.name
+    for each in columns:
+        if each.kind in (kinds.INTEGER, kinds.NUMBER) and _is_named(each, _RATINGS):
+            return each, {"name": each.name, "kind": "regression"}
+        if each.kind == kinds.TEXT and 1 < each.distinct <= _MOST_EVENTS and _is_named(each, _EVENTS):
+            return each, {"name": each.name, "one_of": sorted(each.counts, key=each.counts.__getitem__)[:-1]}
+    return next(((each, each.name) for each in flags if each.distinct == 2), None)
+
+
+def _is_named(column: ColumnFigures, pattern: str) -> bool:
+    return bool(re.search(pattern, column.name.partition(":")[0], re.IGNORECASE))
+
+
+def _varies(column: ColumnFigures, rows: int) -> bool:
+    if rows < _TELLING_ROWS or column.kind == kinds.VECTOR:
+        return column.kind != kinds.EMPTY
+    # One that only some rows have, such as an order's number, is often known only after the outcome.
+    return column.distinct > 1 and column.missing < 0.9 * rows
+
+
+def _is_id(column: ColumnFigures, rows: int) -> bool:
+    if column.kind == kinds.LIST:
+        return True
+    is_unique = rows >= _TELLING_ROWS and column.distinct > 0.98 * (rows - column.missing)
+    return column.kind != kinds.TIME and not is_unique and len(column.example) <= _LONGEST_ID

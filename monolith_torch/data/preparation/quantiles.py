@@ -1,0 +1,20 @@
+"""Features whose buckets are yet to be fitted."""
+
+import dataclasses
+from typing import TypeGuard
+
+from monolith_torch.features import Features, QuantileBuckets
+from monolith_torch.features.specs import Spec
+
+
+def is_unfitted(spec: Spec) -> TypeGuard[QuantileBuckets]:
+    return isinstance(spec, QuantileBuckets) and spec.boundaries is None
+
+
+def checkable(features: Features) -> Features:
+    """Features that find the same bad values, and run before any quantile is fitted."""
+    if not any(map(is_unfitted, features.ids)):
+        return features
+    return features.replacing(
+        lambda spec: dataclasses.replace(spec, boundaries=()) if is_unfitted(spec) else spec
+    )

@@ -1,0 +1,28 @@
+"""Text that is one id however it was saved."""
+
+import unicodedata
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from monolith_torch.features.columns.values import as_text, may_hold, to_mask
+
+_DECOMPOSED = r"[\p{M}\x{1161}-\x{11c2}]"  # accents, and the parts of a Korean syllable
+
+
+def tidied(values: pa.Array) -> pa.Array:
+    """With no white space around it, and each accent joined to its letter (Unicode's NFC)."""
+    if not may_hold(values, " "):
+        return values
+    try:
+        text = pc.utf8_trim_whitespace(values.cast(pa.large_string()))
+    except pa.ArrowInvalid:  # some are bytes, and each value must fare as it would alone
+        is_valid = to_mask(pc.match_substring_regex(as_text(values), r"(?s)\A.*\z"))
+        own = tidied(values.filter(is_valid)).cast(values.type) if not is_valid.all() else values
+        return pc.replace_with_mask(values, is_valid, own)
+    if not may_hold(text, "\0") or not (split := pc.match_substring_regex(text, _DECOMPOSED)).true_count:
+        return text
+    # Arrow's own `utf8_normalize` takes text apart, and does not join it again.
+    distinct = text.filter(split).dictionary_encode()
+    joined = [unicodedata.normalize("NFC", each) for each in distinct.dictionary.to_pylist()]
+    return pc.replace_with_mask(text, to_mask(split), pa.array(joined, text.type).take(distinct.indices))
