@@ -60,6 +60,14 @@ def map_ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> I
             tasks.put(None)
 
 
+def map_heavy_ahead(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], is_light: Callable[[_Item], bool]
+) -> Iterator[_Result]:
+    """Light items are done in their turn: handing the GIL to and fro would cost more than they do."""
+    for are_light, run in itertools.groupby(items, is_light):
+        yield from map(function, run) if are_light else map_ahead(function, run)
+
+
 def _bytes_of(result: Any) -> int:
     return sum(map(_bytes_of, result)) if isinstance(result, tuple) else getattr(result, "nbytes", 0)
 

@@ -22,6 +22,7 @@ from monolith_torch.features.columns.tabulation import select
 from monolith_torch.features.ragged import offsets_of
 
 BLOCK_ROWS = 65_536
+FEW_ROWS = 256
 
 RowNumbers = range | np.ndarray
 
@@ -37,9 +38,8 @@ def naming(origin: str, row_numbers: RowNumbers, lines: RowNumbers | None = None
         yield
     except BadValueError as error:
         where = f"{origin}, row {row_numbers[error.row] + 1}, column {error.column!r}"
-        line = "" if lines is None else f"It is on line {lines[error.row]:,}"
-        more = "; ".join(filter(None, [line, error.remedy]))
-        raise InputError(f"{where}: {error.reason}{f'. {more}' if more else ''}") from None
+        line = "" if lines is None else f" (line {lines[error.row]:,})"
+        raise InputError(f"{where}: {error.reason}{line}{error.remedy}") from None
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
 
@@ -148,6 +148,11 @@ class Window:
 
     def __len__(self) -> int:
         return self.stop - self.start
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it has few rows, which need not be waited for."""
+        return len(self.block) < FEW_ROWS and not self.block.portable
 
     @property
     def rows(self) -> range:

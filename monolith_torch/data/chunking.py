@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
 
-from monolith_torch.cores import map_ahead
+from monolith_torch.cores import map_heavy_ahead
 from monolith_torch.data.blocks import Window
 from monolith_torch.data.source import BatchSize, Chunk, Position, Share, size_after
 from monolith_torch.errors import InputError
@@ -34,7 +34,8 @@ def unread_splits(
     for name, window, part in itertools.islice(_splits(windows, rows), share.index, None, share.count):
         if (done := position.get(name, 0)) < len(part):
             unread[window].append((name, done, part[done:]))
-    for examples, splits in zip(map_ahead(encode, unread), unread.values(), strict=True):
+    encoded = map_heavy_ahead(encode, unread, lambda window: window.is_light)
+    for examples, splits in zip(encoded, unread.values(), strict=True):
         for name, done, rest in splits:
             yield name, done, examples.slice(rest.start, len(rest))
 

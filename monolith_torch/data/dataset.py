@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from monolith_torch.cores import map_ahead
+from monolith_torch.cores import map_heavy_ahead
 from monolith_torch.data.batches import Batches
 from monolith_torch.data.blocks import Blocks, Window, digest
 from monolith_torch.data.chunking import check_batch_size, full_chunks, unread_splits
@@ -241,7 +241,7 @@ class Dataset:
             raw = self._raw(window)
             return self._numbers(window), raw, trial._encode(window, raw)
 
-        return map_ahead(check, self.windows())
+        return map_heavy_ahead(check, self.windows(), lambda window: window.is_light)
 
     def _traced(self) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:
         """As `_checked`, with the rows' origins as one more raw column."""

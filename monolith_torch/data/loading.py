@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import pyarrow as pa
 
-from monolith_torch.cores import map_ahead
-from monolith_torch.data.blocks import Block, Blocks, Spool, digest
+from monolith_torch.cores import map_heavy_ahead
+from monolith_torch.data.blocks import FEW_ROWS, Block, Blocks, Spool, digest
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.dialect import Dialect, SkippedRows
 from monolith_torch.data.formats.file import File
@@ -76,7 +76,8 @@ class Loader:
             chunk, features = given
             return checksum(chunk.encode(features)), to_block(chunk), chunk.table  # whose size sets the pace
 
-        for contents, block, _ in map_ahead(check, map(with_features, chunks)):
+        given = map(with_features, chunks)
+        for contents, block, _ in map_heavy_ahead(check, given, lambda each: len(each[0].table) < FEW_ROWS):
             self.add_blocks([block], contents)
 
     def dataset(self, name: str, kind: str) -> Dataset:

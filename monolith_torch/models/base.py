@@ -91,7 +91,9 @@ class Model(nn.Module):
                 f"a model takes features, such as `data.features`, not {type(features).__name__}"
             )
         if not features.labels:
-            raise InputError(f"{type(self).__name__} needs at least one label")
+            raise InputError(
+                f"there is nothing to predict: {type(self).__name__} needs at least one label in `labels`"
+            )
         self.tasks = Tasks(features)
         tables = features.tables | {statistic.name: statistic.name for statistic in features.statistics}
         plan, self._unpooled = TablePlan(table, tables), _lengths(features, unpooled)

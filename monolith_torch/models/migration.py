@@ -1,18 +1,19 @@
 """Reading the dense weights of format 1 so that they predict, and go on training, as they were saved to."""
 
+import dataclasses
 from typing import Any
 
 import torch
-from torch import nn
 
 from monolith_torch.models.base_rate import trained_state
 from monolith_torch.models.layers import Scale
 
 
-def from_format_1(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
+def from_format_1(model: Any, state: dict[str, Any], prefix: str) -> None:
     """Add what the `state_dict` of a `Model` lacks, if it is of format 1."""
     if f"{prefix}standardize.count" not in state or f"{prefix}standardize.nonzero" in state:
         return
+    model.features = dataclasses.replace(model.features, id_rules=1)
     mean, variance = (state[f"{prefix}standardize.{name}"] for name in ("mean", "variance"))
     added = {
         "standardize.nonzero": torch.stack([torch.ones_like(mean), mean, variance]),

@@ -28,6 +28,7 @@ def id_of(text):
 
 
 def tidied(text):
+    text = text.translate(str.maketrans("\u00a0\u202f\u2018\u2019\u201c\u201d\u2013\u2014", "  ''\"\"--"))
     has_parts = any(unicodedata.category(c)[0] == "M" or "\u1161" <= c <= "\u11c2" for c in text)
     return unicodedata.normalize("NFC", text.strip()) if has_parts else text.strip()
 
@@ -41,6 +42,7 @@ def ids(data, features=FEATURES):
 )
 @example([str(edge + step) for edge in (-(2**63), 0, 2**63, 2**64) for step in range(-5, 6)])
 @example(["196", "196.0", "196.", "0196", "68e10000", "NA", "-", "+1", " 1", "1.50", "12345678a", "1" * 30])
+@example(["Bob\u2019s\u00a0\u201cbar\u201d \u2013 2", "\u2013" + "5"])
 @example(["é" * length + "x" * odd for length in range(50) for odd in (0, 1)])
 def test_text_is_an_integer_or_its_xxh64(texts):
     first_rules = Features(ids=["x"], id_rules=1)

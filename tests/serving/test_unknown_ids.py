@@ -31,7 +31,6 @@ def folder(tmp_path_factory):
         ({"user": ["07", "008"]}, "without their leading zeros"),
         ({"user": ["Ann", "7"]}, "in lower case"),
         ({"user": ['"ann"', "7"]}, "without the quotes"),
-        ({"user": ["Bob\u2019s", "7"]}, "apostrophes"),
         ({"user": ["someone new", "7"]}, None),
         ({"user": [f"new {n}" for n in range(30)]}, "30 of 30 ids of 'user' (100%) are unknown"),
     ],

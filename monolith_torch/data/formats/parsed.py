@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -98,8 +99,10 @@ class ParsedChunk:
             try:
                 return features.encode(raw, labelled=labelled)
             except BadValueError as error:
-                if self.may_skip and are_few(len(features.encode_valid(raw, labelled=labelled)[1]), len(raw)):
-                    error.remedy = SKIP_ADVICE
+                # Skipping would lose just the numbers that have a mark.
+                may_skip = self.may_skip and not re.search(r"data\.(thousands|decimal)", error.reason)
+                if may_skip and are_few(len(features.encode_valid(raw, labelled=labelled)[1]), len(raw)):
+                    error.remedy = f"; {SKIP_ADVICE}"
                 raise
 
     def good_rows(self, features: Features, skipped: SkippedRows, *, labelled: bool = True) -> "ParsedChunk":

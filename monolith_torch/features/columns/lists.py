@@ -30,9 +30,9 @@ def is_printed_list(texts: pa.Array, brackets: str = r"\[({") -> np.ndarray:
 
 def holds_printed_lists(texts: pa.Array) -> bool:
     """Whether all that it has are lists in square brackets."""
-    texts = as_text(texts)
-    if not pc.starts_with(texts, "[").true_count:
+    if not (np.frombuffer(texts.buffers()[2] or b"", np.uint8) == ord("[")).any():
         return False
+    texts = as_text(texts)
     return bool((is_printed_list(texts, r"\[") | ~to_mask(pc.not_equal(texts, ""))).all())
 
 

@@ -12,7 +12,6 @@ from monolith_torch.features.ragged import Ragged
 
 _EXAMPLES = 500
 _MOST_DIGITS = 24
-_TYPESET = {"[\u00a0\u202f]": " ", "[\u2018\u2019]": "'", "[\u201c\u201d]": '"', "[\u2013\u2014]": "-"}
 
 
 class Matches:
@@ -63,6 +62,3 @@ def _respellings(texts: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     yield "in lower case", pc.utf8_lower(texts)
     yield "in upper case", pc.utf8_upper(texts)
     yield "without the quotes around them", pc.utf8_trim(texts, "'\"")
-    for pattern, plain in _TYPESET.items():
-        texts = pc.replace_substring_regex(texts, pattern, plain)
-    yield "with plain spaces, apostrophes and hyphens, in place of a word processor's", texts

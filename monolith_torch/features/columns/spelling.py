@@ -8,10 +8,13 @@ import pyarrow.compute as pc
 from monolith_torch.features.columns.values import as_text, may_hold, to_mask
 
 _DECOMPOSED = r"[\p{M}\x{1161}-\x{11c2}]"  # accents, and the parts of a Korean syllable
+# What web pages, word processors and phones put in place of what was typed.
+_TYPESET = {"[\u00a0\u202f]": " ", "[\u2018\u2019]": "'", "[\u201c\u201d]": '"', "[\u2013\u2014]": "-"}
+_UNUSUAL = "|".join([_DECOMPOSED, *_TYPESET])
 
 
 def tidied(values: pa.Array) -> pa.Array:
-    """With no white space around it, and each accent joined to its letter (Unicode's NFC)."""
+    """With no white space around it, plain punctuation, and each accent joined to its letter (NFC)."""
     if not may_hold(values, " "):
         return values
     try:
@@ -20,8 +23,11 @@ def tidied(values: pa.Array) -> pa.Array:
         is_valid = to_mask(pc.match_substring_regex(as_text(values), r"(?s)\A.*\z"))
         own = tidied(values.filter(is_valid)).cast(values.type) if not is_valid.all() else values
         return pc.replace_with_mask(values, is_valid, own)
-    if not may_hold(text, "\0") or not (split := pc.match_substring_regex(text, _DECOMPOSED)).true_count:
+    if not may_hold(text, "\0") or not pc.match_substring_regex(text, _UNUSUAL).true_count:
         return text
+    for pattern, plain in _TYPESET.items():
+        text = pc.replace_substring_regex(text, pattern, plain)
+    split = pc.match_substring_regex(text, _DECOMPOSED)
     # Arrow's own `utf8_normalize` takes text apart, and does not join it again.
     distinct = text.filter(split).dictionary_encode()
     joined = [unicodedata.normalize("NFC", each) for each in distinct.dictionary.to_pylist()]

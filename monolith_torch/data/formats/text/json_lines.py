@@ -171,7 +171,9 @@ def _require(file: File, absent: list[str], later: Iterable[list[Record]], names
         if not (absent := [name for name in absent if name not in match_columns([*own, *nested], absent)]):
             return
     if absent:
-        raise InputError(f"{file.name}: {no_such_column(absent[0], names)}")
+        others = "".join(f"no column {name!r}, " for name in absent[:-1][:2])
+        advice = "; if that is a list of the records, save it alone" if len(names) == 1 else ""
+        raise InputError(f"{file.name}: {others}{no_such_column(absent[-1], names)}{advice}")
 
 
 def to_table(columns: Mapping[str, Any], wanted: ColumnSelection) -> pa.Table:
