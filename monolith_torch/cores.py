@@ -65,7 +65,7 @@ def map_heavy_ahead(
 ) -> Iterator[_Result]:
     """Light items are done in their turn: handing the GIL to and fro would cost more than they do."""
     for are_light, run in itertools.groupby(items, is_light):
-        yield from map(function, run) if are_light else map_ahead(function, run)
+        yield from (map if are_light else map_ahead)(function, run)
 
 
 def _bytes_of(result: Any) -> int:

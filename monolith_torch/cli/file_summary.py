@@ -24,7 +24,7 @@ def describe(path: str, found: Survey, given: Mapping[str, Any]) -> str:
     """`given` are the user's own options."""
     formats = " and ".join(dict.fromkeys(_FORMATS[file.format] for file in found.files))
     count, roles = len(found.files), guess_roles(found)
-    lines = [f"{found.rows:,} rows in {count:,} file{'s' * (count > 1)} of {formats}"]
+    lines = [f"{found.rows:,} row{'s' * (found.rows > 1)} in {count:,} file{'s' * (count > 1)} of {formats}"]
     if found.dialect.names and "names" not in given:
         lines.append("It seems to have no header. Give its columns names of your own in data.names.")
     lines += ["", pd.DataFrame(map(_row, found.columns)).to_string(index=False), ""]
@@ -51,9 +51,13 @@ def describe(path: str, found: Survey, given: Mapping[str, Any]) -> str:
 
 def _row(column: ColumnFigures) -> dict[str, str]:
     values = column.example if len(column.example) <= _SHOWN else column.example[: _SHOWN - 3] + "..."
-    if column.kind in (kinds.INTEGER, kinds.NUMBER):
+    if column.kind in (kinds.FLAG, kinds.INTEGER, kinds.NUMBER):
         values = f"{column.low:.15g} to {column.high:.15g}"
-    distinct = "" if column.kind == kinds.VECTOR else f"{'' if column.is_exact else '~'}{column.distinct:,}"
+    distinct = (
+        ""
+        if column.kind in (kinds.VECTOR, kinds.OTHER)
+        else f"{'' if column.is_exact else '~'}{column.distinct:,}"
+    )
     row = {"column": column.name, "type": column.kind, "distinct": distinct, "missing": f"{column.missing:,}"}
     return {key: _printable(text) for key, text in (row | {"values": values}).items()}
 

@@ -28,7 +28,6 @@ def comparison_table(report: Mapping[str, Any]) -> str:
     import pandas as pd
 
     from monolith_torch.metrics.figures import as_text
-    from monolith_torch.serving.unknown_ids import in_words
 
     rows = []
     segments = {name or "(none)": part for name, part in report.get("segments", {}).items()}
@@ -42,8 +41,4 @@ def comparison_table(report: Mapping[str, Any]) -> str:
                     rows.append(names | {name: as_text(value) for name, value in own.items()})
     settings = "".join(f", {key}={report[key]}" for key in ("weight", "group", "by") if report.get(key))
     title = f"{report['examples']:,} examples of {report['input']}{settings}"
-    unknown = [
-        f"\nUnknown ids in {run}: {in_words(own)}" for run, own in report["unknown_ids"].items() if own
-    ]
-    table = pd.DataFrame(rows).fillna("").to_string(index=False)
-    return f"{title}{''.join(unknown)}\n\n{table}"
+    return f"{title}\n\n{pd.DataFrame(rows).fillna('').to_string(index=False)}"

@@ -99,6 +99,6 @@ def _of_one_schema(blocks: Iterator[tuple[pa.Table, ...]]) -> Iterator[tuple[pa.
     for tables in blocks:
         schemas[tables[0].schema] = None
         held.append(list(map(spool.add, tables)))
-    schema = common_schema(schemas)
+    schema = common_schema(schemas) if len(schemas) > 1 else next(iter(schemas), None)
     for written, *others in held:
         yield conform(written.table(), schema), *(each.table() for each in others)

@@ -1,6 +1,7 @@
 """From files to a data set."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Sequence
 
 import pyarrow as pa
@@ -19,6 +20,8 @@ from monolith_torch.data.preparation.side_tables import report_keys, with_side_t
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.encoded import checksum
+
+logger = logging.getLogger(__name__)
 
 _PLAIN = Dialect()
 
@@ -57,7 +60,11 @@ class Loader:
         for group in itertools.islice(filter(len, groups), 1):
             columns = [name for name in single_columns(self.features) if name not in self._looked_at]
             if suspects := group.may_hold_lists(columns):
-                self.features = with_lists(self.features, group.read(suspects))
+                self.features = with_lists(self.features, first := group.read(suspects))
+                for name, values in zip(first.column_names, first.columns, strict=True):
+                    # A map or JSON text has no schema that would show a misspelled field.
+                    if "." in name and values.null_count == len(values):
+                        logger.warning("%s: none of its first rows has a value for %r.", group.origin, name)
                 self._looked_at |= set(suspects) - set(self.features.number_names)
         self.add_blocks(groups, contents)
 

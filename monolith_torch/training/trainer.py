@@ -120,7 +120,8 @@ class Trainer:
             mixed_precision=mixed_precision,
         )
         own = getattr(model, "features", None)
-        features = features or (own if isinstance(own, Features) else None)
+        if isinstance(own, Features) and (features is None or features.agrees_with(own)):
+            features = own
         state = self._state = RunState(train_step, workers, features)
         state.metrics = to_metrics(metrics)
         self.model, self.optimizer, self.stop = model, train_step.optimizer, stop or threading.Event()

@@ -16,7 +16,7 @@ def run(*arguments):
     threads, logger = torch.get_num_threads(), logging.getLogger("monolith_torch")
     with (
         mock.patch.dict(os.environ),
-        mock.patch.multiple(sys, argv=[], path=[*sys.path]),
+        mock.patch.multiple(sys, argv=["monolith-torch"], path=[*sys.path]),
         mock.patch.object(logging.root, "handlers", []),
     ):
         try:

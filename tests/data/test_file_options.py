@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 from monolith_torch import data
+from monolith_torch.data.inspection.survey import survey
 from monolith_torch.errors import InputError
 from tests.data.examples import examples, values
 from tests.data.test_user_data import CLEAN, COLUMNS, EXPECTED, HEADER, LINES, RECORDS, save
@@ -264,3 +265,67 @@ def test_many_files_show_a_bar_on_a_terminal(tmp_path, monkeypatch):
         save(tmp_path / f"{number}.csv", CLEAN)
     data.files(tmp_path, **COLUMNS)
     assert "4/4" in terminal.getvalue()
+
+
+@pytest.mark.parametrize("rows", [3, 1000])
+def test_a_table_above_a_wider_one_is_no_title(tmp_path, rows):
+    path = save(tmp_path / "log.csv", "user,y\n" + "1,1\n" * rows + "user,item,y\n2,a,1\n3,b,0\n")
+    for read in (lambda: data.files(path, ids=["user"], labels=["y"]), lambda: survey(path)):
+        with pytest.raises(InputError, match=f"line {rows + 2:,}: expected 2 fields, found 3"):
+            read()
+
+
+@pytest.mark.parametrize("ending", ["1,a\n2,b,0\n", "1,a,0,0\n", "1,a,0,0\n" * 2])
+def test_a_survey_names_a_ragged_row_as_training_would(tmp_path, ending):
+    path = save(tmp_path / "log.csv", "user,item,y\n" + "1,a,1\n" * 200 + ending)
+    with pytest.raises(InputError, match="line 202: expected 3 fields"):
+        survey(path)
+    assert [each.name for each in survey(path, skip_bad_rows=True).columns] == ["user", "item", "y"]
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [("p\n\n1\n\n\nx\n2\n", 6), ('p,"long\nname"\n1,1\nx,1\n', 4)],
+    ids=["one column", "wrapped"],
+)
+def test_lines_are_counted_in_odd_tables(tmp_path, text, line):
+    with pytest.raises(InputError, match=rf"\(line {line}\)"):
+        data.files(save(tmp_path / "log.csv", text), numbers=["p"])
+
+
+def test_options_leave_real_numbers_and_lists_alone_and_reach_any_type(tmp_path):
+    german = {"thousands": ".", "decimal": ",", "missing": [-999]}
+    save(tmp_path / "1.jsonl", '{"p": 1.125}\n{"p": "1.125"}\n{"p": -999}')
+    pd.DataFrame({"p": pd.Categorical(["1.234", "-999"])}).to_parquet(tmp_path / "2.parquet")
+    pd.DataFrame({"p": [-999, 7]}).to_parquet(tmp_path / "3.parquet")
+    assert examples(data.files(tmp_path, numbers=["p"], **german))["p"].to_pylist() == [
+        1.125,
+        1125,
+        0,
+        1234,
+        0,
+        0,
+        7,
+    ]
+    for options in (german, {"thousands": ","}):
+        path = save(tmp_path / "log.csv", 'p,u\n"[1,200,300]",1\nNULL,1\n')
+        assert examples(data.files(path, numbers=["p"], **options))["p"].to_pylist() == [
+            [1, 200, 300],
+            [0] * 3,
+        ]
+
+
+@pytest.mark.parametrize("first", ['{"user": 1,', "[INFO] start", "[2024-01-31 09:00] start"])
+def test_a_broken_first_line_of_json_is_skipped_like_any_other(tmp_path, first):
+    path = save(tmp_path / "log.jsonl", "\n".join([first, *JSON_LINES]))
+    assert examples(data.files(path, **COLUMNS, skip_bad_rows=True)).to_pydict() == EXPECTED
+
+
+def test_a_json_file_may_lack_a_feature_that_another_has(tmp_path, caplog):
+    for number in range(4):
+        save(
+            tmp_path / f"{number}.json",
+            json.dumps({"user": 1, "click": 0} | ({"title": 7} if number == 2 else {})),
+        )
+    assert examples(data.files(tmp_path, **TITLES))["title"].to_pylist() == [[], [], [7], []]
+    assert "No record has 'title' in 3 of the files" in caplog.text

@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from monolith_torch import data
+from monolith_torch.data.inspection.survey import survey
 from monolith_torch.data.kafka.json_columns import PackedValues, tabulate_json
 from monolith_torch.errors import InputError
 from monolith_torch.features import Bag, Features
@@ -119,3 +120,25 @@ def test_text_files_have_partitions_too_and_their_own_columns_come_first(tmp_pat
         (folder / name).write_text(text)
     found = examples(data.files(tmp_path, ids=["user", "day"], labels=["y"]))
     assert (values(found, "user"), values(found, "day")) == ([1] * 4, [0, 1, 2, 3])
+
+
+def test_a_cell_that_is_no_json_is_the_fault_of_its_row(tmp_path):
+    pd.DataFrame({"m": ['{"k": 1}', "NULL", '{"k":', '{"k": 2}'], "y": 1}).to_csv(
+        path := tmp_path / "log.csv"
+    )
+    with pytest.raises(InputError, match=r"row 2, column 'm\.k'.*data\.missing \(line 3\)"):
+        data.files(path, ids=["m.k"], labels=["y"])
+    dataset = data.files(path, ids=["m.k"], labels=["y"], missing=["NULL"], skip_bad_rows=True)
+    assert examples(dataset)["m.k"].to_pylist() == [[1], [], [2]]
+    assert dataset.to_frame()["m.k"].dropna().tolist() == ["1", "2"]
+
+
+def test_an_empty_list_does_not_hide_a_misspelled_field(tmp_path):
+    with pytest.raises(InputError, match=r"no column 'cart\.sky'"):
+        data.files(saved(tmp_path, "jsonl"), ids=["cart.sky"], labels=["y"])
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "csv"])
+def test_a_survey_lists_the_fields(tmp_path, form):
+    kinds = {each.name: each.kind for each in survey(saved(tmp_path, form)).columns}
+    assert (kinds["user.id"], kinds["user.geo.city"], "user.geo" in kinds) == ("integer", "text", False)

@@ -77,3 +77,13 @@ def test_the_share_of_rows_that_find_a_key_is_told(caplog, added_later, keys, le
         dataset.with_features(dataset.features.plus(ids=[lookup] if added_later else []))
     [record] = [each for each in caplog.records if "side table" in each.message]
     assert (record.levelno, words in record.message) == (level, True)
+
+
+def test_a_bad_value_is_named_by_its_own_file_and_can_be_skipped(tmp_path):
+    save(tmp_path / "items" / "a.csv", "item,price\n1,5\n")
+    save(tmp_path / "items" / "b.csv", "item,price\n2,x\n3,7\n")
+    lookup = {"kind": "lookup", "name": "price", "key": "item", "path": tmp_path / "items"}
+    with pytest.raises(InputError, match=r"b\.csv, row 1.*line 2.*the lookup's skip_bad_rows"):
+        data.frame({"item": [1]}, numbers=[lookup])
+    dataset = data.frame({"item": [1, 2, 3]}, numbers=[lookup | {"skip_bad_rows": True}])
+    assert examples(dataset)["price"].to_pylist() == [5, 0, 7]

@@ -95,7 +95,7 @@ def test_padding_is_dropped_before_the_cut():
     seen = [[11, 12, 0, 0, 0], [0, 0, 0, 13, 14], [0] * 5, [1, 2, 3, 0, 4], []]
     data = mt.data.frame({"seen": seen, "y": [0, 1, 0, 1, 0]}, ids=[Sequence("seen", length=3)], labels=["y"])
     model = mt.models.DeepFM(data.features, table={"padding_idx": 0})
-    mt.Trainer(model, progress=False).fit(data)
+    mt.Trainer(model, features=data.features, progress=False).fit(data)
     assert model.tables["seen"].ids().tolist() == [2, 3, 4, 11, 12, 13, 14]
     found = examples(data.with_features(Features.from_json(model.features.to_json())))
     assert found["seen"].to_pylist() == [[11, 12], [13, 14], [], [2, 3, 4], []]

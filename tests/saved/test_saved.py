@@ -72,3 +72,9 @@ def test_the_dump_holds_its_records_and_a_job_goes_on_from_it(folder, tmp_path):
         assert dump(input=url, output=copy, partition_by="year", drain=True).records == 7
     dumped = pd.concat(map(pd.read_parquet, pin_dump(copy).files))
     assert dumped.to_dict("records") == longer.to_dict("records")
+
+
+def test_a_stored_run_keeps_the_rules_that_its_ids_were_made_by():
+    features = mt.load(Path(__file__).parent / "format_1" / "run").features
+    assert features.id_rules == 1
+    assert features.replacing(lambda spec: spec).id_rules == 1

@@ -5,6 +5,7 @@ monolith-torch evaluate 'run_dir=[runs/a,runs/b]' input=new.csv by=country 'metr
 """
 
 import json
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,8 @@ from monolith_torch.cli.sections.data import DialectConfig
 from monolith_torch.cli.settings import Section
 from monolith_torch.cli.summary import comparison_table
 from monolith_torch.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -27,12 +30,16 @@ class EvaluateConfig(Section, of="serving/comparison.py:compare", but=["run_dirs
 def run(config: EvaluateConfig) -> None:
     from monolith_torch.data.formats.outputs import whole_file
     from monolith_torch.serving.comparison import compare
+    from monolith_torch.serving.unknown_ids import in_words
 
     run_dirs = list(map(str, config.run_dir if isinstance(config.run_dir, list) else [config.run_dir]))
     if config.output is not None:
         _check_output(config.output, config.input, run_dirs)
     report = compare(run_dirs, config.input, **config.arguments(), **config.data.options())
     print(comparison_table(report))
+    for name, shares in report["unknown_ids"].items():
+        if shares:
+            logger.info("Unknown ids in %s: %s", name, in_words(shares))
     if config.output is not None:
         with whole_file(config.output) as file:
             file.write(json.dumps(report, indent=2, ensure_ascii=False).encode() + b"\n")

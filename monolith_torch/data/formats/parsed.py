@@ -14,7 +14,7 @@ from monolith_torch.data.blocks import RowNumbers, naming
 from monolith_torch.data.formats.dialect import SKIP_ADVICE, SkippedRows, are_few
 from monolith_torch.features import BadValueError, Bag, Features, Id
 from monolith_torch.features.columns.nested import find_nested
-from monolith_torch.features.columns.raw import match_columns
+from monolith_torch.features.columns.raw import match_columns, without_flaws
 from monolith_torch.features.columns.tabulation import select
 from monolith_torch.features.columns.values import NEGATIVE_RATE
 
@@ -30,6 +30,8 @@ class ColumnSelection:
     no_fractions: Collection[str] = ()
     # A time with a pattern of its own, whose points and commas are no decimal marks.
     patterned: str | None = None
+    # Those in which any value may be missing.
+    optional: Collection[str] = ()
 
     @classmethod
     def by(cls, features: Features, *, labelled: bool = True) -> "ColumnSelection":
@@ -40,8 +42,10 @@ class ColumnSelection:
         if labelled:
             patterned = features.timestamp if "%" in (features.time_format or "") else None
             words = features.id_columns | {label.column for label in features.label_specs if label.reads_text}
-            return cls(features.labelled_columns, words, features.delimiters, strict, patterned)
-        return cls(features.columns, features.id_columns, features.delimiters)
+            return cls(
+                features.labelled_columns, words, features.delimiters, strict, patterned, features.columns
+            )
+        return cls(features.columns, features.id_columns, features.delimiters, optional=features.columns)
 
     def less(self, names: Collection[str]) -> "ColumnSelection":
         """Without the columns that come from elsewhere."""
@@ -74,6 +78,7 @@ class ParsedChunk:
     table: pa.Table
     lines: RowNumbers | None = None
     may_skip: bool = False
+    lacking: tuple[str, ...] = ()  # wanted columns that are all null because no record has them
 
     def naming(self) -> AbstractContextManager[None]:
         return naming(self.origin, self.row_numbers, self.lines)
@@ -109,7 +114,9 @@ class ParsedChunk:
         _, reasons = features.encode_valid(self._raw(features, labelled), labelled=labelled)
         for row, reason in itertools.islice(reasons.items(), 1):
             skipped.add(len(reasons), f"{self.origin}, row {self.row_numbers[row] + 1}, {reason}")
-        return self.where(~np.isin(np.arange(len(self.table)), list(reasons)))
+        good = self.where(~np.isin(np.arange(len(self.table)), list(reasons)))
+        columns = list(map(without_flaws, good.table.columns))
+        return dataclasses.replace(good, table=pa.table(columns, good.table.column_names))
 
     def _raw(self, features: Features, labelled: bool) -> pa.Table:
         return self.select([*features.labelled_columns, NEGATIVE_RATE] if labelled else features.columns)

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import itertools
+import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ import pyarrow as pa
 from tqdm.auto import tqdm
 
 from monolith_torch.data.formats import duck
-from monolith_torch.data.formats.cleaning import plain_numbers, refuse_floats, without_missing
+from monolith_torch.data.formats.cleaning import cleaned, refuse_floats
 from monolith_torch.data.formats.dialect import Dialect, SkippedRows
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.parquet import parquet_chunks
@@ -22,6 +24,8 @@ from monolith_torch.errors import InputError
 from monolith_torch.features.columns.nested import find_nested
 from monolith_torch.features.columns.raw import match_columns, no_such_column
 from monolith_torch.features.columns.tabulation import select
+
+logger = logging.getLogger(__name__)
 
 # A query costs milliseconds however little it reads, so files up to this size share one.
 _SMALL_BYTES = 128 << 10
@@ -45,13 +49,23 @@ def read_chunks(file: File, wanted: ColumnSelection, dialect: Dialect) -> Iterat
 class FileReader:
     def __init__(self, wanted: ColumnSelection, dialect: Dialect, skipped: SkippedRows | None = None) -> None:
         self._wanted, self._dialect, self.skipped = wanted, dialect, skipped or SkippedRows()
+        self._lacking, self._files = Counter[str](), 0
+        self._first_to_lack: dict[str, tuple[str, list[str]]] = {}
 
     @functools.cached_property
     def _connection(self) -> Any:
         return duck.connect()
 
     def chunks(self, files: Iterable[File]) -> Iterator[ParsedChunk]:
-        """All the rows, in order. It is an error for a file to lack a wanted column."""
+        """All the rows, in order. JSON may lack a feature's column in some files, and nothing else may."""
+        yield from self._chunks(files)
+        for name, count in self._lacking.items():
+            file, names = self._first_to_lack[name]
+            if count == self._files:
+                raise InputError(f"{file}: {no_such_column(name, names)}")
+            logger.warning("No record has %r in %s of the files, such as %s.", name, f"{count:,}", file)
+
+    def _chunks(self, files: Iterable[File]) -> Iterator[ParsedChunk]:
         files = iter(files)
         first = list(itertools.islice(files, 2))
         if len(first) == 1:
@@ -86,28 +100,31 @@ class FileReader:
         return self._finished(file, read(self._connection, file, self._wanted, self._dialect, self.skipped))
 
     def _finished(self, file: File, chunks: Iterable[ParsedChunk]) -> Iterator[ParsedChunk]:
-        unseen: dict[str, list[str]] | None = None
-        for chunk in (chunk for chunk in chunks if len(chunk.table)):
-            names = chunk.table.column_names
-            chunk = self._with_partitions(file, chunk)
+        lacking: list[str] | None = None
+        for chunk in (self._with_partitions(file, chunk) for chunk in chunks if len(chunk.table)):
             with chunk.naming():
-                nested = select(
-                    chunk.table, list(find_nested(chunk.table.column_names, self._wanted.columns))
-                )
-                table = functools.reduce(
-                    lambda table, name: table.append_column(name, nested[name]),
-                    nested.column_names,
-                    chunk.table,
-                )
-                if absent := self._wanted.absent(table.column_names, nested=False):
-                    raise InputError(no_such_column(absent, names))
-                table = self._cleaned(table, is_all_text=file.format == "text")
-            empty = {field.name: names for field in nested.schema if pa.types.is_null(field.type)}
-            unseen = empty if unseen is None else {name: names for name in unseen if name in empty}
+                table, empty = self._readable(chunk.table, is_all_text=file.format == "text")
+            own = [*chunk.lacking, *empty]
+            lacking = own if lacking is None else [name for name in lacking if name in own]
+            for name in lacking:
+                self._first_to_lack.setdefault(name, (file.name, chunk.written.column_names))
             yield dataclasses.replace(chunk, table=table, may_skip=not self._dialect.is_fixed)
-        # JSON in a cell has no schema, so only the whole file can show that a field is misspelled.
-        for name, names in (unseen or {}).items():
-            raise InputError(f"{file.name}: {no_such_column(name, names)}")
+        self._files += lacking is not None
+        self._lacking.update(lacking)
+
+    def _readable(self, table: pa.Table, is_all_text: bool) -> tuple[pa.Table, list[str]]:
+        """With the wanted fields as columns, and those of them that no object has."""
+        wanted, names = self._wanted, table.column_names
+        table, empty = cleaned(table, wanted, self._dialect), []
+        if nested := list(find_nested(names, wanted.columns)):
+            fields = cleaned(select(table, nested), wanted, self._dialect)
+            table = pa.table([*table.columns, *fields.columns], [*names, *fields.column_names])
+            empty = [field.name for field in fields.schema if pa.types.is_null(field.type)]
+        if absent := wanted.absent(table.column_names, nested=False):
+            raise InputError(no_such_column(absent, names))
+        for name, found in match_columns(names, wanted.no_fractions if is_all_text else ()).items():
+            refuse_floats(name, table[found])
+        return table, empty
 
     def _with_partitions(self, file: File, chunk: ParsedChunk) -> ParsedChunk:
         if not (partitions := file.partitions):
@@ -115,24 +132,3 @@ class FileReader:
         table = file.with_partitions(chunk.table, list(partitions))
         written = file.with_partitions(chunk.written, self._wanted.columns)
         return dataclasses.replace(chunk, table=table, written=written)
-
-    def _cleaned(self, table: pa.Table, is_all_text: bool) -> pa.Table:
-        wanted, dialect, names = self._wanted, self._dialect, table.column_names
-        if dialect.changes_values:
-            roles = {
-                found: name
-                for name, found in match_columns(names, [*wanted.columns, *wanted.numeric]).items()
-            }
-            for place, (name, texts) in enumerate(zip(names, table.columns, strict=True)):
-                if texts.type in (pa.string(), pa.large_string()):
-                    texts = without_missing(texts, dialect) if dialect.missing else texts
-                    texts = (
-                        plain_numbers(roles[name], texts, dialect)
-                        if roles.get(name) in wanted.numeric
-                        else texts
-                    )
-                    table = table.set_column(place, name, texts)
-        for name, found in match_columns(names, wanted.no_fractions if is_all_text else ()).items():
-            if table[found].type == pa.string():
-                refuse_floats(name, table[found])
-        return table

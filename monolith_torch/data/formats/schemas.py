@@ -13,6 +13,10 @@ from monolith_torch.features.ragged import one_array
 def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     kinds: dict[str, set[pa.DataType]] = {}
     for schema in schemas:
+        if len(set(schema.names)) < len(schema):
+            raise InputError(
+                "the files differ in their columns, and one has two of one name: name them apart"
+            )
         for field in schema:
             kinds.setdefault(field.name, set()).add(field.type)
     return pa.schema({name: _common_type(name, kinds[name]) for name in kinds})

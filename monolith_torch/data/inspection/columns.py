@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 from monolith_torch.data.sampling import scramble
 from monolith_torch.errors import InputError
 from monolith_torch.features import RawColumns, read_bags
-from monolith_torch.features.columns.ids import hash_text
+from monolith_torch.features.columns.ids import exact_limit, hash_text
 from monolith_torch.features.columns.lists import holds_printed_lists
 from monolith_torch.features.columns.times import check_time_format, likely_formats, read_times
-from monolith_torch.features.columns.values import is_list, is_text, parse_numbers, plain, to_mask
-from monolith_torch.features.columns.vectors import size_of
+from monolith_torch.features.columns.values import LARGEST, is_list, is_text, parse_numbers, plain, to_mask
+from monolith_torch.features.columns.vectors import read_vectors, size_of
 from monolith_torch.features.ragged import one_array
 
-FLAG, INTEGER, NUMBER, TIME, TEXT, LIST, VECTOR, EMPTY = (
-    *("0 or 1", "integer", "number", "time", "text", "list", "vector", "empty"),
+FLAG, INTEGER, NUMBER, TIME, TEXT, LIST, VECTOR, OTHER, EMPTY = (
+    *("0 or 1", "integer", "number", "time", "text", "list", "vector", "other", "empty"),
 )
 _NUMERIC = [FLAG, INTEGER, NUMBER]
 _HASHES = 1 << 16  # the smallest so many tell the number of distinct values to 0.4%
@@ -68,9 +68,9 @@ class ColumnFigures:
         self._count(values)
 
     def _count(self, values: pa.Array) -> None:
-        if self.kind == VECTOR:
+        if self.kind in (VECTOR, OTHER):
             return
-        if self.kind == LIST or pa.types.is_nested(values.type):
+        if is_nested := self.kind == LIST or pa.types.is_nested(values.type):
             ids = read_bags(RawColumns(pa.table({"ids": values})), "ids").ids
         else:
             values = values if is_text(values.type) else values.cast(pa.large_string())
@@ -80,7 +80,9 @@ class ColumnFigures:
             self._hashes, hashes if self.is_exact else hashes[hashes < self._hashes[-1]]
         )[:_HASHES]
         for each in (
-            pc.value_counts(values).to_pylist() if self.kind == TEXT and self.distinct <= _FEW else ()
+            pc.value_counts(values).to_pylist()
+            if not is_nested and self.kind == TEXT and self.distinct <= _FEW
+            else ()
         ):
             self.counts[str(each["values"])] = self.counts.get(str(each["values"]), 0) + each["counts"]
 
@@ -120,9 +122,18 @@ def _times(values: pa.Array, time_format: str | None) -> np.ndarray | None:
 def _kind(values: pa.Array, numbers: np.ndarray, has_words: bool) -> str:
     if is_list(values.type) or (is_text(values.type) and holds_printed_lists(values)):
         read_bags(columns := RawColumns(pa.table({"ids": values})), "ids")
-        return VECTOR if columns.has_faults and size_of(values) else LIST
+        read_vectors(as_vectors := RawColumns(columns.raw), "ids", max(1, size_of(values)))
+        return LIST if not columns.has_faults else OTHER if as_vectors.has_faults else VECTOR
+    if pa.types.is_nested(values.type) or (
+        not has_words and not (np.abs(numbers) <= LARGEST).all() and not is_text(values.type)
+    ):
+        return OTHER
     if has_words or not np.isfinite(numbers).all():
         return TEXT
+    if pa.types.is_floating(values.type) and np.abs(numbers).max() >= exact_limit(
+        values.type.to_pandas_dtype()
+    ):
+        return NUMBER
     return FLAG if np.isin(numbers, (0, 1)).all() else INTEGER if (numbers % 1 == 0).all() else NUMBER
 
 
@@ -131,4 +142,4 @@ def _common(one: str, other: str) -> str:
         return other
     if {one, other} <= {*_NUMERIC}:
         return max(one, other, key=_NUMERIC.index)
-    return VECTOR if {one, other} == {LIST, VECTOR} else TEXT
+    return VECTOR if {one, other} == {LIST, VECTOR} else OTHER if OTHER in (one, other) else TEXT

@@ -6,11 +6,12 @@ from typing import Any
 from monolith_torch.data.inspection import columns as kinds
 from monolith_torch.data.inspection.columns import ColumnFigures
 from monolith_torch.data.inspection.survey import Survey
+from monolith_torch.features.columns.values import NEGATIVE_RATE
 
 _OUTCOMES = r"click|label|target|conver|purchas|b[ou]+(y|ght)|like|^y$"
-_RATINGS = r"rating|stars|^overall$"
+_RATINGS = r"(rating|stars|^overall)$"
 _EVENTS = r"event|behaviou?r|action"
-_AMOUNTS = r"price|count|amount|quantity|votes|duration|^age$"
+_AMOUNTS = r"(price|(?<!ac)count|amount|quantity|votes|duration|^age)s?$"
 _MOST_EVENTS, _LONGEST_ID, _TELLING_ROWS = 10, 80, 100
 
 
@@ -56,6 +57,8 @@ def _is_named(column: ColumnFigures, pattern: str) -> bool:
 
 
 def _varies(column: ColumnFigures, rows: int) -> bool:
+    if column.kind == kinds.OTHER or column.name == NEGATIVE_RATE:
+        return False
     if rows < _TELLING_ROWS or column.kind == kinds.VECTOR:
         return column.kind != kinds.EMPTY
     # One that only some rows have, such as an order's number, is often known only after the outcome.

@@ -20,6 +20,7 @@ from monolith_torch.data.formats.text.layout import columns_without_header
 from monolith_torch.data.formats.text.plain_copy import copied, plain_pieces
 from monolith_torch.data.inspection.columns import ColumnFigures
 from monolith_torch.errors import InputError
+from monolith_torch.features.columns.nested import roots_of
 from monolith_torch.features.columns.tabulation import select
 from monolith_torch.features.columns.values import parse_numbers
 from monolith_torch.features.ragged import one_array
@@ -79,14 +80,21 @@ def _as_read(name: str, values: pa.ChunkedArray, dialect: Dialect) -> pa.Chunked
 
 def _fields(table: pa.Table, known: list[str]) -> Iterator[tuple[str, pa.ChunkedArray]]:
     """The columns, with the fields of objects in their place."""
+    names = [name.strip() for name in table.column_names]
     for name, column in zip(table.column_names, table.columns, strict=True):
+        if name.strip() and names.count(name.strip()) > 1:
+            raise InputError(
+                f"two columns are named {name!r}: give others in data.names, with data.skip_rows=1"
+            )
         objects = (
             list(map(_object, column.drop_null()[:_OBJECTS_SEEN].to_pylist())) if _may_nest(column) else []
         )
-        if objects and all(isinstance(each, dict) for each in objects):
+        if any(objects) and all(isinstance(each, dict | None) for each in objects):
             paths = [each for each in known if each.startswith(f"{name}.")]
-            paths += [path for each in objects for path in _paths(name, each, _DEEPEST)]
-            fields = select(pa.table([column], [name]), list(dict.fromkeys(paths))[:MOST_COLUMNS])
+            paths += [path for each in filter(None, objects) for path in _paths(name, each, _DEEPEST)]
+            parents = {root for path in paths for root in roots_of(path)}  # null in some rows
+            leaves = [path for path in dict.fromkeys(paths) if path not in parents]
+            fields = select(pa.table([column], [name]), leaves[:MOST_COLUMNS])
             yield from zip(fields.column_names, fields.columns, strict=True)
         elif name.strip():
             yield name.strip(), column

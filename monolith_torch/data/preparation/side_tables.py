@@ -20,7 +20,7 @@ from monolith_torch.data.preparation.quantiles import checkable
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Id, Lookup, RawColumns, read_ids
 from monolith_torch.features.columns.matches import Matches
-from monolith_torch.features.derived import READING_OPTIONS
+from monolith_torch.features.derived import READING_OPTIONS, gives_numbers
 from monolith_torch.features.encoded import encode_features
 from monolith_torch.features.specs import delimiters, id_columns, spelled_ids
 
@@ -72,12 +72,20 @@ def _filled(spec: Lookup, dialect: Dialect, id_rules: int) -> Lookup:
     read = spec.side_columns
     wanted = ColumnSelection([each.column for each in read], id_columns(read), delimiters(read))
     reader = FileReader(wanted, dialect)
-    tables = [chunk.select(wanted.columns) for chunk in reader.chunks(with_progress(list_files(spec.path)))]
+    tables = []
+    for chunk in reader.chunks(with_progress(list_files(spec.path))):
+        spec = dataclasses.replace(spec, value=as_list(spec.value, chunk.select(wanted.columns), id_rules))
+        # Here a bad value still has its file and its line.
+        keys = Features([Id(f"{spec.value.name}:key", spec.table_key)], id_rules=id_rules)
+        own = keys.plus(numbers=[spec.value]) if gives_numbers(spec) else keys.plus(ids=[spec.value])
+        chunk = chunk.good_rows(own, reader.skipped, labelled=False) if dialect.skip_bad_rows else chunk
+        chunk.encode(own, labelled=False)
+        tables.append(chunk.select(wanted.columns))
     if not tables:
         raise InputError(f"{spec.path} has no rows")
     table = concatenate(tables)
-    with naming(spec.path, range(len(table))):
-        spec = dataclasses.replace(spec, value=as_list(spec.value, table, id_rules)).filled(table, id_rules)
+    with naming(str(spec.path), range(len(table))):
+        spec = spec.filled(table, id_rules)
     reader.skipped.report()
     return spec
 

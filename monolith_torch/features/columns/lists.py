@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monolith_torch.features.columns.values import as_text, plain, to_mask
+from monolith_torch.features.columns.values import MISSING, as_text, plain, to_mask
 from monolith_torch.features.ragged import offsets_of
 
 _NUMBER = r"[+-]?\d+\.?\d*(?:[eE][+-]?\d+)?"
@@ -33,7 +33,8 @@ def holds_printed_lists(texts: pa.Array) -> bool:
     if not (np.frombuffer(texts.buffers()[2] or b"", np.uint8) == ord("[")).any():
         return False
     texts = as_text(texts)
-    return bool((is_printed_list(texts, r"\[") | ~to_mask(pc.not_equal(texts, ""))).all())
+    is_missing = to_mask(pc.is_in(pc.ascii_lower(texts.fill_null("")), pa.array(MISSING, texts.type)))
+    return bool((is_printed_list(texts, r"\[") | is_missing).all() and not is_missing.all())
 
 
 def split_text(texts: pa.Array, delimiter: str) -> tuple[pa.Array, np.ndarray]:

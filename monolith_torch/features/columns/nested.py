@@ -2,19 +2,27 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monolith_torch.errors import InputError
 from monolith_torch.features.columns.lists import lengths_of
-from monolith_torch.features.columns.raw import match_columns, show
+from monolith_torch.features.columns.raw import match_columns
 from monolith_torch.features.columns.values import is_list, is_text, plain
 from monolith_torch.features.ragged import offsets_of
 
-ABSENT = object()
+_ABSENT, _NO_OBJECT = object(), object()
+
+
+@dataclass(frozen=True)
+class NotAnObject:
+    """A cell that should have held JSON. It becomes the fault of its row."""
+
+    text: str | bytes | None
 
 
 def roots_of(name: str) -> list[str]:
@@ -41,23 +49,35 @@ def find_nested(names: Iterable[str], wanted: Iterable[str]) -> dict[str, tuple[
 
 
 def field_of(value: Any, path: str) -> Any:
-    """Of a Python value, or `ABSENT`. A list of objects gives a list."""
-    if isinstance(value, list | tuple | np.ndarray):
-        found = [field_of(each, path) for each in value]
-        has_none = len(found) > 0 and all(each is ABSENT for each in found)
-        return ABSENT if has_none else [None if each is ABSENT else each for each in found]
-    if not isinstance(value, Mapping):
-        return ABSENT
-    if path in value:
-        return value[path]
-    root = next((root for root in roots_of(path) if root in value), None)
-    return ABSENT if root is None else field_of(value[root], path[len(root) + 1 :])
+    """Of a Python value, or None. A list of objects gives a list."""
+    return _given(_find(value, path))
 
 
 def fields_of(values: Iterable[Any], path: str) -> list[Any] | None:
-    """Null where a value lacks it, and None if all do."""
-    found = [field_of(value, path) for value in values]
-    return None if all(each is ABSENT for each in found) else [None if e is ABSENT else e for e in found]
+    """None if there are objects, and not one has the field."""
+    found = [_find(value, path) for value in values]
+    return None if _combined(found) is _ABSENT else list(map(_given, found))
+
+
+def _find(value: Any, path: str) -> Any:
+    if isinstance(value, list | tuple | np.ndarray):
+        return _combined([_find(each, path) for each in value])
+    if not isinstance(value, Mapping):
+        return value if isinstance(value, NotAnObject) else _NO_OBJECT if value is None else _ABSENT
+    if path in value:
+        return value[path]
+    root = next((root for root in roots_of(path) if root in value), None)
+    return _ABSENT if root is None else _find(value[root], path[len(root) + 1 :])
+
+
+def _combined(found: list[Any]) -> Any:
+    if all(each is _NO_OBJECT or each is _ABSENT for each in found):
+        return _ABSENT if any(each is _ABSENT for each in found) else _NO_OBJECT
+    return list(map(_given, found))
+
+
+def _given(found: Any) -> Any:
+    return None if found is _ABSENT or found is _NO_OBJECT else found
 
 
 def arrow_field(values: pa.Array, path: str) -> pa.Array | list[Any] | None:
@@ -76,14 +96,13 @@ def arrow_field(values: pa.Array, path: str) -> pa.Array | list[Any] | None:
         inner = pc.struct_field(values, [values.type.names.index(root)])
         return inner if root == path else arrow_field(inner, path[len(root) + 1 :])
     if is_text(values.type):
-        return fields_of((_object(text, path) for text in values.to_pylist()), path) or pa.nulls(len(values))
+        found = fields_of(map(_object, values.to_pylist()), path)
+        return pa.nulls(len(values)) if found is None else found
     return values if pa.types.is_null(values.type) else None
 
 
-def _object(text: str | bytes | None, path: str) -> Any:
-    try:
+def _object(text: str | bytes | None) -> Any:
+    with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text or "null"), dict | list | None):
             return value
-    except (ValueError, RecursionError):
-        pass
-    raise InputError(f"{show(text)} is not a JSON object, and so has no field {path!r}")
+    return NotAnObject(text)

@@ -42,6 +42,14 @@ def show(value: object) -> str:
     return "an empty value" if value is None or value == "" else _brief.repr(value)
 
 
+def without_flaws(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Its plain values, if the rows that had flaws are gone."""
+    if pa.types.is_struct(column.type) and column.type.names == FLAWED_FIELDS:
+        values, flaws = column.flatten()
+        return values if flaws.null_count == len(flaws) else column
+    return column
+
+
 def match_columns(names: Iterable[str], wanted: Iterable[str]) -> dict[str, str]:
     """Which of `names` holds each wanted column: its exact name, or one that differs in case and spacing.
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.ids import FLOAT_ID, LIST_ID, OBJECT_ID, exact_limit, read_ids
 from monolith_torch.features.columns.lists import split_text
-from monolith_torch.features.columns.nested import ABSENT, arrow_field, field_of, fields_of, find_nested
+from monolith_torch.features.columns.nested import NotAnObject, arrow_field, field_of, fields_of, find_nested
 from monolith_torch.features.columns.raw import FLAWED_FIELDS, RawColumns, match_columns, show
 from monolith_torch.features.columns.vectors import ANY_DELIMITER, split_numbers
 from monolith_torch.features.ragged import Ragged, offsets_of, one_array
@@ -51,6 +51,8 @@ def select(table: pa.Table, names: Sequence[str]) -> pa.Table:
     for name, (root, path) in find_nested(table.column_names, names).items():
         if isinstance(values := arrow_field(one_array(table[root]), path), list):
             values = to_column(values, False, "|" if any(isinstance(v, list) for v in values) else None)
+            # Only a field that no object has is of no type.
+            values = values.cast(pa.string()) if pa.types.is_null(values.type) else values
         if values is not None:
             selected = selected.append_column(name, values)
     return selected
@@ -61,7 +63,7 @@ def nested_columns(data: Any, names: Iterable[str]) -> dict[str, Any]:
     columns = {}
     for name, (root, path) in find_nested(data.keys(), names).items():
         if isinstance(values := data[root], Mapping):  # one object for every row
-            found = None if (one := field_of(values, path)) is ABSENT else one
+            found = field_of(values, path)
             columns[name] = [found] if isinstance(found, _LISTS) else found
         elif isinstance(values, pa.Array | pa.ChunkedArray):
             columns |= select(pa.table({root: values}), [name]).to_pydict()
@@ -202,6 +204,10 @@ def _text(value: Any, is_id: bool) -> bytes | None:
     pandas = sys.modules.get("pandas")
     if value is None or (pandas and (value is pandas.NA or value is pandas.NaT)):
         return None
+    if isinstance(value, NotAnObject):
+        raise ValueError(
+            f"{show(value.text)} is not a JSON object; if it stands for none, list it in data.missing"
+        )
     if isinstance(value, bytes):
         return value
     if isinstance(value, bool | np.bool_):

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
-from monolith_torch.features.columns.nested import ABSENT, field_of, roots_of
+from monolith_torch.features.columns.nested import field_of, roots_of
 from monolith_torch.features.columns.raw import BadValueError, show
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.serving.http import tensor_json
@@ -169,7 +169,7 @@ class _Instances(Query):
         roots = roots_of(name)
         for instance in self._instances:
             if name not in instance and any(root in instance for root in roots):
-                instance[name] = _field(instance, name)
+                instance[name] = field_of(instance, name)
 
     def _squeeze(self, name: str) -> None:
         if _starts_with_list(instance[name] for instance in self._instances if name in instance):
@@ -242,10 +242,10 @@ class _Inputs(Query):
         root = None if name in self._inputs else next((r for r in roots_of(name) if r in self._inputs), None)
         if root is not None and root in self._lists:
             self._inputs[name] = self._lists[name] = [
-                _field({root: each}, name) for each in self._lists[root]
+                field_of({root: each}, name) for each in self._lists[root]
             ]
         elif root is not None:
-            self._shared[name] = value = _field({root: self._shared[root]}, name)
+            self._shared[name] = value = field_of({root: self._shared[root]}, name)
             self._inputs[name] = [value] if isinstance(value, list) else value
 
     def _squeeze(self, name: str) -> None:
@@ -284,10 +284,6 @@ def faults_of_the_model() -> Iterator[None]:
 def _starts_with_list(values: Iterable[Any]) -> bool:
     """A tensor has one shape, so its first value tells, and an ordinary request pays for no more."""
     return isinstance(next((value for value in values if value is not None), None), list)
-
-
-def _field(record: Record, name: str) -> Any:
-    return None if (value := field_of(record, name)) is ABSENT else value
 
 
 def _single(value: Any) -> Any:

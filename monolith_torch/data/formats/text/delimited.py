@@ -1,6 +1,7 @@
 """CSV and TSV as people save them. Every value stays text."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -45,10 +46,13 @@ def delimited_chunks(
                 skipped.add(faults.count, f"{file.name}, {faults.first}")
             source = _with_returns(connection, file, copy, layout, dialect, stack)
             select = layout.select(source, ", ignore_errors=true" if faults else "")
-            rows, place = 0, int(not dialect.names)
-            for table in duck.query(connection, f"{select} OFFSET {place}"):
+            rows, header = 0, int(not dialect.names)
+            place = header * (1 + len(re.findall(r"\n+", ",".join(layout.names))))
+            # With one column, DuckDB takes a blank line for a row.
+            numbered = copy.lines if len(layout.names) > 1 else Lines()
+            for table in duck.query(connection, f"{select} OFFSET {header}"):
                 places, place = _places(table, layout, place)
-                lines = None if faults else copy.lines.numbers(layout.skip_rows, places)
+                lines = None if faults else numbered.numbers(layout.skip_rows, places)
                 if dialect.quote == AUTO and (row := _swallowing_row(table, layout)) is not None:
                     where = f"row {rows + row + 1:,}" if lines is None else f"line {lines[row]:,}"
                     raise InputError(
@@ -79,6 +83,9 @@ def delimited_together(
     if layout.quote != quote_of(dialect) or any(len(each) <= above for each in parts):
         return None
     if not dialect.names and not all(each[-2] and each[-2] == parts[0][-2] for each in parts):
+        return None
+    titles = {tuple(line.count(layout.delimiter.encode()) for line in each[:-1]) for each in parts}
+    if len(layout.names) == 1 or (len(titles) > 1 and dialect.skip_rows is None):
         return None
     lines = [Lines(each[-1]) for each in parts]
     starts = offsets_of(np.array([each.filled_after(0) for each in lines])).tolist()

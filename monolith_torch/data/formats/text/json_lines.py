@@ -25,6 +25,12 @@ MAX_NAMES = 1_000
 _RECORDS_A_CHUNK = 16_384
 # DuckDB allows a comma after the last item, and leaves it out when it writes a record anew.
 _RECORD = r"CASE WHEN regexp_matches(json, ',\s*[}\]]') THEN json(json) ELSE json END"
+# An array, or an object that goes on in a line that is no record itself.
+_SPANS_LINES = re.compile(
+    rb'\[\s*([{\[\]"\d]|$)(?![\d:. -]*\] )'
+    rb"|\{[^\n]*,[ \t]*\n(?!\s*\{[^\n]*\}[ \t]*\n)"
+    rb"|\{[^\n]*[{\[][ \t]*\n"
+)
 
 Record = dict[str, Any]
 
@@ -44,11 +50,11 @@ def json_chunks(
 
         names: dict[str, None] = {}
         for number, (records, rows, lines) in enumerate(parts(skipped) if copy.start else ()):
-            chunk, absent = _chunk(file, records, rows, lines, wanted, names)
-            if absent and number == 0:
+            chunk = _chunk(file, records, rows, lines, wanted, names, dialect)
+            if number == 0:
                 # Before any value is blamed. A later record may have it.
                 later = itertools.islice(parts(SkippedRows()), 1, None)
-                _require(file, absent, (records for records, _, _ in later), names)
+                _require(chunk, wanted, (records for records, _, _ in later), names)
             yield chunk
 
 
@@ -65,8 +71,8 @@ def json_together(
     chunks = []
     for file, own, start, stop in zip(files, lines, starts, starts[1:], strict=False):
         rows, names = range(stop - start), dict[str, None]()
-        chunk, absent = _chunk(file, values[start:stop], rows, own.numbers(0, rows), wanted, names)
-        _require(file, absent, (), names)
+        chunk = _chunk(file, values[start:stop], rows, own.numbers(0, rows), wanted, names, dialect)
+        _require(chunk, wanted, (), names)
         chunks.append(chunk)
     return chunks
 
@@ -78,9 +84,7 @@ def _parts(
     connection: Any, file: File, copy: PlainCopy, dialect: Dialect, skipped: SkippedRows
 ) -> Iterator[_Part]:
     """Records, their rows and their lines."""
-    first_line = copy.start.partition(b"\n")[0].rstrip()
-    by_line = not (first_line.startswith(b"[") or (first_line.startswith(b"{") and first_line[-1:] in b"{[,"))
-    count = 0
+    by_line, count = not _SPANS_LINES.match(copy.start), 0
     try:
         for values in _values(connection, copy, by_line):
             rows: RowNumbers = range(count, count := count + len(values))
@@ -142,14 +146,15 @@ def _chunk(
     lines: RowNumbers | None,
     wanted: ColumnSelection,
     names: dict[str, None],
-) -> tuple[ParsedChunk, list[str]]:
-    """Also the wanted columns that no record has had. `names` gathers those of the file."""
+    dialect: Dialect,
+) -> ParsedChunk:
+    """`names` gathers those of the file."""
     with naming(file.name, rows):
         names |= dict.fromkeys(itertools.chain.from_iterable(records))
         if len(names) > MAX_NAMES:
             raise InputError(f"its records use more than {MAX_NAMES} different names")
         columns = {name: [record.get(name) for record in records] for name in names}
-        table = to_table(columns, wanted)
+        table = to_table(columns, wanted, dialect.decimal)
         found = match_columns(table.column_names, wanted.columns)
     written = pa.table([_as_written(table[name], columns[name]) for name in names], list(names))
     for place, name in enumerate(names):
@@ -159,24 +164,29 @@ def _chunk(
     absent = [name for name in wanted.less(file.partitions).columns if name not in found]
     for name in absent:
         table = table.append_column(name, pa.nulls(len(records)))
-    return ParsedChunk(file.name, rows, written, table, lines), absent
+    return ParsedChunk(file.name, rows, written, table, lines, lacking=tuple(absent))
 
 
-def _require(file: File, absent: list[str], later: Iterable[list[Record]], names: Iterable[str]) -> None:
-    names = dict.fromkeys(names)
-    for records in later if absent else ():
+def _require(
+    first: ParsedChunk, wanted: ColumnSelection, later: Iterable[list[Record]], names: Iterable[str]
+) -> None:
+    """A feature's column may be in other files alone, since Spark writes no nulls. A label's may not."""
+    absent, names = list(first.lacking), dict.fromkeys(names)
+    if set(absent) <= set(wanted.optional):
+        return
+    for records in later:
         own = dict.fromkeys(itertools.islice(dict.fromkeys(itertools.chain(*records)), MAX_NAMES))
         nested = nested_columns({name: [r.get(name) for r in records] for name in own}, absent)
         names |= own if len(names) < MAX_NAMES else {}
-        if not (absent := [name for name in absent if name not in match_columns([*own, *nested], absent)]):
+        absent = [name for name in absent if name not in match_columns([*own, *nested], absent)]
+        if set(absent) <= set(wanted.optional):
             return
-    if absent:
-        others = "".join(f"no column {name!r}, " for name in absent[:-1][:2])
-        advice = "; if that is a list of the records, save it alone" if len(names) == 1 else ""
-        raise InputError(f"{file.name}: {others}{no_such_column(absent[-1], names)}{advice}")
+    others = "".join(f"no column {name!r}, " for name in absent[:-1][:2])
+    advice = "; if that is a list of the records, save it alone" if len(names) == 1 else ""
+    raise InputError(f"{first.origin}: {others}{no_such_column(absent[-1], names)}{advice}")
 
 
-def to_table(columns: Mapping[str, Any], wanted: ColumnSelection) -> pa.Table:
+def to_table(columns: Mapping[str, Any], wanted: ColumnSelection, decimal: str = ".") -> pa.Table:
     """All the columns of Python values, and the wanted fields within them. Any of them may hold lists."""
     columns = {**columns, **nested_columns(columns, wanted.columns)}
     roles = {found: name for name, found in match_columns(columns, wanted.columns).items()}
@@ -185,6 +195,9 @@ def to_table(columns: Mapping[str, Any], wanted: ColumnSelection) -> pa.Table:
         role = roles.get(name, "")
         of_objects = getattr(values, "dtype", np.dtype(object)) == np.dtype(object)
         kinds = set(map(type, values)) if of_objects else set()
+        if decimal != "." and {str, float} <= kinds and role in wanted.numeric:
+            # Among text a number becomes text, which is then read as the dialect says.
+            values = [str(each).replace(".", decimal) if type(each) is float else each for each in values]
         has_lists = not {list, tuple, np.ndarray}.isdisjoint(kinds)
         arrays[name] = to_column(
             values, role in wanted.ids, wanted.delimiters.get(role, "|" if has_lists else None)

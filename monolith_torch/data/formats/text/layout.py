@@ -71,26 +71,52 @@ def find_layout(connection: Any, copy: PlainCopy, wanted: ColumnSelection, diale
                 layout = _sniff(connection, copy, dialect, looked_with, is_lenient)
             except duck.errors():
                 continue
-            if wanted.absent(layout.names) is None and (layout.is_likely or is_lenient):
-                return _with_quoting(connection, copy, layout, dialect)
+            if wanted.absent(layout.names) is None and layout.is_likely:
+                return _with_quoting(
+                    connection, copy, _from_the_top(connection, copy, layout, wanted, dialect), dialect
+                )
             found.append(layout)
+    fitting = [each for each in found if wanted.absent(each.names) is None]
+    if fitting:
+        return _with_quoting(connection, copy, fitting[-1], dialect)
     if lower := _header_further_down(connection, copy, wanted, dialect):
         if all(len(each.names) < len(lower.names) for each in found):
             return _with_quoting(connection, copy, lower, dialect)
         advice = dialect.advice(f"set data.skip_rows={lower.skip_rows}")
-        absent = wanted.absent(found[-1].names) or ""
-        raise InputError(
-            f"{no_such_column(absent, found[-1].names)}, but line {lower.skip_rows + 1} has it{advice}"
-        )
+        lacking = no_such_column(wanted.absent(found[-1].names) or "", found[-1].names)
+        raise InputError(f"{lacking}, but line {lower.skip_rows + 1} has it{advice}")
     if not found:
         raise InputError(f"it cannot be read as a table{_advice(dialect)}")
     layout = max(reversed(found), key=lambda each: len(each.names))
-    if (absent := wanted.absent(layout.names)) is None:
-        return layout
+    absent = wanted.absent(layout.names) or ""
     if dialect.names:
         raise InputError(f"{no_such_column(absent, layout.names)} in data.names")
     where = f"on line {layout.skip_rows + 1}, split at {layout.delimiter!r}"
     raise InputError(f"{no_such_column(absent, layout.names)} {where}{_advice(dialect)}")
+
+
+def _from_the_top(
+    connection: Any, copy: PlainCopy, layout: Layout, wanted: ColumnSelection, dialect: Dialect
+) -> Layout:
+    """To DuckDB, all that lies above the first of some wider rows is a title, even a whole table."""
+    if dialect.skip_rows is not None or not layout.skip_rows:
+        return layout
+    top = dataclasses.replace(dialect, delimiter=layout.delimiter, skip_rows=0)
+    try:
+        above = _sniff(connection, copy, top, layout.quote, is_lenient=True)
+    except duck.errors():
+        above = dataclasses.replace(layout, names=())
+    if wanted.columns:
+        is_table = wanted.absent(above.names) is None
+    else:
+        is_long = layout.skip_rows >= copy.lines.filled_after(layout.skip_rows) > 0
+        is_table = len(above.names) > 1 and (is_long or len(above.names) == len(layout.names) - 1 > 2)
+    if is_table:
+        return above
+    if layout.skip_rows > _TITLE_LINES:
+        advice = dialect.advice(f"if they are no data, set data.skip_rows={layout.skip_rows}")
+        raise InputError(f"there are {layout.skip_rows:,} lines above its header{advice}")
+    return layout
 
 
 def _header_further_down(
@@ -139,7 +165,8 @@ def _sniff(connection: Any, copy: PlainCopy, dialect: Dialect, looked_with: str,
     header = next(
         iter(connection.sql(f"{layout.select(copy, ', ignore_errors=true')} LIMIT 1").fetchall()), ()
     )
-    return dataclasses.replace(layout, names=tuple(name or "" for name in header))
+    # One column may be all that DuckDB can make of ragged rows.
+    return dataclasses.replace(layout, names=tuple(name or "" for name in header), is_likely=width > 1)
 
 
 def _with_quoting(connection: Any, copy: PlainCopy, layout: Layout, dialect: Dialect) -> Layout:

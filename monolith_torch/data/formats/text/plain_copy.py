@@ -89,6 +89,8 @@ def copied(pieces: Iterable[bytes], marks: str = "") -> Iterator[PlainCopy]:
 
 def plain_pieces(file: File, dialect: Dialect, *, keep_returns: bool = False) -> Iterator[bytes]:
     """Whole lines, each with its end."""
+    if re.search(r"\.(xls[xmb]?|ods)$", file.path, re.IGNORECASE):
+        raise InputError(f"{file.name} is a workbook: save its sheet as CSV")
     encoding, lines, is_array = dialect.encoding, 0, None
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
@@ -112,7 +114,7 @@ def plain_pieces(file: File, dialect: Dialect, *, keep_returns: bool = False) ->
     except UnicodeError as error:
         is_placed = isinstance(error, UnicodeEncodeError)
         line = lines + text.count("\n", 0, error.start) + 1 if is_placed else 0  # type: ignore[attr-defined]
-        setting = "" if dialect.is_fixed else ", or set data.encoding, e.g. cp1252"
+        setting = "" if dialect.is_fixed else ", or set data.encoding, e.g. cp1252 or utf-16"
         where = f" (line {line:,})" if line else ""
         raise EncodingError(f"{file.name} is not {encoding} text{where}: save it as UTF-8{setting}") from None
 
