@@ -59,7 +59,7 @@ def test_an_output_on_hdfs(hdfs):
 
 def test_a_bad_row_in_a_task_is_still_one_line(tmp_path):
     pq.write_table(pa.table({"user": [1, 2], "y": [0, 7]}), tmp_path / "log.parquet")
-    with pytest.raises(InputError, match=r"log\.parquet, row 2, column 'y': .* not 7$"):
+    with pytest.raises(InputError, match=r"log\.parquet, row 2, column 'y': .* not 7; .*kind: regression$"):
         encode(
             data.files(tmp_path / "log.parquet", ids=["user"], labels=["y"]), tmp_path / "out", engine="spark"
         )
