@@ -6,7 +6,6 @@ import pyarrow as pa
 
 from monolith_torch.features import Bag, Features, Id, Number, Vector
 from monolith_torch.features.columns.lists import holds_printed_lists
-from monolith_torch.features.columns.raw import ID_RULES
 from monolith_torch.features.columns.values import is_list, is_text, plain
 from monolith_torch.features.columns.vectors import size_of
 from monolith_torch.features.ragged import one_array
@@ -25,7 +24,7 @@ def with_lists(features: Features, raw: pa.Table) -> Features:
     return features.replacing(lambda spec: changed.get(spec.name, spec)) if changed else features
 
 
-def as_list(spec: Any, raw: pa.Table, id_rules: int = ID_RULES) -> Any:
+def as_list(spec: Any, raw: pa.Table, id_rules: int) -> Any:
     if not _is_single(spec) or (place := raw.schema.get_field_index(spec.column)) < 0:
         return spec
     values = plain(one_array(raw.column(place)))

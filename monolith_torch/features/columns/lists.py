@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monolith_torch.features.columns.values import MISSING, as_text, plain, to_mask
+from monolith_torch.features.columns.values import MISSING, as_text, changed_where, plain, to_mask
 from monolith_torch.features.ragged import offsets_of
 
 _NUMBER = r"[+-]?\d+\.?\d*(?:[eE][+-]?\d+)?"
@@ -55,7 +55,7 @@ def split_text(texts: pa.Array, delimiter: str) -> tuple[pa.Array, np.ndarray]:
 
 def _parsed(printed: pa.Array) -> pa.Array:
     inner = pc.ascii_trim_whitespace(pc.utf8_slice_codeunits(pc.ascii_trim_whitespace(printed), 1, -1))
-    if not pc.match_substring_regex(inner, r"[^\d\s,-]").true_count:  # integers, at a tenth of the cost
+    if not pc.match_substring_regex(inner, r"[^\d\s,-]").true_count:  # integers need no captures
         spaced = pc.ascii_trim_whitespace(pc.replace_substring(inner, ",", " "))
         return pc.ascii_split_whitespace(pc.if_else(pc.equal(spaced, ""), None, spaced))
     ended = pc.replace_substring_regex(inner, rf"(?s){_ITEM}\s*,?\s*", rf"\1\2\3{_END}")
@@ -67,9 +67,7 @@ def _parsed(printed: pa.Array) -> pa.Array:
     if pc.match_substring_regex(inner, r"^[^'\"]*\d\.(\s|,|$)").true_count:
         items = pc.replace_substring_regex(items, r"^(-?\d+)\.$", r"\1")
     if (is_escaped := pc.match_substring(items, "\\")).true_count:
-        distinct = items.filter(is_escaped).dictionary_encode()
-        meant = pa.array(list(map(_unescaped, distinct.dictionary.to_pylist())), items.type)
-        items = pc.replace_with_mask(items, is_escaped, meant.take(distinct.indices))
+        items = changed_where(items, is_escaped, _unescaped)
     return pa.LargeListArray.from_arrays(offsets_of(lengths_of(lists)), items)
 
 

@@ -21,7 +21,7 @@ class Matches:
         self._has, self._examples = has, dict[str, None]()
         self.count, self.unknown, self.is_one_a_row = 0, 0, True
 
-    def add(self, ids: Ragged, spelled: Callable[[], pa.Array | None] = lambda: None) -> None:
+    def add(self, ids: Ragged, spelled: Callable[[], pa.Array | None]) -> None:
         """`spelled` gives the ids' text, in any order."""
         unknown = ids.ids[~self._has(ids.ids)]
         self.count, self.unknown = self.count + len(ids.ids), self.unknown + len(unknown)

@@ -30,9 +30,7 @@ def roots_of(name: str) -> list[str]:
     >>> roots_of("user.geo.city")
     ['user.geo', 'user']
     """
-    return (
-        [name[:place] for place in range(len(name) - 2, 0, -1) if name[place] == "."] if "." in name else []
-    )
+    return [name[:place] for place in range(len(name) - 2, 0, -1) if name[place] == "."]
 
 
 def find_nested(names: Iterable[str], wanted: Iterable[str]) -> dict[str, tuple[str, str]]:

@@ -42,9 +42,13 @@ def show(value: object) -> str:
     return "an empty value" if value is None or value == "" else _brief.repr(value)
 
 
+def _is_flawed(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and kind.names == FLAWED_FIELDS
+
+
 def without_flaws(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Its plain values, if the rows that had flaws are gone."""
-    if pa.types.is_struct(column.type) and column.type.names == FLAWED_FIELDS:
+    if _is_flawed(column.type):
         values, flaws = column.flatten()
         return values if flaws.null_count == len(flaws) else column
     return column
@@ -114,7 +118,7 @@ class RawColumns:
         if len(places) > 1:
             raise InputError(f"{len(places)} columns are named {name!r}")
         values = one_array(self.raw.column(places[0]))
-        if pa.types.is_struct(values.type) and values.type.names == FLAWED_FIELDS:
+        if _is_flawed(values.type):
             values, flaws = values.flatten()
             for row in np.flatnonzero(flaws.is_valid().to_numpy(zero_copy_only=False)):
                 self._faults.append(_Fault(name, np.array([row]), flaws[row].as_py(), None))

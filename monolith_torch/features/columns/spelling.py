@@ -1,11 +1,12 @@
 """Text that is one id however it was saved."""
 
 import unicodedata
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monolith_torch.features.columns.values import as_text, may_hold, to_mask
+from monolith_torch.features.columns.values import as_text, changed_where, may_hold, to_mask
 
 _DECOMPOSED = r"[\p{M}\x{1161}-\x{11c2}]"  # accents, and the parts of a Korean syllable
 # What web pages, word processors and phones put in place of what was typed.
@@ -27,8 +28,6 @@ def tidied(values: pa.Array) -> pa.Array:
         return text
     for pattern, plain in _TYPESET.items():
         text = pc.replace_substring_regex(text, pattern, plain)
-    split = pc.match_substring_regex(text, _DECOMPOSED)
     # Arrow's own `utf8_normalize` takes text apart, and does not join it again.
-    distinct = text.filter(split).dictionary_encode()
-    joined = [unicodedata.normalize("NFC", each) for each in distinct.dictionary.to_pylist()]
-    return pc.replace_with_mask(text, to_mask(split), pa.array(joined, text.type).take(distinct.indices))
+    is_split = pc.match_substring_regex(text, _DECOMPOSED)
+    return changed_where(text, is_split, partial(unicodedata.normalize, "NFC"))

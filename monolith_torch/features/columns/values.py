@@ -1,6 +1,6 @@
 """Numbers and labels from columns of any type."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,13 @@ def may_hold(texts: pa.Array | pa.ChunkedArray, sign: str) -> bool:
         np.frombuffer(chunk.buffers()[2] or b"", np.int8).min(initial=127) <= ord(sign)
         for chunk in getattr(texts, "chunks", [texts])
     )
+
+
+def changed_where(texts: pa.Array, mask: pa.Array, change: Callable[[str], str]) -> pa.Array:
+    """For what only Python can do: it sees each distinct text once."""
+    distinct = texts.filter(mask).dictionary_encode()
+    changed = pa.array(list(map(change, distinct.dictionary.to_pylist())), texts.type)
+    return pc.replace_with_mask(texts, to_mask(mask), changed.take(distinct.indices))
 
 
 def to_mask(flags: pa.Array) -> np.ndarray:

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from monolith_torch.features.columns.lists import lengths_of
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import (
     LARGEST,
@@ -23,7 +24,7 @@ _SEPARATOR = r"\s*[,;|]\s*|\s+"
 def read_vectors(columns: RawColumns, name: str, size: int) -> np.ndarray:
     """Float32 [rows, size]. A missing value, or an empty list, is zeros."""
     lists = _as_lists(plain(columns.column(name)))
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    lengths = lengths_of(lists)
     whole = lengths == size
     reason = f"the vector has {{}} numbers, and its size is {size}"
     columns.reject(name, ~whole & (lengths > 0), reason, pa.array(lengths))
@@ -41,7 +42,7 @@ def read_vectors(columns: RawColumns, name: str, size: int) -> np.ndarray:
 
 def size_of(values: pa.Array) -> int:
     """The length of the first that is not empty, or else 0."""
-    lengths = pc.list_value_length(_as_lists(plain(values))).fill_null(0).to_numpy()
+    lengths = lengths_of(_as_lists(plain(values)))
     return int(lengths[(lengths > 0).argmax()]) if len(lengths) else 0
 
 

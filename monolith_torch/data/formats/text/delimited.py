@@ -16,18 +16,14 @@ from monolith_torch.data.formats.dialect import AUTO, Dialect, SkippedRows
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.formulas import unescaped
 from monolith_torch.data.formats.parsed import ColumnSelection, ParsedChunk
-from monolith_torch.data.formats.text.layout import (
-    NO_QUOTES_ADVICE,
-    Faults,
-    Layout,
-    explain,
-    find_layout,
-    quote_of,
-)
+from monolith_torch.data.formats.text.faults import NO_QUOTES_ADVICE, Faults, explain
+from monolith_torch.data.formats.text.layout import Layout, find_layout, quote_of
 from monolith_torch.data.formats.text.plain_copy import Lines, PlainCopy, copied, plain_pieces
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.values import may_hold, to_mask
 from monolith_torch.features.ragged import offsets_of
+
+_Breaks = tuple[pa.ChunkedArray, np.ndarray]
 
 
 def delimited_chunks(
@@ -51,9 +47,10 @@ def delimited_chunks(
             # With one column, DuckDB takes a blank line for a row.
             numbered = copy.lines if len(layout.names) > 1 else Lines()
             for table in duck.query(connection, f"{select} OFFSET {header}"):
-                places, place = _places(table, layout, place)
+                breaks = list(_line_breaks(table, layout))
+                places, place = _places(len(table), breaks, place)
                 lines = None if faults else numbered.numbers(layout.skip_rows, places)
-                if dialect.quote == AUTO and (row := _swallowing_row(table, layout)) is not None:
+                if dialect.quote == AUTO and (row := _swallowing_row(breaks, layout)) is not None:
                     where = f"row {rows + row + 1:,}" if lines is None else f"line {lines[row]:,}"
                     raise InputError(
                         f"{file.name}, {where}: a quote runs on over lines that look like rows"
@@ -87,8 +84,8 @@ def delimited_together(
     titles = {tuple(line.count(layout.delimiter.encode()) for line in each[:-1]) for each in parts}
     if len(layout.names) == 1 or (len(titles) > 1 and dialect.skip_rows is None):
         return None
-    lines = [Lines(each[-1]) for each in parts]
-    starts = offsets_of(np.array([each.filled_after(0) for each in lines])).tolist()
+    lines = list(map(Lines, texts))
+    starts = offsets_of(np.array([each.filled_after(above) for each in lines])).tolist()
     with copied([b"".join(each[-1] for each in parts)]) as copy:
         try:
             select = dataclasses.replace(layout, skip_rows=0).select(copy)
@@ -100,13 +97,8 @@ def delimited_together(
     table = _trimmed(written)
     is_data, chunks = _is_data(table), []
     for file, own, start, stop in zip(files, lines, starts, starts[1:], strict=False):
-        rows, numbers = range(stop - start), own.numbers(0, range(stop - start))
-        numbers = (
-            range(numbers.start + above, numbers.stop + above)
-            if isinstance(numbers, range)
-            else numbers + above
-        )
-        chunk = ParsedChunk(file.name, rows, written[start:stop], table[start:stop], numbers)
+        rows = range(stop - start)
+        chunk = ParsedChunk(file.name, rows, written[start:stop], table[start:stop], own.numbers(above, rows))
         chunks.append(chunk.where(is_data[start:stop]))
     return chunks
 
@@ -122,28 +114,30 @@ def _with_returns(
     return exact if rows and rows == layout.count(connection, copy) else copy
 
 
-def _line_breaks(table: pa.Table, layout: Layout) -> Iterator[tuple[pa.ChunkedArray, np.ndarray]]:
+def _line_breaks(table: pa.Table, layout: Layout) -> Iterator[_Breaks]:
     """The columns in which values span lines, with the filled lines that each adds."""
     for column in table.columns if layout.quote else ():
         if may_hold(column, "\r") and pc.any(pc.match_substring_regex(column, r"[\r\n]")).as_py():
             yield column, pc.count_substring_regex(column, r"[\r\n]+( +[\r\n]+)*").fill_null(0).to_numpy()
 
 
-def _places(table: pa.Table, layout: Layout, first: int) -> tuple[RowNumbers, int]:
+def _places(rows: int, breaks: Sequence[_Breaks], first: int) -> tuple[RowNumbers, int]:
     """Among the filled lines: where each row begins, and where the next table does."""
-    if not (breaks := [counts for _, counts in _line_breaks(table, layout)]):
-        return range(first, first + len(table)), first + len(table)
-    places = first + offsets_of(1 + np.sum(breaks, axis=0))
+    if not breaks:
+        return range(first, first + rows), first + rows
+    places = first + offsets_of(1 + np.sum([counts for _, counts in breaks], axis=0))
     return places[:-1], int(places[-1])
 
 
-def _swallowing_row(table: pa.Table, layout: Layout) -> int | None:
+def _swallowing_row(breaks: Sequence[_Breaks], layout: Layout) -> int | None:
     """Between two stray quotes lie just the delimiters of whole rows. Real text seldom has that many."""
-    is_long, fits = np.zeros((2, len(table)), bool)
-    for column, breaks in _line_breaks(table, layout) if len(layout.names) > 1 else ():
+    if not breaks or len(layout.names) == 1:
+        return None
+    is_long, fits = np.zeros((2, len(breaks[0][1])), bool)
+    for column, counts in breaks:
         delimiters = pc.count_substring(column, layout.delimiter).fill_null(0).to_numpy()
-        is_long |= breaks > 0
-        fits |= (breaks > 0) & (delimiters == breaks * (len(layout.names) - 1))
+        is_long |= counts > 0
+        fits |= (counts > 0) & (delimiters == counts * (len(layout.names) - 1))
     return int(fits.argmax()) if 2 * fits.sum() > is_long.sum() else None
 
 

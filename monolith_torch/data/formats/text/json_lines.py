@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from monolith_torch.data.blocks import RowNumbers, naming
+from monolith_torch.data.blocks import RowNumbers, naming, with_columns
 from monolith_torch.data.formats import duck
 from monolith_torch.data.formats.dialect import SKIP_ADVICE, Dialect, SkippedRows, are_few
 from monolith_torch.data.formats.file import MOST_LINE_BYTES, File
@@ -162,9 +162,7 @@ def _chunk(
             table = table.set_column(place, name, written[name])  # so that other features can read its fields
     # A record may leave out a value, and so may all the records of a chunk.
     absent = [name for name in wanted.less(file.partitions).columns if name not in found]
-    for name in absent:
-        table = table.append_column(name, pa.nulls(len(records)))
-    return ParsedChunk(file.name, rows, written, table, lines, lacking=tuple(absent))
+    return ParsedChunk(file.name, rows, written, with_columns(table, absent), lines, lacking=tuple(absent))
 
 
 def _require(

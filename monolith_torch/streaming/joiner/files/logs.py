@@ -53,9 +53,8 @@ def _lines(file: File) -> Iterator[pa.Array]:
 
 def _rows(file: File, fields: Sequence[str], optional: Sequence[str]) -> Iterator[pa.Array]:
     for page in read_chunks(file, ColumnSelection(fields, ids=fields), Dialect(is_fixed=True)):
-        table = page.table.select(
-            range(page.written.num_columns)
-        )  # less any partitions that nobody asked for
+        # Less any partitions that nobody asked for.
+        table = page.table.select(range(page.written.num_columns))
         matches = match_columns(table.column_names, [*fields, *optional])
         table = table.rename_columns({found: name for name, found in matches.items()})
         step = max(1, BLOCK_BYTES * len(table) // max(1, table.nbytes))
