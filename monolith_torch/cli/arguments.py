@@ -15,10 +15,12 @@ _FLAGS_WITH_PATHS = ("--config-dir", "-cd", "--config-path", "-cp")
 _TEXTS = re.compile(
     r"path|\w+_dir|\w+_log|\w+_file|input|output|stream|dead_letter|tls_\w+|timestamp|delimiter|decimal|master"
     r"|host|token|shards|bootstrap_servers|\w+_(username|password|cafile|certfile|keyfile)|(group|client)\w*_id"
-    r"|quote|escape|thousands|time_format|model_name|warm_start"
+    r"|time_format|model_name|warm_start"
 )
-_LISTS = re.compile(r"ids|numbers|labels|imports|actions|names|units|missing")
-_COLUMNS = re.compile(r"by|(data\.)?(weight|group)")  # by the whole key: a model may have a `weight` too
+_LISTS = re.compile(r"ids|numbers|labels|imports|actions")
+# By their whole keys, since a user's model may have a `weight` or `units` too.
+_OWN_TEXTS = re.compile(r"by|(data\.)?(weight|group)|data\.(quote|escape|thousands)")
+_OWN_LISTS = re.compile(r"data\.(names|units|missing)")
 # Sections whose keys are checked by what receives them, and so need no "+".
 _OPEN = re.compile(
     r"(kafka|model|loss|optimizer\.\w+|table\.per_feature)\.|(optimizer\.linear|loss)$|(combine|no_action)\b"
@@ -60,7 +62,8 @@ def as_typed(key: str, value: Any) -> str:
 
 def _value(key: str, value: str, is_sweep: bool) -> str:
     name = key.rpartition(".")[2]
-    is_text = _TEXTS.fullmatch(name) or _LISTS.fullmatch(name) or _COLUMNS.fullmatch(key)
+    is_list = _LISTS.fullmatch(name) or _OWN_LISTS.fullmatch(key)
+    is_text = is_list or _TEXTS.fullmatch(name) or _OWN_TEXTS.fullmatch(key)
     if value == "null" or _QUOTED.fullmatch(value) or not is_text:
         return value
     if _FLAT_LIST.fullmatch(value):
@@ -69,7 +72,7 @@ def _value(key: str, value: str, is_sweep: bool) -> str:
         return value
     if is_sweep and len(value) > 1 and not value.startswith("kafka://"):
         return _quote_each(value)
-    return f"[{_quote_each(value)}]" if _LISTS.fullmatch(name) else _quote(value)
+    return f"[{_quote_each(value)}]" if is_list else _quote(value)
 
 
 def _quote_each(items: str) -> str:

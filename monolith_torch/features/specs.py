@@ -155,7 +155,7 @@ class Sequence(Bag):
     """The last `length` ids of a bag that is written oldest first, in their order.
 
     An empty item has no id, but keeps its position, so that parallel sequences stay aligned. The id
-    `padding` is dropped before the cut. A model sets it to its table's `padding_idx`.
+    `padding` is dropped before the cut. A trainer sets it to the `padding_idx` of a table that names it.
     """
 
     kind = "sequence"

@@ -1,6 +1,5 @@
 """What the built-in models share: the tables of the id features, and the way from a batch to its vectors."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,8 +19,9 @@ from monolith_torch.models.migration import from_format_1
 from monolith_torch.models.standardize import Standardize
 from monolith_torch.models.table_options import TableOptions, TablePlan
 from monolith_torch.nn.collection import DynamicEmbeddingCollection, Embeddings
+from monolith_torch.nn.model_tables import with_padding
 from monolith_torch.nn.statistics import RunningStatistics
-from monolith_torch.table.config import Segment, TableConfig
+from monolith_torch.table.config import Segment
 from monolith_torch.tasks import Tasks
 
 # The places along one axis of a tensor: a width, a slice or a width for each name, or a list of those.
@@ -99,8 +99,8 @@ class Model(nn.Module):
         plan, self._unpooled = TablePlan(table, tables), _lengths(features, unpooled)
         first_order = [Segment("linear", self.tasks.width, init="zeros")] if linear else []
         configs = plan.configs(dim, without_vectors, first_order)
-        self.features = _with_padding(features, configs)
         self.tables = DynamicEmbeddingCollection(configs, self._unpooled)
+        self.features = with_padding(features, self.tables)
         self.statistics = RunningStatistics(features, plan.options) if features.statistics else None
         self.standardize = Standardize(features.number_width, [spec.size for spec in features.numbers])
         self.base_rate = BaseRate(self.tasks)
@@ -207,17 +207,6 @@ def _with_base_rate(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     wrapper.adds_base_rate = True  # type: ignore[attr-defined]
     return wrapper
-
-
-def _with_padding(features: Features, configs: Sequence[TableConfig]) -> Features:
-    """A table would drop padding only after the cut, which might leave nothing else."""
-    paddings = {name: c.padding_idx for c in configs for name in c.features if c.padding_idx is not None}
-
-    def padded(spec: specs.Spec) -> specs.Spec:
-        is_open = isinstance(spec, specs.Sequence) and spec.padding is None and spec.name in paddings
-        return dataclasses.replace(spec, padding=paddings[spec.name]) if is_open else spec  # type: ignore[call-arg]
-
-    return features.replacing(padded) if paddings and features.id_rules > 1 else features
 
 
 def _is_sequence(spec: specs.Spec) -> bool:

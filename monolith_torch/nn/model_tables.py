@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from monolith_torch.errors import InputError
+from monolith_torch.features import Features, IdSpec, Sequence
 from monolith_torch.nn.row_parameter import RowParameter
 from monolith_torch.nn.rows import Rows
 from monolith_torch.table.local_store import LocalStore
@@ -46,6 +47,24 @@ def set_clock(model: nn.Module, unix_seconds: float) -> None:
 
 def rows_in(model: nn.Module) -> list[Rows]:
     return [module for module in model.modules() if isinstance(module, Rows)]
+
+
+def with_padding(features: Features, model: nn.Module) -> Features:
+    """Give each sequence the `padding_idx` of the table that names it, which would drop it after the cut."""
+    paddings = {
+        name: config.padding_idx
+        for rows in rows_in(model)
+        for config in rows.configs.values()
+        for name in config.features or [config.name]
+        if config.padding_idx is not None
+    }
+
+    def padded(spec: IdSpec) -> IdSpec:
+        if isinstance(spec, Sequence) and spec.padding is None and spec.name in paddings:
+            return dataclasses.replace(spec, padding=paddings[spec.name])
+        return spec
+
+    return features.replacing(padded) if paddings and features.id_rules > 1 else features
 
 
 def store_of(model: nn.Module) -> Store:

@@ -17,7 +17,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.metrics import Metric
 from monolith_torch.nn.devices import generator_state, restore_generator
-from monolith_torch.nn.model_tables import rows_in, store_of
+from monolith_torch.nn.model_tables import rows_in, store_of, with_padding
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.store import Store
 from monolith_torch.tasks import Tasks
@@ -48,7 +48,7 @@ class RunState:
         self.pinned_step: int | None = None  # whose snapshot is not to be pruned
         self.data_kind = "files"
         self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot
-        self._features = None if features is None else with_side_tables(features)
+        self._features = None if features is None else with_padding(with_side_tables(features), self.model)
         if self._features is not None:
             train_step.set_features(self._features)
         self._are_borrowed = False  # from data that was only scored, until there is data to train on
@@ -91,8 +91,10 @@ class RunState:
             raise InputError(
                 f"expected a data set from mt.data, such as mt.data.frame, not {type(data).__name__}"
             )
-        if self._features and not self._are_borrowed and self._features.to_json() != data.features.to_json():
-            data = data.with_features(self._features)
+        own = None if self._are_borrowed else self._features
+        features = own or with_padding(data.features, self.model)
+        if features is not data.features and features.to_json() != data.features.to_json():
+            data = data.with_features(features)
         if not data.features.labels:
             raise InputError(f"{data.name}: training needs a label")
         return data

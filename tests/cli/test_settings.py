@@ -5,6 +5,7 @@ import pytest
 from omegaconf import MISSING, OmegaConf, ValidationError
 
 import monolith_torch as mt
+from monolith_torch.cli.arguments import for_hydra
 from monolith_torch.cli.settings import Section
 from monolith_torch.ps.config import ClusterConfig
 from monolith_torch.streaming import join
@@ -42,3 +43,9 @@ def test_keys_keep_their_types_and_can_be_left_out_changed_or_unset():
     assert given == {"mode": "mean", "min_count": 3, "expire_after": "1d"} and "name" not in config
     with pytest.raises(ValidationError, match="min_count"):
         config.min_count = "many"
+
+
+def test_a_files_options_do_not_change_a_models_keys_of_the_same_name():
+    typed = ["model.units=64", "model.missing=true", "model.escape=1", "data.units=kg", "data.thousands=,"]
+    expected = ["++model.units=64", "++model.missing=true", "++model.escape=1"]
+    assert for_hydra(typed, {}) == [*expected, "data.units=['kg']", "data.thousands=','"]

@@ -329,3 +329,17 @@ def test_a_json_file_may_lack_a_feature_that_another_has(tmp_path, caplog):
         )
     assert examples(data.files(tmp_path, **TITLES))["title"].to_pylist() == [[], [], [7], []]
     assert "No record has 'title' in 3 of the files" in caplog.text
+
+
+def test_two_spellings_of_a_name_in_one_json_file_lose_no_id(tmp_path):
+    path = save(tmp_path / "log.jsonl", '{"userId": 1}\n{"user_id": 2}')
+    with pytest.raises(InputError, match="'user_id', and others 'userId'"):
+        data.files(path, ids=["user_id"])
+    save(path, '{"userId": 1, "UserID": 5, "user_id": 2}')
+    assert values(examples(data.files(path, ids=["user_id"])), "user_id") == [2]
+
+
+def test_a_table_is_data_whatever_its_name(tmp_path):
+    for name, text in {"a.csv": "user\n1\n", "notes.csv": "user\n2\n", "notes.txt": "Not data"}.items():
+        save(tmp_path / name, text)
+    assert values(examples(data.files(tmp_path, ids=["user"])), "user") == [1, 2]

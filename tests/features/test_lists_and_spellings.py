@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 
 import monolith_torch as mt
 from monolith_torch.features import Bag, Features, Sequence, Vector
@@ -100,6 +101,27 @@ def test_padding_is_dropped_before_the_cut():
     found = examples(data.with_features(Features.from_json(model.features.to_json())))
     assert found["seen"].to_pylist() == [[11, 12], [13, 14], [], [2, 3, 4], []]
     assert found["positions:seen"].to_pylist() == [[1, 0], [1, 0], [], [3, 2, 0], []]
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_a_plain_modules_padding_is_dropped_before_the_cut_too(is_told):
+    class Own(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables = mt.DynamicEmbeddingCollection([mt.TableConfig("seen", 4, padding_idx=0)])
+
+        def forward(self, batch):
+            return self.tables(batch.ids)["seen"].sum(dim=1, keepdim=True)
+
+    rows = {"seen": [[11, 12, 0, 0, 0], [13, 0, 0, 0, 0]], "y": [0, 1]}
+    data, model = mt.data.frame(rows, ids=[Sequence("seen", length=3)], labels=["y"]), Own()
+    mt.Trainer(model, features=data.features if is_told else None, progress=False).fit(data)
+    assert model.tables["seen"].ids().tolist() == [11, 12, 13]
+
+
+def test_printed_lists_in_parquet_are_found_among_words_for_none(tmp_path):
+    pd.DataFrame({"seen": ["[1, 2]", "nan"]}).to_parquet(tmp_path / "log.parquet")
+    assert examples(mt.data.files(tmp_path, ids=["seen"]))["seen"][0].as_py() == [1, 2]
 
 
 def test_spaces_around_an_id_and_separate_accents_make_no_other_id():

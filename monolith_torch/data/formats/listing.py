@@ -56,7 +56,7 @@ def list_files(url: Location) -> list[File]:
 
 def data_members(archive: File) -> list[File]:
     """The files in it but its documents, in natural order."""
-    found = [file for file in archive.members() if not _DOCUMENT.fullmatch(posixpath.basename(file.path))]
+    found = [file for file in archive.members() if not _is_document(posixpath.basename(file.path))]
     return sorted(found, key=lambda file: _natural(file.path))
 
 
@@ -160,7 +160,7 @@ class _Search:
                 f"{file.name} is data in a form that cannot be read ({suffix}): convert it, or choose the "
                 "other files with a pattern such as *.parquet"
             )
-        if _DOCUMENT.fullmatch(name):
+        if _is_document(name):
             self._harmless.append(file.path)
             return False
         # Hadoop, Athena and Criteo write no suffix, and a rotated log ends in a number.
@@ -179,6 +179,12 @@ class _Search:
     def _pass_over(self, entry: StoragePath) -> None:
         is_known = entry.name in MARKERS or _BOOKKEEPING.fullmatch(entry.name) or is_draft(entry.name)
         (self._harmless if is_known else self._doubtful).append(entry.path)
+
+
+def _is_document(name: str) -> bool:
+    """But notes.csv is a table of notes."""
+    suffix = split_suffix(name)[0]
+    return bool(_DOCUMENT.fullmatch(name)) and (suffix == ".txt" or suffix not in FORMATS)
 
 
 def _matching(entries: Iterable[StoragePath], pattern: str) -> list[StoragePath]:

@@ -39,16 +39,13 @@ class RowGroup(Block):
 
     def may_hold_lists(self, columns: Sequence[str]) -> list[str]:
         """Those of `columns` that are nested, or text that begins with a bracket, by the footer alone."""
-        group, starts = self.metadata.row_group(self.index), {}
+        group, is_bracketed = self.metadata.row_group(self.index), {}
         for chunk in map(group.column, range(group.num_columns)):
             figures = chunk.statistics if chunk.physical_type == "BYTE_ARRAY" else None
-            starts[chunk.path_in_schema] = figures.max_raw[:1] if figures and figures.has_min_max else b""
+            ends = (figures.min_raw, figures.max_raw) if figures and figures.has_min_max else ()
+            is_bracketed[chunk.path_in_schema] = any(end.startswith((b"[", b"{")) for end in ends)
         names = self.metadata.schema.to_arrow_schema().names
-        return [
-            name
-            for name, holder in _holders(names, columns).items()
-            if starts.get(holder, b"[") in (b"[", b"{")
-        ]
+        return [name for name, holder in _holders(names, columns).items() if is_bracketed.get(holder, True)]
 
 
 def _holders(names: Sequence[str], columns: Sequence[str]) -> dict[str, str]:

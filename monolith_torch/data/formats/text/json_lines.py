@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -156,6 +156,7 @@ def _chunk(
         columns = {name: [record.get(name) for record in records] for name in names}
         table = to_table(columns, wanted, dialect.decimal)
         found = match_columns(table.column_names, wanted.columns)
+        _refuse_two_spellings(records, names, wanted)
     written = pa.table([_as_written(table[name], columns[name]) for name in names], list(names))
     for place, name in enumerate(names):
         if pa.types.is_struct(table[name].type) and name not in found.values():
@@ -163,6 +164,16 @@ def _chunk(
     # A record may leave out a value, and so may all the records of a chunk.
     absent = [name for name in wanted.less(file.partitions).columns if name not in found]
     return ParsedChunk(file.name, rows, written, with_columns(table, absent), lines, lacking=tuple(absent))
+
+
+def _refuse_two_spellings(records: list[Record], names: Collection[str], wanted: ColumnSelection) -> None:
+    """A record that says userId, among others that say user_id, would have no id."""
+    for other in (name for name in names if name not in wanted.columns):
+        for name in match_columns([other], wanted.columns):
+            if name in names and any(other in record and name not in record for record in records):
+                raise InputError(
+                    f"some records have {name!r}, and others {other!r} in its place: use one name"
+                )
 
 
 def _require(

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from monolith_torch.data.kafka.records import to_json
 from monolith_torch.extras import needs_extra
+from monolith_torch.features.columns.lists import lengths_of
 from monolith_torch.features.columns.values import plain, to_mask
 from monolith_torch.features.ragged import offsets_of, one_array
 
@@ -72,7 +73,7 @@ def _dumped(values: pa.Array) -> pa.Array:
     elif pa.types.is_timestamp(kind) and kind.tz in (None, "UTC"):
         texts = joined('"', _times(values), '+00:00"' if kind.tz else '"')
     elif isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        bounds = offsets_of(pc.list_value_length(values).fill_null(0).to_numpy())
+        bounds = offsets_of(lengths_of(values))
         items = pa.LargeListArray.from_arrays(bounds, _dumped(values.flatten()))
         texts = joined("[", pc.binary_join(items, pa.scalar(",", STRING)), "]")
     elif pa.types.is_struct(kind) and kind.num_fields:
