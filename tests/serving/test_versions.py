@@ -19,15 +19,20 @@ def crash(run_dir, steps, **options):
     model = new_model()
     dies = stopping_after(model, steps + 1)
     trainer = new_trainer(run_dir, model, **{"sync_every": 1} | options)
+    fit_until(dies, trainer, clicks(7, rows=640))
+
+
+def fit_until(dies, trainer, data):
+    """Each step waits for the uploads before it, so that the crash finds the same files every time."""
 
     def step(*_):
-        if publisher := trainer._checkpoints._writer.publisher:
-            publisher.finish()
+        for uploader in trainer._checkpoints._writer._uploaders():
+            uploader.finish()
         return 1 / 0 if dies.is_set() else None
 
-    model.register_forward_hook(step)
+    trainer.model.register_forward_hook(step)
     with pytest.raises(ZeroDivisionError):
-        trainer.fit(clicks(7, rows=640))
+        trainer.fit(data)
 
 
 def test_no_two_models_have_one_version(tmp_path):
@@ -108,9 +113,17 @@ def test_after_one_sync_replicas_keep_up_with_every_snapshot(tmp_path):
     predictor.refresh()
     assert_mirrors(predictor, trainer)
 
-    dies = stopping_after(model, 9)
-    model.register_forward_hook(lambda *_: 1 / 0 if dies.is_set() else None)
-    with pytest.raises(ZeroDivisionError):
-        trainer.fit(clicks(2, rows=640))
+    fit_until(stopping_after(model, 9), trainer, clicks(2, rows=640))
     assert following(tmp_path).version.step > predictor.version.step
     assert mt.load(tmp_path).predict(PROBE).tolist() != predictor.predict(PROBE).tolist()
+
+
+def test_a_snapshot_that_meets_an_upload_has_its_delta_follow(tmp_path, monkeypatch):
+    model = new_model()
+    trainer = new_trainer(tmp_path, model, sync_every=None, snapshot_every=4).fit(clicks(0))
+    trainer.sync()
+    is_busy = property(lambda _: trainer.step <= 6)
+    monkeypatch.setattr(type(trainer._checkpoints._writer), "is_publishing", is_busy)
+    fit_until(stopping_after(model, 7), trainer, clicks(1, rows=640))
+    assert snapshots.latest_snapshot(tmp_path).step == 6
+    assert following(tmp_path).version.step == 8

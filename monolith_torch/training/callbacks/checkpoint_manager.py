@@ -44,7 +44,7 @@ class CheckpointManager:
         self._snapshots = Interval(snapshot_every, "snapshot_every")
         self._deltas = Interval(sync_every, "sync_every")
         self._dense_deltas = Interval(dense_sync_every, "dense_sync_every")
-        self._has_tried_to_switch = False
+        self._has_tried_to_switch = self._owes_delta = False
         self._has_interval = self.syncs
         self._saved: _Place | None = None
 
@@ -93,7 +93,8 @@ class CheckpointManager:
         return is_lost or must_switch or self._snapshots.is_due(step)
 
     def wants_delta(self, step: int) -> bool:
-        return self._state.workers.is_leader and not self._writer.is_publishing and self._deltas.is_due(step)
+        is_free = self._state.workers.is_leader and not self._writer.is_publishing
+        return is_free and (self._owes_delta or self._deltas.is_due(step))
 
     def write_metrics(self, metrics: Callable[[], Mapping[str, Any]]) -> None:
         if self._state.workers.is_leader:
@@ -158,14 +159,16 @@ class CheckpointManager:
         return self.folder.is_replacing and self._state.may_replace
 
     def _publish_beside_snapshot(self, wait: bool) -> None:
-        is_due = not self._has_interval and not self._writer.is_publishing
-        if self.syncs and (wait or is_due):
+        # With no interval of their own, deltas go with the snapshots, or as soon after as the way is free.
+        self._owes_delta = self.syncs and not self._has_interval
+        if (self.syncs and wait) or (self._owes_delta and not self._writer.is_publishing):
             self._publish(dense=True, is_asked=wait)
 
     def _publish(self, dense: bool | None, is_asked: bool) -> None:
         """Before the first step only if `is_asked`: rows may have been assigned to an untrained network."""
         state, step = self._state, self._state.progress.step
         self._deltas.restart(step)
+        dense, self._owes_delta = self._owes_delta or dense, False
         if self.folder.is_replacing or not (step or (is_asked and state.is_trained)):
             return
         publisher = self._writer.open_delta_log(lambda: state.recipe().to_bytes(), state.data_kind)
