@@ -16,13 +16,13 @@ from monolith_torch.io import StoragePath
 from scripts.services.kafka import create_topics
 from tests.streaming.jobs import run, running
 from tests.streaming.tally import check_trained_once, metrics_of, saved_examples, tallying
-from tests.streaming.topics import committed, end_offset
+from tests.streaming.topics import committed, end_offset, read
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.timeout(3600)
+@pytest.mark.timeout(3600 if "MONOLITH_TEST_RATINGS" in os.environ else 900)
 def test_every_rating_is_trained_on_once_with_its_label(real_data, start_kafka, hdfs, tmp_path):
     path, count = real_data / "ml-1m.zip", int(os.environ.get("MONOLITH_TEST_RATINGS", 12_000))
     with zipfile.ZipFile(path) as archive:
@@ -59,7 +59,7 @@ def test_every_rating_is_trained_on_once_with_its_label(real_data, start_kafka, 
     with running("join", settings) as joiner:
         reach(joiner, lambda: end_offset(topic), 0.7)
     joined = run("join", settings | {"drain": True})
-    assert end_offset(dead_letters) == 0
+    assert read(dead_letters) == []
 
     dump, run_dir = f"{folder}/dump", f"{folder}/run"
     settings = {"input": topic, "output": dump, "max_records": len(ratings) // 4 + 1, "drain": True}

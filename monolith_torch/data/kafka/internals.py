@@ -11,7 +11,7 @@ from typing import Any
 from monolith_torch.extras import needs_extra
 
 with needs_extra("kafka"):
-    from kafka import KafkaConsumer, KafkaProducer, errors
+    from kafka import KafkaConsumer, KafkaProducer, TopicPartition, errors
     from kafka.consumer.fetcher import Fetcher
     from kafka.net.compat import KafkaNetClient
     from kafka.net.manager import KafkaConnectionManager
@@ -185,6 +185,27 @@ class _PartitionRuns(_PartitionRecords):
 def poll_in_runs(consumer: KafkaConsumer) -> None:
     """Have `consumer.poll` give a `Run` where it would give a record."""
     consumer._fetcher.PartitionRecords = _PartitionRuns
+
+
+def are_unstable(consumer: KafkaConsumer, partitions: list[TopicPartition]) -> bool:
+    """Whether an open transaction holds their offsets. `committed` times out as if the broker were away."""
+    try:
+        consumer._net.run(consumer._coordinator._send_offset_fetch_request, partitions)
+    except errors.RetriableError as error:
+        return isinstance(error, errors.UnstableOffsetCommitError)
+    return False
+
+
+def abort_in(producer: KafkaProducer, partitions: list[TopicPartition]) -> None:
+    """Abort a transaction that names `partitions` and writes no record to them."""
+    producer.begin_transaction()
+    manager = producer._transaction_manager
+    with manager._lock:
+        manager._new_partitions_in_transaction.update(partitions)
+        manager._enqueue_request(request := manager._add_partitions_to_transaction_handler())
+    producer._sender.wakeup()
+    request.result.wait()
+    producer.abort_transaction()
 
 
 def close_producer(producer: KafkaProducer) -> None:

@@ -1,22 +1,26 @@
 """Where a partition's progress is kept: in its group's offsets, and again in a header of its last example.
 
-Brokers forget the offsets of a group that has been empty for a week. The header outlasts them.
+Brokers forget the offsets of a group that has been empty for a week. The header outlasts them. It also
+stands or falls with the examples, where a broker ends a transaction in only some of its partitions.
 """
 
 import dataclasses
 import json
 import logging
+import time
 from collections.abc import Iterable
 from typing import Any
 
 from monolith_torch.data.kafka.admin import TopicAdmin
 from monolith_torch.data.kafka.client import (
     CONNECT_SECONDS,
+    BrokerError,
     TopicPartition,
     connect_consumer,
     fetch_offsets,
     poll,
 )
+from monolith_torch.data.kafka.internals import are_unstable
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
 from monolith_torch.streaming.joiner.partition_status import PartitionStatus
@@ -24,6 +28,7 @@ from monolith_torch.streaming.joiner.topics.context import JoinContext
 from monolith_torch.streaming.joiner.window import JoinProgress
 
 with needs_extra("kafka"):
+    from kafka.errors import KafkaTimeoutError
     from kafka.structs import OffsetAndMetadata
 
 logger = logging.getLogger(__name__)
@@ -33,6 +38,12 @@ Offsets = dict[TopicPartition, OffsetAndMetadata]
 # Format 1 lacks "ids" and "partitions".
 _FORMAT = 2
 _HEADER = "monolith-join"
+# Offsets that an open transaction holds for longer, after its owner was fenced, count as hanging.
+_STABLE_SECONDS = 10
+
+
+class UnstableOffsetsError(BrokerError):
+    """The brokers withhold offsets, because a transaction that wrote them is still open."""
 
 
 def to_offsets(context: JoinContext, number: int, progress: JoinProgress) -> Offsets:
@@ -59,8 +70,34 @@ def to_header(context: JoinContext, offsets: Offsets) -> tuple[str, bytes]:
 
 def fetch_progress(context: JoinContext, number: int, consumer: Any) -> JoinProgress:
     """The last that anyone committed. `consumer` has the group's id. Fence the earlier owner first."""
+    offsets = _committed(consumer, context.partitions(number)) or _without_offsets(context, number, consumer)
+    return _to_progress(context, number, consumer, offsets)
+
+
+def progress_of_output(context: JoinContext, number: int, consumer: Any) -> JoinProgress:
+    """As far as the committed examples go, whatever became of their offsets. For an aligned output."""
+    output = TopicPartition(context.output.name, number)
+    settings = {"group_id": context.group, "group_instance_id": None, "isolation_level": "read_uncommitted"}
+    # This one sees past open transactions: to the true end, and to the offsets from before them.
+    with connect_consumer(context.output, context.options, **settings) as impatient:
+        end = fetch_offsets(impatient.end_offsets, [output])[output]
+        earlier = _committed(impatient, context.partitions(number))
+    deadline = time.monotonic() + CONNECT_SECONDS
+    while fetch_offsets(consumer.end_offsets, [output])[output] < end:
+        if time.monotonic() > deadline:
+            raise BrokerError(f"another producer has a transaction open in {context.output.key(number)}")
+        time.sleep(0.05)
+    last = _last_record(context, output, end)
+    if offsets := _from_header(context, number, last):
+        return _to_progress(context, number, consumer, offsets)
+    if last or fetch_offsets(consumer.beginning_offsets, [output])[output]:
+        raise BrokerError(f"{context.output.key(number)} no longer ends with an example of this group")
+    # No example was ever committed.
+    return _to_progress(context, number, consumer, earlier)
+
+
+def _to_progress(context: JoinContext, number: int, consumer: Any, offsets: Offsets) -> JoinProgress:
     partitions = context.partitions(number)
-    offsets = _committed(consumer, partitions) or _without_offsets(context, number, consumer)
     # An offset with no metadata was set by Kafka's tools: a place to start afresh.
     notes = {
         partition: _parse(context, found.metadata) for partition, found in offsets.items() if found.metadata
@@ -108,10 +145,15 @@ def fetch_statuses(
 
 
 def _committed(consumer: Any, partitions: list[TopicPartition]) -> Offsets:
-    found = {
-        each: consumer.committed(each, metadata=True, timeout_ms=1000 * CONNECT_SECONDS)
-        for each in partitions
-    }
+    try:
+        found = {
+            each: consumer.committed(each, metadata=True, timeout_ms=1000 * _STABLE_SECONDS)
+            for each in partitions
+        }
+    except KafkaTimeoutError as error:
+        if are_unstable(consumer, partitions):
+            raise UnstableOffsetsError("the transaction is another producer's") from error
+        raise
     return {partition: offset for partition, offset in found.items() if offset}
 
 

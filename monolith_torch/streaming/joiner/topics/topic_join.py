@@ -227,14 +227,15 @@ class TopicJoiner:
     @contextmanager
     def _retrying(self, number: int) -> Iterator[None]:
         """A lost broker is waited for, and a rebalance fences us. Any other refusal comes again and again."""
+        # From the start of an attempt, or slow ones would never add up.
+        is_afresh = time.monotonic() - self._retry_at > 30
         try:
             yield
         except (BrokerError, TransientError) as error:
-            now = time.monotonic()
-            if now - self._retry_at > 30:
+            if is_afresh:
                 self._failures.clear()
             self._failures[number] += isinstance(error, BrokerError)
             if self._failures[number] > _MOST_FAILURES:
                 raise
             logger.warning("partition %d will be tried again: %s", number, error)
-            self._retry_at = now + 1
+            self._retry_at = time.monotonic() + 1

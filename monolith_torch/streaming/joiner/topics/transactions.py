@@ -4,18 +4,33 @@ Each partition has a transactional id of its own. A new owner takes it before it
 fences the old owner and aborts what it left open, at once and whatever it believes about the group.
 """
 
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from monolith_torch.data.kafka.client import CONNECT_SECONDS, connect_producer, explained
-from monolith_torch.data.kafka.internals import close_producer
+from monolith_torch.data.kafka.client import (
+    CONNECT_SECONDS,
+    BrokerError,
+    TopicPartition,
+    connect_producer,
+    explained,
+)
+from monolith_torch.data.kafka.internals import abort_in, close_producer
 from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.streaming.joiner.topics.context import JoinContext
-from monolith_torch.streaming.joiner.topics.offsets import fetch_progress, to_header, to_offsets
+from monolith_torch.streaming.joiner.topics.offsets import (
+    UnstableOffsetsError,
+    fetch_progress,
+    progress_of_output,
+    to_header,
+    to_offsets,
+)
 from monolith_torch.streaming.joiner.window import JoinOutput, JoinProgress
+
+logger = logging.getLogger(__name__)
 
 _COMMIT_SECONDS = 30
 
@@ -35,7 +50,10 @@ class TransactionalWriter:
         try:
             with explained(context.output):
                 self._producer.init_transactions()
-                self.found = fetch_progress(context, number, consumer)
+                try:
+                    self.found = fetch_progress(context, number, consumer)
+                except UnstableOffsetsError:
+                    self.found = self._end_hanging_transaction(consumer)
             self.commit(JoinOutput(), self.found)
         except BaseException:
             self.close()
@@ -48,6 +66,37 @@ class TransactionalWriter:
 
     def close(self) -> None:
         close_producer(self._producer)
+
+    def _end_hanging_transaction(self, consumer: Any) -> JoinProgress:
+        """Fencing has ended all that the coordinator knows of, so a broker lost this one's markers.
+
+        It may have lost only some. So aborting the offsets could double examples that were committed, and
+        examples that hang would be committed with our next ones. A marker ends whatever its producer has
+        open in a partition, and we have that producer's id: transactions of our own need no further right,
+        touch nobody else's, and fail if we have been fenced.
+        """
+        context, number = self._context, self._number
+        cause = f"an open transaction holds the offsets of group {context.group} for partition {number}"
+        written = [TopicPartition(context.output.name, number)]
+        if isinstance(letters := context.dead_letters, Topic):
+            count = context.descriptions[letters].partitions
+            written += [TopicPartition(letters.name, each) for each in range(count)]
+        try:
+            if not context.is_aligned:
+                raise BrokerError(f"{context.output} has not as many partitions as the inputs")
+            with explained(context.output):
+                _within(_COMMIT_SECONDS, lambda: abort_in(self._producer, written))
+                # This ends the hanging offsets and replaces them in one step.
+                self.commit(JoinOutput(), progress_of_output(context, number, consumer))
+                found = fetch_progress(context, number, consumer)
+        except BrokerError as error:
+            raise BrokerError(
+                f"{cause}, and the joiner cannot safely end it: {error}. Find it with kafka-transactions "
+                "find-hanging, abort it in __consumer_offsets and in the output, and start again. Any of its "
+                "examples that were committed are then written twice"
+            ) from error
+        logger.warning("%s: it was ended, and the join goes on from its last example", cause)
+        return found
 
     def _transact(self, output: JoinOutput, progress: JoinProgress) -> None:
         producer, context = self._producer, self._context
