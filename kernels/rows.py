@@ -127,7 +127,7 @@ def _touch(table: Any, row: int, count: int, clock: int) -> None:
         array_at(table.log_at, table.log_room, np.int64)[table.log_size] = entry[ID]
         table.log_size += 1
     entry[USAGE] = table.step << COUNT_BITS | min((entry[USAGE] & MAX_COUNT) + count, MAX_COUNT)
-    entry[SEEN] = max(entry[SEEN], clock)
+    entry[SEEN] = max(entry[SEEN], clock if count else NO_CLOCK)
 
 
 @inlined

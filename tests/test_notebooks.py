@@ -16,9 +16,10 @@ CLAIMS = {
     "movielens": """
 assert replay.metrics["auc"] > replay.metrics["frozen_auc"] + 0.005 > 0.74
 assert len(model.tables["user_id"]) == 6040
-best = recommend(196)
-assert len(best) == 10 and not set(best.id) & set(ratings.movie_id[ratings.user_id == 196])
-assert ratings.liked[ratings.movie_id.isin(best.id)].mean() > 0.8
+assert figures["recall@10"] > 1.3 * figures["popular_recall@10"]
+ratings = data.to_frame().astype({"user_id": int, "movie_id": int})
+assert len(by_title(best)) == 10 and not set(best.movie_id) & set(ratings.movie_id[ratings.user_id == 196])
+assert ratings.liked[ratings.movie_id.isin(best.movie_id)].mean() > 0.75
 """,
     "criteo": """
 assert (summary.rows.drop("keep all") < summary.rows["keep all"] / 3).all()

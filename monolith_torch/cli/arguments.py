@@ -19,7 +19,9 @@ _TEXTS = re.compile(
 )
 _LISTS = re.compile(r"ids|numbers|labels|imports|actions")
 # By their whole keys, since a user's model may have a `weight` or `units` too.
-_OWN_TEXTS = re.compile(r"by|(data\.)?(weight|group)|data\.(quote|escape|thousands)")
+_OWN_TEXTS = re.compile(
+    r"by|exclude|allowed|items|seen|ranker(_label)?|(data\.)?(weight|group)|data\.(quote|escape|thousands)"
+)
 _OWN_LISTS = re.compile(r"data\.(names|units|missing)")
 # Sections whose keys are checked by what receives them, and so need no "+".
 _OPEN = re.compile(

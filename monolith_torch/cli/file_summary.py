@@ -13,7 +13,7 @@ from monolith_torch.cli.arguments import as_typed
 from monolith_torch.data.formats.dialect import Dialect
 from monolith_torch.data.inspection import columns as kinds
 from monolith_torch.data.inspection.columns import ColumnFigures
-from monolith_torch.data.inspection.roles import guess_roles
+from monolith_torch.data.inspection.roles import guess_retrieval, guess_roles
 from monolith_torch.data.inspection.survey import Survey
 
 _FORMATS = {"text": "delimited text", "json": "JSON", "parquet": "Parquet"}
@@ -32,7 +32,11 @@ def describe(path: str, found: Survey, given: Mapping[str, Any]) -> str:
         lines.append(f"Times run from {_time(time.low)} to {_time(time.high)} UTC.")
         if others := time.time_formats[1:]:
             lines.append(f"They could also be read with time_format={' or '.join(map(str, others))}.")
-    if "labels" not in roles:
+    model = []
+    if "labels" not in roles and (of_positives := guess_retrieval(roles)):
+        lines.append("No column looks like a label, so every row is taken for a positive to recommend from.")
+        roles, model = of_positives, ["model=two_tower"]
+    elif "labels" not in roles:
         lines.append("No column looks like a label: name one in data.labels.")
     options = {
         each.name: list(value) if isinstance(value, tuple) else value
@@ -40,7 +44,7 @@ def describe(path: str, found: Survey, given: Mapping[str, Any]) -> str:
         if (value := getattr(found.dialect, each.name)) != each.default
     }
     keys = [f"data.{key}={as_typed(key, value)}" for key, value in ({"path": path} | options | roles).items()]
-    command = shlex.join(["monolith-torch", "train", *keys, "run_dir=runs/first"])
+    command = shlex.join(["monolith-torch", "train", *keys, *model, "run_dir=runs/first"])
     lines += [
         "A command to start from. Leave out any column that is known only after the outcome:",
         "",

@@ -12,8 +12,11 @@ from types import ModuleType
 from typing import Any, get_type_hints
 
 import hydra
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
@@ -27,6 +30,7 @@ from monolith_torch.signals import INTERRUPTED, interrupted_by_signals
 COMMANDS = {
     "train": "Train a model on files, on a Kafka topic, or on both",
     "predict": "Score a file with a trained model",
+    "recommend": "The best items for each row of a file, from a retrieval model",
     "evaluate": "Score trained models on a file that has the labels, side by side",
     "serve": "Answer predictions over HTTP, following a run as it learns",
     "inspect": "Describe a run, and check its files",
@@ -51,6 +55,14 @@ _USER_ERRORS = (
 
 class _PastHydra(BaseException):
     """Carries a job's error. Hydra would print all the overrides with it, passwords included."""
+
+
+class _UsersConfigsFirst(SearchPathPlugin):
+    """A file in --config-dir wins over ours of its name, so no new built-in model takes a user's place."""
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        # Hydra puts that folder just before the first source of this name.
+        search_path.prepend("schema", "structured://", SearchPathQuery(provider="main"))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -110,6 +122,7 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     sys.path.append(os.getcwd())  # for a model of the user's own, as `python -m` does
     try:
         if any(each.startswith("-") or "hydra" in each for each in arguments):
+            Plugins.instance().register(_UsersConfigsFirst)
             with tempfile.TemporaryDirectory() as scratch:
                 settings = _hydra_settings(name, command, scratch)
                 sys.argv = [f"monolith-torch {name}", *for_hydra(arguments, settings)]

@@ -63,7 +63,8 @@ def _declared(path: str, name: str) -> Iterator[tuple[str, str, ast.expr | None]
     """The name, annotation and default of each argument of a function or a class, or field of a dataclass."""
 
     def find(body: list[ast.stmt], name: str) -> Any:
-        return next((node for node in body if getattr(node, "name", None) == name), None)
+        """The last, which comes after any overloads."""
+        return next((node for node in reversed(body) if getattr(node, "name", None) == name), None)
 
     node = find(ast.parse((files("monolith_torch") / path).read_bytes()).body, name)
     if function := find(node.body, "__init__") if isinstance(node, ast.ClassDef) else node:

@@ -153,6 +153,16 @@ class Dataset:
             self._rewritten(sort(keyed), f"shuffled with seed {seed}"), is_shuffled=True
         )
 
+    def loosely_shuffled(self, seed: int = 0) -> "Dataset":
+        """In time order, but with each row put off by up to half of all rows. With no time, shuffled."""
+        if self.features.timestamp is None:
+            return self.shuffled(seed)
+        refuse_statistics(self.features, "a random order")
+        ordered, reach = self.in_time_order(), len(self) / 2 / 2**64
+        keyed = ((raw, numbers + scramble(numbers, seed) * reach) for numbers, raw, _ in ordered._traced())
+        mixed = ordered._rewritten(sort(keyed), f"loosely shuffled with seed {seed}")
+        return dataclasses.replace(mixed, is_shuffled=True)
+
     def slices(self, count: int) -> list["Dataset"]:
         """`count` consecutive parts, equal to within a row."""
         if not 1 <= count <= len(self):

@@ -110,6 +110,8 @@ def frame(
     chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format, weight, group)
     loader, name = Loader(chosen or Features()), "the frame"
     if isinstance(data, Mapping) or hasattr(data, "iloc"):
+        for key in (key for key, values in data.items() if not hasattr(values, "__len__")):
+            raise InputError(f"the frame's {key!r} is a single value, and needs one for each row")
         if len({len(values) for _, values in data.items()}) > 1 or len(set(data.keys())) < len(data.keys()):
             raise InputError("the columns of a frame must have one length, and different names")
         table = to_table({str(key): values for key, values in data.items()}, loader.wanted)

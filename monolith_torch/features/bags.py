@@ -97,10 +97,10 @@ class PackedBags(MutableMapping[str, Bags]):
 
     def _unpacked(self) -> dict[str, Bags]:
         if self._bags is None:
-            self._bags = {name: _as_bags(self.ragged(name)) for name in self.names}
+            self._bags = {name: as_bags(self.ragged(name)) for name in self.names}
         return self._bags
 
 
-def _as_bags(ragged: Ragged) -> Bags:
+def as_bags(ragged: Ragged) -> Bags:
     positions = None if ragged.positions is None else torch.from_numpy(ragged.positions)
     return Bags(torch.from_numpy(ragged.ids), torch.from_numpy(ragged.offsets), None, positions)

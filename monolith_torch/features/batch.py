@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from monolith_torch.features.bags import Bags, PackedBags
+from monolith_torch.features.bags import Bags, PackedBags, as_bags
 from monolith_torch.features.columns.record_batch import EncodedColumns
 from monolith_torch.features.columns.values import NEGATIVE_RATE
-from monolith_torch.features.encoded import positions_name
+from monolith_torch.features.encoded import kept_name, positions_name
 from monolith_torch.features.pipeline import GROUP, WEIGHT, Features
+from monolith_torch.features.ragged import Ragged, one_array
 from monolith_torch.features.statistics import amount_name
 
 
@@ -28,6 +29,7 @@ class Batch:
     amounts          [B] for each column that a statistic sums
     weights          [B], if the features name a `weight`
     groups           int64 [B], if they name a `group`, on the CPU; `pipeline.NO_GROUP` where a row has none
+    item_columns     for retrieval, the raw values that the catalogue keeps of each row's item
 
     Examples without labels have only the first two.
     """
@@ -40,6 +42,7 @@ class Batch:
     amounts: dict[str, torch.Tensor] = field(default_factory=dict)
     weights: torch.Tensor | None = None
     groups: torch.Tensor | None = None
+    item_columns: dict[str, pa.Array] = field(default_factory=dict)
 
     @classmethod
     def from_arrow(cls, features: Features, examples: pa.Table) -> "Batch":
@@ -58,6 +61,7 @@ class Batch:
             examples, (*names, *map(positions_name, sequences)), (*numbers, *((name, 1) for name in labels))
         )
         positions = {name: columns.lists([place])[0] for place, name in enumerate(sequences, len(names))}
+        kept = {name: kept_name(name) for name in features.item_side.columns} if features.sides else {}
         return cls(
             ids=PackedBags(names, columns.lists(range(len(names))), positions),
             numbers=torch.from_numpy(columns.floats(slice(len(numbers)))),
@@ -67,7 +71,21 @@ class Batch:
             amounts={n: vector(amount_name(n)) for n in features.amounts if amount_name(n) in present},
             weights=vector(WEIGHT) if WEIGHT in present else None,
             groups=vector(GROUP) if GROUP in present else None,
+            item_columns={name: one_array(examples[own]) for name, own in kept.items() if own in present},
         )
+
+    def ragged(self, name: str) -> Ragged:
+        """One id feature, as NumPy arrays."""
+        if isinstance(self.ids, PackedBags) and self.ids.is_packed:
+            return self.ids.ragged(name)
+        bags = self.ids[name]
+        positions = None if bags.positions is None else bags.positions.numpy()
+        return Ragged(bags.ids.numpy(), bags.offsets.numpy(), positions)
+
+    def take(self, rows: np.ndarray) -> "Batch":
+        """The features of these rows."""
+        ids = {name: as_bags(self.ragged(name).take(rows)) for name in self.ids}
+        return Batch(ids, self.numbers[rows])
 
     def __len__(self) -> int:
         return self.numbers.shape[0]

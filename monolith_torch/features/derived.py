@@ -164,11 +164,7 @@ class Lookup(DerivedSpec):
         )
         columns.raise_first()
         self._require(len(rows) > 0, "its side table has no keys")
-        kept = (
-            values.spans(values.offsets[rows], values.lengths[rows])
-            if isinstance(values, Ragged)
-            else values[rows]
-        )
+        kept = values.take(rows) if isinstance(values, Ragged) else values[rows]
         return dataclasses.replace(self, contents=SideTable(sorted_keys, kept))
 
     def encode(self, columns: RawColumns) -> Any:

@@ -3,6 +3,7 @@
 an id feature    a list of int64
 a sequence       that, and under `positions_name` a list with the position of each id
 a number         a float32, or a list of `size` of them
+an item's column for retrieval, under `kept_name`, its value as bytes
 """
 
 import zlib
@@ -19,12 +20,16 @@ from monolith_torch.features.columns.values import is_text
 from monolith_torch.features.ragged import Ragged, one_array
 from monolith_torch.features.specs import Id, IdSpec, Number, NumberSpec, Spec
 
-_POSITIONS = "positions:"
+_POSITIONS, _KEPT = "positions:", "kept:"
 _STACKED_VALUES = 1 << 18  # about what stays in the processor's cache
 
 
 def positions_name(sequence: str) -> str:
     return _POSITIONS + sequence
+
+
+def kept_name(column: str) -> str:
+    return _KEPT + column
 
 
 def encode_features(
@@ -77,10 +82,10 @@ def stack_numbers(examples: pa.Table, places: Mapping[str, slice]) -> np.ndarray
 
 
 def checksum(examples: pa.Table) -> int:
-    """Of the values, less the positions. A resumed run knows its data by this, so it must not change."""
+    """Of the features' and labels' values. A resumed run knows its data by this, so it must not change."""
     total = 0
     for name, column in zip(examples.column_names, examples.columns, strict=True):
-        if not name.startswith(_POSITIONS):
+        if not name.startswith(_POSITIONS) and column.type != pa.large_binary():
             values = one_array(column).flatten() if pa.types.is_nested(column.type) else column
             total = zlib.crc32(values.to_numpy().data, total)
     return total

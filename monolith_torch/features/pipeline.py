@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.ids import read_ids
+from monolith_torch.features.columns.kept import keep_text, keep_vectors
 from monolith_torch.features.columns.raw import ID_RULES, RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.columns.times import check_time_format, read_times
@@ -23,9 +24,10 @@ from monolith_torch.features.columns.values import (
     read_weights,
 )
 from monolith_torch.features.derived import DerivedSpec, Lookup, gives_numbers
-from monolith_torch.features.encoded import encode_features
+from monolith_torch.features.encoded import encode_features, kept_name
 from monolith_torch.features.labels import Label, check_labels, encode_labels
 from monolith_torch.features.plain_form import to_plain, to_spec
+from monolith_torch.features.sides import Sides
 from monolith_torch.features.specs import (
     ColumnSpec,
     Id,
@@ -33,6 +35,7 @@ from monolith_torch.features.specs import (
     Number,
     NumberSpec,
     Spec,
+    Vector,
     delimiters,
     id_columns,
 )
@@ -62,7 +65,8 @@ class Features:
     column that says how much each example counts, and `group` one of ids, such as the user, for `gauc`.
 
     `labels` holds the labels' names, and `label_specs` a `Label` for each. `id_rules` is the version of the
-    rules by which text becomes an id: a saved model keeps those that it was trained under.
+    rules by which text becomes an id: a saved model keeps those that it was trained under. A retrieval model
+    fills in `sides`.
 
     >>> features = Features(ids=["user", {"kind": "bag", "name": "tags"}], labels=["click"])
     >>> features.encode(features.tabulate({"user": 7, "tags": ["1|2", None]}), labelled=False).to_pydict()
@@ -79,6 +83,7 @@ class Features:
     group: str | None
     label_specs: tuple[Label, ...]
     id_rules: int
+    sides: Sides | None
 
     def __init__(
         self,
@@ -93,6 +98,7 @@ class Features:
         *,
         label_specs: Iterable[Label] = (),
         id_rules: int = ID_RULES,
+        sides: Sides | Mapping[str, Any] | None = None,
     ) -> None:
         """`label_specs` say what names in `labels` stand for, so that `dataclasses.replace` keeps them."""
         fields = vars(self)
@@ -108,6 +114,7 @@ class Features:
         fields["timestamp"] = timestamp
         fields["statistics"] = tuple(self._statistic(entry) for entry in _listed(statistics))
         fields.update(time_format=time_format, weight=weight, group=group, id_rules=id_rules)
+        fields["sides"] = Sides(**sides) if isinstance(sides, Mapping) else sides
         self._check()
 
     def __repr__(self) -> str:
@@ -239,6 +246,21 @@ class Features:
         """What splits the text of each raw column of bags or vectors."""
         return delimiters(self.column_specs)
 
+    @cached_property
+    def vector_columns(self) -> dict[str, int]:
+        """The size of each raw column of vectors."""
+        return {spec.column: spec.size for spec in self.column_specs if isinstance(spec, Vector)}
+
+    @cached_property
+    def item_side(self) -> "Features":
+        assert self.sides is not None
+        return self.sides.item_side(self)
+
+    @cached_property
+    def query_side(self) -> "Features":
+        assert self.sides is not None
+        return self.sides.query_side(self)
+
     def replacing(self, change: Callable[[Any], Any]) -> "Features":
         """These features with `change` applied to each of `ids` and `numbers`."""
         ids, numbers = (tuple(map(change, specs)) for specs in (self.ids, self.numbers))
@@ -263,6 +285,7 @@ class Features:
             "statistics": [to_plain(spec) for spec in self.statistics],
             **{key: getattr(self, key) for key in _OPTIONAL if getattr(self, key)},
             **({"id_rules": self.id_rules} if self.id_rules > 1 else {}),
+            **({"sides": self.sides.to_plain()} if self.sides else {}),
         }
 
     def agrees_with(self, saved: "Features") -> bool:
@@ -270,6 +293,8 @@ class Features:
         own, other = ({**each.to_json(), "id_rules": []} for each in (self, saved))
         for entry in (*own["ids"], *other["ids"]):
             entry.pop("padding", None)
+        if self.sides is None:
+            other.pop("sides", None)
         return own == other
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -305,7 +330,8 @@ class Features:
         """A list of int64 for each id feature and a float32 for each number: see `encoded`.
 
         With `labelled`, also each label as float32, the timestamp as float64 unix seconds, the summed
-        columns, weight, group and `negative_rate`. The first bad value raises `BadValueError`.
+        columns, weight, group, `negative_rate` and what a catalogue keeps. The first bad value raises
+        `BadValueError`.
         """
         columns = RawColumns(raw, self.id_rules)
         encoded = self._encode(columns, labelled)
@@ -326,6 +352,15 @@ class Features:
             encoded = encoded.take(np.delete(np.arange(len(raw)), list(reasons)))
         return encoded, reasons
 
+    def keep(self, columns: RawColumns) -> dict[str, pa.Array]:
+        """Each raw column that these features read, in the form of `columns.kept`."""
+        return {
+            name: keep_vectors(columns, name, self.vector_columns[name])
+            if name in self.vector_columns
+            else keep_text(columns, name, self.delimiters.get(name))
+            for name in self.columns
+        }
+
     def _encode(self, columns: RawColumns, labelled: bool) -> pa.Table:
         encoded = encode_features(columns, self.ids, self.numbers, self.sequences)
         floats: dict[str, np.ndarray] = {}
@@ -342,4 +377,6 @@ class Features:
                 floats[GROUP] = np.full(len(columns.raw), NO_GROUP)
                 floats[GROUP][groups.lengths > 0] = groups.ids
             floats[NEGATIVE_RATE] = read_negative_rates(columns)
+            if self.sides:
+                encoded |= {kept_name(name): kept for name, kept in self.item_side.keep(columns).items()}
         return pa.Table.from_arrays([*encoded.values(), *map(pa.array, floats.values())], [*encoded, *floats])

@@ -90,6 +90,13 @@ class Ragged:
         np.subtract(self.offsets[1:].reshape(-1, rows), starts[:-1, None], out=offsets[:, 1:])
         return [Ragged(self.ids[start:][: own[-1]], own) for start, own in zip(starts, offsets, strict=False)]
 
+    def firsts(self, missing: int) -> np.ndarray:
+        """The first id of each row, or `missing`."""
+        return np.where(self.lengths > 0, np.append(self.ids, missing)[self.offsets[:-1]], missing)
+
+    def take(self, rows: np.ndarray) -> "Ragged":
+        return self.spans(self.offsets[rows], self.lengths[rows])
+
     def spans(self, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
         """Row `i` gets `ids[starts[i] : starts[i] + lengths[i]]`."""
         offsets = offsets_of(lengths)

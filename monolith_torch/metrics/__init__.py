@@ -13,6 +13,7 @@ from monolith_torch.metrics.pointwise import (
     RSquared,
 )
 from monolith_torch.metrics.ranking import Auc, AveragePrecision
+from monolith_torch.metrics.top_k import Ndcg, Recall
 
 __all__ = [
     "Accuracy",
@@ -25,8 +26,10 @@ __all__ = [
     "Mae",
     "MeanMetric",
     "Metric",
+    "Ndcg",
     "NormalizedEntropy",
     "RSquared",
+    "Recall",
     "Rmse",
     "Scored",
 ]

@@ -2,6 +2,7 @@
 
 import copy
 import pkgutil
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ class Scored:
     targets       [n]: 0 or 1, a number, or a class's index
     weights       [n]: the example's weight times that of negative sampling
     groups        [n] of int64, or None if the features have no `group`
+    items         [n] of int64, for retrieval. Its `outputs` are then ranks, and its `groups` queries
     """
 
     outputs: np.ndarray
@@ -31,6 +33,7 @@ class Scored:
     targets: np.ndarray
     weights: np.ndarray
     groups: np.ndarray | None = None
+    items: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -108,6 +111,8 @@ def to_metric(choice: MetricChoice) -> Metric:
     arguments = dict(choice) if isinstance(choice, Mapping) else {}
     found: Any = arguments.pop("_target_", choice)
     if isinstance(found, str):
+        if at := re.fullmatch(r"(\w+)@(\d+)", found):
+            found, arguments = at[1], arguments | {"k": int(at[2])}
         found = _NAMED.get(found) or _imported(found)
     if isinstance(found, type) and issubclass(found, Metric):
         try:

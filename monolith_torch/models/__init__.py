@@ -1,4 +1,4 @@
-"""Ranking models on any `Features`. Each turns a `Batch` into logits, one for each label."""
+"""Models on any `Features`. A ranking model turns a `Batch` into logits; a retrieval model finds items."""
 
 from monolith_torch.models.base import Model
 from monolith_torch.models.dcn import DCNv2
@@ -7,5 +7,16 @@ from monolith_torch.models.dlrm import DLRM
 from monolith_torch.models.linear import LogisticRegression, WideAndDeep
 from monolith_torch.models.mmoe import MMoE
 from monolith_torch.models.multi_tower import MultiTower
+from monolith_torch.models.retrieval.two_tower import TwoTower
 
-__all__ = ["DLRM", "DCNv2", "DeepFM", "LogisticRegression", "MMoE", "Model", "MultiTower", "WideAndDeep"]
+__all__ = [
+    "DLRM",
+    "DCNv2",
+    "DeepFM",
+    "LogisticRegression",
+    "MMoE",
+    "Model",
+    "MultiTower",
+    "TwoTower",
+    "WideAndDeep",
+]

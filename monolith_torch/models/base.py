@@ -1,5 +1,6 @@
 """What the built-in models share: the tables of the id features, and the way from a batch to its vectors."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -61,6 +62,7 @@ class Model(nn.Module):
 
     # By the parts of the trainer's `optimizer`. An `initial_accumulator_value` is in one example's gradients.
     optimizer_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    is_retrieval: ClassVar[bool] = False
     arguments: dict[str, Any] | None
     forward_dense: Callable[..., Any]  # takes what `dense_inputs` gives, by name, and nothing but tensors
     sums_sequences: torch.Tensor  # as weights of format 1 were trained to
@@ -90,9 +92,12 @@ class Model(nn.Module):
             raise InputError(
                 f"a model takes features, such as `data.features`, not {type(features).__name__}"
             )
-        if not features.labels:
+        if features.sides and not self.is_retrieval:
+            features = dataclasses.replace(features, sides=None)
+        if not (features.labels or self.is_retrieval):
             raise InputError(
-                f"there is nothing to predict: {type(self).__name__} needs at least one label in `labels`"
+                f"there is nothing to predict: {type(self).__name__} needs at least one label in `labels`. "
+                "If every row is a positive, train a TwoTower (model=two_tower)"
             )
         self.tasks = Tasks(features)
         tables = features.tables | {statistic.name: statistic.name for statistic in features.statistics}
@@ -202,7 +207,7 @@ def _with_base_rate(forward: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:
         logits, batch = forward(self, *args, **kwargs), next(iter([*args, *kwargs.values()]), None)
         # A parent's `forward`, called through `super`, gives only a part of the logits.
-        is_whole = type(self).forward is wrapper
+        is_whole = type(self).forward is wrapper and not self.is_retrieval
         return self.base_rate.added_to(logits, batch) if is_whole and isinstance(batch, Batch) else logits
 
     wrapper.adds_base_rate = True  # type: ignore[attr-defined]

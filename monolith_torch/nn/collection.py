@@ -73,6 +73,11 @@ class Embeddings(Mapping[str, torch.Tensor]):
             raise InputError(f"the table of {feature!r} has no segment {segment!r}")
         return _split(embedded, vectors)[place], embedded.lookup.mask(place).to(vectors.device)
 
+    def leave_uncounted(self) -> None:
+        """These rows will learn, but as no occurrence of their ids: none is admitted, or kept from expiry."""
+        for each in self._embedded:
+            each.lookup.touched.counts = np.zeros_like(each.lookup.touched.counts)
+
     def _pooled(self, segment: str | None) -> torch.Tensor | list[torch.Tensor]:
         """Each feature's vectors: as one tensor if they lie side by side already."""
         chosen = {

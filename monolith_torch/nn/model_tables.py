@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
 from torch import nn
 
 from monolith_torch.errors import InputError
@@ -14,7 +15,7 @@ from monolith_torch.nn.row_parameter import RowParameter
 from monolith_torch.nn.rows import Rows
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.names import uncompiled
-from monolith_torch.table.store import Store
+from monolith_torch.table.store import Store, TableIds
 
 
 def sparse_parameters(
@@ -47,6 +48,15 @@ def set_clock(model: nn.Module, unix_seconds: float) -> None:
 
 def rows_in(model: nn.Module) -> list[Rows]:
     return [module for module in model.modules() if isinstance(module, Rows)]
+
+
+def have_rows(rows: Rows, table: str, ids: np.ndarray) -> np.ndarray:
+    """Which of these ids the table knows. A hashed one knows all."""
+    if rows.configs[table].hashing:
+        return np.ones(len(ids), bool)
+    distinct, places = np.unique(ids, return_inverse=True)
+    [pulled] = rows.store.pull([TableIds((rows.keys[table],), np.array([0, len(distinct)]), distinct)], False)
+    return pulled.found[places] | (ids == rows.configs[table].padding_idx)
 
 
 def with_padding(features: Features, model: nn.Module) -> Features:

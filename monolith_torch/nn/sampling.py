@@ -10,9 +10,8 @@ from monolith_torch.features.batch import Batch
 
 def sampling_weights(batch: Batch, labels: Sequence[Label]) -> torch.Tensor:
     """How many examples each one stands for: a kept negative, with no binary label at 1, for 1 / rate."""
-    assert batch.labels is not None
-    if batch.negative_rates is None or not batch.is_sampled:
-        return batch.labels.new_ones(len(batch))
+    if batch.labels is None or batch.negative_rates is None or not batch.is_sampled:
+        return batch.numbers.new_ones(len(batch))
     binary = [place for place, label in enumerate(labels) if label.is_binary]
     flags = batch.labels if len(binary) == len(labels) else batch.labels[:, binary]
     return torch.where((flags == 1).any(dim=1), 1.0, 1 / batch.negative_rates)

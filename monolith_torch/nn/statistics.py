@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
-from monolith_torch.features import Features, Statistic
-from monolith_torch.features.bags import Bags
+from monolith_torch.features import Features, Ragged, Statistic
+from monolith_torch.features.bags import Bags, as_bags
 from monolith_torch.features.batch import Batch
 from monolith_torch.kernels.updates import SUM
 from monolith_torch.nn.eager import eager
@@ -47,7 +46,12 @@ class RunningStatistics(nn.Module):
     @eager
     def forward(self, batch: Batch) -> dict[str, Bags]:
         """For each statistic, a bucket number for each id of its key. Nothing changes."""
-        distinct, _, places = self._find(batch)
+        buckets = self.buckets({spec.key: batch.ragged(spec.key) for spec in self.specs})
+        return {name: as_bags(own) for name, own in buckets.items()}
+
+    def buckets(self, keys: Mapping[str, Ragged]) -> dict[str, Ragged]:
+        """The same, from the ids of each key."""
+        distinct, _, places = self._find(keys)
         rows = self.rows.store.pull([distinct], False)[0].rows
         buckets = {}
         for spec in self.specs:
@@ -59,18 +63,19 @@ class RunningStatistics(nn.Module):
                 weight = max(spec.smoothing, 1e-9)
                 total = (total + weight * prior) / (examples + weight)
             numbers = np.searchsorted(spec.boundaries, total, side="right")
-            buckets[spec.name] = Bags(torch.from_numpy(numbers), batch.ids[spec.key].offsets)
+            buckets[spec.name] = Ragged(numbers, keys[spec.key].offsets)
         return buckets
 
     def update(self, batch: Batch) -> None:
         """Count a labelled batch in. Call it after the step, so that no example sees its own label."""
-        distinct, counts, places = self._find(batch)
+        keys = {spec.key: batch.ragged(spec.key) for spec in self.specs}
+        distinct, counts, places = self._find(keys)
         weights = sampling_weights(batch, self._labels).numpy(force=True)
         additions = np.zeros((len(counts), 2))
         for spec in self.specs:
             amounts = np.column_stack([weights, weights * self._values(spec, batch)])
             amounts[np.isnan(amounts[:, 1])] = 0  # a row that lacks the label says nothing of its rate
-            lengths = batch.ids[spec.key].offsets.diff().numpy()
+            lengths = keys[spec.key].lengths
             np.add.at(additions, places[f"{spec.name}.totals"], amounts.repeat(lengths, axis=0))
             if spec.kind == "rate":
                 additions[places[f"{spec.name}.prior"]] = amounts.sum(axis=0)
@@ -81,14 +86,15 @@ class RunningStatistics(nn.Module):
     def _values(self, spec: Statistic, batch: Batch) -> np.ndarray | float:
         if spec.of is None:
             return 1.0
+        if spec.kind == "sum":
+            return batch.amounts[spec.of].numpy(force=True)
         assert batch.labels is not None
-        values = batch.amounts[spec.of] if spec.kind == "sum" else batch.labels[:, self._places[spec.of]]
-        return values.numpy(force=True)
+        return batch.labels[:, self._places[spec.of]].numpy(force=True)
 
-    def _find(self, batch: Batch) -> tuple[TableIds, np.ndarray, dict[str, np.ndarray]]:
+    def _find(self, keys: Mapping[str, Ragged]) -> tuple[TableIds, np.ndarray, dict[str, np.ndarray]]:
         """The distinct keys of all tables, their counts, and each table's ids as places among those."""
-        keys = {f"{spec.name}.totals": batch.ids[spec.key].ids.numpy() for spec in self.specs}
-        ids = [keys.get(name, np.zeros(1, np.int64)) for name in self.rows.configs]
+        by_table = {f"{spec.name}.totals": keys[spec.key].ids for spec in self.specs}
+        ids = [by_table.get(name, np.zeros(1, np.int64)) for name in self.rows.configs]
         offsets = np.cumsum([0, *map(len, ids)])
         distinct, counts, inverse = find_distinct(
             TableIds(tuple(self.rows.keys.values()), offsets, np.concatenate(ids))

@@ -9,11 +9,12 @@ import torch
 from monolith_torch.errors import InputError
 from monolith_torch.table.change import Change, Shard, ShardState
 from monolith_torch.table.ids import as_ids
+from monolith_torch.table.memory.blobs import Blobs
 
 _BY_ROW = ("ids", "weights", "state", "history")
 _TOTALS = ("admitted", "refused", "expired", "evicted")
 PARTS = (*_BY_ROW, "rules", "counters", "sketch")
-OPTIONAL_PARTS = ("counts",)  # which stored format 1 lacks
+OPTIONAL_PARTS = ("counts", "blobs", "blob_offsets")  # which stored format 1 lacks
 
 
 def to_tensors(records: Iterable[Change | ShardState]) -> dict[str, torch.Tensor]:
@@ -24,6 +25,9 @@ def to_tensors(records: Iterable[Change | ShardState]) -> dict[str, torch.Tensor
     arrays = {
         part: np.concatenate([getattr(c, part) for c in changes]).take(order, axis=0) for part in _BY_ROW
     }
+    if blobs := Blobs.joined([change.blobs for change in changes], [len(change.ids) for change in changes]):
+        blobs = blobs.take(order)
+        arrays |= {"blobs": blobs.data, "blob_offsets": blobs.offsets}
     totals = [sum(getattr(shard, name) for shard in shards) for name in _TOTALS]
     first = shards[0]
     arrays["rules"] = np.array(changes[0].rules)
@@ -39,7 +43,10 @@ def from_tensors(table: str, tensors: Mapping[str, Any]) -> list[Change | ShardS
     arrays = {
         part: tensor.float().numpy(force=True) if part in ("weights", "state") else as_ids(tensor)
         for part, tensor in tensors.items()
+        if part != "blobs"
     }
+    has_blobs = tensors.keys() >= {"blobs", "blob_offsets"}
+    blobs = Blobs(tensors["blobs"].numpy(force=True), arrays["blob_offsets"]) if has_blobs else None
     if arrays["counters"].shape != (len(_TOTALS) + 3,):
         raise InputError(f"counters cannot have shape {list(arrays['counters'].shape)}")
     if not np.diff(np.sort(arrays["ids"].reshape(-1))).all():
@@ -48,7 +55,7 @@ def from_tensors(table: str, tensors: Mapping[str, Any]) -> list[Change | ShardS
     step, admitted, refused, expired, evicted, bits, additions = arrays["counters"].tolist()
     waiting = arrays["sketch"], arrays["counts"].reshape(-1) if "counts" in arrays else None
     return [
-        Change(table, **by_row, rules=tuple(arrays["rules"].tolist()), replaces=Shard()),
+        Change(table, **by_row, rules=tuple(arrays["rules"].tolist()), replaces=Shard(), blobs=blobs),
         ShardState(table, Shard(), step, admitted, refused, expired, evicted, bits, additions, *waiting),
     ]
 

@@ -13,6 +13,7 @@ from monolith_torch.table.change import Change, Shard, ShardState, shard_of
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.local_store import copy_recipe
 from monolith_torch.table.memory import buffers
+from monolith_torch.table.memory.blobs import Blobs
 from monolith_torch.table.store import Pulled, Push, TableIds
 
 
@@ -67,10 +68,19 @@ class ShardedStore:
         else:
             self._caller.call_each("push", requests)
 
-    def assign(self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int) -> None:
+    def assign(
+        self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int, blobs: Blobs | None = None
+    ) -> None:
         self._caller.call_each(
-            "assign", [(table, ids[own], weights[own], clock) for own in self._places(ids)]
+            "assign",
+            [(table, ids[own], weights[own], clock, blobs and blobs.take(own)) for own in self._places(ids)],
         )
+
+    def blobs(self, table: str, ids: np.ndarray) -> Blobs | None:
+        places = self._places(ids)
+        parts = self._caller.call_each("blobs", [(table, ids[own]) for own in places])
+        joined = Blobs.joined(parts, list(map(len, places)))
+        return joined and joined.take(np.concatenate(places).argsort())
 
     def remove(self, table: str, ids: np.ndarray) -> int:
         return sum(self._caller.call_each("remove", [(table, ids[own]) for own in self._places(ids)]))

@@ -8,7 +8,7 @@ from monolith_torch.ps.transport.interface import PeerLostError
 from monolith_torch.table.store import Store
 
 _DIRECT = (
-    *("create", "pull", "push", "assign", "remove", "expire", "stats", "load"),
+    *("create", "pull", "push", "assign", "blobs", "remove", "expire", "stats", "load"),
     *("stage", "upload", "forget", "restore", "verify"),
 )
 _IDS_IN_A_CHUNK = 1 << 20

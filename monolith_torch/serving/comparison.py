@@ -34,10 +34,17 @@ class _Result(NamedTuple):
 
     @classmethod
     def scored(
-        cls, model: nn.Module, features: Features, data: Dataset, by: str | None, metrics: Sequence[Metric]
+        cls,
+        model: nn.Module,
+        features: Features,
+        data: Dataset,
+        by: str | None,
+        metrics: Sequence[Metric],
+        seen: Sequence[Dataset] = (),
     ) -> "_Result":
         predictor = Predictor(model, features, data.kind)
-        return cls(features.labels, predictor.evaluate(data, by=by, metrics=metrics), predictor.unknown_ids)
+        figures = predictor.evaluate(data, by=by, metrics=metrics, seen=seen)
+        return cls(predictor.tasks.names, figures, predictor.unknown_ids)
 
     def of(self, segment: Any) -> Figures:
         """Nested by label, even if there is one. `...` stands for all rows."""
@@ -55,13 +62,14 @@ def compare(
     metrics: Iterable[MetricChoice] = (),
     weight: str | None = None,
     group: str | None = None,
+    seen: Location | None = None,
     trust: bool = False,
     **dialect: Any,
 ) -> dict[str, Any]:
     """What the `evaluate` command writes. One model is in memory at a time.
 
     All runs are scored with one `weight` and `group`: those given, or else the first that a run names and
-    the file has.
+    the file has. For retrieval, the file `seen` has the items to leave out for each user.
     """
     if not run_dirs:
         raise InputError("there is no run to evaluate: name one in run_dir")
@@ -95,14 +103,15 @@ def compare(
         own = dataclasses.replace(run.features, **shared, **unread)
         data = read_examples(path, own, kind=run.data_kind, **dialect)
         own = dataclasses.replace(own, label_specs=data.features.label_specs)
-        results[name] = _Result.scored(run.model, own, data, by, suited[name])
-        if not set(own.labels) <= {label for each in constants for label in each.labels}:
+        logs = [] if seen is None else [read_examples(seen, own, kind=run.data_kind, **dialect)]
+        results[name] = _Result.scored(run.model, own, data, by, suited[name], logs)
+        if not own.sides and not set(own.labels) <= {label for each in constants for label in each.labels}:
             constants.append(_Result.scored(BestConstant(data), own, data, by, suited[name]))
         del run
 
     report = {"input": _shown(path), "examples": len(data), **shared, **_side_by_side(results, constants)}
     report["unknown_ids"] = {name: result.unknown_ids for name, result in results.items()}
-    if isinstance(first := constants[0].figures, SegmentFigures):
+    if isinstance(first := next(iter(results.values())).figures, SegmentFigures):
         segments = {
             "" if key is None else str(key): {
                 "examples": first[key]["examples"],
@@ -121,12 +130,14 @@ def _side_by_side(
     shaped = dict if len(constant) > 1 else nested_if_several
     return {
         "runs": {name: shaped(run.of(segment)) for name, run in runs.items()},
-        "constant": shaped(constant),
+        "constant": shaped(constant) if constant else {},
     }
 
 
 def _check_labels(features: Mapping[str, Features]) -> None:
     """Figures under one name must be of one question."""
+    if len({own.sides is None for own in features.values()}) > 1:
+        raise InputError("retrieval and ranking runs have no metric in common: evaluate them apart")
     first: dict[str, tuple[str, Label]] = {}
     for name, own in features.items():
         for label in own.label_specs:

@@ -1,8 +1,9 @@
 """A predictor that follows a run while it trains."""
 
+import math
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,9 @@ from monolith_torch.features import Features
 from monolith_torch.serving.replica.polling import Poller
 from monolith_torch.serving.replica.replica import Replica
 from monolith_torch.serving.replica.version import Version
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class LivePredictor:
@@ -59,9 +63,23 @@ class LivePredictor:
         with self._replica.turn():
             return self._replica.held[1].predict_encoded(examples)
 
+    def recommend(
+        self,
+        queries: Any = None,
+        k: int = 10,
+        *,
+        exclude: Any = None,
+        allowed: Any = None,
+        similar_to: Any = None,
+    ) -> "pd.DataFrame":
+        """See `Predictor.recommend`."""
+        with self._replica.holding() as predictor:
+            return predictor.recommend(queries, k, exclude=exclude, allowed=allowed, similar_to=similar_to)
+
     def refresh(self) -> None:
         """Catch up with all that the trainer has committed. A damaged file raises `CorruptFileError`."""
         self._poller.refresh()
+        self._replica.upkeep(math.inf)
 
     def close(self) -> None:
         """Stop following. The model goes on answering, and `refresh` still works."""

@@ -1,39 +1,41 @@
 """Opening a run, saved or still training."""
 
 import os
-from typing import Literal, overload
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, Literal, overload
 
 from monolith_torch.checkpoint.saved_model import ModelOrFactory
 from monolith_torch.checkpoint.snapshots import require_snapshot
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.io import Location
 from monolith_torch.serving.live_predictor import LivePredictor
-from monolith_torch.serving.predictor import Predictor
+from monolith_torch.serving.predictor import Predictor, Recommending
+from monolith_torch.serving.ranker import Ranker
 from monolith_torch.serving.replica.follower import Follower
 from monolith_torch.serving.replica.replica import Replica
 from monolith_torch.serving.replica.rows import ReplicaStore
 from monolith_torch.serving.replica.version import Version
 from monolith_torch.table.change import Shard
 
+_UPKEEP_SHARE, _LONGEST_UPKEEP = 0.3, 1.0  # of the time between polls, and in seconds
+
 
 @overload
-def load(run_dir: Location, *, model: ModelOrFactory | None = ..., trust: bool = ...) -> Predictor: ...
+def load(run_dir: Location, *, follow: Literal[False] = ..., **options: Any) -> Predictor: ...
 @overload
-def load(
-    run_dir: Location,
-    *,
-    model: ModelOrFactory | None = ...,
-    trust: bool = ...,
-    follow: Literal[True],
-    poll_every: Duration = ...,
-) -> LivePredictor: ...
-def load(
+def load(run_dir: Location, *, follow: Literal[True], **options: Any) -> LivePredictor: ...
+def load(  # type: ignore[misc]
     run_dir: Location,
     *,
     model: ModelOrFactory | None = None,
     trust: bool = False,
     follow: bool = False,
     poll_every: Duration = 0.2,
+    index: str = "exact",
+    ranker: Location | None = None,
+    ranker_label: str | None = None,
+    candidates: int = 100,
 ) -> Predictor | LivePredictor:
     """The model of a run's last whole snapshot, ready to predict. It holds no optimizer state.
 
@@ -42,13 +44,33 @@ def load(
 
     A model of your own needs `model`, its class or an instance to fill, or `trust=True`, which imports and
     calls whatever the run names.
+
+    A retrieval model's catalogue is searched by an `index` that is "exact" or "approximate". The run `ranker`
+    orders each query's first `candidates` by its prediction of `ranker_label`, or of its only label.
     """
-    replica = Replica(os.fspath(run_dir), model, trust)
+    second = None if ranker is None else Replica(os.fspath(ranker), None, trust)
+    recommending = Recommending(index, Ranker(second.holding, ranker_label, candidates) if second else None)
+    replica = Replica(os.fspath(run_dir), model, trust, recommending)
+    replicas = [*filter(None, [second]), replica]
     if follow:
-        follower = Follower(run_dir, replica, Shard())
-        return LivePredictor(replica, follower.refresh, to_seconds(poll_every, "poll_every"))
-    snapshot = require_snapshot(run_dir)
-    replica.replace(Version.of(snapshot), ReplicaStore.of(snapshot, Shard()))
+        seconds = to_seconds(poll_every, "poll_every")
+        return LivePredictor(replica, following(replicas, seconds), seconds)
+    for each in replicas:
+        snapshot = require_snapshot(each.source)
+        each.replace(Version.of(snapshot), ReplicaStore.of(snapshot, Shard()))
     predictor = replica.held[1]
     predictor.counts_ids = True
     return predictor
+
+
+def following(replicas: Sequence[Replica], poll_seconds: float) -> Callable[[], None]:
+    """What to call at each poll. One run's fault does not hold the other back."""
+    followers = [Follower(each.source, each, Shard()) for each in replicas]
+
+    def refresh() -> None:
+        with ExitStack() as calls:
+            calls.callback(replicas[-1].upkeep, min(_UPKEEP_SHARE * poll_seconds, _LONGEST_UPKEEP))
+            for follower in reversed(followers):
+                calls.callback(follower.refresh)
+
+    return refresh

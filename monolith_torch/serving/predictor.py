@@ -1,32 +1,56 @@
 """A trained model behind its feature pipeline: raw values in, predictions out."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
 
+from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.metrics.metric import MetricChoice
+from monolith_torch.models.retrieval.base import RetrievalModel
 from monolith_torch.models.scoring import logits_of
 from monolith_torch.nn.devices import device_of
+from monolith_torch.retrieval.ranks import Ranks
+from monolith_torch.retrieval.recommender import Recommender, SecondStage
+from monolith_torch.retrieval.seen import SeenItems
+from monolith_torch.retrieval.vectors import check_index
 from monolith_torch.serving.outputs import LabelOutput, column_names, label_outputs
 from monolith_torch.serving.unknown_ids import UnknownIds
 from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.evaluation import scoring_batch_size, weighted_as
 from monolith_torch.tasks.segments import evaluation_of
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 logger = logging.getLogger(__name__)
 
 # A program that asks for a few rows at a time should not pay for counting them, past its first calls.
 _COUNTED_CALLS, _COUNTED_ROWS = 8, 1000
+
+
+@dataclass(frozen=True)
+class Recommending:
+    """How a retrieval model's catalogue is searched, and what orders the items that are found."""
+
+    index: str = "exact"
+    ranker: SecondStage | None = None
+
+    def __post_init__(self) -> None:
+        check_index(self.index)
+
+
+_PLAINLY = Recommending()
 
 
 class Predictor:
@@ -35,7 +59,15 @@ class Predictor:
     `unknown_ids` is the share of each feature's ids that had no row, in the last call that counted them.
     """
 
-    def __init__(self, model: nn.Module, features: Features, data_kind: str) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        features: Features,
+        data_kind: str,
+        recommending: Recommending | None = _PLAINLY,
+    ) -> None:
+        """`recommending` is None where the rows are on serving shards."""
+        self._recommending = recommending
         self.model, self.features, self.data_kind = model, features, data_kind
         self.unknown_ids: dict[str, float] = {}
         self.counts_ids = False  # a server counts them in a way of its own
@@ -56,6 +88,44 @@ class Predictor:
     def columns(self) -> list[str]:
         """The names of the columns that `predict` returns, as the `predict` command writes them."""
         return column_names(self.outputs)
+
+    @cached_property
+    def recommender(self) -> Recommender:
+        if not isinstance(model := original(self.model), RetrievalModel):
+            raise InputError(
+                f"a {type(model).__name__} ranks items that it is given, and has no catalogue to recommend "
+                "from: train a TwoTower (model=two_tower), and give it this run as its `ranker`"
+            )
+        if self._recommending is None:
+            raise InputError("recommending needs the catalogue in one process: serve a run_dir, not shards")
+        return Recommender(model, self._recommending.index, self._recommending.ranker)
+
+    def prepare_to_recommend(self) -> Recommender | None:
+        """Index any catalogue now. Options for recommending are refused if there is none."""
+        is_asked = self._recommending not in (None, _PLAINLY)
+        return self.recommender if is_asked or (self.features.sides and self._recommending) else None
+
+    def recommend(
+        self,
+        queries: Any = None,
+        k: int = 10,
+        *,
+        exclude: Any = None,
+        allowed: Any = None,
+        similar_to: Any = None,
+    ) -> "pd.DataFrame":
+        """The best `k` items for each query, as its number, the rank from 1, the item and a score.
+
+        Args:
+            queries: The columns of the query's side, in any form that `predict` takes.
+            exclude: A list of items for each query, or a data set that has each user's.
+            allowed: The only items that may be recommended.
+            similar_to: In place of queries, items. Each gets the others that are most like it.
+        """
+        found = self.recommender.recommend(
+            queries, k, exclude=exclude, allowed=allowed, similar_to=similar_to
+        )
+        return found.to_pandas()
 
     def predict(self, data: Any) -> np.ndarray:
         """[rows, columns], or [rows] if there is one column.
@@ -95,15 +165,31 @@ class Predictor:
 
     @torch.no_grad()
     def evaluate(
-        self, data: Dataset, *, by: str | None = None, metrics: Iterable[MetricChoice] = ()
+        self,
+        data: Dataset,
+        *,
+        by: str | None = None,
+        metrics: Iterable[MetricChoice] = (),
+        seen: Dataset | Sequence[Dataset] = (),
     ) -> dict[str, Any]:
-        """The figures that `Trainer.evaluate` gives, of all the rows."""
+        """The figures that `Trainer.evaluate` gives, of all the rows. A run does not know what is `seen`."""
         if not isinstance(data, Dataset):
             raise InputError(f"expected a data set, such as one of mt.data.frame, not {type(data).__name__}")
         data = data.with_features(weighted_as(data.features, self.features))
         evaluation, device = evaluation_of(data, metrics, by), device_of(self.model)
+        ranks = None
+        if self.features.sides or seen:
+            logs = [
+                each.with_features(self.features) for each in ([seen] if isinstance(seen, Dataset) else seen)
+            ]
+            recommender = self.recommender
+            ranks = Ranks(
+                recommender.model, recommender.index, evaluation, list(map(SeenItems.positives_in, logs))
+            )
         for batch in data.batches(scoring_batch_size(self.tasks)):
-            evaluation.add(logits_of(self.model, batch.to(device), self.tasks), batch)
+            evaluation.add(
+                ranks(batch) if ranks else logits_of(self.model, batch.to(device), self.tasks), batch
+            )
         unknown = UnknownIds(self.model, data.features)
         if unknown.has_tables:
             for _, raw, encoded in data._checked():

@@ -2,16 +2,13 @@
 
 from functools import partial
 
-import numpy as np
 import pyarrow as pa
 from torch import nn
 
 from monolith_torch.features import Bag, Features, Id, Ragged, RawColumns
 from monolith_torch.features.columns.matches import Matches
 from monolith_torch.features.specs import spelled_ids
-from monolith_torch.nn.model_tables import rows_in
-from monolith_torch.nn.rows import Rows
-from monolith_torch.table.store import TableIds
+from monolith_torch.nn.model_tables import have_rows, rows_in
 
 # Fewer may well be a new user or two.
 _TELLING_IDS = 20
@@ -23,7 +20,7 @@ class UnknownIds:
     def __init__(self, model: nn.Module, features: Features) -> None:
         self._features = features
         has = {
-            name: partial(_have_rows, rows, table)
+            name: partial(have_rows, rows, table)
             for rows in rows_in(model)
             for table, config in rows.configs.items()
             for name in config.features or [table]
@@ -67,9 +64,3 @@ def in_words(shares: dict[str, float]) -> str:
         f"{name} {'<0.1' if 0 < share < 0.001 else format(round(100 * share, 1), 'g')}%"
         for name, share in shares.items()
     )
-
-
-def _have_rows(rows: Rows, table: str, ids: np.ndarray) -> np.ndarray:
-    distinct, places = np.unique(ids, return_inverse=True)
-    [pulled] = rows.store.pull([TableIds((rows.keys[table],), np.array([0, len(distinct)]), distinct)], False)
-    return pulled.found[places] | (ids == rows.configs[table].padding_idx)

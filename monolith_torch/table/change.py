@@ -6,6 +6,7 @@ import numpy as np
 
 from monolith_torch.kernels.hashing import routing
 from monolith_torch.table.codec import record
+from monolith_torch.table.memory.blobs import Blobs
 
 # In place of an optimizer's rule: the rows had state, which was left behind. They cannot be trained.
 STATE_DROPPED = -2
@@ -39,6 +40,7 @@ class Change:
 
     `state` is the optimizer's, laid out by `rules`; `history` is when each row was last seen, and its
     usage. Serving needs neither. A full export begins with a change that `replaces` all rows of a shard.
+    `blobs` has the bytes that go with each row, in a table that has any.
     """
 
     table: str
@@ -49,6 +51,7 @@ class Change:
     rules: tuple[int, ...] | None = None
     history: np.ndarray | None = None
     replaces: Shard | None = None
+    blobs: Blobs | None = None
 
     def within(self, shard: Shard) -> "Change":
         """The part of this change that concerns one shard."""
@@ -64,6 +67,7 @@ class Change:
             self.rules,
             None if self.history is None else self.history[own],
             self.replaces,
+            self.blobs and self.blobs.take(own),
         )
 
 

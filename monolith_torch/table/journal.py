@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from monolith_torch.table.ids import distinct_ids
+
 _LEAST_ROOM = 4096
 
 
@@ -67,5 +69,4 @@ class _Backlog:
         return len(self._parts[0]) <= limit
 
     def distinct(self) -> np.ndarray:
-        ids = np.sort(np.concatenate(self._parts))
-        return np.concatenate([ids[:1], ids[1:][ids[1:] != ids[:-1]]])
+        return distinct_ids(self._parts)

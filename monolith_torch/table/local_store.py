@@ -12,6 +12,7 @@ from monolith_torch.kernels.layout import ID
 from monolith_torch.table.archive import RowFile, StagedFile, StoredFile, verify_files
 from monolith_torch.table.change import Change, Shard, ShardState
 from monolith_torch.table.config import EXACT, TableConfig
+from monolith_torch.table.memory.blobs import Blobs
 from monolith_torch.table.store import Pulled, Push, Store, TableIds
 from monolith_torch.table.table import Table
 from monolith_torch.table.table_group import TableGroup
@@ -62,9 +63,15 @@ class LocalStore:
             for push in pushes:
                 self._group(push.batch).push(push)
 
-    def assign(self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int) -> None:
+    def assign(
+        self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int, blobs: Blobs | None = None
+    ) -> None:
         with self._lock:
-            self._table(table).assign(ids, weights, clock)
+            self._table(table).assign(ids, weights, clock, blobs)
+
+    def blobs(self, table: str, ids: np.ndarray) -> Blobs | None:
+        with self._lock:
+            return self._table(table).blobs(ids)
 
     def remove(self, table: str, ids: np.ndarray) -> int:
         with self._lock:

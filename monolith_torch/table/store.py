@@ -10,6 +10,7 @@ from monolith_torch.table.archive import RowFile, StoredFile
 from monolith_torch.table.change import Change, ShardState
 from monolith_torch.table.codec import record
 from monolith_torch.table.config import TableConfig
+from monolith_torch.table.memory.blobs import Blobs
 
 
 @record("TableIds")
@@ -52,7 +53,8 @@ class Push:
     """What a step sends to the store about some distinct ids.
 
     Only an id that the pull `missed`, and whose count is not zero, can be admitted. It then starts from
-    its row of `first_values` or, without those, from the table's initializer.
+    its row of `first_values` or, without those, from the table's initializer. A row whose count is zero
+    learns, but has not been seen, and goes on ageing.
     """
 
     batch: TableIds
@@ -78,7 +80,12 @@ class Store(Protocol):
     def push(self, pushes: Sequence[Push]) -> None:
         """Count, admit, insert, update and evict."""
 
-    def assign(self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int) -> None: ...
+    def assign(
+        self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int, blobs: Blobs | None = None
+    ) -> None: ...
+
+    def blobs(self, table: str, ids: np.ndarray) -> Blobs | None:
+        """The bytes that were assigned with each id's row, or None if the table has never had any."""
 
     def remove(self, table: str, ids: np.ndarray) -> int: ...
 

@@ -12,6 +12,7 @@ from monolith_torch.table.change import STATE_DROPPED, Change, Shard, ShardState
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.eviction import EvictionQueue
 from monolith_torch.table.journal import Journal
+from monolith_torch.table.memory.blobs import BlobHeap, Blobs
 from monolith_torch.table.memory.storage import STATE_SIZES, Storage
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Table(Storage):
         super().__init__(config)
         self.journal = Journal(self.header)
         self._expired = self._evicted = 0
+        self._blobs: BlobHeap | None = None
 
     def configure(self, config: TableConfig) -> None:
         super().configure(config)
@@ -53,22 +55,27 @@ class Table(Storage):
             [old if new == rows.ANY_RULE else new for old, new in zip(self.rules, rules, strict=True)]
         )
 
-    def assign(self, ids: np.ndarray, weights: np.ndarray, clock: int) -> None:
-        """Set weights, past the admission filter. It counts as a use of the rows."""
-        self._check_fit(Change(self.config.name, ids, weights))
+    def assign(self, ids: np.ndarray, weights: np.ndarray, clock: int, blobs: Blobs | None = None) -> None:
+        """Set weights and any `blobs`, past the admission filter. It counts as a use of the rows."""
+        self._check_fit(Change(self.config.name, ids, weights, blobs=blobs))
         before = len(self)
-        numbers = self._claim(ids, weights)
+        numbers = self._claim(ids, weights, blobs)
         self.header["step"] += 1
         meta = self.meta
         meta[numbers, USAGE] = self.header["step"] << COUNT_BITS | meta[numbers, USAGE] & MAX_COUNT
         meta[numbers, SEEN] = np.maximum(meta[numbers, SEEN], clock)
         self.keep_cap(new_from=before)
 
+    def blobs(self, ids: np.ndarray) -> Blobs | None:
+        return self._blobs.get(ids) if self._blobs else None
+
     def remove(self, ids: np.ndarray) -> int:
         before = len(self)
         self.held_bytes()
         present = ids[self.index.find(ids) >= 0]
         rows.remove(self.address, present)
+        if self._blobs:
+            self._blobs.erase(present)
         self.journal.note(present, len(self))
         return before - len(self)
 
@@ -97,11 +104,14 @@ class Table(Storage):
             )
 
     def stats(self) -> dict[str, float]:
-        return {"rows": len(self), "bytes": self.held_bytes(), "load": self.index.load, **self._totals()}
+        size = self.held_bytes() + (self._blobs.nbytes if self._blobs else 0)
+        return {"rows": len(self), "bytes": size, "load": self.index.load, **self._totals()}
 
     def export(self, name: str, changed: np.ndarray | None, *, weights_only: bool) -> Iterator[Change]:
         """The `changed` ids, or all rows for None, in chunks of bounded size."""
-        chunk = max(_CHUNK_BYTES // (4 * (self.config.dim + int(self.header["state_dim"])) + 32), 1)
+        blob_bytes = self._blobs.nbytes // max(len(self), 1) if self._blobs else 0
+        row_bytes = 4 * (self.config.dim + int(self.header["state_dim"])) + 32 + blob_bytes
+        chunk = max(_CHUNK_BYTES // row_bytes, 1)
         for start in range(0, max(len(self), 1) if changed is None else len(changed), chunk):
             if changed is None:
                 numbers, removed = np.arange(start, min(start + chunk, len(self))), np.empty(0, np.int64)
@@ -118,6 +128,7 @@ class Table(Storage):
                 rules=None if weights_only else self.rules,
                 history=None if weights_only else meta[:, SEEN:],
                 replaces=self.shard if changed is None and start == 0 else None,
+                blobs=self.blobs(meta[:, ID]),
             )
 
     def apply(self, change: Change) -> None:
@@ -130,7 +141,7 @@ class Table(Storage):
         self.remove(change.removed)
         if change.rules is not None:
             self.set_rules(change.rules)
-        numbers = self._claim(change.ids, change.weights)
+        numbers = self._claim(change.ids, change.weights, change.blobs)
         if change.state is not None and change.history is not None:
             self.state[numbers], self.meta[numbers, SEEN:] = change.state, change.history
             # The journal relies on no row being ahead of its table.
@@ -199,8 +210,13 @@ class Table(Storage):
             array = getattr(change, part)
             if array is not None and array.shape != shape:
                 raise InputError(f"{misfit} {part} of shape {list(array.shape)}: expected {list(shape)}")
+        if change.blobs and not change.blobs.fits(count):
+            raise InputError(f"table {change.table!r} is given blobs that do not fit its {count:,} rows")
 
-    def _claim(self, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def _claim(self, ids: np.ndarray, weights: np.ndarray, blobs: Blobs | None) -> np.ndarray:
+        if blobs:
+            self._blobs = self._blobs or BlobHeap()
+            self._blobs.put(ids, blobs)
         self.reserve(len(ids))
         numbers = np.empty(len(ids), np.int64)
         rows.claim(self.address, ids, numbers)

@@ -16,6 +16,8 @@ from monolith_torch.features.batch import Batch
 from monolith_torch.features.pipeline import NO_GROUP
 from monolith_torch.metrics.figures import Figures, nested_if_several
 from monolith_torch.metrics.metric import Metric, MetricChoice, Scored, to_metric
+from monolith_torch.metrics.top_k import SoftmaxLoss, TopK
+from monolith_torch.tasks.queries import query_keys
 from monolith_torch.tasks.task import Task
 from monolith_torch.tasks.task_list import Tasks
 
@@ -35,14 +37,24 @@ class Evaluation:
     ) -> None:
         self.examples = 0
         self.metrics = _chosen(tasks, to_metrics(metrics), defaults)
-        self._tasks = tasks
+        self.tasks = tasks
         self._pending = deque[tuple[torch.Tensor, ...]]()
         self._pending_rows, self._rows_kept = 0, math.inf
 
     @classmethod
+    def of_steps(
+        cls, tasks: Tasks, metrics: Iterable[MetricChoice] = (), defaults: int | None = None
+    ) -> Self:
+        """For what training steps return. One of retrieval has not searched the catalogue, and has a loss."""
+        evaluation = cls(tasks, metrics, defaults=defaults)
+        if tasks.features.sides:
+            evaluation.metrics = {tasks.names[0]: {SoftmaxLoss.name: SoftmaxLoss()}}
+        return evaluation
+
+    @classmethod
     def running(cls, tasks: Tasks) -> Self:
         """For a progress bar: the first few metrics of each label, over the latest examples at each look."""
-        running = cls(tasks, defaults=_RUNNING_METRICS)
+        running = cls.of_steps(tasks, defaults=_RUNNING_METRICS)
         running._rows_kept = _RUNNING_ROWS
         return running
 
@@ -56,16 +68,22 @@ class Evaluation:
         return whole
 
     def add(self, outputs: torch.Tensor, batch: Batch) -> None:
-        """The model's [B, tasks.width] for a batch that has labels."""
-        assert batch.labels is not None
-        groups = () if batch.groups is None else (batch.groups,)
-        columns = (outputs.detach(), batch.labels, self._tasks.example_weights(batch), *groups)
+        """The model's [B, tasks.width] for a batch that has labels. For retrieval, NaN passes a row over."""
+        if self.tasks.features.sides:
+            labels, groups = (
+                outputs[:, :1].where(outputs[:, :1].isnan(), 1),
+                _pairs(self.tasks.features, batch),
+            )
+        else:
+            assert batch.labels is not None
+            labels, groups = batch.labels, [] if batch.groups is None else [batch.groups]
+        columns = (outputs.detach(), labels, self.tasks.example_weights(batch), *groups)
         self._pending.append(tuple(column.cpu() for column in columns))
         self.examples += len(outputs)
         self._pending_rows += len(outputs)
         while self._pending_rows - len(self._pending[0][0]) >= self._rows_kept:
             self._pending_rows -= len(self._pending.popleft()[0])
-        if self._pending_rows * self._tasks.width >= _FOLD_OUTPUTS or len(self._pending) >= _FOLD_BATCHES:
+        if self._pending_rows * self.tasks.width >= _FOLD_OUTPUTS or len(self._pending) >= _FOLD_BATCHES:
             self._fold()
 
     def compute(self) -> Figures:
@@ -80,7 +98,7 @@ class Evaluation:
     def __getstate__(self) -> dict[str, Any]:
         """What travels between workers is the metrics alone: a task may hold a loss that cannot."""
         self._fold()
-        return {name: value for name, value in vars(self).items() if name != "_tasks"}
+        return {name: value for name, value in vars(self).items() if name != "tasks"}
 
     def _merge(self, other: Self) -> None:
         self.examples += other.examples
@@ -96,9 +114,9 @@ class Evaluation:
             return
         outputs, labels, weights, *groups = map(torch.cat, zip(*self._pending, strict=True))
         self._pending, self._pending_rows = deque(), 0
-        by_label = self._tasks.split(outputs.double())
-        for task, targets in zip(self._tasks, labels.T, strict=True):
-            own = by_label[task.name]
+        by_label = self.tasks.split(outputs.double())
+        for task, targets in zip(self.tasks, labels.T, strict=True):
+            own = by_label[task.name] if len(self.tasks) > 1 else outputs.double()
             columns = (
                 own.squeeze(1),
                 task.predict(own).double(),
@@ -112,6 +130,8 @@ class Evaluation:
 
 
 def scoring_batch_size(tasks: Tasks) -> int:
+    if tasks.features.sides:  # a query is searched once in each batch that has it
+        return 4 * _SCORING_ROWS
     return max(1, min(_SCORING_ROWS, _SCORING_OUTPUTS // tasks.width))
 
 
@@ -153,6 +173,13 @@ def suits(metric: Metric, task: Task) -> bool:
     return kinds is None or any(getattr(each, "kind", None) in kinds for each in type(task).__mro__)
 
 
+def _pairs(features: Features, batch: Batch) -> list[torch.Tensor]:
+    """Each row's query and item."""
+    assert features.sides is not None
+    items = batch.ragged(features.sides.item).firsts(NO_GROUP)
+    return [torch.from_numpy(query_keys(features, batch)), torch.from_numpy(items)]
+
+
 def _chosen(tasks: Tasks, extras: Sequence[Metric], defaults: int | None) -> MetricsByLabel:
     has_groups = tasks.features.group is not None
     for place, metric in enumerate(extras):
@@ -167,5 +194,7 @@ def _chosen(tasks: Tasks, extras: Sequence[Metric], defaults: int | None) -> Met
     for task in tasks:
         own = [each for each in to_metrics(task.default_metrics) if has_groups or not each.needs_groups]
         suited = [copy.deepcopy(each) for each in extras if suits(each, task)]
-        chosen[task.name] = {metric.name: metric for metric in (*own[:defaults], *suited)}
+        own = [*own[:defaults], *suited]
+        own += [type(each)(each.k, popular=True) for each in own if isinstance(each, TopK)]
+        chosen[task.name] = {metric.name: metric for metric in own}
     return chosen

@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional
 
 from monolith_torch.features.labels import BINARY, MULTICLASS, REGRESSION
+from monolith_torch.metrics.top_k import RETRIEVAL
 from monolith_torch.tasks.baselines import ClassRates, Moments, Rate
 from monolith_torch.tasks.task import Task
 
@@ -53,3 +54,24 @@ class Multiclass(Task):
 
     def predict(self, outputs: torch.Tensor) -> torch.Tensor:
         return outputs.softmax(dim=1)
+
+
+class Retrieval(Task):
+    """The outputs are logits for some items, and the target is the positive's. The prediction is a score.
+
+    No label names this kind: it is the task of a model whose features have `sides`.
+    """
+
+    kind = RETRIEVAL
+    default_metrics = ("recall@10", "ndcg@10")
+
+    def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(outputs, targets, reduction="none")
+
+    def predict(self, outputs: torch.Tensor) -> torch.Tensor:
+        return outputs[:, 0]
+
+    def loss_arguments(
+        self, outputs: torch.Tensor, targets: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return outputs, targets

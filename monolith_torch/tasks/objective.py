@@ -62,6 +62,12 @@ class Objective:
             totals.append(total if factor == 1 else total * factor)
         return sum(totals[1:], totals[0])
 
+    def of_rows(
+        self, outputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
+    ) -> torch.Tensor:
+        """[n]: the only task's losses, before any weight."""
+        return self._losses(self.tasks[0], outputs, targets, weights)
+
     def _losses(
         self, task: Task, outputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
     ) -> torch.Tensor:

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 
-from monolith_torch.features import Features
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features, Label
 from monolith_torch.features.batch import Batch
 from monolith_torch.nn.sampling import sampling_weights
+from monolith_torch.tasks.kinds import Retrieval
 from monolith_torch.tasks.task import Task, task_of
 
 
@@ -22,8 +25,14 @@ class Tasks(Sequence[Task]):
     """
 
     def __init__(self, features: Features) -> None:
-        self.features, self.names = features, features.labels
-        self._tasks = tuple(map(task_of, features.label_specs))
+        if any(label.kind == Retrieval.kind for label in features.label_specs):
+            raise InputError("retrieval is no kind of label: give a TwoTower a binary label, or none")
+        sides = features.sides
+        labels = (
+            [Label(sides.positives or "positive", kind=Retrieval.kind)] if sides else features.label_specs
+        )
+        self.features, self.names = features, tuple(label.name for label in labels)
+        self._tasks = tuple(map(task_of, labels))
         edges = [0, *accumulate(task.width for task in self._tasks)]
         self.width, self.columns = edges[-1], [slice(*pair) for pair in pairwise(edges)]
 
@@ -47,6 +56,16 @@ class Tasks(Sequence[Task]):
         return {
             task.name: task.predict(own) for task, own in zip(self, self.split(outputs).values(), strict=True)
         }
+
+    def are_positive(self, batch: Batch) -> np.ndarray:
+        """For retrieval: the rows that have an item, a weight above 0 and, if there is a label, a 1."""
+        sides = self.features.sides
+        assert sides is not None
+        are = batch.ragged(sides.item).lengths > 0
+        if sides.positives:
+            assert batch.labels is not None
+            are &= batch.labels[:, self.features.labels.index(sides.positives)].numpy(force=True) == 1
+        return are if batch.weights is None else are & (batch.weights.numpy(force=True) > 0)
 
     def example_weights(self, batch: Batch) -> torch.Tensor:
         """[B]: the user's weight, times the number of examples that each stands for after sampling."""

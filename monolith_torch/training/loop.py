@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.source import BatchSize, Position, Source
 from monolith_torch.features.batch import Batch
 from monolith_torch.metrics.figures import Figures
@@ -87,13 +88,23 @@ class Loop:
                 state.callbacks.call_due(due)
                 patience = _PATIENCE_WHEN_BUSY if agreed.examples else _PATIENCE_WHEN_IDLE
 
-    def score(self, source: Source) -> Figures:
+    def score(self, source: Source, seen: Sequence[Dataset] | None = None) -> Figures:
         """The run's metrics of the model as it stands."""
-        return self.measure(source, self.state.evaluation()).compute()
+        return self.measure(source, self.state.evaluation(), seen=seen).compute()
 
     @torch.no_grad()
-    def measure(self, source: Source, evaluation: Evaluation, *, may_stop: bool = True) -> Evaluation:
-        """Each worker adds its share to its `evaluation`, and gets them all as one. Nothing changes."""
+    def measure(
+        self,
+        source: Source,
+        evaluation: Evaluation,
+        *,
+        may_stop: bool = True,
+        seen: Sequence[Dataset] | None = None,
+    ) -> Evaluation:
+        """Each worker adds its share to its `evaluation`, and gets them all as one. Nothing changes.
+
+        `seen` stands in for the run's own.
+        """
         state = self.state
         was_training, stop = state.model.training, self.stop if may_stop else threading.Event()
         size = scoring_batch_size(state.train_step.tasks)
@@ -105,8 +116,9 @@ class Loop:
                 self.threads.fitted(state.features) as fit_threads,
             ):
                 fit_threads(min(size, source.rows or size))
+                outputs_of = state.train_step.scorer(evaluation, state.seen if seen is None else seen)
                 while (batch := (taken := prefetcher.take()).batch) is not None and not stop.is_set():
-                    evaluation.add(state.train_step.logits(batch), batch)
+                    evaluation.add(outputs_of(batch), batch)
         finally:
             state.model.train(was_training)
         parts, were_cut_short = zip(*state.workers.gather((evaluation, not taken.is_end)), strict=True)

@@ -45,6 +45,7 @@ class RunState:
         self.metrics: list[Metric] = []  # beside the tasks' own
         self.results: dict[str, Any] = {}
         self.lag = 0
+        self.excludes_seen, self._passed = False, dict[str, Dataset]()
         self.pinned_step: int | None = None  # whose snapshot is not to be pruned
         self.data_kind = "files"
         self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot
@@ -82,6 +83,20 @@ class RunState:
         """Whether the model is fit to take another's place."""
         return self.is_settled if self.progress.step else self.is_trained
 
+    @property
+    def seen(self) -> list[Dataset]:
+        """The data whose items a retrieval model's metrics leave out for each user."""
+        return list(self._passed.values())
+
+    @property
+    def wants_mixing(self) -> bool:
+        """Retrieval learns little of a user whose rows fill one step. Expiry and statistics need order."""
+        return bool(self.features.sides) and not (self.clock.lifetimes or self.features.statistics)
+
+    def note_pass(self, data: Dataset) -> None:
+        if self.excludes_seen and self.features.sides:
+            self._passed[data.fingerprint] = data
+
     def settle(self) -> None:
         self.is_settled = self.progress.step > 0
 
@@ -95,8 +110,8 @@ class RunState:
         features = own or with_padding(data.features, self.model)
         if features is not data.features and features.to_json() != data.features.to_json():
             data = data.with_features(features)
-        if not data.features.labels:
-            raise InputError(f"{data.name}: training needs a label")
+        if not (data.features.labels or data.features.sides):
+            raise InputError(f"{data.name}: training needs a label, unless the model is a TwoTower")
         return data
 
     def adopt(self, data: Dataset) -> Dataset:
@@ -230,4 +245,7 @@ class RunState:
 
 def _outline(features: Features) -> str:
     names = [*features.id_names, *features.number_names, *(spec.name for spec in features.statistics)]
+    if sides := features.sides:
+        item = ", ".join([sides.item, *sides.item_features])
+        return f"{', '.join(names)} -> the item {item} of {sides.positives or 'every row'} by {sides.user}"
     return f"{', '.join(names)} -> {', '.join(features.labels)}"

@@ -72,6 +72,8 @@ class Stages:
         state = self._state
         if source.rows is not None:
             raise InputError("fit_online takes a stream; a data set goes to fit or replay")
+        if not (state.features.labels or state.features.sides):
+            raise InputError("training on a stream needs a label, unless the model is a TwoTower")
         if not source.features.agrees_with(state.features):
             raise InputError("the stream must be read with the trainer's own features: trainer.features")
         if source.features.to_json() != state.features.to_json():
@@ -106,10 +108,12 @@ class Stages:
         if progress.visits[name]:
             refuse_statistics(stream.features, "several epochs")
         notes = progress.notes.setdefault(f"{name} {progress.visits[name]}", {"frozen": [], "scores": []})
-        replay = Replay(stream.title, state.features.labels, notes["scores"])
+        replay = Replay(stream.title, state.train_step.tasks.names, notes["scores"])
         unseen = progress.coverage.unseen
         with self._stage(Stage("replay", len(stream))):
-            notes["frozen"] = notes["frozen"] or [self._loop.score(unseen(part)) for part in parts]
+            # Both models leave out the same items: those of all rows before the slice.
+            seen = [state.seen + (parts[:n] if state.excludes_seen else []) for n in range(slices)]
+            notes["frozen"] = notes["frozen"] or list(map(self._loop.score, map(unseen, parts), seen))
             for number, part in enumerate(parts):
                 if number == len(notes["scores"]):
                     notes["scores"].append(beside(self._loop.score(unseen(part)), notes["frozen"][number]))
@@ -144,9 +148,12 @@ class Stages:
         """One pass, less the rows that the run had done before it was resumed."""
         state = self._state
         visit = state.progress.visits[data.fingerprint]
+        state.note_pass(data)
         reorders = (visit and data.is_shuffled and shuffle is not False) or (shuffle and not data.is_shuffled)
 
         def order() -> Dataset:
+            if shuffle is None and not data.is_shuffled and state.wants_mixing:
+                return data.loosely_shuffled(self._seed + 1 + visit)
             return data.shuffled(self._seed + 1 + visit) if reorders else data
 
         with state.progress.passing(data, order, state.clock.now) as rest:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from monolith_torch.checkpoint.saved_model import original
+from monolith_torch.data.dataset import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
@@ -22,6 +23,7 @@ from monolith_torch.nn.devices import device_of, usable
 from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
 from monolith_torch.nn.statistics import RunningStatistics
 from monolith_torch.tasks import Tasks
+from monolith_torch.tasks.evaluation import Evaluation
 from monolith_torch.tasks.objective import Losses, Objective
 from monolith_torch.training.calibration import Calibration
 from monolith_torch.training.divergence import Divergence, diverged
@@ -90,22 +92,10 @@ class TrainStep:
         for group in self.optimizer.param_groups:  # `zero_grad` spends most of its time on torch's profiler
             for parameter in group["params"]:
                 parameter.grad = None
-        logits = extra = None
         if batch is not None:
             self._last_batch = batch = batch.to(self.device)
             self._own_examples += len(batch)
-            # One example has no variance of its own, so it is normalized by the running one.
-            alone = self._batch_norms if len(batch) == 1 else ()
-            with held(self._base_rates), _evaluating(alone), allowing_bfloat16(self._mixed_precision):
-                returned = self.model(batch)
-            logits = joined(returned, len(batch), self.tasks, self.model)
-            extra = extra_loss(returned, self.tasks, self.model)
-            self._divergence.watch(self._calibration.base_rate.errors(logits, batch))
-        for_loss = self._calibration.learn(logits, batch)
-        if batch is not None and for_loss is not None:
-            loss = self._objective(for_loss, batch, self._calibration.base_rate.units())
-            with allowing_bfloat16(self._mixed_precision):  # for layers that `checkpoint` runs again
-                ((loss if extra is None else loss + len(batch) * extra) * self._scale).backward()
+        logits = self._backward(batch)
         self._workers.sum_gradients([parameter for parameter in self._dense if parameter.requires_grad])
         with self._calibration.standardized():
             if self._clip_norm is not None:
@@ -123,14 +113,14 @@ class TrainStep:
     def check_sound(self) -> None:
         """Before the model is saved or published, since no later step has yet shown what the last one did."""
         if (batch := self._last_batch) is not None:
-            with torch.no_grad(), _evaluating([self.model]):
+            with torch.no_grad(), evaluating([self.model]):
                 # This is no step, so the user's hooks do not see it, and nothing is compiled for it.
                 logits = joined(original(self.model).forward(batch), len(batch), self.tasks, self.model)
             self._divergence.check(self._calibration.base_rate.errors(logits, batch))
 
-    def logits(self, batch: Batch) -> torch.Tensor:
-        """[batch, tasks.width]. A regression's column is in the units of its label."""
-        return logits_of(self.model, batch.to(self.device), self.tasks)
+    def scorer(self, evaluation: Evaluation, seen: Sequence[Dataset]) -> Callable[[Batch], torch.Tensor]:
+        """What gives a batch's outputs for `evaluation`. Retrieval leaves the `seen` items out."""
+        return lambda batch: logits_of(self.model, batch.to(self.device), self.tasks)
 
     def prepare(self, batch: Batch) -> None:
         """Find a later step's distinct ids. Any thread may call this."""
@@ -178,6 +168,23 @@ class TrainStep:
         for optimizer, stored in zip(self.optimizer.optimizers, state["states"], strict=True):
             load_state(optimizer, stored)
 
+    def _backward(self, batch: Batch | None) -> torch.Tensor | None:
+        logits = extra = None
+        if batch is not None:
+            # One example has no variance of its own, so it is normalized by the running one.
+            alone = self._batch_norms if len(batch) == 1 else ()
+            with held(self._base_rates), evaluating(alone), allowing_bfloat16(self._mixed_precision):
+                returned = self.model(batch)
+            logits = joined(returned, len(batch), self.tasks, self.model)
+            extra = extra_loss(returned, self.tasks, self.model)
+            self._divergence.watch(self._calibration.base_rate.errors(logits, batch))
+        for_loss = self._calibration.learn(logits, batch)
+        if batch is not None and for_loss is not None:
+            loss = self._objective(for_loss, batch, self._calibration.base_rate.units())
+            with allowing_bfloat16(self._mixed_precision):  # for layers that `checkpoint` runs again
+                ((loss if extra is None else loss + len(batch) * extra) * self._scale).backward()
+        return logits
+
     def _kinds(self) -> list[list[Any]]:
         return [
             [type(optimizer).__name__, *(len(group["params"]) for group in optimizer.param_groups)]
@@ -194,7 +201,7 @@ class TrainStep:
 
 
 @contextmanager
-def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
     training = [each for module in modules for each in module.modules() if each.training]
     for each in training:
         each.training = False

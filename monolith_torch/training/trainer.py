@@ -4,12 +4,13 @@ import logging
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import nn
 
 from monolith_torch.checkpoint.run_folder import RunFolder
+from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.source import Position, Source
 from monolith_torch.durations import Duration
@@ -19,6 +20,8 @@ from monolith_torch.io import Location
 from monolith_torch.metrics.calibration import CalibrationCurve, Reliability
 from monolith_torch.metrics.figures import flattened, nested_if_several
 from monolith_torch.metrics.metric import MetricChoice
+from monolith_torch.models.retrieval.base import RetrievalModel
+from monolith_torch.retrieval.recommender import Recommender
 from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.evaluation import Evaluation, to_metrics
 from monolith_torch.tasks.objective import Losses
@@ -37,11 +40,15 @@ from monolith_torch.training.loop import Loop, Stopped
 from monolith_torch.training.optimizers import Optimizers
 from monolith_torch.training.pace.threads import Threads
 from monolith_torch.training.replay import Replay
+from monolith_torch.training.retrieval_step import RetrievalStep
 from monolith_torch.training.run_state import RunState
 from monolith_torch.training.stages import Stages
-from monolith_torch.training.step import TrainStep
+from monolith_torch.training.step import TrainStep, evaluating
 from monolith_torch.training.warm_start.start import begin_from
 from monolith_torch.training.workers import WorkerGroup
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +61,7 @@ class Trainer:
             Adagrad for the rows and Adam for the rest, at rates that suit the model.
         batch_size: Examples in each worker's step. By default it grows with the examples trained on.
         metrics: More than the tasks' own, by name or as a `Metric`, for every label that each suits.
+        exclude_seen: Whether a retrieval model's metrics leave out each user's items of the training data.
         loss: `loss(outputs, targets)` with a value for each example, such as `torch.nn.HuberLoss()`, or a
             mapping of labels to those. By default each label has its task's.
         callbacks: Hooks into the loop, whose state is saved with the run. See `mt.callbacks`.
@@ -81,6 +89,7 @@ class Trainer:
         batch_size: int | None = None,
         clip_norm: float | None = None,
         metrics: Sequence[MetricChoice] = (),
+        exclude_seen: bool = True,
         callbacks: Sequence[Callback] = (),
         features: Features | None = None,
         run_dir: Location | None = None,
@@ -109,7 +118,7 @@ class Trainer:
         if folder and warm_start is not None and RunFolder(warm_start).url == folder.url:
             raise InputError("warm_start begins a new run, which needs another run_dir than the old one's")
         workers = self._workers = WorkerGroup(group)
-        train_step = TrainStep(
+        train_step = (RetrievalStep if isinstance(original(model), RetrievalModel) else TrainStep)(
             model,
             optimizer,
             workers,
@@ -123,7 +132,7 @@ class Trainer:
         if isinstance(own, Features) and (features is None or features.agrees_with(own)):
             features = own
         state = self._state = RunState(train_step, workers, features)
-        state.metrics = to_metrics(metrics)
+        state.metrics, state.excludes_seen = to_metrics(metrics), exclude_seen
         self.model, self.optimizer, self.stop = model, train_step.optimizer, stop or threading.Event()
         overlap = train_step.device.type == "cuda" if overlap is None else overlap
         self._loop = Loop(state=state, threads=Threads(threads, model), overlap=overlap, stop=self.stop)
@@ -238,19 +247,24 @@ class Trainer:
         """
         return self._stages.replay(stream, slices)
 
-    def evaluate(self, data: Dataset, *, by: str | None = None) -> dict[str, Any]:
+    def evaluate(
+        self, data: Dataset, *, by: str | None = None, seen: Dataset | Sequence[Dataset] | None = None
+    ) -> dict[str, Any]:
         """The metrics, which also become `metrics["test"]`. The model does not change.
 
         With `by`, a column, the result has the figures for each of its values, and the others as `.overall`.
         A resumed run leaves out the rows that it has trained on, unless this program has asked for that too.
+        For retrieval, `seen` has the items to leave out for each user, in place of the training data.
         """
         data, is_test = self._unseen(data)
         evaluation = evaluation_of(data, self._state.metrics, by, self._workers.share)
+        if seen is not None:
+            seen = list(map(self._state.viewed, [seen] if isinstance(seen, Dataset) else seen))
         if self._stages.is_training:  # a callback asks, whose figures are not the run's test
-            return self._loop.measure(data, evaluation, may_stop=False).result()
+            return self._loop.measure(data, evaluation, may_stop=False, seen=seen).result()
         with self._stages.interrupts_deferred(), suppress(Stopped):
             self._stages.stopped = True
-            evaluation = self._loop.measure(data, evaluation)
+            evaluation = self._loop.measure(data, evaluation, seen=seen)
             self._stages.stopped = False
             if is_test:
                 self._state.results["test"] = nested_if_several(figures := evaluation.compute())
@@ -258,6 +272,24 @@ class Trainer:
                 if self._checkpoints:
                     self._checkpoints.write_metrics(lambda: self.metrics)
         return {} if self.stopped else evaluation.result()
+
+    def recommend(
+        self,
+        queries: Any = None,
+        k: int = 10,
+        *,
+        exclude: Any = None,
+        allowed: Any = None,
+        similar_to: Any = None,
+    ) -> "pd.DataFrame":
+        """As that of `mt.load`, from the model as it stands. Each call indexes the catalogue anew."""
+        if not isinstance(model := original(self.model), RetrievalModel):
+            raise InputError(f"a {type(model).__name__} has no catalogue to recommend from: train a TwoTower")
+        with evaluating([model]):
+            found = Recommender(model).recommend(
+                queries, k, exclude=exclude, allowed=allowed, similar_to=similar_to
+            )
+        return found.to_pandas()
 
     def calibration_curve(self, data: Dataset, bins: int = 10) -> CalibrationCurve:
         """Predicted against observed, in bins of equal weight, on the rows that `evaluate` would score."""

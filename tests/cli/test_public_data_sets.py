@@ -133,8 +133,8 @@ def test_yoochoose_is_read_as_published(tmp_path, monkeypatch, capsys):
     Path("yoochoose-clicks.dat").write_text(
         lines(*(f"{n % 7},2014-04-07T10:51:{n:02}.277Z,2145{n % 4},{'0S'[n % 2]}" for n in ROWS))
     )
-    run(*shlex.split(COMMANDS["Yoochoose"])[1:])
-    printed = capsys.readouterr().out
-    assert re.search(
-        r"session +integer +7 .*item +integer +4 .*10:51:00 to 2014-04-07 10:51:49", printed, re.DOTALL
-    )
+    assert train(tmp_path / "run", *shlex.split(COMMANDS["Yoochoose"])[2:])["examples"] == 40
+    assert sorted(mt.load("run").recommend({"session": 1})["item"]) == [21450, 21451, 21452, 21453]
+    run("inspect", "input=yoochoose-clicks.dat", "data.names=session,time,item,category")
+    suggested = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert {"data.ids=[session,item]", "data.timestamp=time", "model=two_tower"} <= set(suggested)

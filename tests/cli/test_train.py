@@ -102,8 +102,8 @@ def test_a_model_of_ones_own_comes_from_a_config_folder_and_loads_only_with_trus
     """
     (tmp_path / "scaled_model.py").write_text(textwrap.dedent(source))
     (tmp_path / "conf" / "model").mkdir(parents=True)
-    (tmp_path / "conf/model/scaled.yaml").write_text("_target_: scaled_model.Scaled\nscale: 1\n")
-    train(tmp_path / "run", "--config-dir", "conf", *SYNTHETIC, "model=scaled", "model.scale=3")
+    (tmp_path / "conf/model/two_tower.yaml").write_text("_target_: scaled_model.Scaled\nscale: 1\n")
+    train(tmp_path / "run", "--config-dir", "conf", *SYNTHETIC, "model=two_tower", "model.scale=3")
     with pytest.raises(mt.InputError, match="trust=true"):
         mt.load("run")
     assert mt.load("run", trust=True).model.scale == 3

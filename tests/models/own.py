@@ -5,7 +5,7 @@ from torch import nn
 
 import monolith_torch as mt
 
-MODELS = [getattr(mt.models, name) for name in mt.models.__all__ if name != "Model"]
+MODELS = [getattr(mt.models, name) for name in mt.models.__all__ if name not in ("Model", "TwoTower")]
 
 
 class Dot(mt.models.Model):

@@ -134,7 +134,7 @@ def test_metrics_count_requests_and_unknown_ids(run_dir):
 def test_the_routes_are_described(client):
     described = client.get("/openapi.json").json()["paths"]
     models = ("/v1/models/monolith", "/v1/models/monolith/versions/{version}")
-    routes = {model + route for model in models for route in ("", "/metadata", ":predict")}
+    routes = {model + route for model in models for route in ("", "/metadata", ":predict", ":recommend")}
     assert described.keys() == {*routes, "/healthz", "/metrics"}
     assert " ".join(described[PREDICT]["post"]["responses"]) == "200 400 401 404 408 413 500 503"
     assert "openapi.json" in client.get("/docs").text

@@ -48,6 +48,7 @@ def _describe_run(run_dir: str) -> None:
         "ids": ", ".join([*features.id_names, *(statistic.name for statistic in features.statistics)]),
         "numbers": ", ".join(features.number_names),
         "labels": ", ".join(features.labels),
+        "item": features.sides and ", ".join([features.sides.item, *features.sides.item_features]),
     }
     print(*(f"{name:<10}{fact}" for name, fact in facts.items() if fact), sep="\n")
     with suppress(FileNotFoundError, ValueError):

@@ -79,7 +79,10 @@ def _check(config: ServeConfig) -> None:
     if config.shard is None:
         if flight != FlightConfig() and not config.shards:
             raise InputError("flight.* secures the way to serving shards. For HTTP, say token=...")
-    elif config.shards or config.feature_log or config.token or config.model_name != ServeConfig.model_name:
+    elif (
+        any([config.shards, config.feature_log, config.token, config.ranker])
+        or config.model_name != ServeConfig.model_name
+    ):
         raise InputError(
             "a shard answers no HTTP: shards, model_name, feature_log and token belong to the server in front"
         )

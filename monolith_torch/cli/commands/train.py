@@ -43,6 +43,7 @@ class OptimizerConfig:
 class TrainConfig(Section, of="training/trainer.py:Trainer", but=["model", "features", "group", "stop"]):
     run_dir: str = MISSING
     device: str = "cpu"
+    items: str | None = None
     data: DataConfig = field(default_factory=DataConfig)
     model: dict[str, Any] = field(default_factory=dict)
     table: TableOptions = field(default_factory=TableOptions)
@@ -123,10 +124,20 @@ def _train(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcom
     folder = trainer._checkpoints.folder
     # Kafka's settings may hold a password.
     folder.settings = OmegaConf.to_yaml(dataclasses.replace(config, kafka={})).encode()
+    if config.items is not None:
+        _add_items(model, config)
     if rank == 0:
         worker.mark_begun()
     is_finished = follow(trainer)
     return Outcome(trainer.metrics, is_finished, folder.is_replacing)
+
+
+def _add_items(model: Any, config: TrainConfig) -> None:
+    from monolith_torch.data.inputs import read_examples
+
+    if not getattr(model, "is_retrieval", False):
+        raise InputError("items= fills the catalogue of a retrieval model, such as model=two_tower")
+    model.add_items(read_examples(str(config.items), model.features.item_side, kind="files"))
 
 
 def _built(callbacks: Any) -> list[Any]:

@@ -1,12 +1,14 @@
 """A first guess at what to learn from a file's columns, for its user to correct."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from monolith_torch.data.inspection import columns as kinds
 from monolith_torch.data.inspection.columns import ColumnFigures
 from monolith_torch.data.inspection.survey import Survey
 from monolith_torch.features.columns.values import NEGATIVE_RATE
+from monolith_torch.features.sides import ITEM_NAMES, USER_NAMES, only_one_named
 
 _OUTCOMES = r"click|label|target|conver|purchas|b[ou]+(y|ght)|like|^y$"
 _RATINGS = r"(rating|stars|^overall)$"
@@ -37,6 +39,13 @@ def guess_roles(found: Survey) -> dict[str, Any]:
     for time in [each for each in found.columns if each.kind == kinds.TIME and not each.missing][:1]:
         roles |= {"timestamp": time.name, "time_format": time.time_formats[0]}
     return {key: value for key, value in roles.items() if value}
+
+
+def guess_retrieval(roles: Mapping[str, Any]) -> dict[str, Any] | None:
+    """For roles with no label: those of a log of positives, if its user and its item go by such names."""
+    pair = [only_one_named(roles.get("ids", ()), names) for names in (USER_NAMES, ITEM_NAMES)]
+    # Of any other column it cannot be told here whose it is.
+    return {key: own for key, own in roles.items() if key != "numbers"} | {"ids": pair} if all(pair) else None
 
 
 def _label(columns: list[ColumnFigures]) -> tuple[ColumnFigures, Any] | None:

@@ -46,8 +46,6 @@ class KafkaSource:
         group: str = "monolith-train",
         wait: Duration = 0.2,
     ) -> None:
-        if not features.labels:
-            raise InputError("training on a topic needs a label")
         self.features = features
         self.malformed = 0
         self._topic = Topic.parse(url)

@@ -69,11 +69,18 @@ def create_app(
 
     async def predict(request: Request) -> Response:
         """The prediction for each label, from raw feature values. All rows see one version of the model."""
+        return await answer(request, recommends=False)
+
+    async def recommend(request: Request) -> Response:
+        """The best k items of a retrieval model's catalogue for each query, or those most like an item."""
+        return await answer(request, recommends=True)
+
+    async def answer(request: Request, recommends: bool) -> Response:
         started, body = time.perf_counter(), None
         try:
             authorize(request)
             body = await _read_body(request, limits)
-            response = _json(200, await scorer.score(body, partial(check_version, request)))
+            response = _json(200, await scorer.score(body, partial(check_version, request), recommends))
         except Exception as error:
             response = _refusal(error)
             response = response if body is not None else _BeforeTheBody(response)
@@ -97,6 +104,7 @@ def create_app(
     for path, described in (model, {}), (f"{model}/versions/{{version}}", openapi.VERSIONED):
         guarded = described | openapi.security(token)
         app.post(f"{path}:predict", openapi_extra=guarded | openapi.PREDICT)(predict)
+        app.post(f"{path}:recommend", openapi_extra=guarded | openapi.RECOMMEND)(recommend)
         app.get(path, openapi_extra=described)(model_status)
         app.get(f"{path}/metadata", openapi_extra=guarded)(model_metadata)
 
@@ -116,7 +124,7 @@ def create_app(
     async def unknown(request: Request, rest: str) -> Response:
         error = (
             f"there is no {request.method} for {show(rest)}. The model is {name} (model_name), with "
-            f"POST {model}:predict, GET {model} and GET {model}/metadata"
+            f"POST {model}:predict or :recommend, GET {model} and GET {model}/metadata"
         )
         return _BeforeTheBody(_json(404, {"error": error}))
 
@@ -127,8 +135,8 @@ def create_app(
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         """FastAPI's layers would cost a small request more than its share of the model."""
         is_predict = scope["method"] == "POST" and scope["path"] == f"{model}:predict"
-        answer = await predict(Request(scope, receive)) if is_predict else app
-        await answer(scope, receive, send)
+        respond = await predict(Request(scope, receive)) if is_predict else app
+        await respond(scope, receive, send)
 
     return dispatch
 

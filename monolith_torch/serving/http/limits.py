@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from monolith_torch.errors import InputError
 
 _BUFFERED_BODIES, _LEAST_BUFFERED_BYTES = 8, 64 << 20
-_MOST_NUMBERS_A_ROW = 1000  # in an answer of max_batch rows
+_MOST_NUMBERS_A_ROW, _MOST_RESULTS_A_ROW = 1000, 100  # in an answer of max_batch rows
 
 
 class TooLargeError(InputError):
@@ -33,6 +33,14 @@ class RequestLimits:
     def check_rows(self, rows: int, where: str) -> None:
         if rows > self.batch:
             raise TooLargeError(f"{where} has {rows:,} rows, over the limit of {self.batch:,} (max_batch)")
+
+    def check_results(self, rows: int, k: int, candidates: int) -> None:
+        if rows > 1 and rows * candidates > (most := _MOST_RESULTS_A_ROW * self.batch):
+            what = f"k={k}" if candidates == k else f"{candidates} candidates"
+            raise TooLargeError(
+                f"{rows:,} queries of {what} come to {rows * candidates:,} items, over the limit of {most:,} "
+                f"({_MOST_RESULTS_A_ROW} times max_batch)"
+            )
 
     def check_answer(self, rows: int, width: int) -> None:
         if rows > 1 and rows * width > (most := _MOST_NUMBERS_A_ROW * self.batch):

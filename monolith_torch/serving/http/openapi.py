@@ -42,6 +42,7 @@ _ERRORS = {
     "500": "The model failed. The server's log says how.",
     "503": "There is no model yet, a serving shard does not answer, or the server is overloaded.",
 }
+_REFUSALS = {status: _json(meaning, _object(error={"type": "string"})) for status, meaning in _ERRORS.items()}
 
 PREDICT = {
     "requestBody": {"required": True}
@@ -66,7 +67,36 @@ PREDICT = {
             inputs={"outputs": [0.83, 0.41], "version": 12},
             classes={"outputs": [[0.1, 0.9]], "classes": {"prediction_size": ["S", "L"]}, "version": 12},
         ),
-        **{status: _json(meaning, _object(error={"type": "string"})) for status, meaning in _ERRORS.items()},
+        **_REFUSALS,
+    },
+}
+_ITEMS = _list({"type": ["integer", "string"]})
+RECOMMEND = {
+    "requestBody": {"required": True}
+    | _json(
+        "Queries as for `:predict`, or the items to find others like. `exclude` has a list for each.",
+        {
+            "oneOf": [
+                _object(instances=_list(_FEATURES)),
+                _object(inputs=_FEATURES),
+                _object(similar_to=_ITEMS),
+            ],
+            "properties": {
+                "k": {"type": "integer", "default": 10},
+                "exclude": _list(_ITEMS),
+                "allowed": _ITEMS,
+            },
+        },
+        instances={"instances": [{"user_id": 7}], "k": 2, "exclude": [[50]]},
+        similar={"similar_to": [50], "k": 2},
+    ),
+    "responses": {
+        "200": _json(
+            "A list for each query, the best first.",
+            _object(items=_list(_ITEMS), scores=_list(_list({"type": "number"})), version=_VERSION),
+            found={"items": [[181, 100]], "scores": [[4.1, 3.9]], "version": 12},
+        ),
+        **_REFUSALS,
     },
 }
 VERSIONED = {"parameters": [{"name": "version", "in": "path", "required": True, "schema": _VERSION}]}

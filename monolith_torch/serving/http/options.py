@@ -21,6 +21,10 @@ class ServerOptions:
     poll_every: Any = 0.2
     max_body_mb: float = 8
     max_batch: int = 10_000
+    index: str = "exact"
+    ranker: str | None = None
+    ranker_label: str | None = None
+    candidates: int = 100
     shards: list[str] = field(default_factory=list)
     kafka: dict[str, Any] = field(default_factory=dict)
 
@@ -32,6 +36,8 @@ class ServerOptions:
     def check(self) -> None:
         if bool(self.run_dir) == bool(self.shards):
             raise InputError("serve needs run_dir=... or, in front of serving shards, shards=[...]; not both")
+        if self.shards and (self.ranker or self.index != "exact"):
+            raise InputError("ranker and index are for recommending, which needs a run_dir and not shards")
         if not self.host or not 0 <= self.port < 2**16:
             raise InputError(f"host={self.host} port={self.port} must be a host, and a port up to 65535")
         # It becomes part of the routes, where other characters have meanings of their own.

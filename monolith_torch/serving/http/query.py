@@ -37,18 +37,23 @@ class Query(ABC):
 
     @staticmethod
     def parse(body: bytes, limits: RequestLimits, columns: Sequence[str] = ()) -> "Query":
+        query = Query.of(tensor_json.loads(body), len(body), limits, columns)
+        query._may_hold_bytes = tensor_json.may_hold_bytes(body)
+        return query
+
+    @staticmethod
+    def of(request: Any, size: int, limits: RequestLimits, columns: Sequence[str]) -> "Query":
         """If the model reads just one of `columns`, its values need no name."""
-        request = tensor_json.loads(body)
         if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
             raise InputError('the body must be an object with either "instances" or "inputs"')
         for name in request.keys() - {"instances", "inputs", "signature_name"}:
             raise InputError(f'the body has a field {show(name)}; features go inside "instances" or "inputs"')
         only = columns[0] if len(columns) == 1 else None
         if "instances" in request:
-            query: Query = _Instances(request["instances"], only, len(body), limits)
+            query: Query = _Instances(request["instances"], only, size, limits)
         else:
-            query = _Inputs(request["inputs"], only, len(body), limits)
-        query._limits, query._may_hold_bytes = limits, tensor_json.may_hold_bytes(body)
+            query = _Inputs(request["inputs"], only, size, limits)
+        query._limits = limits
         return query
 
     def read(self, features: Features) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from typing import cast
 
 import torch
@@ -18,6 +18,7 @@ from monolith_torch.serving.http.feature_log import FeatureLog
 from monolith_torch.serving.http.limits import RequestLimits
 from monolith_torch.serving.http.query import Query, Record
 from monolith_torch.serving.http.query_group import QueryGroup, is_all_built_in
+from monolith_torch.serving.http.recommending import recommendations
 from monolith_torch.serving.replica.served_replica import ServedReplica
 from monolith_torch.serving.replica.version import Version
 
@@ -33,6 +34,7 @@ _PASSES = 4
 class _WaitingRequest:
     body: bytes
     check: Callable[[Version], None]
+    recommends: bool
     answered: asyncio.Event = field(default_factory=asyncio.Event)
     outcome: Record | Exception | None = None
 
@@ -55,13 +57,13 @@ class Scorer:
         self._room = limits.buffered_bytes
         self._work: asyncio.Task[None] | None = None
 
-    async def score(self, body: bytes, check: Callable[[Version], None]) -> Record:
+    async def score(self, body: bytes, check: Callable[[Version], None], recommends: bool = False) -> Record:
         """`check` may refuse the version that is about to answer."""
         if len(self._waiting) >= _MOST_WAITING or len(body) > self._room:
             raise HTTPException(503, "too many requests wait to be scored: try again")
         if not self._waiting:
             self._work = asyncio.create_task(self._answer_all())
-        self._waiting.append(request := _WaitingRequest(body, check))
+        self._waiting.append(request := _WaitingRequest(body, check, recommends))
         self._room -= len(body)
         await request.answered.wait()
         try:
@@ -73,17 +75,27 @@ class Scorer:
 
     async def _answer_all(self) -> None:
         while self._waiting:
-            first = list(islice(self._waiting, _MOST_AT_ONCE))
-            with first[0].failing_alone():
-                if len(first) == 1:
-                    self._answer_if_brief(first[0])
-                if first[0].outcome is None:
-                    await asyncio.get_running_loop().run_in_executor(self._thread, self._answer_some, first)
+            head, loop = self._waiting[0], asyncio.get_running_loop()
+            first = list(takewhile(lambda each: not each.recommends, islice(self._waiting, _MOST_AT_ONCE)))
+            with head.failing_alone():
+                if head.recommends:
+                    head.outcome = await loop.run_in_executor(self._thread, self._recommend, head)
+                elif len(first) == 1:
+                    self._answer_if_brief(head)
+                if head.outcome is None:
+                    await loop.run_in_executor(self._thread, self._answer_some, first)
             while self._waiting and self._waiting[0].outcome is not None:
                 self._room += len(self._waiting[0].body)
                 self._waiting.popleft().answered.set()
             for _ in range(_PASSES if self._waiting else 0):
                 await asyncio.sleep(0)
+
+    def _recommend(self, request: _WaitingRequest) -> Record:
+        with self._replica.turn():
+            version, predictor, _ = self._replica.held
+            request.check(version)
+            answer = recommendations(request.body, predictor.recommender, self._limits)
+        return answer | {"version": version.number}
 
     def _answer_if_brief(self, request: _WaitingRequest) -> None:
         """On the event loop: the way to the thread and back would add a quarter to its time."""

@@ -16,11 +16,13 @@ from monolith_torch.extras import needs_extra
 from monolith_torch.ps.calls import Caller
 from monolith_torch.ps.transport.flight import Credentials, FlightTransport
 from monolith_torch.serving.http.options import ServerOptions
-from monolith_torch.serving.replica.follower import Follower
+from monolith_torch.serving.load import following
+from monolith_torch.serving.predictor import Recommending
+from monolith_torch.serving.ranker import Ranker
 from monolith_torch.serving.replica.polling import Poller
+from monolith_torch.serving.replica.replica import Replica
 from monolith_torch.serving.replica.served_replica import ServedReplica
 from monolith_torch.serving.shards.shard_follower import ShardFollower
-from monolith_torch.table.change import Shard
 
 with needs_extra("serve"):
     import uvicorn
@@ -49,7 +51,9 @@ def model_server(options: ServerOptions, credentials: Credentials | None = None)
     limits = RequestLimits(int(options.max_body_mb * 2**20), options.max_batch)
     poll_seconds = to_seconds(options.poll_every, "poll_every")
     source = os.fspath(run_dir) if run_dir else "the set of shards"
-    replica = ServedReplica(source, None, options.trust)
+    second = Replica(options.ranker, None, options.trust) if options.ranker else None
+    ranker = Ranker(second.holding, options.ranker_label, options.candidates) if second else None
+    replica = ServedReplica(source, None, options.trust, Recommending(options.index, ranker))
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(host, options.port))
         if not run_dir:
@@ -57,7 +61,7 @@ def model_server(options: ServerOptions, credentials: Credentials | None = None)
             caller = Caller(stack.enter_context(closing(transport)), len(shards))
             refresh = ShardFollower(caller, replica).refresh
         else:
-            refresh = Follower(run_dir, replica, Shard()).refresh
+            refresh = following([*filter(None, [second]), replica], poll_seconds)
         poller = stack.enter_context(closing(Poller(refresh, poll_seconds)))
         log = None
         if options.feature_log:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from monolith_torch.checkpoint.saved_model import ModelOrFactory, ModelSpec, load_dense
 from monolith_torch.errors import InputError
 from monolith_torch.nn.model_tables import attach
-from monolith_torch.serving.predictor import Predictor
+from monolith_torch.serving.predictor import Predictor, Recommending
 from monolith_torch.serving.replica.version import Version
 from monolith_torch.table.change import Change
 from monolith_torch.table.store import Store
@@ -19,8 +20,11 @@ class NoModelError(InputError):
 
 
 class Replica:
-    def __init__(self, source: str, model: ModelOrFactory | None, trust: bool) -> None:
-        self._source, self._model, self._trust = source, model, trust
+    def __init__(
+        self, source: str, model: ModelOrFactory | None, trust: bool, recommending: Recommending | None = None
+    ) -> None:
+        self.source, self._model, self._trust = source, model, trust
+        self._recommending = recommending or Recommending()
         self._held: tuple[Version, Predictor, Store] | None = None
         self._queue, self._lock = threading.Lock(), threading.Lock()
         self._offset = 0
@@ -32,7 +36,7 @@ class Replica:
     @property
     def held(self) -> tuple[Version, Predictor, Store]:
         if self._held is None:
-            raise NoModelError(f"{self._source} holds no model yet")
+            raise NoModelError(f"{self.source} holds no model yet")
         return self._held
 
     @contextmanager
@@ -45,16 +49,23 @@ class Replica:
         finally:
             self._lock.release()
 
+    @contextmanager
+    def holding(self) -> Iterator[Predictor]:
+        with self.turn():
+            yield self.held[1]
+
     def replace(self, version: Version, store: Store) -> None:
         """Serve other rows, and perhaps another model. If they do not fit it, nothing changes."""
-        old = self._held
-        if old and old[0].recipe == version.recipe:
+        # A new catalogue is indexed by a model of its own, while the old one goes on answering.
+        old, has_rows = self._held, hasattr(store, "tables")
+        if old and old[0].recipe == version.recipe and not (old[1].features.sides and has_rows):
             model, features = old[1].model, old[1].features
         else:
             recipe = ModelSpec.from_bytes(version.recipe, trust=self._trust)
             model, features = recipe.build(self._model, trust=self._trust).eval(), recipe.features
         is_serving = old is not None and old[1].model is model
-        with self.turn():
+        with ExitStack() as stack:
+            stack.enter_context(self.turn() if is_serving else nullcontext())
             try:
                 attach(model, store, move_rows=False)
                 if not (old and is_serving and old[0].dense == version.dense):
@@ -64,10 +75,15 @@ class Replica:
                     attach(model, old[2], move_rows=False)
                     load_dense(model, old[0].dense)
                 raise
+            predictor = Predictor(
+                model, features, version.data_kind, self._recommending if has_rows else None
+            )
+            predictor.prepare_to_recommend()
+            stack.enter_context(nullcontext() if is_serving else self.turn())
             if old and version.time > old[0].time and version.number + self._offset <= old[0].number:
                 # The folder has been made anew, and counts from the start.
                 self._offset = old[0].number + 1 - version.number
-            self._held = self._numbered(version), Predictor(model, features, version.data_kind), store
+            self._held = self._numbered(version), predictor, store
 
     def advance(self, version: Version, changes: Sequence[Change]) -> None:
         before, predictor, store = self.held
@@ -75,7 +91,17 @@ class Replica:
             store.load(changes)
             if version.dense is not before.dense:
                 load_dense(predictor.model, version.dense)
+            if predictor.features.sides:
+                predictor.recommender.index.apply(changes)
             self._held = self._numbered(version), predictor, store
+
+    def upkeep(self, seconds: float) -> None:
+        """For about so long, bring stale items of a catalogue level with the model. Requests get turns."""
+        deadline, is_due = time.monotonic() + seconds, bool(self._held and self._held[1].features.sides)
+        while is_due:
+            with self.holding() as predictor:
+                is_due = bool(predictor.features.sides) and predictor.recommender.index.upkeep()
+            is_due &= time.monotonic() < deadline
 
     def _numbered(self, version: Version) -> Version:
         return dataclasses.replace(version, number=version.number + self._offset)

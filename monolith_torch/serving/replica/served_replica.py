@@ -1,8 +1,9 @@
 """The replica behind a model server: warmed up before it is called ready, and watched for unknown ids."""
 
+import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import numpy as np
@@ -12,8 +13,10 @@ from monolith_torch.checkpoint.saved_model import ModelOrFactory
 from monolith_torch.features.batch import Batch
 from monolith_torch.models import Model
 from monolith_torch.nn.lookup.fused_tables import FusedTables
+from monolith_torch.serving.predictor import Recommending
 from monolith_torch.serving.replica.replica import Replica
 from monolith_torch.serving.replica.version import Version
+from monolith_torch.table.change import Change
 from monolith_torch.table.distinct import find_distinct
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.store import Pulled, Store, TableIds
@@ -22,8 +25,11 @@ from monolith_torch.table.store import Pulled, Store, TableIds
 class ServedReplica(Replica):
     """It counts the distinct ids of each request, and those among them that have no row."""
 
-    def __init__(self, source: str, model: ModelOrFactory | None, trust: bool) -> None:
-        super().__init__(source, model, trust)
+    def __init__(
+        self, source: str, model: ModelOrFactory | None, trust: bool, recommending: Recommending | None = None
+    ) -> None:
+        super().__init__(source, model, trust, recommending)
+        self._thread = threading.local()  # which `is_following` looks rows up for no request
         self._totals: dict[tuple[str, ...], np.ndarray] = {}
         self._shared_pulls: list[Pulled] | None = None
         self._has_own_rows = self.is_ready = False
@@ -34,11 +40,20 @@ class ServedReplica(Replica):
         return self.is_ready and self._has_own_rows and not self._lock.locked()
 
     def replace(self, version: Version, store: Store) -> None:
-        super().replace(version, cast(Store, _Watched(store, self._count_pull)))
+        with self._unwatched():
+            super().replace(version, cast(Store, _Watched(store, self._count_pull)))
         self._has_own_rows = isinstance(store, LocalStore)
         if not self.is_ready:
             self._warm_up()
             self.is_ready = True
+
+    def advance(self, version: Version, changes: Sequence[Change]) -> None:
+        with self._unwatched():
+            super().advance(version, changes)
+
+    def upkeep(self, seconds: float) -> None:
+        with self._unwatched():
+            super().upkeep(seconds)
 
     def predict_for_requests(self, examples: pa.Table, starts: np.ndarray) -> np.ndarray:
         """Within a turn, and in one batch. Request `i` has the rows `starts[i] : starts[i + 1]`."""
@@ -64,6 +79,14 @@ class ServedReplica(Replica):
                 counter.update(dict(zip(tables, counts, strict=True)))
         return looked_up, unknown
 
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        self._thread.is_following = True
+        try:
+            yield
+        finally:
+            self._thread.is_following = False
+
     def _warm_up(self) -> None:
         """Kernels load on first use, which takes too long for a request."""
         with self.turn():
@@ -73,9 +96,13 @@ class ServedReplica(Replica):
             for value in (0, "0"):
                 with suppress(Exception):  # a feature of the user's own need not take made-up values
                     predictor.predict(dict.fromkeys(features.columns, value) | vectors)
+                    if features.sides:
+                        predictor.recommend(similar_to=[value])
             self._totals.clear()
 
     def _count_pull(self, batch: TableIds, pulled: Pulled) -> None:
+        if getattr(self._thread, "is_following", False):
+            return
         if self._shared_pulls is None:
             self._count(batch, pulled.found)
         else:

@@ -16,7 +16,8 @@ class OnlineMetrics(Callback):
         self._evaluation: Evaluation | None = None
 
     def on_start(self, trainer: "Trainer", stage: Stage) -> None:
-        self._evaluation = None if stage.stream is None else self._state.evaluation()
+        tasks, metrics = self._state.train_step.tasks, self._state.metrics
+        self._evaluation = None if stage.stream is None else Evaluation.of_steps(tasks, metrics)
 
     def on_step(self, trainer: "Trainer", step: Step) -> None:
         if self._evaluation is not None and step.batch is not None and step.outputs is not None:

@@ -89,9 +89,7 @@ class Validation(Callback):
 
     _epochs: list[dict[str, Any]]
 
-    def __init__(
-        self, state: RunState, score: Callable[[Dataset], Figures], folder: RunFolder | None
-    ) -> None:
+    def __init__(self, state: RunState, score: Callable[..., Figures], folder: RunFolder | None) -> None:
         self._state, self._score, self._folder = state, score, folder
         self._temporary: tempfile.TemporaryDirectory | None = None
         self._plan: ValidationPlan | None = None
@@ -147,7 +145,8 @@ class Validation(Callback):
     def on_epoch_end(self, trainer: "Trainer", epoch: Epoch) -> None:
         if (plan := self._plan) is None:
             return
-        figures, on_train = self._score(plan.held_out), self._score(_sample(plan.train, len(plan.held_out)))
+        figures = self._score(plan.held_out)
+        on_train = self._score(_sample(plan.train, len(plan.held_out)), seen=())
         epoch.validation, epoch.monitored = nested_if_several(figures), plan.monitored.of(figures)
         if not self._is_comparable:
             self._begin_curve()

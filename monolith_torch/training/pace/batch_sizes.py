@@ -38,10 +38,12 @@ class BatchSizes:
     fixed: int | None
     workers: int
     inherited: int = 0
+    most: int = _MOST
 
     def after(self, examples: int, rows: int | None) -> int:
         """`examples` and `rows` are those of all workers together."""
-        return self.fixed or grown((self.inherited + examples) // self.workers, rows and rows // self.workers)
+        seen = (self.inherited + examples) // self.workers
+        return self.fixed or min(grown(seen, rows and rows // self.workers), self.most)
 
     def hold(self) -> None:
         """For a setting that counts in steps, and so means something else at another size."""

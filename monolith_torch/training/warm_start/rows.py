@@ -1,13 +1,14 @@
 """The old run's rows, for the tables that the new model keeps."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from monolith_torch.kernels import updates
 from monolith_torch.table.change import STATE_DROPPED, Change, ShardState
 from monolith_torch.table.config import TableConfig
+from monolith_torch.table.memory.blobs import Blobs
 
 Record = Change | ShardState
 
@@ -19,6 +20,7 @@ class KeptTable:
     key: str
     old: TableConfig
     columns: list[np.ndarray]
+    repack: Callable[[Blobs], Blobs] = lambda blobs: blobs
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
         starts = np.cumsum([0, *(segment.dim for segment in self.old.segments)])
@@ -47,7 +49,9 @@ def carried(records: Iterable[Record], tables: Mapping[str, KeptTable]) -> Itera
             # A run that was saved from `mt.load` has no state, and begins it here.
             rules = tuple(updates.SGD if rule == STATE_DROPPED else rule for rule in item.rules)
             weights, state = table.weights(item.weights), table.state(item.state, rules)
-            item = dataclasses.replace(item, weights=weights, state=state, rules=rules)
+            item = dataclasses.replace(
+                item, weights=weights, state=state, rules=rules, blobs=item.blobs and table.repack(item.blobs)
+            )
         yield dataclasses.replace(item, table=table.key)
 
 

@@ -1,7 +1,9 @@
 """Filling a new run's model and optimizer from an old run's last snapshot."""
 
+import dataclasses
 import logging
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,9 @@ from monolith_torch.errors import InputError, first_line
 from monolith_torch.features import Features
 from monolith_torch.io import Location, StoragePath
 from monolith_torch.models import Model
+from monolith_torch.models.retrieval.base import RetrievalModel
 from monolith_torch.nn.model_tables import dense_parameters, rows_in, store_of
+from monolith_torch.nn.retrieval.packing import repacked
 from monolith_torch.nn.rows import Rows
 from monolith_torch.table.config import TableConfig
 from monolith_torch.training.progress import earlier_runs
@@ -148,7 +152,22 @@ def _keep_tables(old: Model, new: Model, changed: Collection[str]) -> dict[str, 
                 tables[modules[path].keys[name]] = KeptTable(rows.keys[name], before, columns)
                 seeds[name] = modules[path].seeds[name]
         rows.reseed(seeds)
+    if isinstance(old, RetrievalModel) and isinstance(new, RetrievalModel):
+        _keep_catalogue(old, new, tables)
     return tables
+
+
+def _keep_catalogue(old: RetrievalModel, new: RetrievalModel, tables: dict[str, KeptTable]) -> None:
+    """A column that the old items lack is empty, until each comes again."""
+    before, after = old.catalogue, new.catalogue
+    if before.key not in tables or before.id_column != after.id_column:
+        raise InputError(f"its item is {old.sides.item!r}, and this model's is another")
+    are_kept = {
+        name: name in before.columns and before.vector_columns.get(name) == after.vector_columns.get(name)
+        for name in after.columns
+    }
+    repack = partial(repacked, names=before.columns, places=are_kept)
+    tables[before.key] = dataclasses.replace(tables[before.key], repack=repack)
 
 
 def _columns(old: TableConfig, new: TableConfig, outputs: np.ndarray | None) -> list[np.ndarray] | None:

@@ -1,0 +1,1 @@
+"""Models that find items in a catalogue."""

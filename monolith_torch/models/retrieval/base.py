@@ -1,0 +1,178 @@
+"""What retrieval models share: two sides, a catalogue, and a softmax over a sample of it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.errors import InputError
+from monolith_torch.features import Features, Ragged, RawColumns, read_ids
+from monolith_torch.features.batch import Batch
+from monolith_torch.features.pipeline import NO_GROUP
+from monolith_torch.features.sides import Sides
+from monolith_torch.models.base import Model
+from monolith_torch.nn.devices import device_of
+from monolith_torch.nn.model_tables import have_rows
+from monolith_torch.nn.retrieval.candidates import draw_candidates
+from monolith_torch.nn.retrieval.catalogue import Catalogue, Sightings
+
+MOST_NEGATIVES = 1 << 14  # of either kind: a step's memory is its rows times its negatives
+_NO_IDS = Ragged(np.empty(0, np.int64), np.zeros(1, np.int64))
+
+Vectors = Mapping[str, torch.Tensor]
+
+
+class Contrast(NamedTuple):
+    """The `rows` of a batch that are positives, their `logits` for some items, and which item is theirs."""
+
+    rows: torch.Tensor
+    logits: torch.Tensor
+    targets: torch.Tensor
+
+
+class RetrievalModel(Model):
+    """An item's score for a query is its popularity, plus the product of what the two towers make of them.
+
+    Popularity is counted, so it follows a trend at once, and an untrained model recommends by it alone.
+    A tower is a module that takes the vector of each id feature of its side, by name, and that side's
+    standardized numbers. It gives [n, dim].
+    """
+
+    is_retrieval = True
+    query_tower: torch.nn.Module
+    item_tower: torch.nn.Module
+
+    def __init__(
+        self,
+        features: Features,
+        dim: int,
+        sides: Sides,
+        negatives: int,
+        query_features: Sequence[str] = (),
+        **options: Any,
+    ) -> None:
+        if not (isinstance(negatives, int) and 0 <= negatives <= MOST_NEGATIVES):
+            raise InputError(f"negatives={negatives!r} must be a whole number from 0 to {MOST_NEGATIVES:,}")
+        super().__init__(dataclasses.replace(features, sides=sides), dim, **options)
+        self.sides, self.negatives = sides, negatives
+        self.query_features = [query_features] if isinstance(query_features, str) else list(query_features)
+        asked = self.features.query_side.id_names + self.features.query_side.number_names
+        for name in (name for name in self.query_features if name not in asked):
+            raise InputError(f"query_features names {name!r}, and the query has {', '.join(asked)}")
+        own = {sides.item, *sides.item_features}
+        own |= {spec.name for spec in features.statistics if spec.key in own}
+        self.item_dims = {name: size for name, size in self.vector_dims.items() if name in own}
+        self.query_dims = {name: size for name, size in self.vector_dims.items() if name not in own}
+        self.item_table = features.tables[sides.item]
+        self.catalogue = Catalogue(self.features, self.tables.rows.configs[self.item_table])
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """[batch, 1]: the score of each row's item for its query."""
+        rows, numbers = self.embed(batch)
+        queries = self._tower(self.query_tower, self.features.query_side, rows, numbers)
+        items = self._tower(self.item_tower, self.features.item_side, rows, numbers)
+        ids = batch.ragged(self.sides.item).firsts(NO_GROUP)
+        popularity = torch.from_numpy(self.catalogue.popularity(self.catalogue.frequencies(ids)[0]))
+        return ((queries * items).sum(dim=1) + popularity.to(items))[:, None]
+
+    def query_vectors(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """For a batch that has at least the query's features: [batch, dim], and which queries are known."""
+        return self._side(self.query_tower, self.features.query_side, batch)
+
+    def item_vectors(self, ids: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        """The same for items of the catalogue. One is known if any of its features has a row or a number."""
+        side = self.features.item_side
+        if len(side.id_names + side.number_names) == 1:
+            encoded = pa.table({self.sides.item: Ragged(ids, np.arange(len(ids) + 1)).to_arrow()})
+        else:
+            encoded = side.encode(self.catalogue.raw(ids), labelled=False)
+        return self._side(self.item_tower, side, Batch.from_arrow(side, encoded).to(device_of(self)))
+
+    def contrast(self, batch: Batch) -> Contrast:
+        """For training: cross entropy on it estimates that over the whole catalogue.
+
+        A positive meets each distinct item of other users' rows, and `negatives` more from earlier steps.
+        """
+        if len(batch) > MOST_NEGATIVES:
+            raise InputError(f"a retrieval model's batch_size is at most {MOST_NEGATIVES:,}")
+        rows = np.flatnonzero(self.tasks.are_positive(batch))
+        users = batch.ragged(self.sides.user) if self.sides.user else None
+        drawn = draw_candidates(self.catalogue, batch.ragged(self.sides.item), users, rows, self.negatives)
+        # A user whose row is no positive has nothing to learn, and gets no row.
+        bags = {name: batch.ragged(name) for name in self.features.id_names}
+        bags |= {name: bags[name].take(rows) for name in self.features.query_side.id_names}
+        vectors, numbers = self._look_up(bags), self.standardize(batch.numbers)
+        asking, offering = (torch.from_numpy(each).to(numbers.device) for each in (rows, drawn.item_rows))
+        queries = self._tower(self.query_tower, self.features.query_side, vectors, numbers[asking])
+        offered = {name: vectors[name].index_select(0, offering) for name in self.item_dims}
+        items = [self._tower(self.item_tower, self.features.item_side, offered, numbers[offering])]
+        items += [self.item_vectors(drawn.sampled)[0]] if len(drawn.sampled) else []
+        logits = drawn.offsets.to(queries).addmm_(queries, torch.cat(items).T)
+        return Contrast(asking, logits, drawn.targets.to(logits.device))
+
+    def sightings(self, batch: Batch) -> Sightings:
+        """What the catalogue is to learn of a batch."""
+        items, times = batch.ragged(self.sides.item), batch.timestamps
+        rows = items.rows
+        columns = {name: values.take(rows) for name, values in batch.item_columns.items()}
+        times = np.zeros(len(rows)) if times is None else times[rows]
+        return Sightings(len(batch), items.ids, self.tasks.are_positive(batch)[rows], times, columns)
+
+    def take_in(self, seen: Sightings, owns: Callable[[np.ndarray], np.ndarray] | None = None) -> None:
+        """After the optimizer's step. An item that has no features but its id must first have a row."""
+
+        def admits(ids: np.ndarray) -> np.ndarray:
+            own = np.ones(len(ids), bool) if owns is None else owns(ids)
+            if not self.sides.item_features:
+                own[own] = have_rows(self.tables.rows, self.item_table, ids[own])
+            return own
+
+        self.catalogue.update(seen, admits)
+
+    def add_items(self, items: Any) -> None:
+        """Put items into the catalogue, or change their features, without any event of theirs.
+
+        `items` has the columns of the item's side, as a data set or anything that `predict` takes.
+        """
+        side = self.features.item_side
+        if not self.sides.item_features:
+            raise InputError("the model has no item_features, so it knows an item by its events alone")
+        for raw in items.with_features(side).raw() if isinstance(items, Dataset) else [side.tabulate(items)]:
+            columns = RawColumns(raw, side.id_rules)
+            ids, kept = read_ids(columns, self.catalogue.id_column), side.keep(columns)
+            side.encode(raw, labelled=False)  # a bad value must not get in
+            kept = {name: values.take(ids.rows) for name, values in kept.items()}
+            self.take_in(Sightings(0, ids.ids, np.zeros(len(ids.ids), bool), np.zeros(len(ids.ids)), kept))
+
+    def _look_up(self, bags: Mapping[str, Ragged], counted: bool = True) -> Vectors:
+        """The features that are left out get no rows."""
+        bags = {**dict.fromkeys(self.features.id_names, _NO_IDS), **bags}
+        rows = self.tables(bags if self.statistics is None else bags | self.statistics.buckets(bags))
+        if not counted:
+            rows.leave_uncounted()
+        return rows
+
+    def _side(self, tower: Any, side: Features, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """These ids count as no occurrence, and these numbers move no mean."""
+        vectors = self._look_up({name: batch.ragged(name) for name in side.id_names}, counted=False)
+        numbers, places = batch.numbers, self.features.number_places
+        if numbers.shape[1] < self.features.number_width:  # the other side's are missing
+            numbers = numbers.new_zeros(len(batch), self.features.number_width)
+            for name, place in side.number_places.items():
+                numbers[:, places[name]] = batch.numbers[:, place]
+        with torch.no_grad():
+            standardized = self.standardize(numbers)
+        known = [*(vectors[name] for name in side.id_names), self._numbers_of(side, numbers)]
+        return self._tower(tower, side, vectors, standardized), torch.cat(known, dim=1).any(dim=1)
+
+    def _tower(self, tower: Any, side: Features, vectors: Vectors, numbers: torch.Tensor) -> torch.Tensor:
+        names = self.item_dims if tower is self.item_tower else self.query_dims
+        return tower({name: vectors[name] for name in names}, self._numbers_of(side, numbers))
+
+    def _numbers_of(self, side: Features, numbers: torch.Tensor) -> torch.Tensor:
+        places = self.features.number_places
+        return torch.cat([numbers[:, :0], *(numbers[:, places[name]] for name in side.number_names)], dim=1)

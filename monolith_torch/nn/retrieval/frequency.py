@@ -1,0 +1,73 @@
+"""How often each item occurs, as estimated on a stream from its own last occurrences.
+
+A rate is a count over the examples in which it was gathered, its exposure. Both begin when the item first
+comes, so a newcomer is not held to the examples before it. Both shrink once the count passes a memory.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+ENTRY_WIDTH = 9
+_HALF = 2**24  # a float32 is exact up to here
+_ROW_MEMORY = 32
+# Popularity goes by the latest eighth of an item's positives: a fad is forgotten as fast as it came, and a
+# classic is measured well.
+_SHARE_REMEMBERED, _LEAST_MEMORY, _MOST_MEMORY = 1 / 8, 4, 512
+_PRIOR = 0.1  # the positives that an item starts with, at the rate of an average one
+
+
+@dataclass(frozen=True)
+class Frequencies:
+    """A row for each item. `counts` and `exposures` have a column for all rows, and one for positives.
+
+    last        how many examples the run had seen when the item last came
+    dated       the time of its newest row, in milliseconds
+    positives   all that it has had
+    """
+
+    last: np.ndarray
+    dated: np.ndarray
+    counts: np.ndarray
+    exposures: np.ndarray
+    positives: np.ndarray
+
+    @classmethod
+    def from_rows(cls, rows: np.ndarray) -> "Frequencies":
+        values = rows.astype(np.float64)
+        last, dated = (values[:, 0:2] * _HALF + values[:, 2:4]).T
+        return cls(last, dated, values[:, 4:6], values[:, 6:8], rows[:, 8])
+
+    def to_rows(self) -> np.ndarray:
+        high, low = np.divmod(np.column_stack([self.last, self.dated]), _HALF)
+        return np.column_stack([high, low, self.counts, self.exposures, self.positives]).astype(np.float32)
+
+    def shares(self, now: float) -> np.ndarray:
+        """Of the examples, after `now` of them. It is 0 for an item that has never come."""
+        return self.counts[:, 0] / np.maximum(self._exposures(now)[:, 0], 1)
+
+    def popularity(self, now: float, usual_gap: float) -> np.ndarray:
+        """The log of its rate of positives over an average item's, which has one in `usual_gap` examples."""
+        counts, exposures = self.counts[:, 1], self._exposures(now)[:, 1]
+        ratios = np.divide(counts * usual_gap, exposures, out=np.ones(len(counts)), where=counts > 0)
+        return np.log(ratios).astype(np.float32)
+
+    def begun(self, now: float, usual_gap: float) -> "Frequencies":
+        """An item that has no counts yet starts `now`, as an average one."""
+        is_new = self.counts[:, 1] == 0
+        prior, last = is_new[:, None] * np.array([0, _PRIOR]), np.where(is_new, now, self.last)
+        return replace(
+            self, last=last, counts=self.counts + prior, exposures=self.exposures + prior * usual_gap
+        )
+
+    def after(self, counts: np.ndarray, dated: np.ndarray, now: float) -> "Frequencies":
+        """Take in a step that ended at `now`."""
+        totals, positives = self.counts + counts, self.positives + counts[:, 1]
+        memories = np.full(totals.shape, float(_ROW_MEMORY))
+        memories[:, 1] = np.minimum(_LEAST_MEMORY + _SHARE_REMEMBERED * positives, _MOST_MEMORY)
+        kept = memories / np.maximum(totals, memories)
+        last, dated = np.full(len(counts), now), np.maximum(self.dated, dated)
+        return Frequencies(last, dated, totals * kept, self._exposures(now) * kept, positives)
+
+    def _exposures(self, now: float) -> np.ndarray:
+        return self.exposures + np.maximum(now - self.last, 0)[:, None]

@@ -1,0 +1,1 @@
+"""Searching a retrieval model's catalogue, for recommendations and for metrics."""

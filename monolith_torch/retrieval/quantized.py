@@ -1,0 +1,60 @@
+"""Approximate search by faiss: four bits for each dimension, scanned in the processor's registers.
+
+A graph or a set of cells would read fewer items. But a graph takes as long to change an item as to answer
+several queries, and cells miss the best items of a query that lies far from all of them, as users' do.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from monolith_torch.extras import needs_extra
+from monolith_torch.table.memory.cuckoo_map import CuckooMap
+from monolith_torch.table.memory.region import Region
+
+LEAST_ITEMS = 30_000  # fewer are searched exactly in about the same time
+_TRAINING_ITEMS = 4096
+_MOST_ADDED = 0.25
+
+
+def load_faiss() -> Any:
+    with needs_extra("index", "index=approximate"):
+        import faiss
+    return faiss
+
+
+class QuantizedIndex:
+    """Codes are only ever added. An item that changes gets a new one, and its old one is passed over."""
+
+    def __init__(self, ids: np.ndarray, vectors: np.ndarray) -> None:
+        self._faiss, dim = load_faiss(), vectors.shape[1]
+        self._index = self._faiss.IndexPQFastScan(dim, dim, 4, self._faiss.METRIC_INNER_PRODUCT)
+        self._faiss.omp_set_num_threads(1)  # for this thread: the other cores go on answering
+        self._index.train(vectors[:: max(1, len(vectors) // _TRAINING_ITEMS)])
+        self._positions, self._ids, self._built = CuckooMap(), Region(), len(ids)
+        self.add(ids, vectors)
+
+    @property
+    def is_worn(self) -> bool:
+        """Whether so much has changed that new codes would be quicker, and fit better."""
+        added, dead = self._index.ntotal - self._built, self._index.ntotal - len(self._positions)
+        return max(added, dead) > _MOST_ADDED * self._built
+
+    def add(self, ids: np.ndarray, vectors: np.ndarray) -> None:
+        start, stop = self._index.ntotal, self._index.ntotal + len(ids)
+        self._index.add(vectors)
+        self._ids.reserve(8 * stop)
+        self._ids.flat(stop, np.int64)[start:] = ids
+        self._positions.insert(ids, np.arange(start, stop))
+
+    def remove(self, ids: np.ndarray) -> None:
+        self._positions.erase(ids)
+
+    def search(self, queries: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
+        """About `depth` ids for each query, and which of them came by their current code."""
+        total = self._index.ntotal
+        self._faiss.omp_set_num_threads(torch.get_num_threads())
+        _, positions = self._index.search(queries, int(depth * min(total / max(len(self._positions), 1), 8)))
+        ids = self._ids.flat(total, np.int64)[positions]
+        return ids, (self._positions.find(ids) == positions) & (positions >= 0)

@@ -1,0 +1,49 @@
+"""Where in the whole catalogue each positive stands, which is what retrieval's metrics are made of."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from monolith_torch.features.batch import Batch
+from monolith_torch.features.pipeline import NO_GROUP
+from monolith_torch.metrics.top_k import TopK
+from monolith_torch.models.retrieval.base import RetrievalModel
+from monolith_torch.retrieval.item_index import ItemIndex
+from monolith_torch.retrieval.search import Top, are_excluded
+from monolith_torch.retrieval.seen import SeenItems, seen_by
+from monolith_torch.tasks.evaluation import Evaluation
+from monolith_torch.tasks.queries import query_keys
+
+
+class Ranks:
+    """A batch gives [batch, 2]: each positive's rank from 0, by the model and by all-time popularity.
+
+    One past the deepest metric's k is infinity. A row that is no positive has NaN, and so has one whose
+    item its user has `seen`, since that could not be recommended.
+    """
+
+    def __init__(
+        self, model: RetrievalModel, index: ItemIndex, evaluation: Evaluation, seen: Sequence[SeenItems]
+    ) -> None:
+        self._model, self._index, self._seen, self._tasks = model, index, seen, evaluation.tasks
+        metrics = [each for by_name in evaluation.metrics.values() for each in by_name.values()]
+        self._k = max((each.k for each in metrics if isinstance(each, TopK)), default=1)
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        features, sides = self._model.features, self._model.sides
+        ranks = np.full((len(batch), 2), np.nan, np.float32)
+        if len(rows := np.flatnonzero(self._tasks.are_positive(batch))):
+            _, firsts, queries = np.unique(query_keys(features, batch)[rows], True, True)
+            asked, items = batch.take(rows[firsts]), batch.ragged(sides.item).firsts(NO_GROUP)[rows]
+            users = asked.ragged(sides.user).firsts(NO_GROUP) if sides.user else firsts
+            seen = seen_by(users, self._seen)
+            tops = self._index.top_for(asked, self._k, seen), self._index.popular(self._k, seen, of="all")
+            ranks[rows] = np.column_stack([_rank_in(top, queries, items) for top in tops])
+            ranks[rows[are_excluded(queries, items, seen)]] = np.nan
+        return torch.from_numpy(ranks)
+
+
+def _rank_in(top: Top, queries: np.ndarray, items: np.ndarray) -> np.ndarray:
+    hits = (top.ids[queries] == items[:, None]) & top.found[queries]
+    return np.where(hits.any(axis=1), hits.argmax(axis=1), np.inf)

@@ -1,0 +1,86 @@
+"""Exact search: a matrix product for a block of items at a time, which stays in the processor's cache."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from monolith_torch.features import Ragged
+from monolith_torch.kernels.retrieval.top_k import find_excluded, keep_best
+
+_QUERIES_AT_ONCE, _SCORES_AT_ONCE, _FLOATS_AT_ONCE = 256, 1 << 18, 1 << 22
+
+
+@dataclass(frozen=True)
+class Top:
+    """[queries, k] each, the best first. A query with fewer items ends in scores of minus infinity."""
+
+    ids: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def empty(cls, queries: int, k: int) -> "Top":
+        return cls(np.zeros((queries, k), np.int64), np.full((queries, k), -np.inf, np.float32))
+
+    @classmethod
+    def of(cls, scores: np.ndarray, ids: np.ndarray, k: int, excluded: Ragged) -> "Top":
+        """From [queries, n] of both, or [1, n] for all queries alike."""
+        top = cls.empty(len(excluded), k)
+        top.merge(slice(0, len(excluded)), scores, ids, excluded)
+        return top
+
+    @property
+    def found(self) -> np.ndarray:
+        return self.scores > -np.inf
+
+    def merge(self, queries: slice, scores: np.ndarray, ids: np.ndarray, excluded: Ragged) -> None:
+        offsets = excluded.offsets[queries.start :]
+        scores, ids = np.ascontiguousarray(scores, np.float32), np.ascontiguousarray(ids)
+        keep_best(scores, ids, excluded.ids, offsets, self.scores[queries], self.ids[queries])
+
+    def set(self, queries: np.ndarray, other: "Top") -> None:
+        self.ids[queries], self.scores[queries] = other.ids, other.scores
+
+
+def nothing_excluded(queries: int) -> Ragged:
+    return Ragged(np.empty(0, np.int64), np.zeros(queries + 1, np.int64))
+
+
+def exclusions(queries: np.ndarray, ids: np.ndarray, count: int) -> Ragged:
+    """From pairs of a query's number and an id, in the order that a search needs."""
+    offsets = np.concatenate([[0], np.bincount(queries, minlength=count).cumsum()])
+    order = ids.argsort()
+    order = order[queries[order].astype(np.min_scalar_type(count)).argsort(kind="stable")]  # a radix sort
+    return Ragged(ids[order], offsets)
+
+
+def are_excluded(queries: np.ndarray, ids: np.ndarray, excluded: Ragged) -> np.ndarray:
+    find_excluded(queries, ids, excluded.ids, excluded.offsets, are := np.empty(len(ids), bool))
+    return are
+
+
+def search_all(queries: np.ndarray, vectors: np.ndarray, ids: np.ndarray, k: int, excluded: Ragged) -> Top:
+    top, items = Top.empty(len(queries), k), torch.from_numpy(vectors)
+    buffer = torch.empty(_SCORES_AT_ONCE, device="cpu")
+    for first in range(0, len(queries), _QUERIES_AT_ONCE):
+        own = slice(first, first + _QUERIES_AT_ONCE)
+        asked = torch.from_numpy(queries[own])
+        size = _SCORES_AT_ONCE // len(asked)
+        for start in range(0, len(ids), size):
+            block = items[start : start + size]
+            scores = buffer[: len(asked) * len(block)].view(len(asked), len(block))
+            top.merge(
+                own, torch.mm(asked, block.T, out=scores).numpy(), ids[None, start : start + size], excluded
+            )
+    return top
+
+
+def search_among(
+    queries: np.ndarray, vectors: np.ndarray, rows: np.ndarray, ids: np.ndarray, k: int, excluded: Ragged
+) -> Top:
+    """Each query has candidates of its own: [queries, n] `rows` of the vectors, or -1, and their `ids`."""
+    top, size = Top.empty(len(queries), k), max(1, _FLOATS_AT_ONCE // (rows.shape[1] * queries.shape[1]))
+    for own in (slice(first, first + size) for first in range(0, len(queries) if len(vectors) else 0, size)):
+        scores = np.einsum("qnd,qd->qn", vectors.take(rows[own], axis=0), queries[own])
+        top.merge(own, np.where(rows[own] < 0, -np.inf, scores), ids[own], excluded)
+    return top

@@ -1,0 +1,86 @@
+"""What differs in the steps, and in the scoring, of a retrieval model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from monolith_torch.checkpoint.saved_model import original
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.features.batch import Batch
+from monolith_torch.models.retrieval.base import RetrievalModel
+from monolith_torch.nn.retrieval.catalogue import Sightings
+from monolith_torch.retrieval.item_index import ItemIndex
+from monolith_torch.retrieval.ranks import Ranks
+from monolith_torch.retrieval.seen import SeenItems
+from monolith_torch.retrieval.side_check import SideCheck
+from monolith_torch.table.change import Shard
+from monolith_torch.tasks.evaluation import Evaluation
+from monolith_torch.training.divergence import diverged
+from monolith_torch.training.pace.batch_sizes import USUAL
+from monolith_torch.training.step import TrainStep, evaluating
+
+
+class RetrievalStep(TrainStep):
+    """A step returns each row's loss, and NaN for a row that is no positive."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._towers = cast(RetrievalModel, original(self.model))
+        self.batch_sizes.most = USUAL  # a step's work is the square of its batch
+        self._check = SideCheck(self._towers.features, self._towers.query_features)
+        self._is_resumed = False
+        self._seen: dict[str, SeenItems] = {}
+
+    def step(self, batch: Batch | None) -> torch.Tensor | None:
+        if batch is not None and not self._is_resumed:
+            self._check.add(batch)
+        losses = super().step(batch)
+        # All workers hear of all rows, and each writes its share of the items, so no count is lost.
+        parts = self._workers.gather(None if batch is None else self._towers.sightings(batch))
+        share = self._workers.share
+        self._towers.take_in(
+            Sightings.joined(list(filter(None, parts))), Shard(share.index, share.count).owns
+        )
+        return losses
+
+    def check_sound(self) -> None:
+        self._workers.wait_for_all()  # until each has written its items
+        self._check.check()
+        if (batch := self._last_batch) is not None:
+            with torch.no_grad(), evaluating([self.model]):
+                _check_finite(self._towers.forward(batch))
+
+    def scorer(self, evaluation: Evaluation, seen: Sequence[Dataset]) -> Callable[[Batch], torch.Tensor]:
+        seen = seen if self._towers.sides.user else ()
+        for data in seen:
+            if data.fingerprint not in self._seen:
+                self._seen[data.fingerprint] = SeenItems.positives_in(data)
+        parts = [self._seen[data.fingerprint] for data in seen]
+        return Ranks(self._towers, ItemIndex(self._towers), evaluation, parts)
+
+    def prepare(self, batch: Batch) -> None:
+        """Which rows a step looks up depends on the steps before it."""
+
+    def prefetch(self, batch: Batch, submit: Any) -> None:
+        """As `prepare`."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._is_resumed = True
+
+    def _backward(self, batch: Batch | None) -> torch.Tensor | None:
+        if batch is None:
+            return None
+        rows, logits, targets = self._towers.contrast(batch)
+        weights = None if batch.weights is None else batch.weights[rows]
+        losses = self._objective.of_rows(logits, targets, weights)
+        _check_finite(losses)
+        ((losses if weights is None else losses * weights).sum() * self._scale).backward()
+        return losses.new_full((len(batch),), np.nan).index_put((rows,), losses.detach())[:, None]
+
+
+def _check_finite(values: torch.Tensor) -> None:
+    if not values.isfinite().all():
+        diverged("its scores are not finite")
