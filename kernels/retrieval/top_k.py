@@ -3,6 +3,7 @@
 import numpy as np
 
 from monolith_torch.kernels.compiler import inlined, kernel
+from monolith_torch.kernels.intrinsics.openmp import parallel_kernel
 
 _RUN = 64  # scores that are passed over at once if none can enter
 
@@ -25,8 +26,10 @@ def _beats(score: float, id_: int, other_score: float, other_id: int) -> bool:
     return score > other_score or (score == other_score and id_ < other_id)
 
 
-@kernel
+@parallel_kernel
 def keep_best(
+    first: int,
+    stop: int,
     scores: np.ndarray,
     ids: np.ndarray,
     excluded: np.ndarray,
@@ -39,7 +42,7 @@ def keep_best(
     `scores` and `ids` may have one row for all queries. Each query's `excluded` ids are sorted.
     """
     last = best_scores.shape[1] - 1
-    for query in range(len(best_scores)):
+    for query in range(first, stop):
         row, own = scores[min(query, len(scores) - 1)], ids[min(query, len(ids) - 1)]
         top, top_ids = best_scores[query], best_ids[query]
         for start in range(0, len(row), _RUN):

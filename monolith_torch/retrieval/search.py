@@ -7,8 +7,10 @@ import torch
 
 from monolith_torch.features import Ragged
 from monolith_torch.kernels.retrieval.top_k import find_excluded, keep_best
+from monolith_torch.table.threads import spread
 
-_QUERIES_AT_ONCE, _SCORES_AT_ONCE, _FLOATS_AT_ONCE = 256, 1 << 18, 1 << 22
+_QUERIES_AT_ONCE, _SCORES_A_THREAD, _FLOATS_AT_ONCE = 1024, 1 << 18, 1 << 22
+_SCORES_FOR_AN_ID = 32  # `spread` counts work in lookups
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,9 @@ class Top:
     def merge(self, queries: slice, scores: np.ndarray, ids: np.ndarray, excluded: Ragged) -> None:
         offsets = excluded.offsets[queries.start :]
         scores, ids = np.ascontiguousarray(scores, np.float32), np.ascontiguousarray(ids)
-        keep_best(scores, ids, excluded.ids, offsets, self.scores[queries], self.ids[queries])
+        best = self.scores[queries], self.ids[queries]
+        work = np.arange(len(best[0]) + 1) * (scores.shape[1] // _SCORES_FOR_AN_ID)
+        spread(keep_best, work, scores, ids, excluded.ids, offsets, *best)
 
     def set(self, queries: np.ndarray, other: "Top") -> None:
         self.ids[queries], self.scores[queries] = other.ids, other.scores
@@ -60,19 +64,32 @@ def are_excluded(queries: np.ndarray, ids: np.ndarray, excluded: Ragged) -> np.n
 
 
 def search_all(queries: np.ndarray, vectors: np.ndarray, ids: np.ndarray, k: int, excluded: Ragged) -> Top:
-    top, items = Top.empty(len(queries), k), torch.from_numpy(vectors)
-    buffer = torch.empty(_SCORES_AT_ONCE, device="cpu")
+    top, items, threads = Top.empty(len(queries), k), torch.from_numpy(vectors), torch.get_num_threads()
+    buffer = torch.empty(threads * _SCORES_A_THREAD, device="cpu")
     for first in range(0, len(queries), _QUERIES_AT_ONCE):
         own = slice(first, first + _QUERIES_AT_ONCE)
         asked = torch.from_numpy(queries[own])
-        size = _SCORES_AT_ONCE // len(asked)
+        size = len(buffer) // len(asked)
         for start in range(0, len(ids), size):
             block = items[start : start + size]
             scores = buffer[: len(asked) * len(block)].view(len(asked), len(block))
-            top.merge(
-                own, torch.mm(asked, block.T, out=scores).numpy(), ids[None, start : start + size], excluded
-            )
+            _multiply(asked, block, scores, threads)
+            top.merge(own, scores.numpy(), ids[None, start : start + size], excluded)
     return top
+
+
+def _multiply(queries: torch.Tensor, items: torch.Tensor, scores: torch.Tensor, threads: int) -> None:
+    """A thread gets the queries whose scores it will go through or, with one query, some of the items."""
+    dim = items.shape[1]
+    if len(queries) == 1 and len(items) % threads == 0:
+        torch.bmm(
+            items.view(threads, -1, dim), queries.T.expand(threads, dim, 1), out=scores.view(threads, -1, 1)
+        )
+    elif len(queries) % threads == 0:
+        shared = items.T.expand(threads, dim, len(items))
+        torch.bmm(queries.view(threads, -1, dim), shared, out=scores.view(threads, -1, len(items)))
+    else:
+        torch.mm(queries, items.T, out=scores)
 
 
 def search_among(

@@ -11,8 +11,9 @@ from monolith_torch.table.memory.blobs import BlobHeap, Blobs
 
 @pytest.mark.parametrize("seed", range(4))
 def test_exact_search_is_a_sort_of_what_a_dict_holds(seed, monkeypatch):
-    monkeypatch.setattr(search, "_SCORES_AT_ONCE", 300)
-    monkeypatch.setattr(search, "_QUERIES_AT_ONCE", 3)
+    monkeypatch.setattr(search, "_SCORES_A_THREAD", 300)
+    monkeypatch.setattr(search, "_QUERIES_AT_ONCE", 2 + seed // 2)
+    monkeypatch.setattr(search.torch, "get_num_threads", lambda: 1 + seed % 2)
     random, index, held = np.random.default_rng(seed), VectorIndex(4), {}
     for _ in range(15):
         put, gone = (random.choice(400, random.integers(150), replace=False) - 200 for _ in range(2))

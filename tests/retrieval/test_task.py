@@ -36,10 +36,11 @@ def test_a_sample_stands_for_the_whole_catalogue(negatives, run):
     """Each user has a `run` of rows, in batches of 64."""
     data = data_of(purchases(20_000, items=400))
     model = trainer_of(two_tower(data, negatives=negatives)).fit(data).model.eval()
-    log, ratios = purchases(12_800, items=400, seed=1).sort_values("user"), []
+    log, ratios = purchases(12_800, items=400, seed=1), []
+    log = log.sort_values("user", key=np.random.default_rng(0).permutation(100).take)
     log = log.iloc[np.random.default_rng(0).permutation(np.arange(len(log)).reshape(-1, run)).ravel()]
     with torch.no_grad():
-        for batch in data_of(log).batches(64):
+        for batch in list(data_of(log).batches(64)) * 2:
             sampled, whole = model.contrast(batch).logits, whole_softmax(model, batch)[0]
             ratios.append((sampled.logsumexp(dim=1) - whole.logsumexp(dim=1)).exp().mean())
     assert np.mean(ratios) == pytest.approx(1, abs=0.1)

@@ -72,9 +72,9 @@ def main() -> None:
                 if record["item"] == newest:
                     began.setdefault(newest, now)
                     last_sent[newest] = now
-            if newest in began.keys() - delays.keys():
-                if sum(newest in items for items in recommend(instances=fans)) >= len(fans) / 2:
-                    delays[newest] = time.time() - began[newest]
+            is_awaited = newest in began.keys() - delays.keys()
+            if is_awaited and sum(newest in items for items in recommend(instances=fans)) >= len(fans) / 2:
+                delays[newest] = time.time() - began[newest]
             for item in itertools.chain(*recommend(instances=[0], allowed=list(began), k=TRIALS)):
                 overstay = max(overstay, time.time() - last_sent[item] - LIFETIME)
         trainer.terminate()

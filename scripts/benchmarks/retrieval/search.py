@@ -54,7 +54,7 @@ def measure_search(run_dir: str) -> None:
     for threads in (1, 2):
         torch.set_num_threads(threads)
         faiss.omp_set_num_threads(threads)
-        for count, rounds in ((1, 30), (QUERIES, 4)):
+        for count, rounds in ((1, 30), (2048, 4)):
             seconds = in_turn(
                 {
                     "ours": lambda asked: seconds_of(index.search, asked, 10, nothing_excluded(len(asked))),
@@ -64,7 +64,8 @@ def measure_search(run_dir: str) -> None:
             )
             ours, theirs = (1000 * np.median(each) / count for each in seconds.values())
             print(
-                f"  exact, {threads} threads, {count} at once: {ours:.2f} ms, faiss {theirs:.2f}: {theirs / ours:.2f}x"
+                f"  exact, {threads} threads, {count} at once: {ours:.2f} ms,",
+                f"faiss {theirs:.2f}: {theirs / ours:.2f}x",
             )
     torch.set_num_threads(1)
     share = (

@@ -62,7 +62,8 @@ def main(path: str, seed: str = "0") -> None:
             f"ALS, regularization={weight}, alpha={alpha}": als(regularization=weight, alpha=alpha)
             for weight, alpha in itertools.product([10, 30, 60], [1, 3])
         }
-    rows[best := max(tried, key=tried.__getitem__)] = tried[best][1]
+    best = max(tried, key=tried.__getitem__)
+    rows[best] = tried[best][1]
     popular = np.where((train + valid).toarray(), -1, np.asarray(train.sum(axis=0)))
     rows["Most popular"] = *figures(np.argsort(-popular, axis=1)[:, :10], test), 0
     print(pd.DataFrame(rows, ["recall@10", "ndcg@10", "seconds"]).T.round(4).to_string())
