@@ -1,4 +1,4 @@
-"""`python -m tests.saved.make NAME run encoded dump` stores those parts, for every later version to open.
+"""`python -m tests.saved.make NAME run retrieval encoded dump` stores those parts, for later versions.
 
 Add a part whenever its format changes, and never remake an old one.
 """
@@ -41,7 +41,8 @@ def make(folder: Path, parts: list[str]) -> None:
     folder.mkdir(exist_ok=True)
     rows.to_csv(folder / "rows.csv", index=False)
     for part in parts:
-        {"run": make_run, "encoded": make_encoded, "dump": make_dump}[part](folder, rows)
+        makers = {"run": make_run, "retrieval": make_retrieval, "encoded": make_encoded, "dump": make_dump}
+        makers[part](folder, rows)
 
 
 def make_encoded(folder: Path, rows: pd.DataFrame) -> None:
@@ -62,6 +63,25 @@ def make_run(folder: Path, rows: pd.DataFrame) -> None:
     expected = {"predictions": predictions, "after_more": mt.load(further).predict(rows).tolist()}
     shutil.rmtree(further)
     (folder / "expected.json").write_text(json.dumps(expected))
+
+
+def make_retrieval(folder: Path, rows: pd.DataFrame) -> None:
+    data, run = mt.data.frame(rows, features=FEATURES), folder / "retrieval"
+    torch.manual_seed(0)
+    model = mt.models.TwoTower(data.features, 2, item="name", item_features=["tags", "price"], negatives=5)
+    trainer = mt.Trainer(model, batch_size=20, run_dir=run, sync_every=1000, progress=False)
+    for part in data.slices(2):
+        trainer.fit(part)
+    shutil.rmtree(run / "tensorboard")
+    further = trained_further(shutil.copytree(run, folder / "copy"), rows)
+    expected = {"top": top_of(mt.load(run)), "after_more": top_of(mt.load(further))}
+    shutil.rmtree(further)
+    (folder / "retrieval.json").write_text(json.dumps(expected))
+
+
+def top_of(run) -> dict[str, float]:
+    top = run.recommend({"user_id": 1}, k=100)
+    return dict(zip(top["name"], top["score"].tolist(), strict=True))
 
 
 def make_dump(folder: Path, rows: pd.DataFrame) -> None:

@@ -13,7 +13,7 @@ from monolith_torch.encoding import FeatureIndex
 from monolith_torch.streaming import dump
 from scripts.services.kafka import create_topics
 from scripts.services.noida import Noida
-from tests.saved.make import FEATURES, trained_further
+from tests.saved.make import FEATURES, top_of, trained_further
 from tests.streaming.topics import send
 
 
@@ -53,6 +53,16 @@ def test_the_run_resumes_on_its_rows_and_more_without_a_repeat(folder, tmp_path)
     saved = mt.load(run).model
     data = mt.data.files([folder / "rows.csv", tmp_path / "more.csv"], features=FEATURES)
     assert mt.Trainer(saved, run_dir=run, resume=True, progress=False).fit(data).metrics["examples"] == 370
+
+
+@for_each("retrieval")
+def test_a_catalogue_recommends_from_snapshots_and_deltas_and_resumes(folder, tmp_path):
+    stored = json.loads((folder / "retrieval.json").read_text())
+    run = shutil.copytree(folder / "retrieval", tmp_path / "run")
+    with mt.load(run, follow=True) as follower:
+        assert top_of(follower) == top_of(mt.load(run)) == pytest.approx(stored["top"], abs=1e-4)
+    trained_further(run, pd.read_csv(folder / "rows.csv"))
+    assert top_of(mt.load(run)) == pytest.approx(stored["after_more"], abs=1e-4)
 
 
 @for_each("encoded")
