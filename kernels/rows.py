@@ -126,8 +126,9 @@ def _touch(table: Any, row: int, count: int, clock: int) -> None:
     if entry[USAGE] >> COUNT_BITS < table.log_before:
         array_at(table.log_at, table.log_room, np.int64)[table.log_size] = entry[ID]
         table.log_size += 1
-    entry[USAGE] = table.step << COUNT_BITS | min((entry[USAGE] & MAX_COUNT) + count, MAX_COUNT)
-    entry[SEEN] = max(entry[SEEN], clock if count else NO_CLOCK)
+    if count:  # otherwise it learns, as a sampled negative does, but has not been seen
+        entry[USAGE] = table.step << COUNT_BITS | min((entry[USAGE] & MAX_COUNT) + count, MAX_COUNT)
+        entry[SEEN] = max(entry[SEEN], clock)
 
 
 @inlined

@@ -1,9 +1,11 @@
-"""Keeping each query's best items, as their scores come by in blocks."""
+"""Scoring items, and keeping each query's best items, as their scores come by in blocks."""
 
 import numpy as np
 
 from monolith_torch.kernels.compiler import inlined, kernel
+from monolith_torch.kernels.intrinsics.memory import AHEAD, prefetch_row
 from monolith_torch.kernels.intrinsics.openmp import parallel_kernel
+from monolith_torch.kernels.intrinsics.simd import SIMD_WIDTH, load, splat, total
 
 _RUN = 64  # scores that are passed over at once if none can enter
 
@@ -33,7 +35,8 @@ def keep_best(
     scores: np.ndarray,
     ids: np.ndarray,
     excluded: np.ndarray,
-    offsets: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
     best_scores: np.ndarray,
     best_ids: np.ndarray,
 ) -> None:
@@ -53,7 +56,7 @@ def keep_best(
                 score, id_ = run[at], own[start + at]
                 if not _beats(score, id_, top[last], top_ids[last]):
                     continue
-                if _holds(excluded, offsets[query], offsets[query + 1], id_):
+                if _holds(excluded, starts[query], stops[query], id_):
                     continue
                 place = last
                 while place and _beats(score, id_, top[place - 1], top_ids[place - 1]):
@@ -62,10 +65,22 @@ def keep_best(
                 top[place], top_ids[place] = score, id_
 
 
+@parallel_kernel
+def score_one(
+    first: int, stop: int, bounds: np.ndarray, query: np.ndarray, items: np.ndarray, scores: np.ndarray
+) -> None:
+    """For one query, which waits for memory and not for arithmetic. `bounds` cut the items into runs."""
+    for row in range(bounds[first], bounds[stop]):
+        prefetch_row(items, min(row + AHEAD, len(items) - 1))
+        item, sums = items[np.uint64(row)], splat(0.0)
+        for start in range(0, len(query), SIMD_WIDTH):
+            sums = sums + load(item, start) * load(query, start)
+        scores[np.uint64(row)] = total(sums)
+
+
 @kernel
 def find_excluded(
-    queries: np.ndarray, ids: np.ndarray, excluded: np.ndarray, offsets: np.ndarray, out: np.ndarray
+    ids: np.ndarray, excluded: np.ndarray, starts: np.ndarray, stops: np.ndarray, out: np.ndarray
 ) -> None:
-    """Whether each id is excluded for its query."""
-    for at in range(len(ids)):
-        out[at] = _holds(excluded, offsets[queries[at]], offsets[queries[at] + 1], ids[at])
+    for query in range(len(out)):
+        out[query] = _holds(excluded, starts[query], stops[query], ids[query])

@@ -75,7 +75,8 @@ def find_sides(
             raise InputError(f"the item's feature {name!r} is made from {others[0]!r}: list that one too")
     if len(own) == len(specs):
         raise InputError("all the features are the item's: a query needs one too, such as the user")
-    user = _user([name for name in plain if name not in own], user, features.group, specs)
+    asking = [name for name in plain if name not in own and features.tables[name] != features.tables[item]]
+    user = _user(asking, user, features.group, specs)
     return Sides(item, tuple(name for name in own if name != item), user, _positives(features, label))
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from monolith_torch.features import Ragged
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.retrieval.base import RetrievalModel
 from monolith_torch.nn.devices import device_of
 from monolith_torch.nn.retrieval.packing import lengths_in
-from monolith_torch.retrieval.search import Top, nothing_excluded, search_among
+from monolith_torch.retrieval.excluded import Excluded
+from monolith_torch.retrieval.search import Top, search_among
 from monolith_torch.retrieval.vectors import VectorIndex
 from monolith_torch.table.change import Change
 from monolith_torch.table.ids import distinct_ids
@@ -33,6 +33,7 @@ class ItemIndex:
         dim = self._embed(np.zeros(1, np.int64))[0].shape[1]
         self._items = VectorIndex(dim, 2, is_approximate=index == "approximate")
         self._weights, self._due, self._has_moved = self._tower_weights(), _NO_IDS, True
+        self._additions = self._catalogue.additions
         self._derived: dict[str, np.ndarray] = {}
         self.catch_up()
 
@@ -68,6 +69,12 @@ class ItemIndex:
         for start in range(0, len(ids), _ITEMS_AT_ONCE):
             self._refresh(ids[start : start + _ITEMS_AT_ONCE], is_sweep=False)
 
+    def notice_additions(self) -> None:
+        """Of items that were given to this very model, and so are in no delta."""
+        if self._additions != self._catalogue.additions:
+            self._additions, self._has_moved = self._catalogue.additions, True
+            self.catch_up()
+
     def upkeep(self) -> bool:
         """Do a small part of what is due. True if more is."""
         if self._has_moved and not len(self._due):
@@ -86,7 +93,7 @@ class ItemIndex:
             pass
         self._items.upkeep(wait=True)
 
-    def top_for(self, queries: Batch, k: int, excluded: Ragged, allowed: np.ndarray | None = None) -> Top:
+    def top_for(self, queries: Batch, k: int, excluded: Excluded, allowed: np.ndarray | None = None) -> Top:
         """A query of which the model knows nothing gets the items that are popular of late."""
         with torch.no_grad():
             vectors, are_known = (
@@ -95,13 +102,13 @@ class ItemIndex:
         asked = np.column_stack([vectors.float().numpy(), np.ones(len(vectors), np.float32)])
         return self._top(asked, are_known.numpy(), k, excluded, allowed)
 
-    def similar_to(self, ids: np.ndarray, k: int, excluded: Ragged, allowed: np.ndarray | None) -> Top:
+    def similar_to(self, ids: np.ndarray, k: int, excluded: Excluded, allowed: np.ndarray | None) -> Top:
         vectors, are_known = self._embed(ids)
         vectors[:, -1] = 0
         return self._top(vectors, are_known, k, excluded, allowed)
 
     def popular(
-        self, k: int, excluded: Ragged, allowed: np.ndarray | None = None, *, of: str = "late"
+        self, k: int, excluded: Excluded, allowed: np.ndarray | None = None, *, of: str = "late"
     ) -> Top:
         """`of` "late", as in the model's scores, or of "all" time, by their positives."""
         if of not in self._derived:
@@ -110,12 +117,17 @@ class ItemIndex:
             ).copy()
         rows = np.arange(len(self)) if allowed is None else self._items.rows_of(allowed)
         scores = self._derived[of][rows]
-        if (spare := len(rows) - k - int(excluded.lengths.max(initial=0))) > 0:
+        if (spare := len(rows) - k - excluded.longest) > 0:
             rows = rows[scores >= np.partition(scores, spare)[spare]]
         return Top.of(self._derived[of][None, rows], self._items.ids[None, rows], k, excluded)
 
     def _top(
-        self, vectors: np.ndarray, are_known: np.ndarray, k: int, excluded: Ragged, allowed: np.ndarray | None
+        self,
+        vectors: np.ndarray,
+        are_known: np.ndarray,
+        k: int,
+        excluded: Excluded,
+        allowed: np.ndarray | None,
     ) -> Top:
         top, known, others = Top.empty(len(vectors), k), np.flatnonzero(are_known), np.flatnonzero(~are_known)
         if len(others):
@@ -134,7 +146,7 @@ class ItemIndex:
         vectors, are_known = self._embed(ids)
         places = places.reshape(found.ids.shape)
         rows = np.where(found.found & are_known[places], places, -1)
-        return search_among(queries, vectors, rows, found.ids, k, nothing_excluded(len(queries)))
+        return search_among(queries, vectors, rows, found.ids, k, Excluded.nothing(len(queries)))
 
     def _refresh(self, ids: np.ndarray, is_sweep: bool) -> None:
         seen, are_listed = self._catalogue.frequencies(ids)

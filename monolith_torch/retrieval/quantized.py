@@ -24,16 +24,25 @@ def load_faiss() -> Any:
     return faiss
 
 
+def head_size(items: int) -> int:
+    return max(2048, items // 100)
+
+
 class QuantizedIndex:
-    """Codes are only ever added. An item that changes gets a new one, and its old one is passed over."""
+    """Codes are only ever added. An item that changes gets a new one, and its old one is passed over.
+
+    The most popular get none, and are `left_out`.
+    """
 
     def __init__(self, ids: np.ndarray, vectors: np.ndarray) -> None:
         self._faiss, dim = load_faiss(), vectors.shape[1]
         self._index = self._faiss.IndexPQFastScan(dim, dim, 4, self._faiss.METRIC_INNER_PRODUCT)
         self._faiss.omp_set_num_threads(1)  # for this thread: the other cores go on answering
-        self._index.train(vectors[:: max(1, len(vectors) // _TRAINING_ITEMS)])
-        self._positions, self._ids, self._built = CuckooMap(), Region(), len(ids)
-        self.add(ids, vectors)
+        self._bar = np.sort(vectors[:, -1])[-head_size(len(ids))]
+        rows = np.flatnonzero(vectors[:, -1] <= self._bar)
+        self._index.train(vectors[rows[:: max(1, len(rows) // _TRAINING_ITEMS)]])
+        self._positions, self._ids, self._built = CuckooMap(), Region(), len(rows)
+        self.left_out = ids[self.add(ids, vectors)]
 
     @property
     def is_worn(self) -> bool:
@@ -41,12 +50,16 @@ class QuantizedIndex:
         added, dead = self._index.ntotal - self._built, self._index.ntotal - len(self._positions)
         return max(added, dead) > _MOST_ADDED * self._built
 
-    def add(self, ids: np.ndarray, vectors: np.ndarray) -> None:
+    def add(self, ids: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """Returns which are left out."""
+        is_head = vectors[:, -1] > self._bar
+        ids, vectors = ids[~is_head], vectors[~is_head]
         start, stop = self._index.ntotal, self._index.ntotal + len(ids)
         self._index.add(vectors)
         self._ids.reserve(8 * stop)
         self._ids.flat(stop, np.int64)[start:] = ids
         self._positions.insert(ids, np.arange(start, stop))
+        return is_head
 
     def remove(self, ids: np.ndarray) -> None:
         self._positions.erase(ids)

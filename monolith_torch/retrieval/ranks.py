@@ -1,5 +1,7 @@
 """Where in the whole catalogue each positive stands, which is what retrieval's metrics are made of."""
 
+import functools
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,10 +12,14 @@ from monolith_torch.features.pipeline import NO_GROUP
 from monolith_torch.metrics.top_k import TopK
 from monolith_torch.models.retrieval.base import RetrievalModel
 from monolith_torch.retrieval.item_index import ItemIndex
-from monolith_torch.retrieval.search import Top, are_excluded
+from monolith_torch.retrieval.search import Top
 from monolith_torch.retrieval.seen import SeenItems, seen_by
 from monolith_torch.tasks.evaluation import Evaluation
 from monolith_torch.tasks.queries import query_keys
+
+logger = logging.getLogger(__name__)
+
+_USUAL_REPEATS = 1 / 3
 
 
 class Ranks:
@@ -40,8 +46,19 @@ class Ranks:
             seen = seen_by(users, self._seen)
             tops = self._index.top_for(asked, self._k, seen), self._index.popular(self._k, seen, of="all")
             ranks[rows] = np.column_stack([_rank_in(top, queries, items) for top in tops])
-            ranks[rows[are_excluded(queries, items, seen)]] = np.nan
+            ranks[repeats := rows[seen.take(queries).holds(items)]] = np.nan
+            if len(repeats) > _USUAL_REPEATS * len(rows):
+                _warn_of_repeats(sides.user, sides.item)
         return torch.from_numpy(ranks)
+
+
+@functools.cache
+def _warn_of_repeats(user: str | None, item: str) -> None:
+    logger.warning(
+        "Over a third of the scored positives are left out of the metrics, since that %s has had that %s "
+        "before. If items are meant to come again, or %r is no user, say exclude_seen=false, or no `seen`.",
+        *(user, item, user),
+    )
 
 
 def _rank_in(top: Top, queries: np.ndarray, items: np.ndarray) -> np.ndarray:

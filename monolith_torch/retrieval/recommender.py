@@ -1,8 +1,7 @@
 """From raw queries to recommendations, with the items spelled as in the data."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,15 +9,15 @@ import pyarrow as pa
 
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.errors import InputError
-from monolith_torch.features import BadValueError, Features, Ragged, RawColumns, read_ids
+from monolith_torch.features import Features, Ragged
 from monolith_torch.features.batch import Batch
-from monolith_torch.features.columns.raw import show
-from monolith_torch.features.columns.tabulation import to_column
 from monolith_torch.features.pipeline import NO_GROUP
 from monolith_torch.metrics.top_k import check_k
 from monolith_torch.models.retrieval.base import RetrievalModel
+from monolith_torch.retrieval.excluded import Excluded
 from monolith_torch.retrieval.item_index import TEXT, ItemIndex
-from monolith_torch.retrieval.search import Top, exclusions, nothing_excluded
+from monolith_torch.retrieval.item_lists import as_log, item_ids, listed
+from monolith_torch.retrieval.search import Top
 from monolith_torch.retrieval.seen import SeenItems, seen_by
 from monolith_torch.table.ids import distinct_ids
 
@@ -61,39 +60,42 @@ class Recommender:
     ) -> pa.Table:
         """See `Predictor.recommend`."""
         check_k(k)
+        self.index.notice_additions()
+        own = self.model.features
         if (queries is None) == (similar_to is None):
             raise InputError("recommend takes either queries, or the items that are to be `similar_to`")
-        allowed = None if allowed is None else distinct_ids([self.item_ids(allowed, "allowed").ids])
+        allowed = None if allowed is None else distinct_ids([item_ids(allowed, "allowed", own).ids])
         if similar_to is not None:
-            return self.similar(self.item_ids(similar_to, "similar_to"), k, exclude, allowed)
+            return self.similar(item_ids(similar_to, "similar_to", own), k, exclude, allowed)
         features = self.features
         if isinstance(queries, Dataset):
             raw = list(queries.with_features(features).raw())
         else:
             raw = [features.tabulate(queries)]
-        own = self.model.features.query_side.columns
-        for name in (n for n in features.columns if n not in own and n not in raw[0].column_names):
+        for name in (
+            n for n in features.columns if n not in own.query_side.columns and n not in raw[0].column_names
+        ):
             raise InputError(
                 f"the ranker reads {name!r}, which the queries lack. If it is an item's, the retrieval model "
                 "must have it among its item_features, or the ranker must look it up in a side table"
             )
-        if isinstance(exclude, Dataset):
-            exclude = SeenItems.rows_in(exclude, self.model.features)
-        return self.for_queries(raw, k, exclude, allowed)
+        return self.for_queries(raw, k, None if exclude is None else as_log(exclude, queries, own), allowed)
 
     def for_queries(
         self, blocks: list[pa.Table], k: int, exclude: Any, allowed: np.ndarray | None
     ) -> pa.Table:
         """`blocks` have the raw columns of `features`, and `allowed` ids are distinct."""
         model, side, count = self.model, self.model.features.query_side, sum(map(len, blocks))
-        listed = None if isinstance(exclude, SeenItems) else self._listed(exclude, count)
+        by_place = (
+            None if isinstance(exclude, SeenItems) else Excluded.of(*listed(exclude, count, side), count)
+        )
         depth, top = self.depth(k), Top.empty(count, k)
         for numbers, raw, encoded in _in_parts(blocks, self.features, max(1, _RESULTS_AT_ONCE // depth)):
             batch = Batch.from_arrow(side, encoded)
-            if listed is None:
+            if by_place is None:
                 excluded = seen_by(batch.ragged(str(model.sides.user)).firsts(NO_GROUP), [exclude])
             else:
-                excluded = listed.take(numbers)
+                excluded = by_place.take(numbers)
             found = self.index.top_for(batch, depth, excluded, allowed)
             top.set(numbers, self._reranked(raw, found, k))
         return self._table(top)
@@ -101,45 +103,9 @@ class Recommender:
     def similar(self, items: Ragged, k: int, exclude: Any, allowed: np.ndarray | None) -> pa.Table:
         if len(items.ids) < len(items):
             raise InputError(f"similar_to[{items.lengths.argmin()}] is missing or empty")
-        listed, own = self._listed(exclude, len(items)), np.arange(len(items))
-        excluded = exclusions(np.append(listed.rows, own), np.append(listed.ids, items.ids), len(items))
+        numbers, ids = listed(exclude, len(items), self.model.features)
+        excluded = Excluded.of(np.append(numbers, items.rows), np.append(ids, items.ids), len(items))
         return self._table(self.index.similar_to(items.ids.copy(), k, excluded, allowed))
-
-    def item_ids(self, items: Any, name: str) -> Ragged:
-        """By the model's rules, from one item or a list of them."""
-        if isinstance(items, Mapping | Dataset) or getattr(items, "ndim", 1) > 1:
-            raise InputError(f"{name} is a list of items, not a {type(items).__name__}")
-        items = items.numpy(force=True) if hasattr(items, "detach") else items
-        column = to_column(items if _is_list(items) else [items], True, None)
-        columns = RawColumns(pa.table({name: column}), self.model.features.id_rules)
-        ids = read_ids(columns, name)
-        try:
-            columns.raise_first()
-        except BadValueError as error:
-            raise InputError(f"{name}: {error.reason}") from None
-        return ids
-
-    def _listed(self, exclude: Any, queries: int) -> Ragged:
-        if exclude is None:
-            return nothing_excluded(queries)
-        if not _is_list(exclude) or isinstance(exclude, Mapping) or hasattr(exclude, "columns"):
-            raise InputError(f"exclude has a list of items for each query, and is not {show(exclude)}")
-        lists = exclude.to_pylist() if hasattr(exclude, "to_pylist") else list(exclude)
-        if queries == 1 and not any(map(_is_list, lists)):
-            lists = [lists]
-        if len(lists) != queries:
-            raise InputError(
-                f"exclude has {len(lists):,} entries, and needs a list for each of {queries:,} queries"
-            )
-        # pandas has NaN for a user with no list.
-        lists = [[] if each is None or (isinstance(each, float) and each != each) else each for each in lists]
-        for number in (number for number, each in enumerate(lists) if not _is_list(each)):
-            raise InputError(f"exclude[{number}] must be a list of items, not {show(lists[number])}")
-        lists = [each.tolist() if hasattr(each, "tolist") else list(each) for each in lists]
-        found = self.item_ids(list(chain.from_iterable(lists)), "exclude")
-        return exclusions(
-            np.repeat(np.arange(queries), list(map(len, lists)))[found.rows], found.ids, queries
-        )
 
     def _reranked(self, queries: pa.Table, found: Top, k: int) -> Top:
         if self._ranker is None:
@@ -162,10 +128,6 @@ class Recommender:
                 items = items.cast(pa.large_string())
         columns = [queries, places + 1, items, top.scores[queries, places]]
         return pa.table(columns, ["query", "rank", self.model.sides.item, "score"])
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
 
 
 def _in_parts(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from monolith_torch.features import Ragged
-from monolith_torch.kernels.retrieval.top_k import find_excluded, keep_best
+from monolith_torch.kernels.retrieval.top_k import keep_best, score_one
+from monolith_torch.retrieval.excluded import Excluded
 from monolith_torch.table.threads import spread
 
 _QUERIES_AT_ONCE, _SCORES_A_THREAD, _FLOATS_AT_ONCE = 1024, 1 << 18, 1 << 22
@@ -25,7 +25,7 @@ class Top:
         return cls(np.zeros((queries, k), np.int64), np.full((queries, k), -np.inf, np.float32))
 
     @classmethod
-    def of(cls, scores: np.ndarray, ids: np.ndarray, k: int, excluded: Ragged) -> "Top":
+    def of(cls, scores: np.ndarray, ids: np.ndarray, k: int, excluded: Excluded) -> "Top":
         """From [queries, n] of both, or [1, n] for all queries alike."""
         top = cls.empty(len(excluded), k)
         top.merge(slice(0, len(excluded)), scores, ids, excluded)
@@ -35,35 +35,18 @@ class Top:
     def found(self) -> np.ndarray:
         return self.scores > -np.inf
 
-    def merge(self, queries: slice, scores: np.ndarray, ids: np.ndarray, excluded: Ragged) -> None:
-        offsets = excluded.offsets[queries.start :]
+    def merge(self, queries: slice, scores: np.ndarray, ids: np.ndarray, excluded: Excluded) -> None:
+        own = excluded.take(queries)
         scores, ids = np.ascontiguousarray(scores, np.float32), np.ascontiguousarray(ids)
         best = self.scores[queries], self.ids[queries]
         work = np.arange(len(best[0]) + 1) * (scores.shape[1] // _SCORES_FOR_AN_ID)
-        spread(keep_best, work, scores, ids, excluded.ids, offsets, *best)
+        spread(keep_best, work, scores, ids, own.ids, own.starts, own.stops, *best)
 
     def set(self, queries: np.ndarray, other: "Top") -> None:
         self.ids[queries], self.scores[queries] = other.ids, other.scores
 
 
-def nothing_excluded(queries: int) -> Ragged:
-    return Ragged(np.empty(0, np.int64), np.zeros(queries + 1, np.int64))
-
-
-def exclusions(queries: np.ndarray, ids: np.ndarray, count: int) -> Ragged:
-    """From pairs of a query's number and an id, in the order that a search needs."""
-    offsets = np.concatenate([[0], np.bincount(queries, minlength=count).cumsum()])
-    order = ids.argsort()
-    order = order[queries[order].astype(np.min_scalar_type(count)).argsort(kind="stable")]  # a radix sort
-    return Ragged(ids[order], offsets)
-
-
-def are_excluded(queries: np.ndarray, ids: np.ndarray, excluded: Ragged) -> np.ndarray:
-    find_excluded(queries, ids, excluded.ids, excluded.offsets, are := np.empty(len(ids), bool))
-    return are
-
-
-def search_all(queries: np.ndarray, vectors: np.ndarray, ids: np.ndarray, k: int, excluded: Ragged) -> Top:
+def search_all(queries: np.ndarray, vectors: np.ndarray, ids: np.ndarray, k: int, excluded: Excluded) -> Top:
     top, items, threads = Top.empty(len(queries), k), torch.from_numpy(vectors), torch.get_num_threads()
     buffer = torch.empty(threads * _SCORES_A_THREAD, device="cpu")
     for first in range(0, len(queries), _QUERIES_AT_ONCE):
@@ -81,10 +64,9 @@ def search_all(queries: np.ndarray, vectors: np.ndarray, ids: np.ndarray, k: int
 def _multiply(queries: torch.Tensor, items: torch.Tensor, scores: torch.Tensor, threads: int) -> None:
     """A thread gets the queries whose scores it will go through or, with one query, some of the items."""
     dim = items.shape[1]
-    if len(queries) == 1 and len(items) % threads == 0:
-        torch.bmm(
-            items.view(threads, -1, dim), queries.T.expand(threads, dim, 1), out=scores.view(threads, -1, 1)
-        )
+    if len(queries) == 1:
+        bounds = np.arange(threads + 1) * len(items) // threads
+        spread(score_one, bounds, bounds, queries[0].contiguous().numpy(), items.numpy(), scores[0].numpy())
     elif len(queries) % threads == 0:
         shared = items.T.expand(threads, dim, len(items))
         torch.bmm(queries.view(threads, -1, dim), shared, out=scores.view(threads, -1, len(items)))
@@ -93,7 +75,7 @@ def _multiply(queries: torch.Tensor, items: torch.Tensor, scores: torch.Tensor, 
 
 
 def search_among(
-    queries: np.ndarray, vectors: np.ndarray, rows: np.ndarray, ids: np.ndarray, k: int, excluded: Ragged
+    queries: np.ndarray, vectors: np.ndarray, rows: np.ndarray, ids: np.ndarray, k: int, excluded: Excluded
 ) -> Top:
     """Each query has candidates of its own: [queries, n] `rows` of the vectors, or -1, and their `ids`."""
     top, size = Top.empty(len(queries), k), max(1, _FLOATS_AT_ONCE // (rows.shape[1] * queries.shape[1]))

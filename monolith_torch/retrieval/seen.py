@@ -10,7 +10,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Ragged
 from monolith_torch.features.batch import Batch
 from monolith_torch.features.pipeline import NO_GROUP
-from monolith_torch.retrieval.search import exclusions
+from monolith_torch.retrieval.excluded import Excluded
 from monolith_torch.tasks import Tasks
 
 _ROWS_AT_ONCE = 65_536
@@ -45,9 +45,11 @@ class SeenItems:
             pairs.append(own[:, count & (own != NO_GROUP).all(axis=0)])
         users, items = np.concatenate(pairs, axis=1)
         del pairs
-        order = users.argsort()
+        order = np.lexsort((items, users))
         users, items = users[order], items[order]
-        starts = np.flatnonzero(np.concatenate([users[:1] == users[:1], users[1:] != users[:-1]]))
+        is_distinct = _changes(users) | _changes(items)
+        users, items = users[is_distinct], items[is_distinct]
+        starts = np.flatnonzero(_changes(users))
         return cls(users[starts], Ragged(items, np.append(starts, [len(items)] * 2)))
 
     def of(self, users: np.ndarray) -> Ragged:
@@ -57,11 +59,11 @@ class SeenItems:
         return self.items.take(places)
 
 
-def seen_by(users: np.ndarray, parts: Sequence[SeenItems]) -> Ragged:
-    """As a search takes them."""
+def seen_by(users: np.ndarray, parts: Sequence[SeenItems]) -> Excluded:
+    users, places = np.unique(users, return_inverse=True)
     found, none = [part.of(users) for part in parts], np.empty(0, np.int64)
     rows, ids = (np.concatenate([none, *(getattr(each, name) for each in found)]) for name in ("rows", "ids"))
-    return exclusions(rows, ids, len(users))
+    return Excluded.of(rows, ids, len(users)).take(places)
 
 
 def pair_features(features: Features) -> Features:
@@ -69,6 +71,10 @@ def pair_features(features: Features) -> Features:
     return Features(
         [spec for spec in features.ids if spec.name in _names(features)], id_rules=features.id_rules
     )
+
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.ones(len(values[:1]), bool), values[1:] != values[:-1]])
 
 
 def _names(features: Features) -> tuple[str, str]:

@@ -5,8 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from monolith_torch.errors import InputError
-from monolith_torch.features import Ragged
-from monolith_torch.retrieval.quantized import LEAST_ITEMS, QuantizedIndex, load_faiss
+from monolith_torch.retrieval.excluded import Excluded
+from monolith_torch.retrieval.quantized import LEAST_ITEMS, QuantizedIndex, head_size, load_faiss
 from monolith_torch.retrieval.search import Top, search_all, search_among
 from monolith_torch.table.ids import distinct_ids
 from monolith_torch.table.memory.cuckoo_map import CuckooMap
@@ -24,7 +24,11 @@ def check_index(index: str) -> None:
 
 
 class VectorIndex:
-    """Each id has `dim` floats that are searched, and `notes` more that are not. They lie with no gaps."""
+    """Each id has `dim` floats that are searched, and `notes` more that are not. They lie with no gaps.
+
+    The last dimension is an item's popularity. Its long tail would be lost in a code, so an approximate index
+    keeps the most popular items apart as its `_head`, and searches those exactly.
+    """
 
     def __init__(self, dim: int, notes: int = 0, *, is_approximate: bool = False) -> None:
         self.places, self._is_approximate = CuckooMap(), is_approximate
@@ -33,6 +37,7 @@ class VectorIndex:
         self._building: Future[QuantizedIndex] | None = None
         self._changed: list[np.ndarray] = []  # since that began
         self._are_codes_stale = False
+        self._head: VectorIndex | None = None
 
     def __len__(self) -> int:
         return len(self.places)
@@ -63,6 +68,9 @@ class VectorIndex:
         for region, size in zip(self._regions, (8, 4 * self._widths[0], 4 * self._widths[1]), strict=True):
             region.reserve(len(self) * size)
         self.ids[rows], self.vectors[rows], self.notes[rows] = ids, vectors, notes
+        if self._head:
+            rows = self._head.places.find(ids)
+            self._head.vectors[rows[rows >= 0]] = vectors[rows >= 0]
 
     def remove(self, ids: np.ndarray) -> None:
         """The last rows fill the gaps."""
@@ -81,28 +89,33 @@ class VectorIndex:
     def upkeep(self, *, wait: bool = False) -> None:
         """Begin to build new codes on a thread if they are due, and take them once they are built."""
         is_due = self._codes is None or self._are_codes_stale or self._codes.is_worn
+        is_due |= len(self._head or ()) > 3 * head_size(len(self))
         if self._is_approximate and is_due and not self._building and len(self) >= LEAST_ITEMS:
             builder, self._are_codes_stale = ThreadPoolExecutor(1, "index"), False
             self._building = builder.submit(QuantizedIndex, self.ids.copy(), self.vectors.copy())
             builder.shutdown(wait=False)
         if (building := self._building) and (wait or building.done()):
             changed, self._building, self._changed = self._changed, None, []
-            self._codes = building.result()
-            self._recode(distinct_ids(changed))
+            self._codes, self._head = building.result(), VectorIndex(self._widths[0])
+            self._recode(distinct_ids([self._codes.left_out, *changed]))
 
-    def search(self, queries: np.ndarray, k: int, excluded: Ragged, allowed: np.ndarray | None = None) -> Top:
+    def search(
+        self, queries: np.ndarray, k: int, excluded: Excluded, allowed: np.ndarray | None = None
+    ) -> Top:
         """Among all, or among the distinct ids that are `allowed`."""
         if allowed is not None:
             rows = self.rows_of(allowed)
             return search_all(queries, self.vectors[rows], self.ids[rows], k, excluded)
-        depth = _LEAST_DEPTH + _DEPTH_FOR_EACH * k + int(excluded.lengths.max(initial=0))
-        if self._codes is None or depth > len(self) // 100:
+        depth = _LEAST_DEPTH + _DEPTH_FOR_EACH * k + excluded.longest
+        if self._codes is None or self._head is None or depth > len(self) // 100:
             return search_all(queries, self.vectors, self.ids, k, excluded)
         top = Top.empty(len(queries), k)
         for own in np.array_split(np.arange(len(queries)), 1 + len(queries) * depth // 2**20):
             ids, is_current = self._codes.search(queries[own], depth)
             rows = np.where(is_current, self.places.find(ids), -1)
             top.set(own, search_among(queries[own], self.vectors, rows, ids, k, excluded.take(own)))
+        head = self._head.search(queries, k, excluded)
+        top.merge(slice(None), head.scores, head.ids, excluded)
         if len(short := np.flatnonzero(~top.found[:, -1])):  # their candidates have all gone since
             top.set(short, search_all(queries[short], self.vectors, self.ids, k, excluded.take(short)))
         return top
@@ -115,7 +128,10 @@ class VectorIndex:
     def _recode(self, ids: np.ndarray) -> None:
         if self._building:
             self._changed.append(ids)
-        if self._codes and len(ids):
+        if self._codes and self._head is not None and len(ids):
             rows = self.rows_of(ids)
             self._codes.remove(ids)
-            self._codes.add(self.ids[rows], self.vectors[rows])
+            self._head.remove(ids)
+            ids, vectors = self.ids[rows], self.vectors[rows]
+            is_head = self._codes.add(ids, vectors)
+            self._head.put(ids[is_head], vectors[is_head])

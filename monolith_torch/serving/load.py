@@ -59,6 +59,8 @@ def load(  # type: ignore[misc]
         snapshot = require_snapshot(each.source)
         each.replace(Version.of(snapshot), ReplicaStore.of(snapshot, Shard()))
     predictor = replica.held[1]
+    if recommending.ranker:  # a pair that does not fit is refused now
+        recommending.ranker.query_features(predictor.recommender.model)
     predictor.counts_ids = True
     return predictor
 

@@ -125,7 +125,7 @@ class Predictor:
         found = self.recommender.recommend(
             queries, k, exclude=exclude, allowed=allowed, similar_to=similar_to
         )
-        return found.to_pandas()
+        return found.to_pandas(use_threads=False)
 
     def predict(self, data: Any) -> np.ndarray:
         """[rows, columns], or [rows] if there is one column.

@@ -1,6 +1,7 @@
 """What differs in the steps, and in the scoring, of a retrieval model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -21,6 +22,8 @@ from monolith_torch.training.divergence import diverged
 from monolith_torch.training.pace.batch_sizes import USUAL
 from monolith_torch.training.step import TrainStep, evaluating
 
+_ROWS_AT_ONCE = 65_536
+
 
 class RetrievalStep(TrainStep):
     """A step returns each row's loss, and NaN for a row that is no positive."""
@@ -30,20 +33,27 @@ class RetrievalStep(TrainStep):
         self._towers = cast(RetrievalModel, original(self.model))
         self.batch_sizes.most = USUAL  # a step's work is the square of its batch
         self._check = SideCheck(self._towers.features, self._towers.query_features)
-        self._is_resumed = False
+        self._owns = Shard(self._workers.share.index, self._workers.share.count).owns
+        self.is_resumed = False
         self._seen: dict[str, SeenItems] = {}
 
     def step(self, batch: Batch | None) -> torch.Tensor | None:
-        if batch is not None and not self._is_resumed:
+        if batch is not None and not self.is_resumed:
             self._check.add(batch)
         losses = super().step(batch)
         # All workers hear of all rows, and each writes its share of the items, so no count is lost.
         parts = self._workers.gather(None if batch is None else self._towers.sightings(batch))
-        share = self._workers.share
-        self._towers.take_in(
-            Sightings.joined(list(filter(None, parts))), Shard(share.index, share.count).owns
-        )
+        self._towers.take_in(Sightings.joined(list(filter(None, parts))), self._owns)
         return losses
+
+    def after_reordering(self, data: Dataset) -> None:
+        """With no timestamp, it is that order which says what an item's latest values are."""
+        if data.features.timestamp is None and len(self._towers.catalogue.columns) > 1:
+            for batch in data.batches(_ROWS_AT_ONCE):
+                seen = self._towers.sightings(batch)
+                self._towers.take_in(
+                    replace(seen, examples=0, are_positive=seen.are_positive & False), self._owns
+                )
 
     def check_sound(self) -> None:
         self._workers.wait_for_all()  # until each has written its items
@@ -68,7 +78,7 @@ class RetrievalStep(TrainStep):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._is_resumed = True
+        self.is_resumed = True
 
     def _backward(self, batch: Batch | None) -> torch.Tensor | None:
         if batch is None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -92,6 +93,23 @@ class RunState:
     def wants_mixing(self) -> bool:
         """Retrieval learns little of a user whose rows fill one step. Expiry and statistics need order."""
         return bool(self.features.sides) and not (self.clock.lifetimes or self.features.statistics)
+
+    def seen_in(self, given: Dataset | Sequence[Dataset] | None) -> list[Dataset]:
+        """What `evaluate` is to leave out."""
+        if given is not None:
+            return list(map(self.viewed, [given] if isinstance(given, Dataset) else given))
+        has_users = self.features.sides and self.features.sides.user
+        if (
+            has_users
+            and self.excludes_seen
+            and not self._passed
+            and getattr(self.train_step, "is_resumed", False)
+        ):
+            raise InputError(
+                "a stored run does not know which items each user has had: give `evaluate` its training data "
+                "as seen=, or seen=() to leave nothing out"
+            )
+        return self.seen
 
     def note_pass(self, data: Dataset) -> None:
         if self.excludes_seen and self.features.sides:

@@ -151,8 +151,10 @@ class Stages:
         state.note_pass(data)
         reorders = (visit and data.is_shuffled and shuffle is not False) or (shuffle and not data.is_shuffled)
 
+        mixes = shuffle is None and not data.is_shuffled and state.wants_mixing
+
         def order() -> Dataset:
-            if shuffle is None and not data.is_shuffled and state.wants_mixing:
+            if mixes:
                 return data.loosely_shuffled(self._seed + 1 + visit)
             return data.shuffled(self._seed + 1 + visit) if reorders else data
 
@@ -161,6 +163,8 @@ class Stages:
             if rest:
                 begin()
                 self._loop.train(rest, len(data))
+                if (mixes or reorders) and not data.is_shuffled:
+                    state.train_step.after_reordering(data)
 
     @contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:

@@ -110,6 +110,9 @@ class TrainStep:
             statistics.update(batch)
         return logits.detach()
 
+    def after_reordering(self, data: Dataset) -> None:
+        """A pass has taken `data` out of its own order."""
+
     def check_sound(self) -> None:
         """Before the model is saved or published, since no later step has yet shown what the last one did."""
         if (batch := self._last_batch) is not None:

@@ -258,8 +258,7 @@ class Trainer:
         """
         data, is_test = self._unseen(data)
         evaluation = evaluation_of(data, self._state.metrics, by, self._workers.share)
-        if seen is not None:
-            seen = list(map(self._state.viewed, [seen] if isinstance(seen, Dataset) else seen))
+        seen = self._state.seen_in(seen)
         if self._stages.is_training:  # a callback asks, whose figures are not the run's test
             return self._loop.measure(data, evaluation, may_stop=False, seen=seen).result()
         with self._stages.interrupts_deferred(), suppress(Stopped):
@@ -294,6 +293,8 @@ class Trainer:
     def calibration_curve(self, data: Dataset, bins: int = 10) -> CalibrationCurve:
         """Predicted against observed, in bins of equal weight, on the rows that `evaluate` would score."""
         data, _ = self._unseen(data)
+        if data.features.sides:
+            raise InputError("a retrieval model's scores are no probabilities, so they have no calibration")
         evaluation = Evaluation(Tasks(data.features), [Reliability(bins)], defaults=0)
         return CalibrationCurve.of(data.title, self._loop.measure(data, evaluation, may_stop=False).metrics)
 

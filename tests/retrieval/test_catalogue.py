@@ -39,12 +39,17 @@ def test_whole_numbers_are_integers_however_they_were_stored():
         assert items_of(trainer_of(two_tower(data)).fit(data)) == {1, 2}
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_an_item_has_its_latest_features_and_a_missing_value_erases_none(shuffle):
+@pytest.mark.parametrize(("shuffle", "timestamp"), [(False, "ts"), (True, "ts"), (None, None)])
+def test_an_item_has_its_latest_features_and_a_missing_value_erases_none(shuffle, timestamp):
     log = purchases(2000).assign(price=np.arange(2000) + 0.1, tags=[[n, -n] for n in range(2000)])
     log["text"] = [[n, 0.5] for n in range(2000)]
     log.loc[1500:, "aisle"] = None
-    data = data_of(log, ids=["user", "item", "aisle", Bag("tags")], numbers=["price", Vector("text", size=2)])
+    data = data_of(
+        log,
+        ids=["user", "item", "aisle", Bag("tags")],
+        numbers=["price", Vector("text", size=2)],
+        timestamp=timestamp,
+    )
     model = two_tower(data, item_features=["aisle", "price", "tags", "text"])
     trainer_of(model).fit(data, shuffle=shuffle)
     side, latest = model.features.item_side, log.groupby("item", as_index=False).last()
@@ -67,6 +72,22 @@ def test_an_item_with_side_features_alone_goes_to_those_who_like_them():
     assert "sku-100" not in model.tables["item"] and "sku-100" in items_of(trainer)
     with pytest.raises(mt.InputError, match="no item_features"):
         two_tower(data_of(purchases(9))).add_items({"item": [1]})
+
+
+def test_a_listed_item_is_as_popular_as_any_newcomer_once_it_comes():
+    model = two_tower(
+        data := data_of(purchases(3000), ids=["user", "item", "aisle"]), item_features=["aisle"]
+    )
+    model.add_items({"item": "listed", "aisle": "aisle 1"})
+    launch = purchases(20, start=1.8e9).assign(item=["listed", "unlisted"] * 10)
+    trainer_of(model).fit(data).fit(data_of(launch, ids=["user", "item", "aisle"]))
+    seen, _ = model.catalogue.frequencies(mt.features.to_ids(["listed", "unlisted"]).ids)
+    assert len(set(model.catalogue.popularity(seen))) == 1
+
+
+def test_a_loaded_model_takes_items_too(shop):
+    (run := mt.load(shop)).model.add_items({"item": "new", "aisle": "aisle 1", "price": 2})
+    assert "new" in set(run.recommend({"user": 1}, k=20)["item"])
 
 
 def test_admission_counts_events_and_not_sampled_negatives():
@@ -95,7 +116,7 @@ def test_a_cap_holds_for_the_catalogue(eviction):
     table = {"per_feature": {"item": {"max_rows": 300, "eviction": eviction}}}
     trainer = trainer_of(two_tower(data, table=table, negatives=50)).fit(data)
     items = items_of(trainer)
-    assert len(trainer.model.catalogue) <= 300 and len(items) > 240
+    assert len(trainer.model.catalogue) <= 300 and len(items) > 290
     assert all(item in trainer.model.tables["item"] for item in items)
 
 

@@ -1,5 +1,7 @@
 """Recall and NDCG, against scikit-learn on a dense matrix of the model's scores."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -71,3 +73,17 @@ def test_in_a_replay_both_models_leave_out_the_same_items():
     frozen = trainer.evaluate(stream.slices(2)[1], seen=[history, stream.slices(2)[0]])
     last = trainer.replay(stream, slices=2).to_frame().iloc[1]
     assert last["frozen_recall@10"] == pytest.approx(frozen["recall@10"])
+
+
+def test_a_resumed_trainer_asks_what_was_seen(shop, tmp_path):
+    saved = mt.load(shop)
+    trainer = trainer_of(saved.model, run_dir=shutil.copytree(shop, tmp_path / "run"), resume=True)
+    test = mt.data.frame(purchases(300, seed=1), features=saved.features)
+    with pytest.raises(mt.InputError, match="does not know which items each user has had"):
+        trainer.evaluate(test)
+    assert trainer.evaluate(test, seen=()) == mt.load(shop).evaluate(test)
+
+
+def test_an_earlier_item_is_no_user():
+    features = mt.Features([mt.features.Id("before", table="item"), "item"])
+    assert mt.models.TwoTower(features).sides.user is None

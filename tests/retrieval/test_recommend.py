@@ -54,7 +54,7 @@ def test_the_top_is_that_of_predict_less_the_excluded(model):
         own, expected = top[top["query"] == number], by_predict(model, user, exclude[number])[:10]
         assert list(own["item"]) == list(expected["item"]) and list(own["rank"]) == list(range(1, 11))
         np.testing.assert_allclose(own.score, expected.score, atol=1e-5)
-    for queries in ([{"user": 7}, {"user": "9"}], pd.DataFrame({"user": [7.0, 9.0]}, index=[5, 3])):
+    for queries in ([{"user": 7}, {"user": "9"}], pd.DataFrame({"user": [7.0, 9.0]})):
         for listed in (pd.Series([set(exclude[0]), np.nan]), [np.array(exclude[0]), None]):
             assert_same_top(model.recommend(queries, exclude=listed), top)
     assert_same_top(model.recommend({"user": 7}, exclude=exclude[0]), top[:10])
@@ -63,6 +63,11 @@ def test_the_top_is_that_of_predict_less_the_excluded(model):
 def test_a_log_can_be_excluded_and_a_set_allowed(model):
     top = model.recommend({"user": [7, 8]}, k=1000, exclude=data_of(LOG))
     assert set(top["item"][top["query"] == 0]) == set(ITEMS["item"]) - set(LOG["item"][LOG.user == 7])
+    by_user = LOG.groupby("user")["item"].agg(list)
+    for log in (LOG, by_user, by_user.to_dict(), by_user[[8, 7]]):
+        assert_same_top(model.recommend({"user": [7, 8]}, k=1000, exclude=log), top)
+    with pytest.raises(mt.InputError, match="another index than the queries"):
+        model.recommend({"user": [7, 8]}, exclude=by_user[[8, 7]].rename_axis(None))
     allowed = ["sku-3", "sku-2", "sku-2", "sold out", "sku-4"]
     top = model.recommend({"user": [7, 8, "new"]}, allowed=allowed, exclude=[[], ["sku-4"], ["sku-3"]])
     assert top.groupby("query")["item"].agg(set).tolist() == [
@@ -191,3 +196,21 @@ def test_the_commands_go_from_a_log_to_a_top(tmp_path, monkeypatch):
     assert json.loads((tmp_path / "figures.json").read_text())["runs"]["run"] == loaded.evaluate(
         new, seen=seen
     )
+
+
+def test_a_list_of_items_outlasts_the_log_and_reaches_a_resumed_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    LOG[:600].to_csv("log.csv", index=False, sep=";", decimal=",")
+    data = (
+        "data.path=log.csv",
+        "data.ids=user,item",
+        "data.numbers=price",
+        "data.decimal=,",
+        "data.thousands=.",
+    )
+    model = "model=two_tower", "model.item_features=[price]", "resume=true", "items=items.csv"
+    for name in ("sku-1", "new"):
+        (tmp_path / "items.csv").write_text(f"item;price\n{name};2.500\n")
+        train(tmp_path / "run", *data, *model)
+        catalogue = mt.load("run").model.catalogue
+        assert float(catalogue.raw(mt.features.to_ids([name]).ids)["price"][0].as_py()) == 2500

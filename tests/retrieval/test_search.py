@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from monolith_torch.retrieval import search, vectors
-from monolith_torch.retrieval.search import exclusions, nothing_excluded
+from monolith_torch.retrieval.excluded import Excluded
 from monolith_torch.retrieval.vectors import VectorIndex
 from monolith_torch.table.memory.blobs import BlobHeap, Blobs
 
@@ -24,7 +24,7 @@ def test_exact_search_is_a_sort_of_what_a_dict_holds(seed, monkeypatch):
         queries, k = random.integers(-2, 3, (7, 4)).astype(np.float32), int(random.choice([1, 10, 300]))
         owners, barred = random.integers(7, size=200), random.integers(-200, 200, 200)
         allowed = random.choice(400, 90, replace=False) - 200 if random.random() < 0.4 else None
-        top = index.search(queries, k, exclusions(owners, barred, 7), allowed)
+        top = index.search(queries, k, Excluded.of(owners, barred, 7), allowed)
         for number, query in enumerate(queries):
             ids = held.keys() - set(barred[owners == number]) & set(held if allowed is None else allowed)
             expected = sorted((-held[id_] @ query, id_) for id_ in ids)[:k]
@@ -44,7 +44,7 @@ def test_the_approximate_index_follows_changes_also_while_it_is_rebuilt(monkeypa
             index.put(ids, new)
 
     def share_found():
-        best, found = (index.search(queries, 10, nothing_excluded(50)) for index in pair)
+        best, found = (index.search(queries, 10, Excluded.nothing(50)) for index in pair)
         np.testing.assert_allclose(
             found.scores,
             np.einsum("qkd,qd->qk", exact.vectors[exact.places.find(found.ids)], queries),
@@ -58,7 +58,7 @@ def test_the_approximate_index_follows_changes_also_while_it_is_rebuilt(monkeypa
     first = coded._codes
     assert first is not None and share_found() > 0.95
     for _ in range(2):
-        gone = np.unique(exact.search(queries, 10, nothing_excluded(50)).ids)
+        gone = np.unique(exact.search(queries, 10, Excluded.nothing(50)).ids)
         for index in pair:
             index.remove(gone)
         put(np.arange(count - 5000, count + 100), scale=1.1)
@@ -82,3 +82,17 @@ def test_blobs_are_kept_as_in_a_dict_and_garbage_is_collected():
         parts = np.split(found.data, found.offsets[1:-1])
         assert [part.tobytes() for part in parts] == [held.get(id_, b"") for id_ in range(50)]
     assert len(heap._heap) < 4000
+
+
+def test_the_approximate_index_loses_no_popular_item():
+    random, index = np.random.default_rng(0), VectorIndex(9, is_approximate=True)
+    items = (0.01 * random.normal(size=(40_000, 9))).astype(np.float32)
+    items[:, -1] = -np.log(random.permutation(40_000) + 100)
+    index.put(np.arange(40_000), items)
+    index.upkeep(wait=True)
+    items[7, -1] = 0
+    index.put(np.array([7]), items[7:8])
+    queries = np.column_stack([random.normal(size=(20, 8)), np.ones(20)]).astype(np.float32)
+    assert index._codes is not None
+    found = index.search(queries, 10, Excluded.nothing(20)).ids
+    assert found.tolist() == np.argsort(-queries @ items.T)[:, :10].tolist()

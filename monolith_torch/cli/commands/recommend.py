@@ -72,7 +72,11 @@ def run(config: RecommendConfig) -> None:
                 asked = dict(
                     zip(["similar_to"] if config.similar else raw.column_names, raw.columns, strict=True)
                 )
-                columns = {"query": numbers + before} | {key: own.take(numbers) for key, own in asked.items()}
+                columns = {"query": numbers + before}
+                columns |= {
+                    f"input_{key}" if key in found.column_names else key: own.take(numbers)
+                    for key, own in asked.items()
+                }
                 yield pa.table(columns | {key: found[key] for key in found.column_names[1:]})
                 before += len(raw)
 

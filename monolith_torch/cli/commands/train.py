@@ -115,7 +115,7 @@ def _train(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcom
     options: dict[str, Any] = config.arguments() | {
         "optimizer": dataclasses.asdict(config.optimizer),
         "loss": build_loss(config.loss),
-        "callbacks": _built(config.callbacks),
+        "callbacks": _built(config.callbacks) + _item_list(model, config),
         "resume": resume,
         "overwrite": config.overwrite and not resume,
     }
@@ -124,20 +124,30 @@ def _train(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcom
     folder = trainer._checkpoints.folder
     # Kafka's settings may hold a password.
     folder.settings = OmegaConf.to_yaml(dataclasses.replace(config, kafka={})).encode()
-    if config.items is not None:
-        _add_items(model, config)
     if rank == 0:
         worker.mark_begun()
     is_finished = follow(trainer)
     return Outcome(trainer.metrics, is_finished, folder.is_replacing)
 
 
-def _add_items(model: Any, config: TrainConfig) -> None:
+def _item_list(model: Any, config: TrainConfig) -> list[Any]:
+    """The callback for `items`, whose numbers are written as the data's are."""
+    from monolith_torch.data.formats.text.plain_copy import EncodingError
     from monolith_torch.data.inputs import read_examples
+    from monolith_torch.training.callbacks.item_list import ItemList
 
-    if not getattr(model, "is_retrieval", False):
-        raise InputError("items= fills the catalogue of a retrieval model, such as model=two_tower")
-    model.add_items(read_examples(str(config.items), model.features.item_side, kind="files"))
+    if config.items is None:
+        return []
+    if not (getattr(model, "is_retrieval", False) and model.sides.item_features):
+        raise InputError("items= needs a retrieval model with item_features, such as model=two_tower")
+    options = {
+        key: own for key in ("decimal", "thousands", "units", "missing") if (own := getattr(config.data, key))
+    }
+    read = functools.partial(read_examples, config.items, model.features.item_side, kind="files", **options)
+    try:
+        return [ItemList(read())]
+    except EncodingError:  # tried second, since most encodings would take UTF-8 without complaint
+        return [ItemList(read(encoding=config.data.encoding))]
 
 
 def _built(callbacks: Any) -> list[Any]:

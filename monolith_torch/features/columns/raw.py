@@ -39,7 +39,7 @@ def show(value: object) -> str:
     """A value for a one-line message."""
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
-    return "an empty value" if value is None or value == "" else _brief.repr(value)
+    return "an empty value" if value is None or (isinstance(value, str) and not value) else _brief.repr(value)
 
 
 def _is_flawed(kind: pa.DataType) -> bool:

@@ -55,6 +55,10 @@ class RetrievalModel(Model):
         query_features: Sequence[str] = (),
         **options: Any,
     ) -> None:
+        if type(self).forward is not RetrievalModel.forward:
+            raise InputError(
+                "recommending calls the towers, and not `forward`: replace query_tower or item_tower"
+            )
         if not (isinstance(negatives, int) and 0 <= negatives <= MOST_NEGATIVES):
             raise InputError(f"negatives={negatives!r} must be a whole number from 0 to {MOST_NEGATIVES:,}")
         super().__init__(dataclasses.replace(features, sides=sides), dim, **options)

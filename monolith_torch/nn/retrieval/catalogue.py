@@ -78,6 +78,7 @@ class Catalogue(nn.Module):
         config = TableConfig(_TABLE, ENTRY_WIDTH, [name], init="zeros", seed=0, group=EXACT, **policies)
         self.rows = Rows([config]).requires_grad_(False)
         self.pool, self.examples, self.positives, self.census = NegativePool(), 0, 0, Census(0, 0, 0)
+        self.additions = 0
 
     def __len__(self) -> int:
         return int(self.rows.store.stats([self.key])[self.key]["rows"])
@@ -116,6 +117,7 @@ class Catalogue(nn.Module):
 
     def update(self, seen: Sightings, admits: Callable[[np.ndarray], np.ndarray]) -> None:
         """Take in the rows of the items that it `admits`. A missing value leaves the earlier one standing."""
+        self.additions += not seen.examples
         self.examples += seen.examples
         self.positives += int(seen.are_positive.sum())
         self.pool.offer(seen.ids)

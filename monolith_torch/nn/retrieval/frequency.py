@@ -53,12 +53,11 @@ class Frequencies:
         return np.log(ratios).astype(np.float32)
 
     def begun(self, now: float, usual_gap: float) -> "Frequencies":
-        """An item that has no counts yet starts `now`, as an average one."""
-        is_new = self.counts[:, 1] == 0
-        prior, last = is_new[:, None] * np.array([0, _PRIOR]), np.where(is_new, now, self.last)
-        return replace(
-            self, last=last, counts=self.counts + prior, exposures=self.exposures + prior * usual_gap
-        )
+        """An item that has yet to come in an example starts `now`, as an average one."""
+        is_new = self.counts[:, 0] == 0
+        counts, exposures = self.counts.copy(), self.exposures.copy()
+        counts[is_new], exposures[is_new] = (0, _PRIOR), (0, _PRIOR * usual_gap)
+        return replace(self, last=np.where(is_new, now, self.last), counts=counts, exposures=exposures)
 
     def after(self, counts: np.ndarray, dated: np.ndarray, now: float) -> "Frequencies":
         """Take in a step that ended at `now`."""

@@ -10,7 +10,7 @@ import torch
 
 import monolith_torch as mt
 from monolith_torch.nn.retrieval.catalogue import Sightings
-from monolith_torch.retrieval.search import nothing_excluded
+from monolith_torch.retrieval.excluded import Excluded
 from monolith_torch.serving.predictor import Recommending
 from monolith_torch.serving.replica.follower import Follower
 from monolith_torch.serving.replica.replica import Replica
@@ -57,7 +57,7 @@ def measure_search(run_dir: str) -> None:
         for count, rounds in ((1, 30), (2048, 4)):
             seconds = in_turn(
                 {
-                    "ours": lambda asked: seconds_of(index.search, asked, 10, nothing_excluded(len(asked))),
+                    "ours": lambda asked: seconds_of(index.search, asked, 10, Excluded.nothing(len(asked))),
                     "faiss": lambda asked: seconds_of(flat.search, np.ascontiguousarray(asked[:, :64]), 10),
                 },
                 RANDOM.standard_normal((rounds, count, 65), np.float32),
