@@ -1,6 +1,6 @@
 """From raw queries to recommendations, with the items spelled as in the data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -39,6 +39,7 @@ class Recommender:
         self, model: RetrievalModel, index: str = "exact", ranker: SecondStage | None = None
     ) -> None:
         self.model, self.index, self._ranker = model, ItemIndex(model, index), ranker
+        self.watch: Callable[[pa.Table, pa.Table], None] | None = None  # sees queries, raw and encoded
 
     @property
     def features(self) -> Features:
@@ -92,6 +93,8 @@ class Recommender:
         depth, top = self.depth(k), Top.empty(count, k)
         for numbers, raw, encoded in _in_parts(blocks, self.features, max(1, _RESULTS_AT_ONCE // depth)):
             batch = Batch.from_arrow(side, encoded)
+            if self.watch:
+                self.watch(raw, encoded)
             if by_place is None:
                 excluded = seen_by(batch.ragged(str(model.sides.user)).firsts(NO_GROUP), [exclude])
             else:

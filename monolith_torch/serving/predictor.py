@@ -1,7 +1,8 @@
 """A trained model behind its feature pipeline: raw values in, predictions out."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -122,10 +123,24 @@ class Predictor:
             allowed: The only items that may be recommended.
             similar_to: In place of queries, items. Each gets the others that are most like it.
         """
-        found = self.recommender.recommend(
-            queries, k, exclude=exclude, allowed=allowed, similar_to=similar_to
-        )
+        is_counted = self.counts_ids and queries is not None and self._calls < _COUNTED_CALLS
+        with self.counting_queries() if is_counted else nullcontext():
+            found = self.recommender.recommend(
+                queries, k, exclude=exclude, allowed=allowed, similar_to=similar_to
+            )
         return found.to_pandas(use_threads=False)
+
+    @contextmanager
+    def counting_queries(self) -> Iterator[None]:
+        """A user whose id is spelled otherwise than in training would get the popular items in silence."""
+        recommender = self.recommender
+        unknown = UnknownIds(self.model, self.features.query_side)
+        recommender.watch = unknown.add
+        try:
+            yield
+        finally:
+            recommender.watch = None
+        self._tell(unknown)
 
     def predict(self, data: Any) -> np.ndarray:
         """[rows, columns], or [rows] if there is one column.

@@ -81,6 +81,11 @@ def test_an_unknown_user_gets_the_popular(model):
     assert set(top["item"]) == set(LOG["item"].value_counts().index[:5])
 
 
+def test_users_who_are_spelled_otherwise_are_told_of(shop, caplog):
+    (model := mt.load(shop)).recommend({"user": [f"{user:04}" for user in range(50)]})
+    assert model.unknown_ids == {"user": 1} and "50 of 50 ids of 'user'" in caplog.text
+
+
 def test_similar_items_are_of_one_aisle_and_never_the_item(model):
     top = model.recommend(similar_to=["sku-1", "sku-13"], k=11)
     assert list(aisles_of(top["item"])) == [1] * 11 + [3] * 11 and not {"sku-1", "sku-13"} & set(top["item"])

@@ -4,6 +4,7 @@ monolith-torch recommend run_dir=runs/a input=users.csv k=10 exclude=purchases.c
 monolith-torch recommend run_dir=runs/a input=items.csv similar=true output=similar.csv
 """
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,8 @@ from omegaconf import MISSING
 from monolith_torch.cli.sections.data import DialectConfig
 from monolith_torch.cli.settings import Section
 from monolith_torch.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 _RESULTS_AT_ONCE = 1 << 20
 
@@ -39,6 +42,7 @@ def run(config: RecommendConfig) -> None:
     from monolith_torch.metrics.top_k import check_k
     from monolith_torch.retrieval.seen import SeenItems, pair_features
     from monolith_torch.serving.load import load
+    from monolith_torch.serving.unknown_ids import in_words
     from monolith_torch.table.ids import distinct_ids
 
     check_k(config.k)
@@ -80,4 +84,7 @@ def run(config: RecommendConfig) -> None:
                 yield pa.table(columns | {key: found[key] for key in found.column_names[1:]})
                 before += len(raw)
 
-    print(f"{write_tables(config.output, results()):,} recommendations written to {config.output}")
+    with predictor.counting_queries():
+        print(f"{write_tables(config.output, results()):,} recommendations written to {config.output}")
+    if predictor.unknown_ids:
+        logger.info("Unknown ids: %s", in_words(predictor.unknown_ids))
