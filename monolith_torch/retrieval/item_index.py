@@ -8,6 +8,7 @@ import torch
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.retrieval.base import RetrievalModel
 from monolith_torch.nn.devices import device_of
+from monolith_torch.nn.retrieval.frequency import Frequencies
 from monolith_torch.nn.retrieval.packing import lengths_in
 from monolith_torch.retrieval.excluded import Excluded
 from monolith_torch.retrieval.search import Top, search_among
@@ -150,7 +151,7 @@ class ItemIndex:
 
     def _refresh(self, ids: np.ndarray, is_sweep: bool) -> None:
         seen, are_listed = self._catalogue.frequencies(ids)
-        vectors, is_kept = self._embed(ids)
+        vectors, is_kept = self._embed(ids, seen)
         is_kept &= are_listed
         is_text = lengths_in(self._catalogue.kept(ids)[self._catalogue.id_column]) > 0
         spellings = np.where(is_text, TEXT, (np.abs(ids.astype(np.float64)) >= 2**53) * LARGE_INTEGER)
@@ -160,9 +161,9 @@ class ItemIndex:
         self._derived.clear()
 
     @torch.no_grad()
-    def _embed(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _embed(self, ids: np.ndarray, seen: Frequencies | None = None) -> tuple[np.ndarray, np.ndarray]:
         vectors, are_known = self._model.item_vectors(ids)
-        popularity = self._catalogue.popularity(self._catalogue.frequencies(ids)[0])
+        popularity = self._catalogue.popularity(seen or self._catalogue.frequencies(ids)[0])
         return np.column_stack([vectors.float().numpy(force=True), popularity]), are_known.numpy(force=True)
 
     def _tower_weights(self) -> list[torch.Tensor]:

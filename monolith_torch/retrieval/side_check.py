@@ -27,8 +27,10 @@ class SideCheck:
     def __init__(self, features: Features, trusted: Collection[str]) -> None:
         assert features.sides is not None
         self._features, self._sides, side = features, features.sides, features.query_side
-        derived = {spec.name for spec in (*side.ids, *side.numbers) if isinstance(spec, DerivedSpec)}
-        passed = {self._sides.user, *trusted, *(name for name in derived if self._reads_features(name))}
+        # Of what is made from other features, it is those that are checked.
+        derived = [spec for spec in (*side.ids, *side.numbers) if isinstance(spec, DerivedSpec)]
+        passed = {self._sides.user, *trusted}
+        passed |= {spec.name for spec in derived if set(spec.inputs) <= set(features.id_names)}
         self._names = [name for name in side.id_names + side.number_names if name not in passed]
         self._hashes: list[np.ndarray] = []
         self._examples = 0
@@ -59,11 +61,6 @@ class SideCheck:
                     "which gives the answer away. List it in the model's item_features or, if it is known "
                     "before the item is chosen, in query_features"
                 )
-
-    def _reads_features(self, name: str) -> bool:
-        """Then it is those that are checked."""
-        [spec] = (each for each in (*self._features.ids, *self._features.numbers) if each.name == name)
-        return isinstance(spec, DerivedSpec) and set(spec.inputs) <= set(self._features.id_names)
 
     def _check_kept(self, batch: Batch) -> None:
         """A feature of the user's own kind must read the catalogue's values as it reads the data's."""

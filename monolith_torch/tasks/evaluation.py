@@ -114,9 +114,9 @@ class Evaluation:
             return
         outputs, labels, weights, *groups = map(torch.cat, zip(*self._pending, strict=True))
         self._pending, self._pending_rows = deque(), 0
-        by_label = self.tasks.split(outputs.double())
+        by_label = self.tasks.split(outputs := outputs.double())
         for task, targets in zip(self.tasks, labels.T, strict=True):
-            own = by_label[task.name] if len(self.tasks) > 1 else outputs.double()
+            own = by_label[task.name] if len(self.tasks) > 1 else outputs
             columns = (
                 own.squeeze(1),
                 task.predict(own).double(),

@@ -7,6 +7,7 @@ import numpy as np
 from monolith_torch.data.sampling import scramble
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
+from monolith_torch.features.ragged import offsets_of
 
 
 def query_keys(features: Features, batch: Batch) -> np.ndarray:
@@ -27,6 +28,6 @@ def hashes_of(features: Features, batch: Batch, names: Iterable[str]) -> np.ndar
             bags = batch.ragged(name)
             terms = scramble(bags.ids, 1)
             terms = terms if bags.positions is None else scramble(terms + bags.positions, 2)
-            own = np.diff(np.concatenate([[0], terms.cumsum()])[bags.offsets])
+            own = np.diff(offsets_of(terms)[bags.offsets])
         keys = scramble(keys + own, 3)
     return keys

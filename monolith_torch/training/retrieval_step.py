@@ -34,11 +34,11 @@ class RetrievalStep(TrainStep):
         self.batch_sizes.most = USUAL  # a step's work is the square of its batch
         self._check = SideCheck(self._towers.features, self._towers.query_features)
         self._owns = Shard(self._workers.share.index, self._workers.share.count).owns
-        self.is_resumed = False
+        self._is_resumed = False
         self._seen: dict[str, SeenItems] = {}
 
     def step(self, batch: Batch | None) -> torch.Tensor | None:
-        if batch is not None and not self.is_resumed:
+        if batch is not None and not self._is_resumed:
             self._check.add(batch)
         losses = super().step(batch)
         # All workers hear of all rows, and each writes its share of the items, so no count is lost.
@@ -78,7 +78,7 @@ class RetrievalStep(TrainStep):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.is_resumed = True
+        self._is_resumed = True
 
     def _backward(self, batch: Batch | None) -> torch.Tensor | None:
         if batch is None:

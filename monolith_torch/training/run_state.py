@@ -47,6 +47,7 @@ class RunState:
         self.results: dict[str, Any] = {}
         self.lag = 0
         self.excludes_seen, self._passed = False, dict[str, Dataset]()
+        self._is_restored = False
         self.pinned_step: int | None = None  # whose snapshot is not to be pruned
         self.data_kind = "files"
         self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot
@@ -99,12 +100,7 @@ class RunState:
         if given is not None:
             return list(map(self.viewed, [given] if isinstance(given, Dataset) else given))
         has_users = self.features.sides and self.features.sides.user
-        if (
-            has_users
-            and self.excludes_seen
-            and not self._passed
-            and getattr(self.train_step, "is_resumed", False)
-        ):
+        if has_users and self.excludes_seen and self._is_restored and not self._passed:
             raise InputError(
                 "a stored run does not know which items each user has had: give `evaluate` its training data "
                 "as seen=, or seen=() to leave nothing out"
@@ -220,7 +216,7 @@ class RunState:
         self.workers.on_leader(lambda: self.store.restore(snapshot.folder, snapshot.rows))
         state = tensor_file.from_bytes(snapshot.read("trainer"))
         self.set_features(stored)
-        self.data_kind = snapshot.summary["data"]
+        self.data_kind, self._is_restored = snapshot.summary["data"], True
         self.progress = TrainProgress(**state["ledger"], workers=self.workers)
         self.classes.are_complete = self.progress.step > 0
         self.is_settled = snapshot.is_settled and snapshot.step > 0

@@ -53,7 +53,7 @@ def test_a_delta_embeds_its_own_items_and_the_rest_follow_in_the_background(tmp_
     replica = following(tmp_path)
     index, embedded = replica._replica.held[1].recommender.index, []
     embed = index._embed
-    monkeypatch.setattr(index, "_embed", lambda ids: embedded.append(len(ids)) or embed(ids))
+    monkeypatch.setattr(index, "_embed", lambda ids, *rest: embedded.append(len(ids)) or embed(ids, *rest))
     monkeypatch.setattr(item_index, "_ITEMS_AT_ONCE", 100)
     with monkeypatch.context() as patch:
         patch.setattr(index, "upkeep", lambda: False)

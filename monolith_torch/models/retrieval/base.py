@@ -90,7 +90,7 @@ class RetrievalModel(Model):
     def item_vectors(self, ids: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """The same for items of the catalogue. One is known if any of its features has a row or a number."""
         side = self.features.item_side
-        if len(side.id_names + side.number_names) == 1:
+        if not self.sides.item_features:
             encoded = pa.table({self.sides.item: Ragged(ids, np.arange(len(ids) + 1)).to_arrow()})
         else:
             encoded = side.encode(self.catalogue.raw(ids), labelled=False)

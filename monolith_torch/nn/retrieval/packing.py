@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.kept import from_bytes, to_bytes
+from monolith_torch.features.ragged import offsets_of
 from monolith_torch.table.memory.blobs import Blobs
 
 _NOTHING = pa.scalar(b"", pa.large_binary())
@@ -19,8 +20,8 @@ def lengths_in(values: pa.Array) -> np.ndarray:
 
 def to_blobs(columns: Sequence[pa.Array]) -> Blobs:
     lengths = np.column_stack(list(map(lengths_in, columns))).astype("<u4")
-    has = lengths.any(axis=1)
-    heads = from_bytes(lengths[has], np.concatenate([[0], has.cumsum()]) * 4 * len(columns))
+    has = np.count_nonzero(lengths, axis=1) > 0
+    heads = from_bytes(lengths[has], offsets_of(has) * 4 * len(columns))
     return Blobs(*to_bytes(pc.binary_join_element_wise(heads, *columns, _NOTHING)))
 
 
