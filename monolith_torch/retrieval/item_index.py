@@ -70,7 +70,7 @@ class ItemIndex:
         for start in range(0, len(ids), _ITEMS_AT_ONCE):
             self._refresh(ids[start : start + _ITEMS_AT_ONCE], is_sweep=False)
 
-    def notice_additions(self) -> None:
+    def _notice_additions(self) -> None:
         """Of items that were given to this very model, and so are in no delta."""
         if self._additions != self._catalogue.additions:
             self._additions, self._has_moved = self._catalogue.additions, True
@@ -96,6 +96,7 @@ class ItemIndex:
 
     def top_for(self, queries: Batch, k: int, excluded: Excluded, allowed: np.ndarray | None = None) -> Top:
         """A query of which the model knows nothing gets the items that are popular of late."""
+        self._notice_additions()
         with torch.no_grad():
             vectors, are_known = (
                 each.cpu() for each in self._model.query_vectors(queries.to(device_of(self._model)))
@@ -104,6 +105,7 @@ class ItemIndex:
         return self._top(asked, are_known.numpy(), k, excluded, allowed)
 
     def similar_to(self, ids: np.ndarray, k: int, excluded: Excluded, allowed: np.ndarray | None) -> Top:
+        self._notice_additions()
         vectors, are_known = self._embed(ids)
         vectors[:, -1] = 0
         return self._top(vectors, are_known, k, excluded, allowed)

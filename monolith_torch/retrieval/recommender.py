@@ -61,7 +61,6 @@ class Recommender:
     ) -> pa.Table:
         """See `Predictor.recommend`."""
         check_k(k)
-        self.index.notice_additions()
         own = self.model.features
         if (queries is None) == (similar_to is None):
             raise InputError("recommend takes either queries, or the items that are to be `similar_to`")

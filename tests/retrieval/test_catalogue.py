@@ -87,6 +87,8 @@ def test_a_listed_item_is_as_popular_as_any_newcomer_once_it_comes():
 
 def test_a_loaded_model_takes_items_too(shop):
     (run := mt.load(shop)).model.add_items({"item": "new", "aisle": "aisle 1", "price": 2})
+    bought = mt.data.frame(purchases(1).assign(user=1, item="new"), features=run.features)
+    assert run.evaluate(bought, metrics=["recall@20"])["recall@20"] == 1
     assert "new" in set(run.recommend({"user": 1}, k=20)["item"])
 
 
