@@ -494,6 +494,7 @@ class WindowJoin(KeyedCoProcessFunction):
         labels = self.labeller.fields(seen)
         if self.labeller.is_positive(labels) or keeps_negative(request_id, self.negative_rate, self.seed):
             example = {**json.loads(request["line"]), **labels, "negative_rate": self.negative_rate}
+            example["label_delay"] = self.window
             yield Row(True, request_id, json.dumps(example))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,23 +16,33 @@ from monolith_torch.cores import map_heavy_ahead
 from monolith_torch.data.batches import Batches
 from monolith_torch.data.blocks import Blocks, Window, digest
 from monolith_torch.data.chunking import check_batch_size, full_chunks, unread_splits
-from monolith_torch.data.lineage import ORIGINS, lineage_of, read_origins, selected, spooled, thinned
+from monolith_torch.data.lineage import (
+    ORIGINS,
+    SOURCE_ROW,
+    lineage_of,
+    read_origins,
+    selected,
+    spooled,
+    thinned,
+)
 from monolith_torch.data.preparation.quantiles import checkable, is_unfitted
 from monolith_torch.data.preparation.side_tables import report_keys, with_side_tables
 from monolith_torch.data.sampling import check_rate, keep_negatives, scramble
 from monolith_torch.data.sorting import sort
 from monolith_torch.data.source import BatchSize, Chunk, Position, Share
 from monolith_torch.errors import InputError
-from monolith_torch.features import Features
+from monolith_torch.features import Features, Ragged
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.times import read_times
 from monolith_torch.features.columns.values import NEGATIVE_RATE, read_numbers
+from monolith_torch.features.pipeline import NO_GROUP
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _QUANTILE_SAMPLE = 1_000_000
 _EVERYTHING = Share()
+_TIME = "\0time"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +59,8 @@ class Dataset:
     blocks: Blocks
     span: range
     is_shuffled: bool = False
+    gives_source_rows: bool = False
+    is_encoded: ClassVar[bool] = False  # whether its blocks hold examples, and no raw values
 
     @classmethod
     def of(cls, name: str, kind: str, features: Features, blocks: Blocks) -> "Dataset":
@@ -79,7 +91,8 @@ class Dataset:
     ) -> Iterator[Chunk]:
         """The encoded examples of `share` that lie past `position`. Only the last chunk can be short."""
         check_batch_size(batch_size)
-        splits = unread_splits(self.windows(), len(self), dict(position or {}), share, self.encode)
+        encode = self._with_source_rows if self.gives_source_rows else self.encode
+        splits = unread_splits(self.windows(), len(self), dict(position or {}), share, encode)
         return full_chunks(splits, batch_size)
 
     def batches(self, batch_size: int = 1024) -> Batches:
@@ -121,6 +134,19 @@ class Dataset:
     def encode(self, window: Window) -> pa.Table:
         return self._encode(window, self._raw(window))
 
+    def source(self) -> "Dataset":
+        """All the rows that these were loaded with."""
+        source = lineage_of(self.blocks).source
+        return dataclasses.replace(self, blocks=source, span=range(len(source)), is_shuffled=False)
+
+    def with_source_rows(self) -> "Dataset":
+        """Its examples have their numbers in the `source`, in the column `SOURCE_ROW`."""
+        return dataclasses.replace(self, gives_source_rows=True)
+
+    def narrowed(self) -> "Dataset":
+        """With no more features than histories and statistics record."""
+        return dataclasses.replace(self, features=self.features.past.recorded)
+
     def split_by_time(self, fraction: float) -> tuple["Dataset", "Dataset"]:
         """The earliest `fraction` of the rows and the rest, in time order. Ties keep the file's order."""
         size = self._first_size(fraction)
@@ -130,6 +156,15 @@ class Dataset:
         """A random `fraction` of the rows and the rest, both in random order."""
         size = self._first_size(fraction)
         return self.shuffled(seed)._cut(size)
+
+    def split_last(self, key: str) -> tuple["Dataset", "Dataset"]:
+        """All but the last row of each id of the feature `key`, and those rows, both in time order."""
+        ordered = self.in_time_order()
+        ids = np.concatenate([ordered._keys(encoded, key) for *_, encoded in ordered._checked()])
+        is_last = np.zeros(len(ids), bool)
+        is_last[len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]] = True
+        is_last &= ids != NO_GROUP
+        return ordered._where(~is_last), ordered._where(is_last)
 
     def in_time_order(self) -> "Dataset":
         """The rows sorted by their timestamp, or as they are if there is none."""
@@ -147,7 +182,6 @@ class Dataset:
         return self
 
     def shuffled(self, seed: int = 0) -> "Dataset":
-        refuse_statistics(self.features, "a random order")
         keyed = ((raw, scramble(numbers, seed).astype(np.float64)) for numbers, raw, _ in self._traced())
         return dataclasses.replace(
             self._rewritten(sort(keyed), f"shuffled with seed {seed}"), is_shuffled=True
@@ -157,11 +191,25 @@ class Dataset:
         """In time order, but with each row put off by up to half of all rows. With no time, shuffled."""
         if self.features.timestamp is None:
             return self.shuffled(seed)
-        refuse_statistics(self.features, "a random order")
         ordered, reach = self.in_time_order(), len(self) / 2 / 2**64
         keyed = ((raw, numbers + scramble(numbers, seed) * reach) for numbers, raw, _ in ordered._traced())
         mixed = ordered._rewritten(sort(keyed), f"loosely shuffled with seed {seed}")
         return dataclasses.replace(mixed, is_shuffled=True)
+
+    def shuffled_by(self, key: str, seed: int = 0) -> "Dataset":
+        """The ids of the feature `key` in a random order, each with its rows together and in time order."""
+        timestamp = str(self.features.timestamp)
+        keyed = (
+            (
+                raw.append_column(_TIME, encoded[timestamp]),
+                scramble(self._keys(encoded, key), seed).astype(np.float64),
+            )
+            for _, raw, encoded in self._traced()
+        )
+        tables = (table.drop_columns(_TIME) for table in sort(keyed, ties=_TIME))
+        return dataclasses.replace(
+            self._rewritten(tables, f"shuffled by {key} with seed {seed}"), is_shuffled=True
+        )
 
     def slices(self, count: int) -> list["Dataset"]:
         """`count` consecutive parts, equal to within a row."""
@@ -191,8 +239,6 @@ class Dataset:
 
     def with_features(self, features: Features) -> "Dataset":
         """The same rows under other features. Call it before reordering, which drops the unread columns."""
-        if self.is_shuffled:
-            refuse_statistics(features, "a random order")
         changed = dataclasses.replace(self, features=with_side_tables(features))
         next(changed._first_window()._checked(), None)
         report_keys(
@@ -221,11 +267,20 @@ class Dataset:
         return dataclasses.replace(self, features=self.features.replacing(fit))
 
     def _raw(self, window: Window) -> pa.Table:
-        return self.blocks.read(window, (*self.features.labelled_columns, NEGATIVE_RATE))
+        return self.blocks.read(window, self.features.readable_columns())
 
     def _encode(self, window: Window, raw: pa.Table) -> pa.Table:
         with window.naming():
             return self.features.encode(raw)
+
+    def _with_source_rows(self, window: Window) -> pa.Table:
+        origins = read_origins(lineage_of(self.blocks), [window.rows])
+        return self.encode(window).append_column(SOURCE_ROW, pa.array(origins.ids[origins.offsets[:-1]]))
+
+    def _keys(self, encoded: pa.Table, name: str) -> np.ndarray:
+        if name not in self.features.id_names:
+            raise InputError(f"{name!r} is not one of the id features, {', '.join(self.features.id_names)}")
+        return Ragged.from_arrow(encoded[name]).firsts(NO_GROUP)
 
     def _numbers(self, window: Window) -> np.ndarray:
         return np.arange(len(window)) + (window.row - self.span.start)
@@ -295,11 +350,3 @@ class Dataset:
 def share_of(rows: int, fraction: float) -> int:
     # Rounded first so that 0.29 of 100 rows is 29.
     return math.floor(round(rows * fraction, 6))
-
-
-def refuse_statistics(features: Features, what: str) -> None:
-    if features.statistics:
-        raise InputError(
-            f"the statistic {features.statistics[0].name!r} cannot be used with {what}: an example may only "
-            "see the labels of earlier ones, so train once, in time order"
-        )

@@ -36,7 +36,10 @@ def read_inputs(
     if dialect.skip_bad_rows:
         chunks = (chunk.good_rows(features, skipped, labelled=False) for chunk in chunks)
     blocks: Iterator[Any]
-    blocks = ((c.written, c.select(features.columns), c.encode(features, labelled=False)) for c in chunks)
+    blocks = (
+        (c.written, c.select(features.readable_columns(False)), c.encode(features, labelled=False))
+        for c in chunks
+    )
     if len(files) > 1 or files[0].format == "json":
         blocks = _of_one_schema(blocks)
     rows = 0

@@ -13,7 +13,7 @@ import pyarrow as pa
 from monolith_torch.data.blocks import BLOCK_ROWS, Block, Blocks, Lineage, Spool, Window
 from monolith_torch.features.ragged import Ragged
 
-ORIGINS = "\0origins"
+ORIGINS, SOURCE_ROW = "\0origins", "\0source row"
 
 
 def lineage_of(blocks: Blocks) -> Lineage:

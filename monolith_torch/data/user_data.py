@@ -19,6 +19,7 @@ from monolith_torch.data.formats.parsed import ParsedChunk
 from monolith_torch.data.formats.text.json_lines import to_table
 from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.data.loading import Loader
+from monolith_torch.durations import Duration
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.columns.raw import no_such_column
@@ -41,6 +42,7 @@ def files(
     statistics: Entries = (),
     weight: str | None = None,
     group: str | None = None,
+    delay: Duration | None = None,
     features: Features | Mapping[str, Any] | None = None,
     names: Sequence[str] | None = None,
     delimiter: str | None = None,
@@ -73,7 +75,7 @@ def files(
         raise InputError("there are no files to read")
     # Patterns may overlap.
     found = list({file.location.url: file for each in paths for file in _committed_files(each)}.values())
-    chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format, weight, group)
+    chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format, weight, group, delay)
     stored = _stored_features(found[0])
     dialect = Dialect(
         names,
@@ -104,10 +106,11 @@ def frame(
     statistics: Entries = (),
     weight: str | None = None,
     group: str | None = None,
+    delay: Duration | None = None,
     features: Features | Mapping[str, Any] | None = None,
 ) -> Dataset:
     """A pandas DataFrame, a mapping of columns, or anything that Arrow takes as a table."""
-    chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format, weight, group)
+    chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format, weight, group, delay)
     loader, name = Loader(chosen or Features()), "the frame"
     if isinstance(data, Mapping) or hasattr(data, "iloc"):
         for key in (key for key, values in data.items() if not hasattr(values, "__len__")):

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from monolith_torch.data import Dataset
-from monolith_torch.data.dataset import refuse_statistics
 from monolith_torch.data.formats.catalogs import ENCODED_FORMAT, ENCODED_MANIFEST
 from monolith_torch.encoding.folder import output_folder
 from monolith_torch.encoding.index import INDEX_FILE, MOST_CACHED_VALUES, write_index
@@ -91,7 +90,10 @@ def build_index(runner: LocalEngine | SparkEngine, index_file: Path, min_count: 
 
 
 def _check(dataset: Dataset, min_count: int, engine: str, format: str) -> None:
-    refuse_statistics(dataset.features, "`encode`")
+    for spec in dataset.features.past.specs:
+        raise InputError(
+            f"{spec.name!r} cannot be used with `encode`: a model keeps it, so add it when you train"
+        )
     for setting, value, choices in (("engine", engine, _ENGINES), ("format", format, FORMATS)):
         if value not in choices:
             raise InputError(f"{setting} is {' or '.join(choices)}, not {value!r}")

@@ -7,10 +7,11 @@ from monolith_torch.features.columns.tabulation import to_ids
 from monolith_torch.features.columns.values import read_numbers
 from monolith_torch.features.derived import Cross, Lookup
 from monolith_torch.features.labels import Label
+from monolith_torch.features.past.history import History
+from monolith_torch.features.past.statistics import Statistic
 from monolith_torch.features.pipeline import Features
 from monolith_torch.features.ragged import Ragged
 from monolith_torch.features.specs import Bag, Id, IdSpec, Number, NumberSpec, Sequence, Vector
-from monolith_torch.features.statistics import Statistic
 
 __all__ = [
     "BadValueError",
@@ -18,6 +19,7 @@ __all__ = [
     "Buckets",
     "Cross",
     "Features",
+    "History",
     "Id",
     "IdSpec",
     "Label",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from monolith_torch.features.ragged import Ragged
+from monolith_torch.features.ragged import Ragged, offsets_of
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,17 @@ class PackedBags(MutableMapping[str, Bags]):
         self.size = (len(self.offsets) - 1) // max(len(names), 1)
         self.prepared: dict[Any, Any] = {}  # what each module has worked out ahead of its lookup
         self._bags: dict[str, Bags] | None = None
+
+    @classmethod
+    def of(cls, features: Mapping[str, Ragged]) -> "PackedBags":
+        """They must have as many rows each."""
+        parts = features.values()
+        starts = offsets_of(np.array([len(part.ids) for part in parts]))
+        ends = (part.offsets[1:] + start for part, start in zip(parts, starts, strict=False))
+        lists = np.concatenate([part.ids for part in parts]), np.concatenate([[0], *ends]), starts, False
+        return cls(
+            tuple(features), lists, {n: p.positions for n, p in features.items() if p.positions is not None}
+        )
 
     @property
     def is_packed(self) -> bool:

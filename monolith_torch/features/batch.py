@@ -10,11 +10,13 @@ import torch
 
 from monolith_torch.features.bags import Bags, PackedBags, as_bags
 from monolith_torch.features.columns.record_batch import EncodedColumns
-from monolith_torch.features.columns.values import NEGATIVE_RATE
+from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
 from monolith_torch.features.encoded import kept_name, positions_name
+from monolith_torch.features.past.given import given_name
+from monolith_torch.features.past.recalled import Recalled
+from monolith_torch.features.past.statistics import amount_name
 from monolith_torch.features.pipeline import GROUP, WEIGHT, Features
 from monolith_torch.features.ragged import Ragged, one_array
-from monolith_torch.features.statistics import amount_name
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,11 @@ class Batch:
     weights          [B], if the features name a `weight`
     groups           int64 [B], if they name a `group`, on the CPU; `pipeline.NO_GROUP` where a row has none
     item_columns     for retrieval, the raw values that the catalogue keeps of each row's item
+    label_delays     [B]: the seconds that each took to be joined, if a history or a statistic needs them
+    given_histories  those that rows have brought with them
+    past             what was known before each, once that has been looked up
 
-    Examples without labels have only the first two.
+    Examples without labels have ids and numbers, and perhaps times and histories.
     """
 
     ids: MutableMapping[str, Bags]
@@ -43,6 +48,9 @@ class Batch:
     weights: torch.Tensor | None = None
     groups: torch.Tensor | None = None
     item_columns: dict[str, pa.Array] = field(default_factory=dict)
+    label_delays: np.ndarray | None = None
+    given_histories: dict[str, Ragged] = field(default_factory=dict)
+    past: Recalled | None = None
 
     @classmethod
     def from_arrow(cls, features: Features, examples: pa.Table) -> "Batch":
@@ -62,16 +70,24 @@ class Batch:
         )
         positions = {name: columns.lists([place])[0] for place, name in enumerate(sequences, len(names))}
         kept = {name: kept_name(name) for name in features.item_side.columns} if features.sides else {}
+        timestamp = features.timestamp or features.past.timestamp
+        given = {name: given_name(name) for name in features.past.layouts}
         return cls(
             ids=PackedBags(names, columns.lists(range(len(names))), positions),
             numbers=torch.from_numpy(columns.floats(slice(len(numbers)))),
             labels=torch.from_numpy(columns.floats(slice(len(numbers), None))) if labels else None,
             negative_rates=vector(NEGATIVE_RATE) if NEGATIVE_RATE in present else None,
-            timestamps=examples[features.timestamp].to_numpy() if features.timestamp in present else None,
+            timestamps=examples[timestamp].to_numpy() if timestamp in present else None,
             amounts={n: vector(amount_name(n)) for n in features.amounts if amount_name(n) in present},
             weights=vector(WEIGHT) if WEIGHT in present else None,
             groups=vector(GROUP) if GROUP in present else None,
             item_columns={name: one_array(examples[own]) for name, own in kept.items() if own in present},
+            label_delays=examples[LABEL_DELAY].to_numpy()
+            if features.past and LABEL_DELAY in present
+            else None,
+            given_histories={
+                n: Ragged.from_arrow(examples[own]) for n, own in given.items() if own in present
+            },
         )
 
     def ragged(self, name: str) -> Ragged:
@@ -85,7 +101,13 @@ class Batch:
     def take(self, rows: np.ndarray) -> "Batch":
         """The features of these rows."""
         ids = {name: as_bags(self.ragged(name).take(rows)) for name in self.ids}
-        return Batch(ids, self.numbers[rows])
+        return Batch(
+            ids,
+            self.numbers[rows],
+            timestamps=None if self.timestamps is None else self.timestamps[rows],
+            given_histories={name: own.take(rows) for name, own in self.given_histories.items()},
+            past=self.past and self.past.take(rows),
+        )
 
     def __len__(self) -> int:
         return self.numbers.shape[0]

@@ -64,20 +64,25 @@ class Cross(DerivedSpec):
         return self.of
 
     def encode(self, columns: RawColumns) -> Ragged:
-        from monolith_torch.kernels.hashing.crosses import cross
-
         left, *others = self._read_inputs(columns)
         for right in others:
             lengths = left.lengths * right.lengths
             too_many = lengths > MAX_CROSSED_IDS
             reason = f"the cross has {{}} ids, and the limit is {MAX_CROSSED_IDS}: shorten its bags"
             columns.reject(self.name, too_many, reason, pa.array(lengths))
-            offsets = offsets_of(np.where(too_many, 0, lengths))
-            ids = np.empty(offsets[-1], np.int64)
-            # Copies, because Numba would compile once more for each mix of read-only arrays.
-            cross(left.ids.copy(), left.offsets, right.ids.copy(), right.offsets, ids, offsets)
-            left = Ragged(ids, offsets)
+            left = crossed(left, right, np.where(too_many, 0, lengths))
         return left
+
+
+def crossed(left: Ragged, right: Ragged, lengths: np.ndarray) -> Ragged:
+    """An id for each pair, in the rows whose `lengths` are their number of pairs and not 0."""
+    from monolith_torch.kernels.hashing.crosses import cross
+
+    offsets = offsets_of(lengths)
+    ids = np.empty(offsets[-1], np.int64)
+    # Copies, because Numba would compile once more for each mix of read-only arrays.
+    cross(left.ids.copy(), left.offsets, right.ids.copy(), right.offsets, ids, offsets)
+    return Ragged(ids, offsets)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.raw import RawColumns
-from monolith_torch.features.columns.values import is_text
+from monolith_torch.features.columns.values import LABEL_DELAY, is_text
 from monolith_torch.features.ragged import Ragged, one_array
 from monolith_torch.features.specs import Id, IdSpec, Number, NumberSpec, Spec
 
@@ -85,7 +85,7 @@ def checksum(examples: pa.Table) -> int:
     """Of the features' and labels' values. A resumed run knows its data by this, so it must not change."""
     total = 0
     for name, column in zip(examples.column_names, examples.columns, strict=True):
-        if not name.startswith(_POSITIONS) and column.type != pa.large_binary():
+        if not name.startswith(_POSITIONS) and column.type != pa.large_binary() and name != LABEL_DELAY:
             values = one_array(column).flatten() if pa.types.is_nested(column.type) else column
             total = zlib.crc32(values.to_numpy().data, total)
     return total

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.ids import read_ids
 from monolith_torch.features.columns.kept import keep_text, keep_vectors
@@ -20,12 +21,14 @@ from monolith_torch.features.columns.times import check_time_format, read_times
 from monolith_torch.features.columns.values import (
     NEGATIVE_RATE,
     read_negative_rates,
-    read_numbers,
     read_weights,
 )
 from monolith_torch.features.derived import DerivedSpec, Lookup, gives_numbers
 from monolith_torch.features.encoded import encode_features, kept_name
 from monolith_torch.features.labels import Label, check_labels, encode_labels
+from monolith_torch.features.past.history import History
+from monolith_torch.features.past.plan import PastPlan
+from monolith_torch.features.past.statistics import Statistic
 from monolith_torch.features.plain_form import to_plain, to_spec
 from monolith_torch.features.sides import Sides
 from monolith_torch.features.specs import (
@@ -39,7 +42,6 @@ from monolith_torch.features.specs import (
     delimiters,
     id_columns,
 )
-from monolith_torch.features.statistics import Statistic, amount_name
 
 Entries = Iterable[str | Mapping[str, Any] | Spec]
 Labels = Iterable[str | Mapping[str, Any] | Label]
@@ -49,7 +51,7 @@ WEIGHT, GROUP = "example:weight", "example:group"
 NO_GROUP = np.iinfo(np.int64).min
 
 _FORMAT = 1
-_OPTIONAL = ("time_format", "weight", "group")
+_OPTIONAL = ("time_format", "weight", "group", "delay")
 
 
 def _listed(entries: Any) -> list[Any]:
@@ -63,10 +65,11 @@ class Features:
     An entry is a column's name, a spec such as `Bag("genres")`, or a spec as a dict. `time_format` says how
     the timestamp is written: a pattern such as "%y%m%d%H", "spreadsheet" or "seconds". `weight` names a
     column that says how much each example counts, and `group` one of ids, such as the user, for `gauc`.
+    An event counts for histories and statistics from `delay` after its time.
 
-    `labels` holds the labels' names, and `label_specs` a `Label` for each. `id_rules` is the version of the
-    rules by which text becomes an id: a saved model keeps those that it was trained under. A retrieval model
-    fills in `sides`.
+    `labels` holds the labels' names, and `label_specs` a `Label` for each. `histories` are those among `ids`.
+    `id_rules` is the version of the rules by which text becomes an id: a saved model keeps those that it was
+    trained under. A retrieval model fills in `sides`, and its query's side knows the `whole`.
 
     >>> features = Features(ids=["user", {"kind": "bag", "name": "tags"}], labels=["click"])
     >>> features.encode(features.tabulate({"user": 7, "tags": ["1|2", None]}), labelled=False).to_pydict()
@@ -81,9 +84,12 @@ class Features:
     time_format: str | None
     weight: str | None
     group: str | None
+    delay: float | None
+    histories: tuple[History, ...]
     label_specs: tuple[Label, ...]
     id_rules: int
     sides: Sides | None
+    whole: "Features | None" = dataclasses.field(compare=False)
 
     def __init__(
         self,
@@ -95,14 +101,19 @@ class Features:
         time_format: str | None = None,
         weight: str | None = None,
         group: str | None = None,
+        delay: Duration | None = None,
         *,
+        histories: Entries = (),
         label_specs: Iterable[Label] = (),
         id_rules: int = ID_RULES,
         sides: Sides | Mapping[str, Any] | None = None,
+        whole: "Features | None" = None,
     ) -> None:
         """`label_specs` say what names in `labels` stand for, so that `dataclasses.replace` keeps them."""
         fields = vars(self)
-        specs = [to_spec(entry, "ids") for entry in _listed(ids)]
+        specs = [to_spec(entry, "ids") for entry in (*_listed(histories), *_listed(ids))]
+        fields["histories"] = tuple(spec for spec in specs if isinstance(spec, History))
+        specs = [spec for spec in specs if not isinstance(spec, History)]
         specs += [to_spec(entry, "numbers") for entry in _listed(numbers)]
         # A lookup of numbers is among the numbers, wherever it was listed.
         fields["ids"] = tuple(spec for spec in specs if not gives_numbers(spec))
@@ -113,7 +124,8 @@ class Features:
         fields["labels"] = tuple(spec.name for spec in self.label_specs)
         fields["timestamp"] = timestamp
         fields["statistics"] = tuple(self._statistic(entry) for entry in _listed(statistics))
-        fields.update(time_format=time_format, weight=weight, group=group, id_rules=id_rules)
+        fields.update(time_format=time_format, weight=weight, group=group, id_rules=id_rules, whole=whole)
+        fields["delay"] = None if delay is None else to_seconds(delay, "delay") or None
         fields["sides"] = Sides(**sides) if isinstance(sides, Mapping) else sides
         self._check()
 
@@ -128,14 +140,13 @@ class Features:
             ]
 
         parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del parts["whole"]
         parts["id_rules"] = self.id_rules != ID_RULES and self.id_rules
         parts["labels"] = [s.name if s == Label.of(s.name) else s for s in parts.pop("label_specs")]
         return f"Features({', '.join(f'{name}={brief(part)!r}' for name, part in parts.items() if part)})"
 
     def _statistic(self, entry: Any) -> Statistic:
         spec = to_spec(entry, "statistics")
-        if spec.key not in self.id_names:
-            raise InputError(f"feature {spec.name!r}: its key {spec.key!r} is not one of {self.id_names}")
         if spec.kind == "rate":
             spec = dataclasses.replace(spec, of=spec.of or next(iter(self.labels), None))
             if spec.of not in self.labels:
@@ -151,11 +162,13 @@ class Features:
         check_time_format(self.time_format)
         if self.time_format and not self.timestamp:
             raise InputError("time_format needs a column to read: name it in `timestamp`")
+        if self.delay and not self.timestamp:
+            raise InputError("delay needs the time of each event: name that column in `timestamp`")
         for key in ("timestamp", "weight", "group"):
             if not isinstance(column := getattr(self, key), str | None):
                 raise InputError(f"the {key} is a column, named by text, not {column!r}")
         targets = [*self.labels, *filter(None, [self.timestamp])]
-        names = [spec.name for spec in (*self.ids, *self.numbers, *self.statistics)]
+        names = [*self.id_names, *self.number_names, *([] if self.whole else self.past.names)]
         for name, count in Counter([*names, *targets, NEGATIVE_RATE, WEIGHT, GROUP]).items():
             if count > 1:
                 raise InputError(
@@ -174,6 +187,10 @@ class Features:
             table = spec.table or spec.name
             if table in names and self.tables.get(table) != table:
                 raise InputError(f"feature {spec.name!r}: {table!r} has no table of its own to share")
+
+    @cached_property
+    def past(self) -> PastPlan:
+        return self.whole.past if self.whole else PastPlan(self)
 
     @cached_property
     def id_names(self) -> tuple[str, ...]:
@@ -236,15 +253,22 @@ class Features:
             dict.fromkeys([*self.columns, *(s.column for s in self.label_specs), *filter(None, others)])
         )
 
+    def readable_columns(self, labelled: bool = True) -> tuple[str, ...]:
+        """The raw columns that are needed, and then those that are read if they are there."""
+        needed = (*self.labelled_columns, NEGATIVE_RATE) if labelled else self.columns
+        return tuple(dict.fromkeys([*needed, *self.past.optional_columns(labelled)]))
+
     @cached_property
     def id_columns(self) -> frozenset[str]:
         """The raw columns whose values are ids."""
-        return id_columns(self.column_specs).union(filter(None, [self.group]))
+        given = (each.id_columns for each in self.past.given.values())
+        return id_columns(self.column_specs).union(filter(None, [self.group]), *given)
 
     @cached_property
     def delimiters(self) -> dict[str, str]:
-        """What splits the text of each raw column of bags or vectors."""
-        return delimiters(self.column_specs)
+        """What splits the text of each raw column of bags, of vectors or of a history's fields."""
+        given = {name: own for each in self.past.given.values() for name, own in each.delimiters.items()}
+        return given | delimiters(self.column_specs)
 
     @cached_property
     def vector_columns(self) -> dict[str, int]:
@@ -257,6 +281,11 @@ class Features:
         return self.sides.item_side(self)
 
     @cached_property
+    def item_statistics(self) -> list[str]:
+        """For retrieval: those of the item's side."""
+        return [s.name for s in self.statistics if self.sides and s.keys[0] in self.item_side.id_names]
+
+    @cached_property
     def query_side(self) -> "Features":
         assert self.sides is not None
         return self.sides.query_side(self)
@@ -266,13 +295,21 @@ class Features:
         ids, numbers = (tuple(map(change, specs)) for specs in (self.ids, self.numbers))
         return dataclasses.replace(self, ids=ids, numbers=numbers)
 
-    def plus(self, *, ids: Entries = (), numbers: Entries = (), statistics: Entries = ()) -> "Features":
+    def plus(
+        self,
+        *,
+        ids: Entries = (),
+        numbers: Entries = (),
+        statistics: Entries = (),
+        delay: Duration | None = None,
+    ) -> "Features":
         """These features, and then more."""
         return dataclasses.replace(
             self,
             ids=(*self.ids, *_listed(ids)),
             numbers=(*self.numbers, *_listed(numbers)),
             statistics=(*self.statistics, *_listed(statistics)),
+            delay=self.delay if delay is None else to_seconds(delay, "delay"),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -283,6 +320,7 @@ class Features:
             "labels": [spec.to_plain() for spec in self.label_specs],
             "timestamp": self.timestamp,
             "statistics": [to_plain(spec) for spec in self.statistics],
+            **({"histories": [to_plain(spec) for spec in self.histories]} if self.histories else {}),
             **{key: getattr(self, key) for key in _OPTIONAL if getattr(self, key)},
             **({"id_rules": self.id_rules} if self.id_rules > 1 else {}),
             **({"sides": self.sides.to_plain()} if self.sides else {}),
@@ -295,6 +333,8 @@ class Features:
             entry.pop("padding", None)
         if self.sides is None:
             other.pop("sides", None)
+        if not self.histories:
+            other.pop("histories", None)
         return own == other
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -311,7 +351,9 @@ class Features:
         settings: dict[str, Any] = {"id_rules": 1, **plain} if "format" in plain else dict(plain)
         if (version := settings.pop("format", _FORMAT)) != _FORMAT:
             raise InputError(f"the features are saved in format {version}, and this version reads {_FORMAT}")
-        known = [field.name for field in dataclasses.fields(cls) if field.name != "label_specs"]
+        known = [
+            field.name for field in dataclasses.fields(cls) if field.name not in ("label_specs", "whole")
+        ]
         for key in settings.keys() - known:
             raise InputError(f"features have no setting {key!r}; there are {', '.join(known)}")
         for section in ("ids", "numbers"):
@@ -324,7 +366,7 @@ class Features:
         In a mapping, a scalar stands for every row, and so does one list for a bag or a vector. Columns
         that no feature, label or timestamp reads are left out.
         """
-        return tabulate(data, [*self.labelled_columns, NEGATIVE_RATE], self.id_columns, self.delimiters)
+        return tabulate(data, self.readable_columns(), self.id_columns, self.delimiters)
 
     def encode(self, raw: pa.Table, *, labelled: bool = True) -> pa.Table:
         """A list of int64 for each id feature and a float32 for each number: see `encoded`.
@@ -368,8 +410,6 @@ class Features:
             floats |= encode_labels(self.label_specs, columns)
             if self.timestamp:
                 floats[self.timestamp] = read_times(columns, self.timestamp, self.time_format)
-            for name in self.amounts:
-                floats[amount_name(name)] = np.nan_to_num(read_numbers(columns, name)).astype(np.float32)
             if self.weight:
                 floats[WEIGHT] = read_weights(columns, self.weight)
             if self.group:
@@ -379,4 +419,5 @@ class Features:
             floats[NEGATIVE_RATE] = read_negative_rates(columns)
             if self.sides:
                 encoded |= {kept_name(name): kept for name, kept in self.item_side.keep(columns).items()}
+        encoded |= self.past.encode(columns, labelled)
         return pa.Table.from_arrays([*encoded.values(), *map(pa.array, floats.values())], [*encoded, *floats])

@@ -10,17 +10,18 @@ import numpy as np
 from monolith_torch.errors import InputError
 from monolith_torch.features import subclasses
 from monolith_torch.features.derived import READING_OPTIONS, Cross, Lookup, gives_numbers
+from monolith_torch.features.past.history import History
+from monolith_torch.features.past.statistics import BOUNDARIES, Statistic
 from monolith_torch.features.side_table import SideTable
 from monolith_torch.features.specs import KINDS, ColumnSpec, Id, IdSpec, Number, NumberSpec, Spec, is_built_in
-from monolith_torch.features.statistics import Statistic
 
 _BASES: dict[str, tuple[type[Spec], ...]] = {
-    "ids": (IdSpec,),
+    "ids": (IdSpec, History),
     "numbers": (NumberSpec, Lookup),
     "value": (IdSpec, NumberSpec),
     "statistics": (Statistic,),
 }
-_OPTIONAL = ("table", "padding")
+_OPTIONAL = ("table", "padding", "given", "half_life")
 
 
 def to_plain(spec: Spec) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def to_spec(entry: Any, section: str, arrays: Mapping[str, np.ndarray] | None = 
 def _kinds(section: str) -> dict[str, type[Spec]]:
     """The first is the default."""
     own = {kind: cls for kind, cls in KINDS.items() if issubclass(cls, _BASES[section])}
-    return own | dict.fromkeys(("count", "sum"), Statistic) if section == "statistics" else own
+    return own | dict.fromkeys(BOUNDARIES, Statistic) if section == "statistics" else own
 
 
 def _from_settings(

@@ -36,9 +36,8 @@ class Sides:
         return _only(features, {self.item, *self.item_features})
 
     def query_side(self, features: "Features") -> "Features":
-        return _only(
-            features, {*features.id_names, *features.number_names} - {self.item, *self.item_features}
-        )
+        names = {*features.id_names, *features.number_names} - {self.item, *self.item_features}
+        return _only(features, names, features if features.past else None)
 
 
 def find_sides(
@@ -73,6 +72,12 @@ def find_sides(
     for name in own:
         if others := [each for each in _inputs(specs[name]) if each in specs and each not in own]:
             raise InputError(f"the item's feature {name!r} is made from {others[0]!r}: list that one too")
+    for spec in features.past.specs:
+        if (sides := {key in own for key in spec.keys}) != {False} and (len(sides) > 1 or spec.is_timed):
+            raise InputError(
+                f"feature {spec.name!r} would give an item another vector for each query or moment: leave it "
+                "to a ranking model"
+            )
     if len(own) == len(specs):
         raise InputError("all the features are the item's: a query needs one too, such as the user")
     asking = [name for name in plain if name not in own and features.tables[name] != features.tables[item]]
@@ -125,6 +130,6 @@ def _columns(name: str, specs: dict[str, Any]) -> set[str]:
     return {column for each in inputs for column in (_columns(each, specs) if each in specs else [each])}
 
 
-def _only(features: "Features", names: Collection[str]) -> "Features":
+def _only(features: "Features", names: Collection[str], whole: "Features | None" = None) -> "Features":
     ids, numbers = ([s for s in specs if s.name in names] for specs in (features.ids, features.numbers))
-    return type(features)(ids, numbers, id_rules=features.id_rules)
+    return type(features)(ids, numbers, id_rules=features.id_rules, whole=whole)

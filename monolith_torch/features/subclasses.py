@@ -72,7 +72,12 @@ def drop_classes(features: Mapping[str, Any]) -> None:
 
 
 def _entries(features: Mapping[str, Any]) -> list[dict[str, Any]]:
-    entries = [*features["ids"], *features["numbers"], *features["statistics"]]
+    entries = [
+        *features["ids"],
+        *features["numbers"],
+        *features["statistics"],
+        *features.get("histories", ()),
+    ]
     values = [entry["value"] for entry in entries if isinstance(entry.get("value"), dict)]
     return [entry for entry in (*entries, *values) if KEY in entry]
 

@@ -4,24 +4,27 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import nn
 
 from monolith_torch.errors import InputError
-from monolith_torch.features import Features, Lookup, specs
-from monolith_torch.features.bags import Bags
+from monolith_torch.features import Features, Lookup, Ragged, specs
+from monolith_torch.features.bags import Bags, PackedBags
 from monolith_torch.features.batch import Batch
+from monolith_torch.features.past.recalled import Recalled
 from monolith_torch.models.base_rate import BaseRate
 from monolith_torch.models.layers import Gains
-from monolith_torch.models.migration import from_format_1
+from monolith_torch.models.migration import from_bare_totals, from_format_1
 from monolith_torch.models.standardize import Standardize
 from monolith_torch.models.table_options import TableOptions, TablePlan
 from monolith_torch.nn.collection import DynamicEmbeddingCollection, Embeddings
+from monolith_torch.nn.lookup.packing import by_position
 from monolith_torch.nn.model_tables import with_padding
-from monolith_torch.nn.statistics import RunningStatistics
+from monolith_torch.nn.past.past import Past
 from monolith_torch.table.config import Segment
 from monolith_torch.tasks import Tasks
 
@@ -34,6 +37,7 @@ WeightLayout = Mapping[str, Sequence[Axis | None] | Sequence[str]]
 # short until the dense weights have grown, so those need a higher rate to go with it.
 DAMPED_ADAGRAD = {"name": "adagrad", "lr": 0.1, "initial_accumulator_value": 0.1}
 _FEW_VECTORS = 8
+NO_IDS = Ragged(np.empty(0, np.int64), np.zeros(1, np.int64))
 
 
 class Model(nn.Module):
@@ -43,12 +47,13 @@ class Model(nn.Module):
 
     Args:
         features: Each id feature has rows in the table that it names, and each statistic in its own.
+            Each field of a history is a sequence, such as "recent.item".
         dim: The length of each id's vector, or None for none.
         linear: Whether each id also has a first-order weight for each output.
         table: Options of `TableConfig` for all tables, and under "per_feature" for single ones, which may
             also have a `dim`: `{"min_count": 2, "per_feature": {"user_id": {"dim": 32}}}`.
         without_vectors: Features that have first-order weights alone.
-        unpooled: Sequences that keep a vector for each position.
+        unpooled: Sequences and histories that keep a vector for each position.
 
     Attributes:
         vector_dims: The dimension of each pooled feature that has a vector, in the order of `vectors`.
@@ -100,29 +105,36 @@ class Model(nn.Module):
                 "If every row is a positive, train a TwoTower (model=two_tower)"
             )
         self.tasks = Tasks(features)
-        tables = features.tables | {statistic.name: statistic.name for statistic in features.statistics}
-        plan, self._unpooled = TablePlan(table, tables), _lengths(features, unpooled)
+        tables, layouts = features.tables | features.past.tables, features.past.layouts
+        plan, self._unpooled = TablePlan(table, tables, list(layouts)), _lengths(features, unpooled)
+        self._fields = {name: list(each.tables) for name, each in layouts.items()}
+        lengths = {
+            part: size for name, size in self._unpooled.items() for part in self._fields.get(name, [name])
+        }
         first_order = [Segment("linear", self.tasks.width, init="zeros")] if linear else []
         configs = plan.configs(dim, without_vectors, first_order)
-        self.tables = DynamicEmbeddingCollection(configs, self._unpooled)
+        self.tables = DynamicEmbeddingCollection(configs, lengths)
+        # An item that is in fifty histories has still occurred once.
+        self.tables.rows.uncounted = frozenset(n for n, own in features.past.tables.items() if own != n)
         self.features = with_padding(features, self.tables)
-        self.statistics = RunningStatistics(features, plan.options) if features.statistics else None
+        self.past = Past(features, plan.options) if features.past else None
         self.standardize = Standardize(features.number_width, [spec.size for spec in features.numbers])
         self.base_rate = BaseRate(self.tasks)
         self.register_buffer("sums_sequences", torch.tensor(False))
 
         modes = {name: plan.options(name).get("mode") for name in tables}
-        self._sequences = [spec.name for spec in features.ids if _is_sequence(spec) and not modes[spec.name]]
+        sequences = [
+            *(spec.name for spec in features.ids if _is_sequence(spec)),
+            *chain(*self._fields.values()),
+        ]
+        self._sequences = [name for name in sequences if not modes[name]]
         self.tables.rows.pool_by({name: mode or "sum" for name, mode in modes.items()})
         self._pool_sequences()
 
-        pooled = {
-            name: config.segments[0]
-            for config in configs
-            for name in config.features
-            if name not in self._unpooled
-        }
-        self.vector_dims = {name: first.dim for name, first in pooled.items() if first.name == "vector"}
+        firsts = {name: config.segments[0] for config in configs for name in config.features}
+        self._dims = {name: first.dim * (first.name == "vector") for name, first in firsts.items()}
+        pooled = [name for name in firsts if name not in lengths]
+        self.vector_dims = {name: self._dims[name] for name in pooled if self._dims[name]}
         self.table_count, self.vector_count, self._has_linear = len(pooled), len(self.vector_dims), linear
         widths = self.vector_dims | {spec.name: spec.size for spec in features.numbers}
         ends = dict(zip(widths, accumulate(widths.values()), strict=True))
@@ -142,8 +154,48 @@ class Model(nn.Module):
         return self.tables(self.ids_of(batch)), self.standardize(batch.numbers)
 
     def ids_of(self, batch: Batch) -> Mapping[str, Bags]:
-        """What the tables look up: the batch's ids, and the bucket of each statistic."""
-        return batch.ids if self.statistics is None else {**batch.ids, **self.statistics(batch)}
+        """What the tables look up: the batch's ids, each statistic's bucket and each history's fields."""
+        if self.past is None:
+            return batch.ids
+        past = self.recall(batch)
+        if not (isinstance(batch.ids, PackedBags) and batch.ids.is_packed):  # they may have been changed
+            return {**batch.ids, **PackedBags.of(past.ids())}
+        if past.prepared.get(self, [None])[0] is not batch.ids:
+            found, fused = past.ids(), self.tables.rows.fused_tables
+            names = (name for each in fused for name in each.features)
+            ids = PackedBags.of(
+                {name: found[name] if name in found else batch.ragged(name) for name in names}
+            )
+            past.prepared[self] = batch.ids, ids
+        return past.prepared[self][1]
+
+    def recall(self, batch: Batch) -> Recalled:
+        """The batch's histories and statistics: those that a trainer gave it, or else the stored ones."""
+        if batch.past or self.past is None:
+            return batch.past or Recalled({}, {})
+        if self.training and self.features.histories and batch.labels is not None and torch.is_grad_enabled():
+            raise InputError("to train histories in a loop of your own, take model.past.batches(data)")
+        return self.past(batch)
+
+    def history(self, batch: Batch, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """A history's events as [batch, length, width], with the newest last, and their mask.
+
+        An event is the vectors of its fields side by side: those of `of`, and then the time since.
+        """
+        if name not in self._fields:
+            raise InputError(
+                f"there is no history {name!r}; the model has {', '.join(self._fields) or 'none'}"
+            )
+        events = self.recall(batch).histories[name]
+        bags, length = events.ids(), events.layout.spec.length
+        if name not in self._unpooled:
+            bags = {field: by_position(own, length) for field, own in bags.items()}
+        vectors = self._joined(self._look_up(bags), name).unflatten(0, (len(batch), length))
+        return vectors, events.mask.to(vectors.device)
+
+    def width_of(self, name: str) -> int:
+        """Of a vector of this feature, or of an event of this history."""
+        return sum(self._dims_of(name).values())
 
     def dense_inputs(self, batch: Batch) -> dict[str, Any]:
         """What `embed` finds, as the arguments of `forward_dense`.
@@ -161,8 +213,26 @@ class Model(nn.Module):
         elif self._has_linear:
             inputs["linear"] = numbers.new_zeros(len(numbers), 0, self.tasks.width)
         if self._unpooled:
-            inputs["sequences"] = {name: rows.sequence(name, "vector") for name in self._unpooled}
+            inputs["sequences"] = {name: self._sequence(rows, name) for name in self._unpooled}
         return inputs
+
+    def _dims_of(self, name: str) -> dict[str, int]:
+        return {each: self._dims[each] for each in self._fields.get(name, [name])}
+
+    def _look_up(self, bags: Mapping[str, Ragged]) -> Embeddings:
+        """The features that are left out get no rows."""
+        return self.tables({**dict.fromkeys(self._dims, NO_IDS), **bags})
+
+    def _sequence(self, rows: Embeddings, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        vectors, masks = zip(
+            *(rows.sequence(each, "vector") for each in self._fields.get(name, [name])), strict=True
+        )
+        return torch.cat(vectors, dim=-1), functools.reduce(torch.logical_or, masks)
+
+    def _joined(self, rows: Embeddings, name: str) -> torch.Tensor:
+        return torch.cat(
+            [rows[each].flatten(0, -2)[:, : self._dims[each]] for each in self._fields[name]], dim=1
+        )
 
     def _default_optimizers(self) -> Mapping[str, Mapping[str, Any]]:
         """`optimizer_defaults` for this model's features.
@@ -196,6 +266,7 @@ class Model(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         from_format_1(self, state_dict, prefix)
+        from_bare_totals(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._pool_sequences()
 
@@ -220,12 +291,13 @@ def _is_sequence(spec: specs.Spec) -> bool:
 
 def _lengths(features: Features, unpooled: Sequence[str]) -> dict[str, int]:
     names = [unpooled] if isinstance(unpooled, str) else unpooled
-    if others := [name for name in names if name not in features.sequences]:
-        known = ", ".join(features.sequences) or "none"
+    lengths = features.sequences | {spec.name: spec.length for spec in features.histories}
+    if others := [name for name in names if name not in lengths]:
+        known = ", ".join(lengths) or "none"
         raise InputError(
-            f"only a sequence can stay unpooled, and {others[0]!r} is not one; there are {known}"
+            f"only a sequence or a history can stay unpooled, and {others[0]!r} is not one; there are {known}"
         )
-    return {name: features.sequences[name] for name in names}
+    return {name: lengths[name] for name in names}
 
 
 def _named_arguments(

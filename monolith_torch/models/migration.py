@@ -5,8 +5,22 @@ from typing import Any
 
 import torch
 
+from monolith_torch.kernels.layout import NO_CLOCK
 from monolith_torch.models.base_rate import trained_state
 from monolith_torch.models.layers import Scale
+
+
+def from_bare_totals(model: Any, state: dict[str, Any], prefix: str) -> None:
+    """Statistics that were stored as totals alone count from the time at which the run stood."""
+    old, new = f"{prefix}statistics.", f"{prefix}past."
+    if f"{old}rows.clock" not in state or model.past is None:
+        return
+    state.update(
+        {new + name.removeprefix(old): state.pop(name) for name in list(state) if name.startswith(old)}
+    )
+    clock, extra = int(state[f"{new}rows.clock"]), model.past.get_extra_state().fill_(-1)
+    extra[0, :2] = clock / 1000 if model.features.timestamp and clock != NO_CLOCK else 0
+    state[f"{new}_extra_state"] = extra
 
 
 def from_format_1(model: Any, state: dict[str, Any], prefix: str) -> None:

@@ -16,10 +16,12 @@ _OPTIONS = [field.name for field in dataclasses.fields(TableConfig) if field.nam
 class TablePlan:
     """`tables` names the table of each feature. What is said of a feature holds for its table, but `mode`."""
 
-    def __init__(self, options: TableOptions, tables: Mapping[str, str]) -> None:
+    def __init__(
+        self, options: TableOptions, tables: Mapping[str, str], histories: Sequence[str] = ()
+    ) -> None:
         self._tables, self._shared = tables, dict(options or {})
         self._own: Mapping[str, Mapping[str, Any]] = self._shared.pop("per_feature", None) or {}
-        names = list(dict.fromkeys([*tables, *tables.values()]))
+        names = list(dict.fromkeys([*tables, *tables.values(), *histories]))
         _check_keys(self._shared, _OPTIONS)
         for name, own in self._own.items():
             if name not in names:
@@ -28,7 +30,7 @@ class TablePlan:
             _check_keys(own, [*_OPTIONS, "dim"])
 
     def options(self, feature: str) -> dict[str, Any]:
-        table = self._tables[feature]
+        table = self._tables.get(feature, feature)
         # A table that is not named after a feature has options for all its features.
         of_table = {} if table in self._tables else self._own.get(table, {})
         return {**self._shared, **of_table, **self._own.get(feature, {})}

@@ -69,6 +69,7 @@ class Rows(nn.Module):
         self.keys = {name: name for name in self.configs}
         self.fused_tables = FusedTables.of(list(self.configs.values()), unpooled or {})
         self._modes: dict[str, str] = {}
+        self.uncounted: frozenset[str] = frozenset()  # features whose ids learn, but as no occurrence
         self.in_state_dict = True
         self._output = torch.empty(0)  # has the device and the dtype that vectors are delivered in
         self._prefetched: list[tuple[Any, Future[list[Embedded]]]] = []
@@ -134,13 +135,14 @@ class Rows(nn.Module):
         return embedded
 
     def distinct_rows(self, inputs: Any, size: int, init_rows: InitRows | None) -> DistinctRows | None:
-        """For a caller that pools them itself: if all tables are alike, and all inputs `size` plain bags."""
+        """For a caller that pools them itself: if all tables are alike, and all inputs have `size` rows."""
         is_plain = self._output.is_cpu and self._output.dtype == torch.float32 and not self._prefetched
-        if not is_plain or len(self.fused_tables) != 1 or self.fused_tables[0].unpooled:
+        if not is_plain or len(self.fused_tables) != 1:
             return None
         self._refuse_replication()
         [request] = self._requests(inputs, weighted=True)
-        if request.packed.weights is not None or set(request.packed.shapes) != {(size,)}:
+        sequences = {(size, length) for length in self.fused_tables[0].unpooled.values()}
+        if request.packed.weights is not None or set(request.packed.shapes) - sequences != {(size,)}:
             return None
         return self._pull([request], init_rows)[0]
 
@@ -167,8 +169,22 @@ class Rows(nn.Module):
         for fused in self.fused_tables:
             packed = fused.pack(inputs, weighted)
             batch = TableIds(fused.keys, packed.feature_ids[fused.table_features], packed.ids)
-            requests.append(_Request(packed, batch.offsets, *find_distinct(batch)))
+            requests.append(request := _Request(packed, batch.offsets, *find_distinct(batch)))
+            if self.uncounted:
+                self._recount(fused, request)
         return requests
+
+    def _recount(self, fused: FusedTables, request: _Request) -> None:
+        bounds = request.packed.feature_ids
+        for table, config in enumerate(fused.configs):
+            if not self.uncounted.isdisjoint(config.features):
+                counts = request.counts[request.distinct.offsets[table] : request.distinct.offsets[table + 1]]
+                counts[:] = 0
+                for place, name in enumerate(config.features, fused.table_features[table]):
+                    if name not in self.uncounted:
+                        counts += np.bincount(
+                            request.inverse[bounds[place] : bounds[place + 1]], None, len(counts)
+                        )
 
     def _fetch(
         self, inputs: Any, init_rows: InitRows | None, weighted: bool, deliver: bool = True

@@ -69,11 +69,20 @@ class ShardedStore:
             self._caller.call_each("push", requests)
 
     def assign(
-        self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int, blobs: Blobs | None = None
+        self,
+        table: str,
+        ids: np.ndarray,
+        weights: np.ndarray,
+        clock: int | np.ndarray,
+        blobs: Blobs | None = None,
     ) -> None:
+        clocks = np.broadcast_to(clock, ids.shape)
         self._caller.call_each(
             "assign",
-            [(table, ids[own], weights[own], clock, blobs and blobs.take(own)) for own in self._places(ids)],
+            [
+                (table, ids[own], weights[own], clocks[own], blobs and blobs.take(own))
+                for own in self._places(ids)
+            ],
         )
 
     def blobs(self, table: str, ids: np.ndarray) -> Blobs | None:

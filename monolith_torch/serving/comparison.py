@@ -87,8 +87,22 @@ def compare(
         return None
 
     shared: dict[str, Any] = {"weight": weight or inherited("weight"), "group": group or inherited("group")}
-    # Like a prediction, scoring needs no time, and adds nothing to a statistic.
-    unread: dict[str, Any] = {"timestamp": None, "time_format": None, "statistics": ()}
+
+    def unread(name: str, own: Features) -> dict[str, Any]:
+        """Like a prediction, scoring needs no time. With it, histories and statistics move on."""
+        kind, needed = snapshots[name].summary["data"], filter(None, [own.timestamp, *own.amounts])
+        absent = [
+            column
+            for column in needed
+            if own.past and not has_column(path, column, own, kind=kind, **dialect)
+        ]
+        if absent:
+            logger.warning(
+                "%s has no column %r, so the past stays as %s knows it.", _shown(path), absent[0], name
+            )
+        nothing = {"timestamp": None, "time_format": None, "delay": None, "statistics": (), "histories": ()}
+        return {} if own.past and not absent else nothing
+
     extras = to_metrics(metrics)
     tasks = {name: Tasks(dataclasses.replace(own, **shared)) for name, own in features.items()}
     suited = {name: [m for m in extras if any(suits(m, task) for task in tasks[name])] for name in runs}
@@ -100,7 +114,7 @@ def compare(
     constants: list[_Result] = []
     for name, run_dir in runs.items():
         run = load(run_dir, trust=trust)
-        own = dataclasses.replace(run.features, **shared, **unread)
+        own = dataclasses.replace(run.features, **shared, **unread(name, run.features))
         data = read_examples(path, own, kind=run.data_kind, **dialect)
         own = dataclasses.replace(own, label_specs=data.features.label_specs)
         logs = [] if seen is None else [read_examples(seen, own, kind=run.data_kind, **dialect)]

@@ -21,6 +21,7 @@ from monolith_torch.metrics.metric import MetricChoice
 from monolith_torch.models.retrieval.base import RetrievalModel
 from monolith_torch.models.scoring import logits_of
 from monolith_torch.nn.devices import device_of
+from monolith_torch.nn.past.past import pasts_in
 from monolith_torch.retrieval.ranks import Ranks
 from monolith_torch.retrieval.recommender import Recommender, SecondStage
 from monolith_torch.retrieval.seen import SeenItems
@@ -201,7 +202,10 @@ class Predictor:
             ranks = Ranks(
                 recommender.model, recommender.index, evaluation, list(map(SeenItems.positives_in, logs))
             )
-        for batch in data.batches(scoring_batch_size(self.tasks)):
+        size, past = scoring_batch_size(self.tasks), next(iter(pasts_in(self.model)), None)
+        for batch in (
+            past.index(data).batches(data, size) if past and data.features.past else data.batches(size)
+        ):
             evaluation.add(
                 ranks(batch) if ranks else logits_of(self.model, batch.to(device), self.tasks), batch
             )

@@ -8,6 +8,7 @@ from torch import nn
 from monolith_torch.features import Bag, Features, Id, Ragged, RawColumns
 from monolith_torch.features.columns.matches import Matches
 from monolith_torch.features.specs import spelled_ids
+from monolith_torch.models import SASRec
 from monolith_torch.nn.model_tables import have_rows, rows_in
 
 # Fewer may well be a new user or two.
@@ -26,6 +27,8 @@ class UnknownIds:
             for name in config.features or [table]
             if not config.hashing
         }
+        for owner in (each for each in model.modules() if isinstance(each, SASRec)):
+            has |= owner.known_by()
         self._matches = [(spec, Matches(has[spec.name])) for spec in features.ids if spec.name in has]
 
     @property

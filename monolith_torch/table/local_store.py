@@ -64,7 +64,12 @@ class LocalStore:
                 self._group(push.batch).push(push)
 
     def assign(
-        self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int, blobs: Blobs | None = None
+        self,
+        table: str,
+        ids: np.ndarray,
+        weights: np.ndarray,
+        clock: int | np.ndarray,
+        blobs: Blobs | None = None,
     ) -> None:
         with self._lock:
             self._table(table).assign(ids, weights, clock, blobs)

@@ -81,8 +81,14 @@ class Store(Protocol):
         """Count, admit, insert, update and evict."""
 
     def assign(
-        self, table: str, ids: np.ndarray, weights: np.ndarray, clock: int, blobs: Blobs | None = None
-    ) -> None: ...
+        self,
+        table: str,
+        ids: np.ndarray,
+        weights: np.ndarray,
+        clock: int | np.ndarray,
+        blobs: Blobs | None = None,
+    ) -> None:
+        """Set rows. They were last seen at `clock`, which may have a time for each."""
 
     def blobs(self, table: str, ids: np.ndarray) -> Blobs | None:
         """The bytes that were assigned with each id's row, or None if the table has never had any."""

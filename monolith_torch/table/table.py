@@ -55,7 +55,9 @@ class Table(Storage):
             [old if new == rows.ANY_RULE else new for old, new in zip(self.rules, rules, strict=True)]
         )
 
-    def assign(self, ids: np.ndarray, weights: np.ndarray, clock: int, blobs: Blobs | None = None) -> None:
+    def assign(
+        self, ids: np.ndarray, weights: np.ndarray, clock: int | np.ndarray, blobs: Blobs | None = None
+    ) -> None:
         """Set weights and any `blobs`, past the admission filter. It counts as a use of the rows."""
         self._check_fit(Change(self.config.name, ids, weights, blobs=blobs))
         before = len(self)

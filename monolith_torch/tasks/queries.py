@@ -7,13 +7,20 @@ import numpy as np
 from monolith_torch.data.sampling import scramble
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
-from monolith_torch.features.ragged import offsets_of
+from monolith_torch.features.ragged import Ragged, offsets_of
 
 
 def query_keys(features: Features, batch: Batch) -> np.ndarray:
     """For retrieval: a hash of all the features of each row's query."""
     side = features.query_side
-    return hashes_of(features, batch, side.id_names + side.number_names)
+    keys = hashes_of(features, batch, side.id_names + side.number_names)
+    if batch.past is None:
+        return keys
+    for name, buckets in batch.past.buckets.items():
+        keys = keys if name in features.item_statistics else scramble(keys + _hashes(buckets), 3)
+    for events in batch.past.histories.values():
+        keys = scramble(scramble(keys + events.spans[:, 1], 3) + events.times.view(np.int64), 3)
+    return keys
 
 
 def hashes_of(features: Features, batch: Batch, names: Iterable[str]) -> np.ndarray:
@@ -25,9 +32,12 @@ def hashes_of(features: Features, batch: Batch, names: Iterable[str]) -> np.ndar
             places = np.arange(numbers.shape[1]) << 32
             own = scramble((numbers + places).ravel(), 1).reshape(numbers.shape).sum(axis=1)
         else:
-            bags = batch.ragged(name)
-            terms = scramble(bags.ids, 1)
-            terms = terms if bags.positions is None else scramble(terms + bags.positions, 2)
-            own = np.diff(offsets_of(terms)[bags.offsets])
+            own = _hashes(batch.ragged(name))
         keys = scramble(keys + own, 3)
     return keys
+
+
+def _hashes(bags: Ragged) -> np.ndarray:
+    terms = scramble(bags.ids, 1)
+    terms = terms if bags.positions is None else scramble(terms + bags.positions, 2)
+    return np.diff(offsets_of(terms)[bags.offsets])

@@ -74,7 +74,7 @@ class Loop:
                 agreed, due = self._agree(taken, own_lag, time.monotonic() > deadline)
                 if self.overlap and (upcoming := prefetcher.peek().batch) is not None:
                     state.train_step.prefetch(upcoming, puller.submit)
-                step = self._step(taken.batch, agreed) if agreed.examples else None
+                step = self._step(taken.batch, agreed, is_stream) if agreed.examples else None
                 advance(position, taken.position)
                 state.lag = int(agreed.lag)
                 if step:
@@ -126,10 +126,12 @@ class Loop:
             raise Stopped
         return Evaluation.merged(parts)
 
-    def _step(self, batch: Batch | None, agreed: StepVote) -> Step:
+    def _step(self, batch: Batch | None, agreed: StepVote, is_stream: bool) -> Step:
         state, examples = self.state, int(agreed.examples)
         state.classes.witness(batch, state.features, state.workers)
         state.clock.set(agreed.clock, examples)
+        if is_stream:
+            batch = state.past.step(batch, state.features, state.progress)
         outputs = state.train_step.step(batch)
         state.progress.count_step(examples)
         return Step(state.progress.step, examples, batch, outputs)
@@ -137,8 +139,10 @@ class Loop:
     def _prefetcher(
         self, source: Source, batch_size: BatchSize, position: Position, stop: threading.Event, drain: bool
     ) -> Prefetcher:
-        chunks = source.read(batch_size, dict(position), self.state.workers.share)
-        return Prefetcher(chunks, self.state.features, stop, self.state.train_step.prepare, drain=drain)
+        state = self.state
+        source, to_batch = state.past.reading(source, state.features, state.progress)
+        chunks = source.read(batch_size, dict(position), state.workers.share)
+        return Prefetcher(chunks, to_batch, stop, state.train_step.prepare, drain=drain)
 
     def _agree(self, taken: PrefetchedBatch, lag: int, is_over: bool) -> tuple[StepVote, Sequence[float]]:
         """The step's vote, and which callbacks are due after it, in one exchange."""

@@ -23,6 +23,7 @@ from monolith_torch.training.pace.batch_sizes import USUAL
 from monolith_torch.training.step import TrainStep, evaluating
 
 _ROWS_AT_ONCE = 65_536
+_ROWS_A_KEY = 2  # rows of one key tell less than as many of different ones, so a step takes more
 
 
 class RetrievalStep(TrainStep):
@@ -32,6 +33,7 @@ class RetrievalStep(TrainStep):
         super().__init__(*args, **options)
         self._towers = cast(RetrievalModel, original(self.model))
         self.batch_sizes.most = USUAL  # a step's work is the square of its batch
+        self.batch_sizes.factor = _ROWS_A_KEY if self._towers.grouped_by else 1
         self._check = SideCheck(self._towers.features, self._towers.query_features)
         self._owns = Shard(self._workers.share.index, self._workers.share.count).owns
         self._is_resumed = False
@@ -45,6 +47,10 @@ class RetrievalStep(TrainStep):
         parts = self._workers.gather(None if batch is None else self._towers.sightings(batch))
         self._towers.take_in(Sightings.joined(list(filter(None, parts))), self._owns)
         return losses
+
+    def mixed(self, data: Dataset, seed: int) -> Dataset:
+        key = self._towers.grouped_by
+        return data.shuffled_by(key, seed) if key else super().mixed(data, seed)
 
     def after_reordering(self, data: Dataset) -> None:
         """With no timestamp, it is that order which says what an item's latest values are."""

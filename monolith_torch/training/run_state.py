@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from monolith_torch.checkpoint import tensor_file
-from monolith_torch.checkpoint.saved_model import ModelSpec, dense_to_bytes, load_dense
+from monolith_torch.checkpoint.saved_model import ModelSpec, dense_to_bytes, load_dense, original
 from monolith_torch.checkpoint.snapshots import Snapshot
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.preparation.quantiles import checkable, is_unfitted
@@ -26,6 +26,7 @@ from monolith_torch.tasks.evaluation import Evaluation, weighted_as
 from monolith_torch.training.callbacks.callback import Callbacks
 from monolith_torch.training.clock import EventClock
 from monolith_torch.training.label_classes import LabelClasses
+from monolith_torch.training.progress.past_keeper import PastKeeper
 from monolith_torch.training.progress.train_progress import TrainProgress
 from monolith_torch.training.step import TrainStep
 from monolith_torch.training.workers import WorkerGroup
@@ -43,6 +44,7 @@ class RunState:
         self._store = store_of(self.model)
         self.clock, self.classes = EventClock(self.model), LabelClasses()
         self.progress = TrainProgress(workers=workers)
+        self.past = PastKeeper(self.model, workers)
         self.metrics: list[Metric] = []  # beside the tasks' own
         self.results: dict[str, Any] = {}
         self.lag = 0
@@ -90,10 +92,15 @@ class RunState:
         """The data whose items a retrieval model's metrics leave out for each user."""
         return list(self._passed.values())
 
-    @property
-    def wants_mixing(self) -> bool:
+    def wants_mixing(self, shuffle: bool | None, is_shuffled: bool) -> bool:
         """Retrieval learns little of a user whose rows fill one step. Expiry and statistics need order."""
-        return bool(self.features.sides) and not (self.clock.lifetimes or self.features.statistics)
+        is_grouped = getattr(original(self.model), "grouped_by", None) is not None
+        is_open = shuffle is not False if is_grouped else shuffle is None and not is_shuffled
+        return (
+            is_open
+            and bool(self.features.sides)
+            and not (self.clock.lifetimes or self.features.item_statistics)
+        )
 
     def seen_in(self, given: Dataset | Sequence[Dataset] | None) -> list[Dataset]:
         """What `evaluate` is to leave out."""
@@ -154,8 +161,14 @@ class RunState:
 
     def check_trainable(self, *, is_shuffled: bool) -> None:
         self.evaluation()  # a metric that suits no label is refused before training, not after
-        if self.features.statistics and not self.train_step.statistics:
-            raise InputError("the features have statistics, which need a model built on mt.models.Model")
+        if self.features.past and not self.past:
+            raise InputError(
+                "the features have histories or statistics, which need a model built on mt.models.Model"
+            )
+        if is_shuffled and (names := self.features.item_statistics):
+            raise InputError(
+                f"a step gives an item one vector, so its statistic {names[0]!r} needs time order"
+            )
         if self.workers.size > 1 and isinstance(self.store, LocalStore) and self.store.configs:
             raise InputError("several workers need their rows on parameter servers: see mt.ps.local_cluster")
         for table in self.clock.lifetimes:
@@ -258,7 +271,7 @@ class RunState:
 
 
 def _outline(features: Features) -> str:
-    names = [*features.id_names, *features.number_names, *(spec.name for spec in features.statistics)]
+    names = [*features.id_names, *features.number_names, *(spec.name for spec in features.past.specs)]
     if sides := features.sides:
         item = ", ".join([sides.item, *sides.item_features])
         return f"{', '.join(names)} -> the item {item} of {sides.positives or 'every row'} by {sides.user}"

@@ -72,7 +72,9 @@ def batch(
             is_test[is_test] = ~coverage.inherited(ordered._where(is_test))
     train = state.adopt(ordered._where(~is_test).sample_negatives(negative_rate, seed))
     state.classes.require_in(train)
-    test = kept or state.adopt(ordered._where(is_test))
+    # Histories need the rows around them, if those are all there.
+    is_whole = bool(kept and state.past) and np.count_nonzero(is_test) == len(kept or ())
+    test = kept if kept and not is_whole else state.adopt(ordered._where(is_test))
     with closing(store):
         if not kept:
             store.hold(test, settings)

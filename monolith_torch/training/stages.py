@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
-from monolith_torch.data.dataset import Dataset, refuse_statistics
+from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.source import Position, Source
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError, check_count
@@ -50,8 +50,6 @@ class Stages:
         state = self._state
         check_count("epochs", epochs)
         data = state.adopt(data)
-        if epochs > 1 or state.progress.visits[data.fingerprint]:
-            refuse_statistics(data.features, "several epochs")
         state.check_trainable(is_shuffled=data.is_shuffled or bool(shuffle))
         state.progress.meet(data, self._seed)
         state.classes.require_in(data)
@@ -105,8 +103,6 @@ class Stages:
         state.progress.meet(stream, self._seed)
         state.classes.require_in(stream)
         progress, parts, name = state.progress, stream.slices(slices), f"replay {stream.fingerprint} {slices}"
-        if progress.visits[name]:
-            refuse_statistics(stream.features, "several epochs")
         notes = progress.notes.setdefault(f"{name} {progress.visits[name]}", {"frozen": [], "scores": []})
         replay = Replay(stream.title, state.train_step.tasks.names, notes["scores"])
         unseen = progress.coverage.unseen
@@ -151,16 +147,17 @@ class Stages:
         state.note_pass(data)
         reorders = (visit and data.is_shuffled and shuffle is not False) or (shuffle and not data.is_shuffled)
 
-        mixes = shuffle is None and not data.is_shuffled and state.wants_mixing
+        mixes = state.wants_mixing(shuffle, data.is_shuffled)
 
         def order() -> Dataset:
             if mixes:
-                return data.loosely_shuffled(self._seed + 1 + visit)
+                return state.train_step.mixed(data, self._seed + 1 + visit)
             return data.shuffled(self._seed + 1 + visit) if reorders else data
 
         with state.progress.passing(data, order, state.clock.now) as rest:
             self._progress_logger.skip(len(data) - len(rest or ()))
             if rest:
+                state.past.take_in(data, state.progress)
                 begin()
                 self._loop.train(rest, len(data))
                 if (mixes or reorders) and not data.is_shuffled:

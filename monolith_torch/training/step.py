@@ -1,7 +1,7 @@
 """What happens to a model on one batch."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
@@ -14,14 +14,15 @@ from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
+from monolith_torch.features.bags import Bags
 from monolith_torch.features.batch import Batch
+from monolith_torch.models.base import Model
 from monolith_torch.models.base_rate import BaseRate, held
 from monolith_torch.models.fast.precision import allowing_bfloat16
 from monolith_torch.models.scoring import extra_loss, joined, logits_of
 from monolith_torch.nn.collection import DynamicEmbeddingCollection
 from monolith_torch.nn.devices import device_of, usable
 from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
-from monolith_torch.nn.statistics import RunningStatistics
 from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.evaluation import Evaluation
 from monolith_torch.tasks.objective import Losses, Objective
@@ -70,8 +71,10 @@ class TrainStep:
         for each in self.optimizer.optimizers:
             if each.state:  # made before the model was moved, perhaps
                 load_state(each, each.state_dict()["state"])
-        self.statistics = [module for module in model.modules() if isinstance(module, RunningStatistics)]
         self._collections = [each for each in model.modules() if isinstance(each, DynamicEmbeddingCollection)]
+        self._recalling = {
+            each.tables: each for each in model.modules() if isinstance(each, Model) and each.past
+        }
         self._base_rates = [module for module in model.modules() if isinstance(module, BaseRate)]
         self._batch_norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
         self._calibration, self._divergence = Calibration(model, workers), Divergence()
@@ -104,11 +107,11 @@ class TrainStep:
                 self.optimizer.step()
             except FloatingPointError as error:
                 diverged(str(error))
-        if batch is None or logits is None:
-            return None
-        for statistics in self.statistics:
-            statistics.update(batch)
-        return logits.detach()
+        return None if logits is None else logits.detach()
+
+    def mixed(self, data: Dataset, seed: int) -> Dataset:
+        """The order for a model that learns badly in that of time."""
+        return data.loosely_shuffled(seed)
 
     def after_reordering(self, data: Dataset) -> None:
         """A pass has taken `data` out of its own order."""
@@ -128,12 +131,12 @@ class TrainStep:
     def prepare(self, batch: Batch) -> None:
         """Find a later step's distinct ids. Any thread may call this."""
         for collection in self._collections:
-            collection._prepare(batch.ids)
+            collection._prepare(self._ids_for(collection, batch))
 
     def prefetch(self, batch: Batch, submit: Callable[..., Future]) -> None:
         """Begin to pull a later step's rows, which will then be one step stale."""
         for collection in self._collections:
-            collection._prefetch(batch.ids, submit)
+            collection._prefetch(self._ids_for(collection, batch), submit)
 
     def align(self) -> None:
         """Buffers, such as running means, follow each worker's own data. Now all take the busiest one's."""
@@ -170,6 +173,10 @@ class TrainStep:
             return
         for optimizer, stored in zip(self.optimizer.optimizers, state["states"], strict=True):
             load_state(optimizer, stored)
+
+    def _ids_for(self, collection: DynamicEmbeddingCollection, batch: Batch) -> Mapping[str, Bags]:
+        model = self._recalling.get(collection)
+        return model.ids_of(batch) if model is not None and batch.past else batch.ids
 
     def _backward(self, batch: Batch | None) -> torch.Tensor | None:
         logits = extra = None

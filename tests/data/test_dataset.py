@@ -136,15 +136,13 @@ def test_quantiles_are_fitted_on_the_rows_that_are_asked(log):
     assert banded.shuffled().fitted().features.ids[0].boundaries == (1500,)
 
 
-def test_statistics_refuse_a_random_order(log):
-    features = log.features.plus(statistics=[Statistic("ctr", key="row")])
-    for attempt in (
-        lambda: log.with_features(features).split_randomly(0.5),
-        lambda: log.with_features(features).shuffled(0),
-        lambda: log.shuffled(0).with_features(features),
-    ):
-        with pytest.raises(InputError, match="'ctr' cannot be used with a random order"):
-            attempt()
+def test_the_last_row_of_each_key_is_split_off_and_a_keys_rows_are_shuffled_together():
+    rows = {"user": [1, 2, None, 1, 3, 1, 2], "at": [5, 1, 9, 7, 2, 6, 1], "row": range(7)}
+    data = mt.data.frame(rows, ids=["user", "row"], timestamp="at")
+    assert [part.to_frame().row.tolist() for part in data.split_last("user")] == [[1, 0, 5, 2], [6, 4, 3]]
+    orders = {" ".join(map(str, data.shuffled_by("user", seed).to_frame().row)) for seed in range(5)}
+    assert len(orders) > 1
+    assert all("0 5 3" in order and "1 6" in order and len(order) == 13 for order in orders)
 
 
 def test_a_data_set_can_be_sent_to_another_process(log):

@@ -5,7 +5,9 @@ from torch import nn
 
 import monolith_torch as mt
 
-MODELS = [getattr(mt.models, name) for name in mt.models.__all__ if name not in ("Model", "TwoTower")]
+# Those that rank, whatever the features.
+NAMES = sorted(set(mt.models.__all__) - {"Model", "DIN", "SASRec", "TwoTower"})
+MODELS = [getattr(mt.models, name) for name in NAMES]
 
 
 class Dot(mt.models.Model):

@@ -102,7 +102,7 @@ def check_as_alone(run_dir, requests, tolerance=1e-6):
     return [isinstance(outcome, Exception) for outcome in outcomes], calls
 
 
-@pytest.mark.parametrize("name", sorted(set(mt.models.__all__) - {"Model", "TwoTower"}))
+@pytest.mark.parametrize("name", sorted(set(mt.models.__all__) - {"Model", "SASRec", "TwoTower"}))
 def test_a_built_in_model_is_called_once_for_all(tmp_path, name):
     model = getattr(mt.models, name)(FEATURES)
     new_trainer(tmp_path, model, sync_every=None).fit(clicks(0))

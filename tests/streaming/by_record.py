@@ -27,7 +27,7 @@ class JoinByRecord:
             join.sources = [str(feature_log), str(action_log)]
             self.schema.observe(_add(join, FEATURES, feature_log))
             self.schema.observe([{"request_id": None, "timestamp": None}])
-            self.schema.observe([*self.labeller.samples(), {"negative_rate": 1.0}])
+            self.schema.observe([*self.labeller.samples(), {"negative_rate": 1.0, "label_delay": 1.0}])
             self.schema.observe(self.labeller.samples(_add(join, ACTIONS, action_log)))
             assert join.close(math.inf, 10**9)
             output = join.take()

@@ -21,7 +21,13 @@ def action(id, time, name="click", **fields):
 
 
 def example(id, time=0, click=0, buy=0, **fields):
-    return {**request(id, time, **fields), "click": click, "buy": buy, "negative_rate": 1.0}
+    return {
+        **request(id, time, **fields),
+        "click": click,
+        "buy": buy,
+        "negative_rate": 1.0,
+        "label_delay": WINDOW,
+    }
 
 
 @dataclass

@@ -90,10 +90,10 @@ def test_the_command_takes_labels_and_values_from_a_csv_log(logs, tmp_path):
     settings["labels"] = "[click,{name:stars,kind:regression},{name:watch,kind:regression}]"
     call("join", settings | {"combine": "{stars:max}", "no_action.stars": None})
     assert (tmp_path / "examples.csv").read_text().splitlines() == [
-        "request_id,timestamp,click,stars,watch,negative_rate",
-        f"a,{cases.T},1,5,0,1",
-        f"b,{cases.T},1,,,1",
-        f"c,{cases.T},0,,1.5,1",
+        "request_id,timestamp,click,stars,watch,negative_rate,label_delay",
+        f"a,{cases.T},1,5,0,1,3600",
+        f"b,{cases.T},1,,,1,3600",
+        f"c,{cases.T},0,,1.5,1,3600",
     ]
 
 

@@ -104,7 +104,7 @@ def test_avro_and_json_from_a_registry_are_joined(new_topic, registry):
         producer.send(name, prefix + to_line(action("a", 1)), b"a")
         producer.send(name, to_line(action("b", 1)), b"b")
     join(**vars(urls), kafka={"schema_registry_url": registry.url}, drain=True)
-    fields |= {"price": "3.50", "timestamp": at.isoformat(), "negative_rate": 1.0}
+    fields |= {"price": "3.50", "timestamp": at.isoformat(), "negative_rate": 1.0, "label_delay": 3600}
     expected = [{"request_id": id, **fields, "click": int(id != "c")} for id in "abc"]
     assert sorted(read(urls.output), key=lambda record: record["request_id"]) == expected
 

@@ -222,7 +222,7 @@ print(next(join.emit("a", request))[2])
 """
     options = ["--feature-log=f", "--action-log=a", "--output=e", "--labels", "click", "buy", "hide"]
     printed = subprocess.check_output([FLINK / "bin" / "python", "-Bc", code, *options], cwd=SCRIPT.parent)
-    assert json.loads(printed) == {"click": 1, "buy": 1, "hide": 0, "negative_rate": 1}
+    assert json.loads(printed) == {"click": 1, "buy": 1, "hide": 0, "negative_rate": 1, "label_delay": 3600}
 
 
 def test_a_silent_topic_holds_time_back(new_topic, tmp_path):

@@ -34,7 +34,7 @@ def assert_like(*models, within=1e-4):
     assert_close(*weights, rtol=0, atol=within)
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [*MODELS, mt.models.DIN])
 def test_every_model_trains_scores_and_predicts_as_on_the_cpu(kind, device, tmp_path):
     data, results = mt.data.frame(shop(300), features=EVERY_KIND).fitted(), []
     for place in ("cpu", device):

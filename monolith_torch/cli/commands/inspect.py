@@ -45,7 +45,7 @@ def _describe_run(run_dir: str) -> None:
     facts = {
         "model": f"{recipe.target} {json.dumps(recipe.arguments or {})}",
         "data": latest.summary["data"],
-        "ids": ", ".join([*features.id_names, *(statistic.name for statistic in features.statistics)]),
+        "ids": ", ".join([*features.id_names, *(spec.name for spec in features.past.specs)]),
         "numbers": ", ".join(features.number_names),
         "labels": ", ".join(features.labels),
         "item": features.sides and ", ".join([features.sides.item, *features.sides.item_features]),

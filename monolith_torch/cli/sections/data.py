@@ -17,7 +17,7 @@ _READERS = [
     "data/datasets/movielens.py:movielens",
     "data/datasets/synthetic.py:synthetic",
 ]
-_FEATURE_KEYS = ("ids", "numbers", "statistics")
+_FEATURE_KEYS = ("ids", "numbers", "statistics", "delay")
 
 
 def _given(section: Any, *, but: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -83,4 +83,4 @@ class DataConfig(Section, of=_READERS, but=["features", "world"], unset=True):
         if self.kind != "files" or not (self.ids or self.numbers):
             return None
         named = (self.ids or (), self.numbers or (), self.labels or (), self.timestamp, self.statistics or ())
-        return Features(*named, self.time_format, self.weight, self.group)
+        return Features(*named, self.time_format, self.weight, self.group, self.delay)

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from monolith_torch.errors import InputError, StorageError, TransientError, first_line
 from monolith_torch.features.columns.raw import match_columns
-from monolith_torch.features.columns.values import NEGATIVE_RATE
+from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
 from monolith_torch.io import Reader, StoragePath, is_hidden
 
 FORMATS = {
@@ -89,7 +89,11 @@ class File:
         pairs = (part.partition("=") for part in self.location.path.split("/")[:-1])
         found = {unquote(key): unquote(value) for key, is_pair, value in pairs if key and is_pair}
         # A folder of experiments may well be called negative_rate=0.1, and nobody asks for that column.
-        return {k: None if v == _NO_PARTITION else v for k, v in found.items() if k != NEGATIVE_RATE}
+        return {
+            k: None if v == _NO_PARTITION else v
+            for k, v in found.items()
+            if k not in (NEGATIVE_RATE, LABEL_DELAY)
+        }
 
     def with_partitions(self, table: pa.Table, columns: Sequence[str]) -> pa.Table:
         """Adds those of `columns` that are partitions, unless the file has them too."""

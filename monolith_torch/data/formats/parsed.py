@@ -16,7 +16,7 @@ from monolith_torch.features import BadValueError, Bag, Features, Id
 from monolith_torch.features.columns.nested import find_nested
 from monolith_torch.features.columns.raw import match_columns, without_flaws
 from monolith_torch.features.columns.tabulation import select
-from monolith_torch.features.columns.values import NEGATIVE_RATE
+from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class ColumnSelection:
 
     @property
     def numeric(self) -> list[str]:
-        names = dict.fromkeys([*self.columns, NEGATIVE_RATE])
+        names = dict.fromkeys([*self.columns, NEGATIVE_RATE, LABEL_DELAY])
         return [name for name in names if name not in self.ids and name != self.patterned]
 
 
@@ -119,4 +119,4 @@ class ParsedChunk:
         return dataclasses.replace(good, table=pa.table(columns, good.table.column_names))
 
     def _raw(self, features: Features, labelled: bool) -> pa.Table:
-        return self.select([*features.labelled_columns, NEGATIVE_RATE] if labelled else features.columns)
+        return self.select(features.readable_columns(labelled))

@@ -40,11 +40,11 @@ def read_history(dump: PinnedDump, features: Features) -> Dataset:
     name = f"the dump of {dump.topic}"
     if absent := loader.wanted.absent(list(names)):
         raise InputError(f"{name}: {no_such_column(absent, names)}")
-    return _History(**vars(loader.dataset(name, "files")))
+    return _DumpedRows(**vars(loader.dataset(name, "files")))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _History(Dataset):
+class _DumpedRows(Dataset):
     """Nobody can mend a record in a dump, so a malformed one is passed over, where a file's is an error."""
 
     malformed: Iterator[int] = field(default_factory=lambda: itertools.count(1))
@@ -58,6 +58,10 @@ class _History(Dataset):
         """A malformed record leaves a row of nulls, so that positions go on counting the file's rows."""
         is_good, _, encoded = self._sorted_out(window, self.features)
         return encoded if is_good.all() else encoded.take(pa.array(is_good.cumsum() - 1, mask=~is_good))
+
+    def narrowed(self) -> Dataset:
+        """Whether a record is malformed depends on all its fields."""
+        return self
 
     def _checked(self) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:
         for window in self.windows():

@@ -12,7 +12,6 @@ from monolith_torch.data.kafka.records import Unreadable, parse_records
 from monolith_torch.extras import needs_extra
 from monolith_torch.features import Features
 from monolith_torch.features.columns.nested import roots_of
-from monolith_torch.features.columns.values import NEGATIVE_RATE
 from monolith_torch.features.ragged import offsets_of
 from monolith_torch.kernels.records.json_fields import FLAG, FLOAT, INTEGER, NULL, TEXT, find_fields
 
@@ -56,7 +55,7 @@ class PackedValues:
 
 def tabulate_json(values: PackedValues, features: Features) -> tuple[pa.Table, dict[int, str]]:
     """`features.tabulate` of the values that are JSON objects, and what is wrong with each of the others."""
-    names, rows = [*features.labelled_columns, NEGATIVE_RATE], len(values.bounds)
+    names, rows = features.readable_columns(), len(values.bounds)
     roots = {root for name in names for root in roots_of(name)}
     ordered, kinds, spans, is_sure = scan(
         np.frombuffer(values.data, np.uint8), values.bounds, {*names, *roots}

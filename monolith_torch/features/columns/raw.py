@@ -1,5 +1,6 @@
 """A raw table while it is being encoded: its columns, and what is wrong with its rows."""
 
+import dataclasses
 import functools
 import re
 import reprlib
@@ -132,6 +133,12 @@ class RawColumns:
             places = np.flatnonzero(bad)
             rows = places if groups is None else np.searchsorted(groups, places, side="right") - 1
             self._faults.append(_Fault(name, rows, reason, values.take(places)))
+
+    def adopt_faults(self, items: "RawColumns", prefix: str, groups: np.ndarray) -> None:
+        """Those of the items of these rows' lists, which have the offsets `groups`."""
+        for fault in items._faults:
+            rows = np.searchsorted(groups, fault.rows, side="right") - 1
+            self._faults.append(dataclasses.replace(fault, column=prefix + fault.column, rows=rows))
 
     @property
     def has_faults(self) -> bool:

@@ -163,13 +163,22 @@ def _bags(values: list[Any], delimiter: str) -> tuple[pa.Array, dict[int, str]]:
             return [piece.strip(" \t\n\r\v\f") for piece in value.split(delimiter)]
         return value if isinstance(value, _LISTS) else [value]
 
-    lists = [as_list(value) for value in values]
+    are_missing = np.fromiter(map(_is_missing, values), bool)
+    lists = [[] if missing else as_list(value) for value, missing in zip(values, are_missing, strict=True)]
     offsets = offsets_of(np.fromiter(map(len, lists), np.int64))
     items, flaws = _scalars([item for items in lists for item in items], is_id=delimiter != ANY_DELIMITER)
     rows = np.searchsorted(offsets, list(flaws), side="right") - 1
-    return pa.LargeListArray.from_arrays(offsets, items), dict(
-        zip(rows.tolist(), flaws.values(), strict=True)
+    bags = pa.LargeListArray.from_arrays(
+        offsets, items, mask=pa.array(are_missing) if are_missing.any() else None
     )
+    return bags, dict(zip(rows.tolist(), flaws.values(), strict=True))
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, float | np.floating):
+        return math.isnan(value)
+    pandas = sys.modules.get("pandas")
+    return value is None or bool(pandas and (value is pandas.NA or value is pandas.NaT))
 
 
 def _pair(name: Any, value: Any) -> Any:
@@ -201,8 +210,7 @@ def _scalars(values: list[Any], is_id: bool) -> tuple[pa.Array, dict[int, str]]:
 
 
 def _text(value: Any, is_id: bool) -> bytes | None:
-    pandas = sys.modules.get("pandas")
-    if value is None or (pandas and (value is pandas.NA or value is pandas.NaT)):
+    if _is_missing(value):
         return None
     if isinstance(value, NotAnObject):
         raise ValueError(
@@ -213,8 +221,6 @@ def _text(value: Any, is_id: bool) -> bytes | None:
     if isinstance(value, bool | np.bool_):
         return b"true" if value else b"false"
     if isinstance(value, float | np.floating):
-        if math.isnan(value):
-            return None
         if is_id and not (math.fabs(value) < exact_limit(type(value)) and value % 1 == 0):
             raise ValueError(FLOAT_ID.format(value))
         return str(int(value) if is_id else float(value)).encode()

@@ -42,8 +42,10 @@ def check_time_format(time_format: object) -> None:
         ) from None
 
 
-def read_times(columns: RawColumns, name: str, time_format: str | None = None) -> np.ndarray:
-    """Unix seconds. A time without a zone is in UTC.
+def read_times(
+    columns: RawColumns, name: str, time_format: str | None = None, *, optional: bool = False
+) -> np.ndarray:
+    """Unix seconds. A time without a zone is in UTC. If it is `optional`, a missing one is NaN.
 
     Under any format, unix seconds and full ISO 8601 are read too, since servers and `simulate` write those.
     """
@@ -52,9 +54,11 @@ def read_times(columns: RawColumns, name: str, time_format: str | None = None) -
         values = values.cast(pa.timestamp("ms"))
     if pa.types.is_timestamp(values.type):
         seconds = parse_numbers(values.cast(pa.int64()))[0] / _TICKS_A_SECOND[values.type.unit]
+        is_missing = np.isnan(seconds)
     else:
         numbers, unreadable = parse_numbers(values)
         seconds = _by_format(values, numbers, time_format) if time_format else _in_seconds(numbers)
+        is_missing = np.isnan(numbers) & ~unreadable
         if is_text(values.type) and (left := unreadable & np.isnan(seconds)).any():
             shape = r"^\s*\d{4}-\d\d-\d\dT[ -~]*\s*$" if time_format else r"^\s*\d{4}[ -~]*\s*$"
             seconds[left] = _from_text(values.filter(left), shape, "ISO8601")
@@ -64,7 +68,7 @@ def read_times(columns: RawColumns, name: str, time_format: str | None = None) -
         else "a time is in unix seconds, milliseconds or ISO 8601 (2024-01-31T09:30:00Z), not {}; "
         "name any other form in time_format"
     )
-    columns.reject(name, ~(np.abs(seconds) < 1e11), reason, values)
+    columns.reject(name, ~((np.abs(seconds) < 1e11) | (is_missing & optional)), reason, values)
     return seconds
 
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from monolith_torch.features.columns.raw import RawColumns
 
-NEGATIVE_RATE = "negative_rate"
+NEGATIVE_RATE, LABEL_DELAY = "negative_rate", "label_delay"
 
 _DECIMAL = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
 # Full-width digits, the typesetter's minus, and negative numbers as accountants write them.
@@ -184,6 +184,16 @@ def read_weights(columns: RawColumns, name: str) -> np.ndarray:
     bad = ~((weights >= 0) & (weights <= _MOST_WEIGHT))
     columns.reject(name, bad, f"a weight is a number from 0 to {_MOST_WEIGHT:.0e}, not {{}}", values)
     return np.where(bad, 0, weights).astype(np.float32)
+
+
+def read_label_delays(columns: RawColumns) -> np.ndarray:
+    if LABEL_DELAY not in columns:
+        return np.zeros(len(columns))
+    values = plain(columns.column(LABEL_DELAY))
+    seconds, unreadable = parse_numbers(values)
+    bad = unreadable | (seconds < 0) | np.isinf(seconds)
+    columns.reject(LABEL_DELAY, bad, "a delay is a number of seconds, 0 or more, not {}", values)
+    return np.where(np.isnan(seconds) | bad, 0.0, seconds).astype(np.float64)
 
 
 def read_negative_rates(columns: RawColumns) -> np.ndarray:

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from monolith_torch.features.batch import Batch
 from monolith_torch.kernels.dense import factorization as kernels
 from monolith_torch.models.base import Model
+from monolith_torch.models.fast.stock import computes_as, is_stock
 from monolith_torch.models.fast.tensors import suit_kernels
 from monolith_torch.models.layers import FirstOrder, Gains, Projection, Scale
 from monolith_torch.models.standardize import Standardize
@@ -19,10 +20,7 @@ from monolith_torch.nn.rows import DistinctRows, Rows
 from monolith_torch.table.memory import buffers
 from monolith_torch.table.threads import spread
 
-_METHODS = ("forward_dense", "dense_inputs", "embed")
 _STOCK = (DynamicEmbeddingCollection, FirstOrder, Gains, Projection, Rows, Scale, Standardize)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 
 
 def factorized(
@@ -38,18 +36,13 @@ def factorized(
     None unless the model computes them just as `owner` does: with no override, and nothing learned, hooked
     or replaced in the modules that this stands in for.
     """
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not computes_as(model, owner):
         return None
     first_order: Any = model.first_order
-    if any(
-        name in vars(model) or getattr(type(model), name) is not getattr(owner, name) for name in _METHODS
-    ):
-        return None
     if type(first_order) is not FirstOrder or any(next(m.parameters(), None) is not None for m in passed_by):
         return None
-    if not all(map(_is_stock, (model.tables, model.standardize, first_order, first_order.scale, *passed_by))):
-        return None
-    if any(_GLOBAL_HOOKS) or not _is_stock(model.tables.rows):
+    parts = model.tables, model.tables.rows, model.standardize, first_order, first_order.scale, *passed_by
+    if model._unpooled or not all(is_stock(part, _STOCK) for part in parts):
         return None
     weight, bias = first_order.weight, first_order.bias
     if batch.numbers.requires_grad or not suit_kernels(batch.numbers, weight, bias):
@@ -59,11 +52,6 @@ def factorized(
     numbers = model.standardize(batch.numbers)
     scales = first_order.scale.factor.item(), 0.0 if pair_scale is None else pair_scale.factor.item()
     return _Factorization.apply(pulled, numbers, scales, kind, weight, bias, *pulled.fused.parameters)
-
-
-def _is_stock(module: nn.Module) -> bool:
-    own = vars(module)
-    return type(module) in _STOCK and "forward" not in own and not any(map(own.get, _HOOKS))
 
 
 class _Factorization(torch.autograd.Function):

@@ -1,7 +1,8 @@
 """What retrieval models share: two sides, a catalogue, and a softmax over a sample of it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,6 @@ from monolith_torch.nn.retrieval.candidates import draw_candidates
 from monolith_torch.nn.retrieval.catalogue import Catalogue, Sightings
 
 MOST_NEGATIVES = 1 << 14  # of either kind: a step's memory is its rows times its negatives
-_NO_IDS = Ragged(np.empty(0, np.int64), np.zeros(1, np.int64))
 
 Vectors = Mapping[str, torch.Tensor]
 
@@ -34,6 +34,18 @@ class Contrast(NamedTuple):
     targets: torch.Tensor
 
 
+class Asking(NamedTuple):
+    """The ids that one side of some rows looks up, and what makes `vectors` of theirs and of all numbers.
+
+    A row is known if one of its `telling` features has a vector, and wherever `are_known` says so.
+    """
+
+    bags: dict[str, Ragged]
+    vectors: Callable[[Vectors, torch.Tensor], torch.Tensor]
+    telling: list[str]
+    are_known: np.ndarray | bool
+
+
 class RetrievalModel(Model):
     """An item's score for a query is its popularity, plus the product of what the two towers make of them.
 
@@ -43,6 +55,7 @@ class RetrievalModel(Model):
     """
 
     is_retrieval = True
+    grouped_by: str | None = None  # the feature whose rows are cheaper to train on together
     query_tower: torch.nn.Module
     item_tower: torch.nn.Module
 
@@ -67,8 +80,8 @@ class RetrievalModel(Model):
         asked = self.features.query_side.id_names + self.features.query_side.number_names
         for name in (name for name in self.query_features if name not in asked):
             raise InputError(f"query_features names {name!r}, and the query has {', '.join(asked)}")
-        own = {sides.item, *sides.item_features}
-        own |= {spec.name for spec in features.statistics if spec.key in own}
+        own = {sides.item, *sides.item_features, *self.features.item_statistics}
+        self._statistics = {spec.name for spec in features.statistics}
         self.item_dims = {name: size for name, size in self.vector_dims.items() if name in own}
         self.query_dims = {name: size for name, size in self.vector_dims.items() if name not in own}
         self.item_table = features.tables[sides.item]
@@ -76,8 +89,12 @@ class RetrievalModel(Model):
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """[batch, 1]: the score of each row's item for its query."""
-        rows, numbers = self.embed(batch)
-        queries = self._tower(self.query_tower, self.features.query_side, rows, numbers)
+        asking = self._ask(batch := self._with_past(batch))
+        rows, numbers = (
+            self._look_up(self._bags(batch, self.item_dims) | asking.bags),
+            self.standardize(batch.numbers),
+        )
+        queries = asking.vectors(rows, numbers)
         items = self._tower(self.item_tower, self.features.item_side, rows, numbers)
         ids = batch.ragged(self.sides.item).firsts(NO_GROUP)
         popularity = torch.from_numpy(self.catalogue.popularity(self.catalogue.frequencies(ids)[0]))
@@ -85,7 +102,7 @@ class RetrievalModel(Model):
 
     def query_vectors(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """For a batch that has at least the query's features: [batch, dim], and which queries are known."""
-        return self._side(self.query_tower, self.features.query_side, batch)
+        return self._side(self.features.query_side, batch, self._ask(self._with_past(batch)))
 
     def item_vectors(self, ids: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """The same for items of the catalogue. One is known if any of its features has a row or a number."""
@@ -94,7 +111,9 @@ class RetrievalModel(Model):
             encoded = pa.table({self.sides.item: Ragged(ids, np.arange(len(ids) + 1)).to_arrow()})
         else:
             encoded = side.encode(self.catalogue.raw(ids), labelled=False)
-        return self._side(self.item_tower, side, Batch.from_arrow(side, encoded).to(device_of(self)))
+        batch = self._with_past(Batch.from_arrow(side, encoded).to(device_of(self)))
+        bags, tower = self._bags(batch, self.item_dims), partial(self._tower, self.item_tower, side)
+        return self._side(side, batch, Asking(bags, tower, list(bags), False))
 
     def contrast(self, batch: Batch) -> Contrast:
         """For training: cross entropy on it estimates that over the whole catalogue.
@@ -105,13 +124,15 @@ class RetrievalModel(Model):
             raise InputError(f"a retrieval model's batch_size is at most {MOST_NEGATIVES:,}")
         rows = np.flatnonzero(self.tasks.are_positive(batch))
         users = batch.ragged(self.sides.user) if self.sides.user else None
-        drawn = draw_candidates(self.catalogue, batch.ragged(self.sides.item), users, rows, self.negatives)
+        # The stored statistics of an item may be later ones than those of the batch, and would mark it out.
+        count = 0 if self.features.item_statistics else self.negatives
+        drawn = draw_candidates(self.catalogue, batch.ragged(self.sides.item), users, rows, count)
         # A user whose row is no positive has nothing to learn, and gets no row.
-        bags = {name: batch.ragged(name) for name in self.features.id_names}
-        bags |= {name: bags[name].take(rows) for name in self.features.query_side.id_names}
-        vectors, numbers = self._look_up(bags), self.standardize(batch.numbers)
+        asked = self._ask((batch := self._with_past(batch)).take(rows))
+        vectors = self._look_up(self._bags(batch, self.item_dims) | asked.bags)
+        numbers = self.standardize(batch.numbers)
         asking, offering = (torch.from_numpy(each).to(numbers.device) for each in (rows, drawn.item_rows))
-        queries = self._tower(self.query_tower, self.features.query_side, vectors, numbers[asking])
+        queries = asked.vectors(vectors, numbers[asking])
         offered = {name: vectors[name].index_select(0, offering) for name in self.item_dims}
         items = [self._tower(self.item_tower, self.features.item_side, offered, numbers[offering])]
         items += [self.item_vectors(drawn.sampled)[0]] if len(drawn.sampled) else []
@@ -152,17 +173,30 @@ class RetrievalModel(Model):
             kept = {name: values.take(ids.rows) for name, values in kept.items()}
             self.take_in(Sightings(0, ids.ids, np.zeros(len(ids.ids), bool), np.zeros(len(ids.ids)), kept))
 
-    def _look_up(self, bags: Mapping[str, Ragged], counted: bool = True) -> Vectors:
-        """The features that are left out get no rows."""
-        bags = {**dict.fromkeys(self.features.id_names, _NO_IDS), **bags}
-        rows = self.tables(bags if self.statistics is None else bags | self.statistics.buckets(bags))
-        if not counted:
-            rows.leave_uncounted()
-        return rows
+    def _ask(self, batch: Batch) -> Asking:
+        """For a batch that has at least the query's features, and its past."""
+        bags = self._bags(batch, self.query_dims)
 
-    def _side(self, tower: Any, side: Features, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        def queries(vectors: Vectors, numbers: torch.Tensor) -> torch.Tensor:
+            return self._tower(self.query_tower, self.features.query_side, vectors, numbers)
+
+        return Asking(bags, queries, list(bags), False)
+
+    def _with_past(self, batch: Batch) -> Batch:
+        return batch if self.past is None else dataclasses.replace(batch, past=self.recall(batch))
+
+    def _bags(self, batch: Batch, names: Collection[str]) -> dict[str, Ragged]:
+        own = {name: batch.ragged(name) for name in names if name in batch.ids}
+        if batch.past and len(own) < len(names):
+            own |= (
+                batch.past.buckets if batch.past.buckets.keys() >= set(names) - set(own) else batch.past.ids()
+            )
+        return {name: own[name] for name in names}
+
+    def _side(self, side: Features, batch: Batch, asking: Asking) -> tuple[torch.Tensor, torch.Tensor]:
         """These ids count as no occurrence, and these numbers move no mean."""
-        vectors = self._look_up({name: batch.ragged(name) for name in side.id_names}, counted=False)
+        vectors = self._look_up(asking.bags)
+        vectors.leave_uncounted()
         numbers, places = batch.numbers, self.features.number_places
         if numbers.shape[1] < self.features.number_width:  # the other side's are missing
             numbers = numbers.new_zeros(len(batch), self.features.number_width)
@@ -170,8 +204,11 @@ class RetrievalModel(Model):
                 numbers[:, places[name]] = batch.numbers[:, place]
         with torch.no_grad():
             standardized = self.standardize(numbers)
-        known = [*(vectors[name] for name in side.id_names), self._numbers_of(side, numbers)]
-        return self._tower(tower, side, vectors, standardized), torch.cat(known, dim=1).any(dim=1)
+        telling = [vectors[name] for name in asking.telling if name not in self._statistics]
+        are_known = torch.cat([*telling, self._numbers_of(side, numbers)], dim=1).any(dim=1)
+        return asking.vectors(vectors, standardized), are_known | torch.as_tensor(asking.are_known).to(
+            are_known
+        )
 
     def _tower(self, tower: Any, side: Features, vectors: Vectors, numbers: torch.Tensor) -> torch.Tensor:
         names = self.item_dims if tower is self.item_tower else self.query_dims

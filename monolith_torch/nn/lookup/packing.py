@@ -69,6 +69,12 @@ def pack(
     return Packed(ids, np.concatenate([[0], *ends]), feature_bags, _weights(features), shapes)
 
 
+def by_position(sequences: Ragged, length: int) -> Ragged:
+    """A bag for each position, for a feature that is pooled."""
+    feature = _by_position(sequences, None, length)
+    return Ragged(feature.ids, feature.bag_offsets())
+
+
 def pack_whole(bags: PackedBags) -> Packed:
     """All of its features in their order, for which nothing is copied."""
     count, offsets = len(bags.names), ONE_ID_EACH if bags.has_one_each else bags.offsets
@@ -131,6 +137,9 @@ def _read(value: Any, name: str, length: int | None) -> _Feature:
 
 def _by_position(sequences: Ragged, weights: torch.Tensor | None, length: int) -> _Feature:
     """A bag for each of the last `length` positions of each sequence, oldest first."""
+    if sequences.positions is None and sequences.lengths.max(initial=0) <= length:
+        has_id = np.arange(length, 0, -1) <= sequences.lengths[:, None]
+        return _Feature(sequences.ids, offsets_of(has_id.ravel()), weights, has_id.shape)
     positions = sequences.with_positions().positions
     if positions is None or positions.shape != sequences.ids.shape or (positions < 0).any():
         raise InputError("each id must have one position, of 0 or more")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
+from monolith_torch.features.ragged import offsets_of
 from monolith_torch.kernels import pooling
 from monolith_torch.nn.lookup.packing import ONE_ID_EACH, Packed
 from monolith_torch.nn.row_parameter import PendingUpdate, RowParameter, accumulate
@@ -48,6 +49,28 @@ class PooledLookup:
     def route(self) -> tuple[np.ndarray, ...]:
         """From bags to rows, for a kernel that pools them itself."""
         return self._route[:6]
+
+    def of_features(self, places: Sequence[int]) -> "PooledLookup":
+        """The same for only these features, in their order. The lookup must have offsets and no weights."""
+        packed, bounds = self.packed, self.packed.feature_ids
+        ids = [slice(bounds[at], bounds[at + 1]) for at in places]
+        lengths = [
+            np.diff(packed.bag_offsets[packed.feature_bags[at] : packed.feature_bags[at + 1] + 1])
+            for at in places
+        ]
+        bags, shapes = np.cumsum([0, *map(len, lengths)]), [packed.shapes[at] for at in places]
+        own = Packed(
+            np.concatenate([packed.ids[each] for each in ids]),
+            offsets_of(np.concatenate(lengths)),
+            bags,
+            None,
+            shapes,
+        )
+        tables, inverse = (
+            np.searchsorted(places, self.table_features),
+            np.concatenate([self.inverse[each] for each in ids]),
+        )
+        return PooledLookup(own, tables, self.modes[places], own.feature_ids[tables], inverse, self.touched)
 
     def pool(self, rows: np.ndarray, dims: Sequence[int]) -> list[torch.Tensor]:
         """The vectors of each segment, not yet part of the graph."""

@@ -58,14 +58,22 @@ class Query(ABC):
 
     def read(self, features: Features) -> None:
         """Find the columns that the model reads. Call it once, before the methods below."""
-        for name in features.columns:
+        for name in (readable := features.readable_columns(labelled=False)):
             if "." in name:
                 self._unnest(name)
-        self._squeeze_all(features.columns, features)
+        self._squeeze_all(readable, features)
         self._columns = {name: self._column(name) for name in features.columns}
+        for name in readable[len(features.columns) :]:
+            if self.given(name):
+                self._columns[name] = self._optional_column(name)
         for name, delimiter in features.delimiters.items():
-            if name in features.id_columns:
+            if name in features.id_columns and name in features.columns:
                 self._check_bags(name, self._columns[name], delimiter)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that `read` has found."""
+        return list(self._columns)
 
     def values(self, name: str) -> list[Any]:
         """One for each row."""
@@ -73,7 +81,9 @@ class Query(ABC):
 
     def mixes(self, features: Features) -> bool:
         """Whether its values read the same in any company. Among text, a bag's -5 would be split at "-"."""
-        kinds = {type(value) for name in features.delimiters for value in self.values(name)}
+        kinds = {
+            type(value) for name in features.delimiters.keys() & self._columns for value in self.values(name)
+        }
         return kinds <= {list, str, type(None)}
 
     def answer(self, predictor: Predictor, scores: np.ndarray | None) -> Record:
@@ -99,7 +109,7 @@ class Query(ABC):
     def prepare_for_log(self, features: Features) -> None:
         """After `answer`. Records then have the values that were scored, shaped as training reads them."""
         names = {*_LOG_FIELDS, *features.amounts, features.timestamp or "timestamp"}
-        self._squeeze_all(names - set(features.columns), features)
+        self._squeeze_all(names - set(features.readable_columns(labelled=False)), features)
         # The log is JSON, from which bytes would come back as another id.
         for row, record in enumerate(self.records() if self._may_hold_bytes else ()):
             if record.get("request_id") is not None:
@@ -142,6 +152,9 @@ class Query(ABC):
 
     @abstractmethod
     def _column(self, name: str) -> Any: ...
+
+    def _optional_column(self, name: str) -> Any:
+        return self._column(name)
 
     @abstractmethod
     def _shape(self, scores: Mapping[str, np.ndarray]) -> Record: ...
@@ -188,6 +201,9 @@ class _Instances(Query):
         except KeyError:
             row = next(row for row, instance in enumerate(self._instances) if name not in instance)
             raise _absent(self.path(name, row)) from None
+
+    def _optional_column(self, name: str) -> Any:
+        return [instance.get(name) for instance in self._instances]
 
     def _shape(self, scores: Mapping[str, np.ndarray]) -> Record:
         if len(scores) == 1:

@@ -48,9 +48,9 @@ class QueryGroup:
 
     @cached_property
     def _may_share(self) -> bool:
-        # Statistics and catalogues pull rows in ways of their own, which hide each request's ids.
+        # Histories, statistics and catalogues pull rows in ways of their own, which hide each request's ids.
         features = self._predictor.features
-        return is_all_built_in(self._predictor) and not (features.statistics or features.sides)
+        return is_all_built_in(self._predictor) and not (features.past or features.sides)
 
     def _score(self, queries: Sequence[Query]) -> dict[Query, np.ndarray]:
         if len(queries) < 2:

@@ -41,7 +41,7 @@ def recommendations(body: bytes, recommender: Recommender, limits: RequestLimits
     query = Query.of(request, len(body), limits, features.columns)
     limits.check_results(query.rows, k, recommender.depth(k))
     query.read(features)
-    columns = {name: query.values(name) for name in features.columns}
+    columns = {name: query.values(name) for name in query.columns}
     raw = tabulate(columns, columns, features.id_columns, features.delimiters)
     try:
         return _answer(recommender.recommend(raw, **options), query.rows, recommender)

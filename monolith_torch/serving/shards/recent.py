@@ -10,6 +10,7 @@ import numpy as np
 from monolith_torch.serving.replica.rows import ReplicaStore
 from monolith_torch.serving.replica.version import Key, Version
 from monolith_torch.table.change import Change
+from monolith_torch.table.memory.blobs import Blobs
 from monolith_torch.table.store import Pulled, TableIds
 
 _KEPT_SECONDS = 10.0  # after a version was last current, or asked for
@@ -25,20 +26,36 @@ class _Undo:
             replaced = [] if change.replaces is None else [store.ids(change.table)]
             touched.setdefault(change.table, []).extend([change.ids, change.removed, *replaced])
         self._before: dict[str, tuple[np.ndarray, Pulled]] = {}
+        self._blobs: dict[str, Blobs | None] = {}
         for table, parts in touched.items():
             if len(ids := np.sort(np.concatenate(parts))):
                 (pulled,) = store.pull([TableIds((table,), np.array([0, len(ids)]), ids)], False)
                 self._before[table] = ids, pulled
+                self._blobs[table] = store.blobs(table, ids)
         self.bytes = sum(ids.nbytes + pulled.rows.nbytes for ids, pulled in self._before.values())
+        self.bytes += sum(blobs.data.nbytes for blobs in self._blobs.values() if blobs)
 
     def apply(self, batch: TableIds, pulled: Pulled) -> None:
         for table, start, end in zip(batch.tables, batch.offsets, batch.offsets[1:], strict=False):
             if table in self._before:
-                (ids, before), asked = self._before[table], batch.ids[start:end]
-                places = ids.searchsorted(asked).clip(max=len(ids) - 1)
-                hits = np.flatnonzero(ids[places] == asked)
-                pulled.rows[start + hits] = before.rows[places[hits]]
-                pulled.found[start + hits] = before.found[places[hits]]
+                before, (hits, places) = self._before[table][1], self._find(table, batch.ids[start:end])
+                pulled.rows[start + hits] = before.rows[places]
+                pulled.found[start + hits] = before.found[places]
+
+    def applied_to(self, table: str, ids: np.ndarray, blobs: Blobs | None) -> Blobs | None:
+        if table not in self._before:
+            return blobs
+        (hits, places), rows, before = self._find(table, ids), np.arange(len(ids)), self._blobs[table]
+        rows[hits] = len(ids) + np.arange(len(hits))
+        both = Blobs.joined([blobs, before and before.take(places)], [len(ids), len(hits)])
+        return both and both.take(rows)
+
+    def _find(self, table: str, asked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of these ids were overwritten, and their places among all that were."""
+        ids = self._before[table][0]
+        places = ids.searchsorted(asked).clip(max=len(ids) - 1)
+        hits = np.flatnonzero(ids[places] == asked)
+        return hits, places[hits]
 
 
 @dataclass
@@ -86,14 +103,20 @@ class RecentVersions:
 
     def pull(self, key: Key, batches: Sequence[TableIds]) -> Sequence[Pulled]:
         with self._lock:
-            states = self._since(key)
-            states[0].needed_at = time.monotonic()
-            pulls = states[0].store.pull(batches, False)
-        for state in reversed(states[:-1]):
-            if state.undo is not None and state.store is states[0].store:
-                for batch, pulled in zip(batches, pulls, strict=True):
-                    state.undo.apply(batch, pulled)
+            store, undos = self._way_back(key)
+            pulls = store.pull(batches, False)
+        for undo in undos:
+            for batch, pulled in zip(batches, pulls, strict=True):
+                undo.apply(batch, pulled)
         return pulls
+
+    def blobs(self, key: Key, table: str, ids: np.ndarray) -> Blobs | None:
+        with self._lock:
+            store, undos = self._way_back(key)
+            blobs = store.blobs(table, ids)
+        for undo in undos:
+            blobs = undo.applied_to(table, ids, blobs)
+        return blobs
 
     def forget_unneeded(self) -> None:
         with self._lock:
@@ -112,6 +135,11 @@ class RecentVersions:
         for last in self._states[-1:]:
             last.needed_at = time.monotonic()
         self._states.append(state)
+
+    def _way_back(self, key: Key) -> tuple[ReplicaStore, list[_Undo]]:
+        states = self._since(key)
+        states[0].needed_at, store = time.monotonic(), states[0].store
+        return store, [each.undo for each in reversed(states[:-1]) if each.undo and each.store is store]
 
     def _since(self, key: Key) -> list[_State]:
         for place in reversed(range(len(self._states))):

@@ -15,6 +15,7 @@ from monolith_torch.serving.replica.polling import Poller
 from monolith_torch.serving.replica.version import PARTS, Key
 from monolith_torch.serving.shards.recent import RecentVersions
 from monolith_torch.table.change import Shard
+from monolith_torch.table.memory.blobs import Blobs
 from monolith_torch.table.store import Pulled, TableIds
 
 
@@ -52,11 +53,15 @@ def shard_server(
         parts = {part: np.frombuffer(getattr(version, part), np.uint8) for part in changed}
         return {"fields": fields, "parts": parts, "dims": dims}
 
-    def pull(expected: Shard, key: Key, batches: Sequence[TableIds]) -> Sequence[Pulled]:
+    def pull(expected: Shard, key: Key, batches: Sequence[TableIds], training: bool) -> Sequence[Pulled]:
         check(expected)
         return recent.pull(key, batches)
 
-    responder = Responder({"versions": versions, "describe": describe, "pull": pull})
+    def blobs(expected: Shard, key: Key, table: str, ids: np.ndarray) -> Blobs | None:
+        check(expected)
+        return recent.blobs(key, table, ids)
+
+    responder = Responder({"versions": versions, "describe": describe, "pull": pull, "blobs": blobs})
     with (
         closing(Poller(refresh, poll_seconds)) as poller,
         FlightListener(responder, f"{host}:{port}", credentials) as listener,

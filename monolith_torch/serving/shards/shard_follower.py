@@ -64,7 +64,7 @@ class _PinnedCaller:
         return self.call_each(method, [arguments])[server]
 
     def call_each(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        pinned = [(Shard(index, self.servers), self.key, own[0]) for index, own in enumerate(arguments)]
+        pinned = [(Shard(index, self.servers), self.key, *own) for index, own in enumerate(arguments)]
         try:
             return self.caller.call_each(method, pinned)
         except (InputError, OSError) as error:

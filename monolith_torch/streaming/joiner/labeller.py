@@ -24,7 +24,7 @@ from monolith_torch.streaming.label_columns import LabelColumn, label_columns
 # last. The value is None where the action says that it is missing. A plain tuple, which `marshal` can spill.
 Observation = tuple[str, bool, float, str, str, Any]
 
-_RESERVED = ("request_id", "timestamp", "negative_rate")
+_RESERVED = ("request_id", "timestamp", "negative_rate", "label_delay")
 # So that a sum still fits a float32, and an example a broker's message.
 LARGEST_VALUE, _MOST_CHARACTERS = 1e30, 256
 # `fsum` is exact, and so the same in any order.

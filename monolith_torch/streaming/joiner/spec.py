@@ -13,7 +13,7 @@ from monolith_torch.data.sampling import check_rate, keep_negatives
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
 from monolith_torch.features.columns.times import check_time_format
-from monolith_torch.features.columns.values import NEGATIVE_RATE
+from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
 from monolith_torch.streaming.joiner.labeller import Labeller, Observation
 
 with needs_extra("kafka"):
@@ -62,8 +62,13 @@ class JoinSpec:
             )
 
     @cached_property
+    def constants(self) -> dict[str, float]:
+        """The fields with which every example ends."""
+        return {NEGATIVE_RATE: float(self.negative_rate), LABEL_DELAY: float(self.window)}
+
+    @cached_property
     def added_fields(self) -> set[str]:
-        return {*self.labeller.columns, NEGATIVE_RATE}
+        return {*self.labeller.columns, *self.constants}
 
     def unlabelled(self, request: Record, value: bytes) -> bytes:
         """The request's own bytes, unless it has a field that its example is to get."""
@@ -96,8 +101,7 @@ class JoinSpec:
 
         def labelled(outcomes: frozenset[Outcome]) -> tuple[dict[Outcome, bytes], set[Outcome]]:
             fields = {seen: self.labeller.fields(seen) for seen in outcomes}
-            rate = {NEGATIVE_RATE: float(self.negative_rate)}
-            endings = {seen: b"," + orjson.dumps(own | rate)[1:] for seen, own in fields.items()}
+            endings = {seen: b"," + orjson.dumps(own | self.constants)[1:] for seen, own in fields.items()}
             return endings, set(compress(fields, self.labeller.are_positive(list(fields.values()))))
 
         are_flags = all(column.is_flag for column in self.labeller.columns.values())

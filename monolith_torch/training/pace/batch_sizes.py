@@ -32,18 +32,21 @@ def grown(seen: int, rows: int | None) -> int:
 class BatchSizes:
     """A worker's batch: `fixed`, or else a function of counts of examples alone, so that it repeats.
 
-    `inherited` are the examples of the run that this one began from.
+    `inherited` are the examples of the run that this one began from. A pass takes `factor` times as many.
     """
 
     fixed: int | None
     workers: int
     inherited: int = 0
     most: int = _MOST
+    factor: int = 1
 
     def after(self, examples: int, rows: int | None) -> int:
         """`examples` and `rows` are those of all workers together."""
         seen = (self.inherited + examples) // self.workers
-        return self.fixed or min(grown(seen, rows and rows // self.workers), self.most)
+        return self.fixed or min(grown(seen, rows and rows // self.workers), self.most) * (
+            self.factor if rows else 1
+        )
 
     def hold(self) -> None:
         """For a setting that counts in steps, and so means something else at another size."""

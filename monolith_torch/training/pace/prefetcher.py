@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 
+import pyarrow as pa
+
 from monolith_torch.data.source import Chunk, Position
-from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.table.threads import work_alone
 
@@ -33,17 +34,17 @@ class Prefetcher:
     def __init__(
         self,
         chunks: Iterator[Chunk],
-        features: Features,
+        to_batch: Callable[[pa.Table], Batch],
         stop: threading.Event,
         prepare: Callable[[Batch], None],
         *,
         drain: bool = False,
     ) -> None:
-        self._stop, self._prepare = stop, prepare
+        self._to_batch, self._stop, self._prepare = to_batch, stop, prepare
         self._queue: queue.Queue[PrefetchedBatch | BaseException] = queue.Queue(_DEPTH)
         self._closed = threading.Event()
         self._next: PrefetchedBatch | None = None
-        self._reader = threading.Thread(target=self._read, args=(chunks, features, drain), daemon=True)
+        self._reader = threading.Thread(target=self._read, args=(chunks, drain), daemon=True)
         self._reader.start()
 
     def take(self, patience: float | None = None) -> PrefetchedBatch:
@@ -73,13 +74,13 @@ class Prefetcher:
         # A source that hangs on the network must not hold up the last snapshot.
         self._reader.join(timeout=5)
 
-    def _read(self, chunks: Iterator[Chunk], features: Features, drain: bool) -> None:
+    def _read(self, chunks: Iterator[Chunk], drain: bool) -> None:
         work_alone()
         try:
             for chunk in chunks:
                 if self._closed.is_set():
                     break
-                batch = Batch.from_arrow(features, chunk.examples) if len(chunk.examples) else None
+                batch = self._to_batch(chunk.examples) if len(chunk.examples) else None
                 # Only while this thread is ahead, so that the work goes to whichever has time for it.
                 if batch is not None and self._queue.qsize() >= _DEPTH // 2:
                     self._prepare(batch)

@@ -23,9 +23,6 @@ from monolith_torch.features.ragged import Ragged, offsets_of
 from monolith_torch.training.progress.row_counts import Packed, RowCounts
 from monolith_torch.training.workers import WorkerGroup
 
-# The source of a data set whose origins are the run's own row numbers already.
-NUMBERED = Blocks([], "")
-
 _ROWS_AT_ONCE = 1 << 16
 
 _Found = list[tuple[int | None, Stretch]]
@@ -40,14 +37,16 @@ class Coverage:
 
     def __init__(self, workers: WorkerGroup, state: dict[str, Any] | None = None) -> None:
         self._workers, self._trained, self._asked = workers, RowCounts(), RowCounts()
+        self._taken_in = RowCounts()  # by histories and statistics, which are ahead of a pass
         self._stretches: list[Stretch] = []
         # A mask of the rows that other runs trained the model on, before a warm start.
         self.inherited: Callable[[Dataset], np.ndarray] | None = None
         self._unmarked: dict[int, FileRows] = {}  # by their places among the stretches
-        self._numberings = weakref.WeakKeyDictionary[Blocks, _Numbering]({NUMBERED: _as_they_are()})
+        self._numberings = weakref.WeakKeyDictionary[Blocks, _Numbering]()
         for each in state["stretches"] if state else ():
             marks = tuple(map(base64.b64decode, each["marks"]))
-            self._add(Stretch(each["name"], each["rows"], marks, each["stamp"]), each["trained"])
+            stretch = Stretch(each["name"], each["rows"], marks, each["stamp"])
+            self._add(stretch, each["trained"], each.get("taken_in", each["trained"]))
         self.known, self.newest = len(self), state["newest"] if state else 0
 
     def __len__(self) -> int:
@@ -59,6 +58,7 @@ class Coverage:
             | {
                 "marks": [base64.b64encode(end).decode() for end in each.marks],
                 "trained": self._trained.packed(place),
+                "taken_in": self._taken_in.packed(place),
             }
             for place, each in enumerate(self._stretches)
         ]
@@ -111,6 +111,12 @@ class Coverage:
             self._stretches[place].marks = taken
             del self._unmarked[place]
 
+    def number(self, source: Blocks, numbers: np.ndarray) -> None:
+        """Hear that these rows, which the run has met in another form, have these numbers."""
+        shifts = numbers - np.arange(len(numbers))
+        starts = np.flatnonzero(np.append(True, shifts[1:] != shifts[:-1]))
+        self._numberings[source] = starts, shifts[starts]
+
     def has_met(self, data: Dataset) -> bool:
         """Whether any of the rows that `data` was loaded with is known from before this process."""
         starts, shifts = self._numbering_of(data)
@@ -125,11 +131,10 @@ class Coverage:
 
     def numbers(self, data: Dataset, spans: Iterable[range] | None = None) -> Iterator[Ragged]:
         """The origins of the rows, or of `spans` of their blocks, by the run's numbers."""
-        lineage, (starts, shifts) = lineage_of(data.blocks), self._numbering_of(data)
+        lineage, numbering = lineage_of(data.blocks), self._numbering_of(data)
         for group in _grouped([data.span] if spans is None else spans):
             origins = read_origins(lineage, group)
-            places = np.searchsorted(starts, origins.ids, side="right") - 1 if shifts.any() else 0
-            yield Ragged(origins.ids + shifts[places], origins.offsets)
+            yield Ragged(_numbers_of(origins.ids, numbering), origins.offsets)
 
     def mask(self, data: Dataset, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """For each row, whether its number passes the test."""
@@ -155,6 +160,20 @@ class Coverage:
             return data
         return data._where(self.mask(data, lambda numbers: self._trained[numbers] <= self._asked[numbers]))
 
+    def has_taken_in(self, data: Dataset) -> np.ndarray:
+        return self.mask(data, lambda numbers: self._taken_in[numbers] > 0)
+
+    def take_in(self, data: Dataset) -> np.ndarray:
+        """Count the rows as events of histories and statistics. Returns which of the loaded rows are new."""
+        lineage = lineage_of(data.blocks)
+        are_new = np.zeros(len(lineage.source), bool)
+        for group in _grouped([data.span]):
+            rows = read_origins(lineage, group).ids
+            numbers = _numbers_of(rows, self._numbering_of(data))
+            are_new[rows] = own = self._taken_in[numbers] == 0
+            self._taken_in[numbers[own]] = np.ones(np.count_nonzero(own), np.int32)
+        return are_new
+
     def ask(self, data: Dataset, times: int = 1) -> None:
         for numbers in self.numbers(data):
             self._asked[numbers.ids] = self._asked[numbers.ids] + times
@@ -173,7 +192,8 @@ class Coverage:
             numbers = numbers[self.is_due(numbers)]
             self._trained[numbers] = self._asked[numbers]
 
-    def _add(self, stretch: Stretch, trained: Packed = 0) -> int:
+    def _add(self, stretch: Stretch, trained: Packed = 0, taken_in: Packed = 0) -> int:
+        self._taken_in.append(stretch.rows, taken_in)
         self._stretches.append(stretch)
         self._trained.append(stretch.rows, trained)
         self._asked.append(stretch.rows)
@@ -210,8 +230,9 @@ class Coverage:
         return starts, firsts - starts
 
 
-def _as_they_are() -> _Numbering:
-    return np.zeros(1, np.int64), np.zeros(1, np.int64)
+def _numbers_of(rows: np.ndarray, numbering: _Numbering) -> np.ndarray:
+    starts, shifts = numbering
+    return rows + shifts[np.searchsorted(starts, rows, side="right") - 1 if len(starts) > 1 else 0]
 
 
 def _grouped(spans: Iterable[range]) -> Iterator[list[range]]:

@@ -13,7 +13,7 @@ from monolith_torch.data.lineage import lineage_of
 from monolith_torch.data.source import Position, Source
 from monolith_torch.features import Features
 from monolith_torch.features.specs import IdSpec
-from monolith_torch.training.progress.coverage import NUMBERED, Coverage
+from monolith_torch.training.progress.coverage import Coverage
 from monolith_torch.training.workers import WorkerGroup
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class EarlierRuns:
         """A mask of the rows."""
         mask = np.zeros(len(data), bool)
         # Held-out rows were checked when they were chosen.
-        if len(data) and lineage_of(data.blocks).source is not NUMBERED:
+        if len(data) and not data.is_encoded:
             for run in self._runs:
                 mask |= run.trained_on(data)
         if mask.any() and not self._has_told:

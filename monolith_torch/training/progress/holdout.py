@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,16 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from monolith_torch.cores import map_ahead
-from monolith_torch.data.blocks import Block, Blocks, Lineage, Window, digest
+from monolith_torch.data.blocks import Blocks, Window, digest
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.parquet import row_groups
 from monolith_torch.data.formats.parsed import ColumnSelection
-from monolith_torch.data.lineage import ORIGINS
-from monolith_torch.features.ragged import Ragged
 from monolith_torch.io import StoragePath, final_name
 from monolith_torch.io.failures import retrying_until
-from monolith_torch.training.progress.coverage import NUMBERED
 from monolith_torch.training.run_state import RunState
 
 logger = logging.getLogger(__name__)
@@ -47,6 +44,8 @@ class Holdout:
     def as_stored(self, last: Dataset) -> Dataset:
         """These last of the rows just held, from their file if that is quicker than to encode them again."""
         if not (storing := self._state.progress.storing) or not (self._folder and self._folder.is_local):
+            return last
+        if self._state.past:  # which the rows that they were loaded with are part of
             return last
         storing.result()
         stored = self._open(self._note["held"])
@@ -139,19 +138,11 @@ class Holdout:
             logger.warning("%s is gone. Its rows are trained on only if their files are named again.", path)
             return None
         groups, schema, _ = row_groups(File.at(path), ColumnSelection([_NUMBER]))
-        origins = Blocks((_Origins(group.origin, group.row_numbers, group) for group in groups), "")
-        blocks, state = Blocks(groups, name, Lineage(NUMBERED, origins)), self._state
+        blocks, state = Blocks(groups, name), self._state
+        numbers = np.concatenate([group.read([_NUMBER])[_NUMBER].to_numpy() for group in groups])
+        state.progress.coverage.number(blocks, numbers)
         span, columns = range(len(blocks)), tuple(schema.names[:-1])
         return _Encoded("the held-out rows", state.data_kind, state.features, blocks, span, columns=columns)
-
-
-@dataclass(frozen=True, eq=False)
-class _Origins(Block):
-    group: Block
-
-    def read(self, columns: Sequence[str]) -> pa.Table:
-        numbers = self.group.read([_NUMBER])[_NUMBER].to_numpy()
-        return pa.table({ORIGINS: Ragged(numbers, np.arange(len(numbers) + 1)).to_arrow()})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -159,6 +150,7 @@ class _Encoded(Dataset):
     """Rows that have been through the run's features, so that its folder holds none of the data's text."""
 
     columns: tuple[str, ...] = ()
+    is_encoded = True
 
     def _encode(self, window: Window, raw: pa.Table) -> pa.Table:
         return raw

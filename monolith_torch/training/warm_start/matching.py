@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.data.preparation.quantiles import is_unfitted
-from monolith_torch.features import Features, Id, Lookup, QuantileBuckets, Statistic
+from monolith_torch.features import Features, History, Id, Lookup, QuantileBuckets, Statistic
 from monolith_torch.features.derived import DerivedSpec
+from monolith_torch.features.past.keyed import KeyedSpec
 from monolith_torch.features.plain_form import to_plain
 from monolith_torch.features.specs import Spec
 
@@ -23,6 +24,7 @@ _INCIDENTAL = {
     "contents",
     "table_key",
     "smoothing",
+    "since",
 }
 
 
@@ -52,7 +54,9 @@ def redefined(old: Features, new: Features) -> set[str]:
 
 
 def _specs(features: Features) -> dict[str, Spec]:
-    return {spec.name: spec for spec in (*features.ids, *features.numbers, *features.statistics)}
+    """A history stands for each of its fields too."""
+    fields = {name: each.spec for each in features.past.layouts.values() for name in each.tables}
+    return {spec.name: spec for spec in (*features.ids, *features.numbers, *features.past.specs)} | fields
 
 
 def _meaning(name: str, features: Features) -> Any:
@@ -61,7 +65,7 @@ def _meaning(name: str, features: Features) -> Any:
         return {key: value for key, value in vars(label).items() if key not in ("weight", "optional")}
     spec = _specs(features)[name]
     inputs = (
-        spec.inputs if isinstance(spec, DerivedSpec) else [spec.key] if isinstance(spec, Statistic) else []
+        spec.inputs if isinstance(spec, DerivedSpec) else spec.keys if isinstance(spec, KeyedSpec) else []
     )
     read = [
         _meaning(each, features) if each in features.id_names else [_essence(to_plain(Id(each))), []]
@@ -69,6 +73,10 @@ def _meaning(name: str, features: Features) -> Any:
     ]
     if isinstance(spec, Statistic) and spec.kind == "rate" and spec.of:
         read.append(_meaning(spec.of, features))
+    if isinstance(spec, KeyedSpec) and spec.given:
+        read.append(_meaning(spec.given, features))
+    if isinstance(spec, History):
+        read += [features.past.layouts[spec.name].width, *(_meaning(each, features) for each in spec.of)]
     return [_essence(to_plain(spec)), read]
 
 

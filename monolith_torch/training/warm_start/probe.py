@@ -10,6 +10,9 @@ import torch
 
 from monolith_torch.features.bags import Bags
 from monolith_torch.features.batch import Batch
+from monolith_torch.features.past.history import EventLayout
+from monolith_torch.features.past.recalled import Events, Recalled
+from monolith_torch.features.ragged import Ragged
 from monolith_torch.models import Model
 from monolith_torch.models.scoring import logits_of
 from monolith_torch.nn.devices import device_of
@@ -36,7 +39,8 @@ def answer_alike(old: Model, new: Model, tables: Mapping[str, KeptTable], kept: 
         if name not in kept:
             old.standardize.variance[columns] = torch.inf
     shared = {table.old.name for table in tables.values()}
-    silenced = [name for name, table in old.features.tables.items() if name not in kept and table in shared]
+    readers = old.features.tables | old.features.past.tables
+    silenced = [name for name, table in readers.items() if name not in kept and table in shared]
     expected, found = _answers(old, old_rows, silenced), _answers(new, new_rows, [])
     return all(
         torch.allclose(found[label], own, rtol=1e-5, atol=1e-5 + 1e-3 * float(own.std()))
@@ -92,11 +96,22 @@ def _answers(model: Model, rows_of: _RowsOf, without: Collection[str]) -> dict[s
         positions = torch.zeros_like(ids) if name in features.sequences else None
         return Bags(ids, each * torch.arange(_EXAMPLES + 1), None, positions)
 
+    def ragged(name: str) -> Ragged:
+        own = bags(name)
+        return Ragged(own.ids.numpy(), own.offsets.numpy())
+
+    def events(layout: EventLayout) -> Events:
+        entries = layout.pack(_EXAMPLES, lambda source: ragged(f"{layout.spec.name}.{source}"))
+        entries[:, :2], places = 0, np.arange(_EXAMPLES)
+        return Events(layout, entries, np.column_stack([places, places + 1]), places.astype(float))
+
+    histories = {name: events(layout) for name, layout in features.past.layouts.items()}
+    past = Recalled(histories, {spec.name: ragged(spec.name) for spec in features.statistics})
     numbers = torch.empty(_EXAMPLES, features.number_width)
     for name, columns in features.number_places.items():
         numbers[:, columns] = torch.randn(numbers[:, columns].shape, generator=generator(name))
     deviations = model.standardize.variance.cpu().sqrt().nan_to_num(posinf=0)
     numbers = (model.standardize.mean.cpu() + deviations * numbers).sinh()
-    batch = Batch({name: bags(name) for name in features.id_names}, numbers)
+    batch = Batch({name: bags(name) for name in features.id_names}, numbers, past=past)
     with _reading(model, rows_of):
         return model.tasks.split(logits_of(model, batch.to(device_of(model)), model.tasks).cpu())

@@ -140,8 +140,8 @@ def _keep_tables(old: Model, new: Model, changed: Collection[str]) -> dict[str, 
         rows.binding.clock, seeds = clock, {}
         for name in rows.configs.keys() & (modules[path].configs.keys() if path in modules else set()):
             before, after = modules[path].configs[name], rows.configs[name]
-            is_statistic = path == "statistics.rows"
-            readers = {name.rpartition(".")[0]} if is_statistic else {*before.features} & {*after.features}
+            is_past = path == "past.rows"
+            readers = {name.rpartition(".")[0]} if is_past else {*before.features} & {*after.features}
             if path != "tables.rows" and not readers <= features and set(changed) - set(new.features.labels):
                 raise InputError(
                     f"{min(changed)!r} has another definition, and the table {name!r} may hold its ids: "
@@ -152,6 +152,8 @@ def _keep_tables(old: Model, new: Model, changed: Collection[str]) -> dict[str, 
                 tables[modules[path].keys[name]] = KeptTable(rows.keys[name], before, columns)
                 seeds[name] = modules[path].seeds[name]
         rows.reseed(seeds)
+    if old.past is not None and new.past is not None:
+        new.past.set_extra_state(old.past.get_extra_state())
     if isinstance(old, RetrievalModel) and isinstance(new, RetrievalModel):
         _keep_catalogue(old, new, tables)
     return tables

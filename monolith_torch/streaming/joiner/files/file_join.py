@@ -22,7 +22,6 @@ from monolith_torch.data.kafka.sink import Sink, open_sink
 from monolith_torch.data.kafka.topic import is_topic
 from monolith_torch.data.sorting import sort
 from monolith_torch.errors import InputError
-from monolith_torch.features.columns.values import NEGATIVE_RATE
 from monolith_torch.features.ragged import one_array
 from monolith_torch.io import Location
 from monolith_torch.streaming.events import to_dead_letter
@@ -94,7 +93,7 @@ class FileJoiner:
                 )
             if schema and side == FEATURES:
                 schema.observe([{"request_id": None, "timestamp": None}])
-                schema.observe([*self._spec.labeller.samples(), {NEGATIVE_RATE: 1.0}])
+                schema.observe([*self._spec.labeller.samples(), self._spec.constants])
 
     def _ahead(self, tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
         """Make the next tables on a thread while one is used, for as long as the job is not stopped."""

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from monolith_torch.data.sampling import keep_negatives
 from monolith_torch.features.columns.ids import hash_text
 from monolith_torch.features.columns.tabulation import to_column
-from monolith_torch.features.columns.values import NEGATIVE_RATE, to_mask
+from monolith_torch.features.columns.values import to_mask
 from monolith_torch.features.ragged import one_array
 from monolith_torch.kernels.joining.digests import blake2b
 from monolith_torch.kernels.joining.sums import exact_sums
@@ -136,7 +136,7 @@ class Matcher:
         is_positive = spec.labeller.have_positives(pa.table(raw))
         # The record's own bytes go on, so no value of it can change on the way.
         opened = pc.binary_slice(one_array(requests["record"]).view(pa.large_binary()), 0, -1).view(STRING)
-        texts = joined(opened, *fields, f",{dumped(NEGATIVE_RATE)}:{dumped(float(spec.negative_rate))}}}")
+        texts = joined(opened, *fields, "," + dumped(spec.constants)[1:])
         examples = requests.select(["id", "time"]).append_column("example", texts)
         examples = examples.append_column("is_positive", pa.array(is_positive))
         if spec.negative_rate < 1 and len(requests):

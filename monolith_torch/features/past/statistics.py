@@ -2,41 +2,57 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.features.labels import Label
-from monolith_torch.features.specs import Spec, is_finite
+from monolith_torch.features.past.keyed import KeyedSpec
+from monolith_torch.features.specs import is_finite
 
 # Even steps of log-odds, from 0.1% to 99.9%: fine at both ends, where click rates live.
 _RATES = tuple(round(1 / (1 + 1.25**-step), 5) for step in range(-31, 32))
 _POWERS_OF_TWO = tuple(2.0**power for power in range(31))
-_BOUNDARIES = {"rate": _RATES, "count": _POWERS_OF_TWO, "sum": _POWERS_OF_TWO}
+_DECAYED = tuple(2.0 ** (step / 2) for step in range(-12, 61))
+# From a second to a year, in steps fine enough to tell five days from a week. Never is below them all.
+_SECONDS = (0.0, *(round(2.0 ** (step / 3), 2) for step in range(76)))
+BOUNDARIES = {"rate": _RATES, "count": _POWERS_OF_TWO, "sum": _POWERS_OF_TWO, "since": _SECONDS}
 
 
 @dataclass(frozen=True)
-class Statistic(Spec):
+class Statistic(KeyedSpec):
     """A running figure for each id of the feature `key`, cut into buckets at `boundaries`.
 
     kind="rate"    how often the label `of` (by default the first) was 1, or the mean of a regression, which
                    needs `boundaries`; `smoothing` is the examples' worth of prior that an id starts with
     kind="count"   how many examples had the id
     kind="sum"     the total of the column `of`, such as sales
+    kind="since"   the seconds since an example last had the id, or -1
 
-    The figures are rows of the model's store, so the pipeline only passes on what they are made of.
+    With a `half_life`, such as "7d", an example counts half as much after each.
     """
 
     _: KW_ONLY
-    key: str
     kind: str = "rate"
     of: str | None = None
     smoothing: float = 20.0
     boundaries: tuple[float, ...] = ()
+    half_life: Duration | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(self.kind in list(_BOUNDARIES), f"kind is one of {', '.join(_BOUNDARIES)}")
+        self._require(self.kind in list(BOUNDARIES), f"kind is one of {', '.join(BOUNDARIES)}")
         self._require(self.kind != "sum" or isinstance(self.of, str), "`of` must name the column to sum")
-        self._require(self.kind != "count" or self.of is None, "a count takes no `of`")
+        self._require(self.kind in ("rate", "sum") or self.of is None, f"a {self.kind} takes no `of`")
         self._require(is_finite(self.smoothing) and self.smoothing >= 0, "smoothing must be at least 0")
-        self._set("boundaries", self._rising(self.boundaries) or _BOUNDARIES[self.kind])
+        usual = BOUNDARIES[self.kind]
+        if self.half_life is not None:
+            self._set("half_life", to_seconds(self.half_life, f"feature {self.name!r}: half_life"))
+            self._require(self.half_life != 0, "half_life must be above 0")
+            self._require(self.kind != "since", "the time since an event has no half_life")
+            usual = usual if self.kind == "rate" else _DECAYED
+        self._set("boundaries", self._rising(self.boundaries) or usual)
+
+    @property
+    def is_timed(self) -> bool:
+        return self.kind == "since" or self.half_life is not None
 
     def check_label(self, label: Label) -> None:
         self._require(

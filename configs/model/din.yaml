@@ -1,0 +1,1 @@
+_target_: monolith_torch.models.DIN

@@ -1,0 +1,1 @@
+"""What has happened to each key, in the order in which it became known."""

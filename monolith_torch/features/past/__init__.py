@@ -1,0 +1,1 @@
+"""Features of what came before an example: histories and statistics."""

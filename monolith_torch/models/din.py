@@ -1,0 +1,122 @@
+"""The Deep Interest Network (Zhou et al., 2018): what is on offer decides which past events matter."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from monolith_torch.errors import check_count
+from monolith_torch.features import Features
+from monolith_torch.features.batch import Batch
+from monolith_torch.features.past.usual import with_ranking_history
+from monolith_torch.models.base import DAMPED_ADAGRAD, Model, WeightLayout
+from monolith_torch.models.fast.attention import PulledRows
+from monolith_torch.models.fast.stock import computes_as, is_stock
+from monolith_torch.models.fast.tensors import suit_kernels
+from monolith_torch.models.layers import FirstOrder, Projection, perceptron
+from monolith_torch.models.table_options import TableOptions
+from monolith_torch.nn.collection import DynamicEmbeddingCollection
+from monolith_torch.nn.rows import Rows
+
+
+class Attention(nn.Module):
+    """Each head weighs an event by its place, and by the product of a query with the sum of its fields.
+
+    A head may also attend to nothing, so that a short history says less than a long one.
+    """
+
+    def __init__(self, inputs: int, fields: Mapping[str, int], dim: int, length: int, heads: int) -> None:
+        super().__init__()
+        self.query, self.projection = nn.Linear(inputs, heads * dim), Projection(fields, dim)
+        # The first head begins with a long memory, and the last with a short one.
+        slopes = torch.logspace(-math.log2(length), -2, heads, base=2)[:, None]
+        self.places = nn.Parameter(slopes * torch.arange(1.0 - length, 1.0))
+
+    def queries(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.query(inputs).unflatten(1, (len(self.places), -1))
+
+    def forward(self, inputs: torch.Tensor, events: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """[batch, inputs], [batch, length, width] and its mask give [batch, heads * dim]."""
+        events = self.projection(events.flatten(0, 1)).sum(dim=1).unflatten(0, mask.shape)
+        scores = (self.queries(inputs) @ events.mT + self.places).masked_fill(~mask[:, None], -torch.inf)
+        return (nn.functional.pad(scores, (0, 1)).softmax(dim=2)[:, :, :-1] @ events).flatten(1)
+
+
+class DIN(Model):
+    """A perceptron on the features, and on what those attend to in each history and sequence.
+
+    With neither, it keeps each user's last `length` items and labels.
+    """
+
+    optimizer_defaults: ClassVar = {"rows": DAMPED_ADAGRAD, "dense": {"name": "adam", "lr": 0.003}}
+
+    def __init__(
+        self,
+        features: Features,
+        dim: int = 16,
+        *,
+        heads: int = 2,
+        hidden: Sequence[int] = (64, 32),
+        length: int = 50,
+        table: TableOptions = None,
+    ) -> None:
+        check_count("heads", heads)
+        if isinstance(features, Features) and not (features.histories or features.sequences):
+            features = with_ranking_history(features, length)
+        names = [
+            *getattr(features, "sequences", ()),
+            *(each.name for each in getattr(features, "histories", ())),
+        ]
+        super().__init__(features, dim, linear=True, table=table, unpooled=names)
+        self.interest_widths = dict.fromkeys(names, heads * dim)
+        self.attention = nn.ModuleList(
+            Attention(self.input_width, self._dims_of(name), dim, self._unpooled[name], heads)
+            for name in names
+        )
+        self.first_order = FirstOrder(self.table_count, features.number_width, self.tasks.width)
+        self.deep = perceptron(
+            self.input_width + sum(self.interest_widths.values()), hidden, self.tasks.width
+        )
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        parts, kinds = (
+            [self.tables, self.tables.rows, *self.attention],
+            (DynamicEmbeddingCollection, Rows, Attention),
+        )
+        is_plain = suit_kernels(batch.numbers, *self.attention.parameters()) and computes_as(self, DIN)
+        is_plain = is_plain and not any(own.projection.projected for _, own in self._attentions())
+        if not (is_plain and all(is_stock(part, kinds) for part in parts)) or torch.is_autocast_enabled(
+            "cpu"
+        ):
+            return super().forward(batch)
+        if (pulled := self.tables._distinct_rows(self.ids_of(batch), len(batch))) is None:
+            return super().forward(batch)
+        rows, numbers = PulledRows(pulled), self.standardize(batch.numbers)
+        vectors, linear = rows.pooled()
+        inputs = torch.cat([vectors.flatten(1), numbers], dim=1)
+        interests = [
+            rows.attended(self._fields.get(name, [name]), own.queries(inputs), own.places)
+            for name, own in self._attentions()
+        ]
+        return self.first_order(linear, numbers) + self.deep(torch.cat([inputs, *interests], dim=1))
+
+    def forward_dense(
+        self,
+        vectors: torch.Tensor,
+        numbers: torch.Tensor,
+        linear: torch.Tensor,
+        sequences: Mapping[str, tuple[torch.Tensor, torch.Tensor]],
+    ) -> torch.Tensor:
+        inputs = torch.cat([vectors, numbers], dim=1)
+        interests = [own(inputs, *sequences[name]) for name, own in self._attentions()]
+        return self.first_order(linear, numbers) + self.deep(torch.cat([inputs, *interests], dim=1))
+
+    def weight_layout(self) -> WeightLayout:
+        queries = {f"attention.{n}.query": (None, self.input_layout) for n in range(len(self.attention))}
+        inputs = [self.input_layout, self.interest_widths]
+        return {"attention": list(self.interest_widths), "deep": (self.output_layout, inputs), **queries}
+
+    def _attentions(self) -> Iterator[tuple[str, Any]]:
+        return zip(self.interest_widths, self.attention, strict=True)

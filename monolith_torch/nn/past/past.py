@@ -1,0 +1,105 @@
+"""A model's histories and statistics. They are rows of the store, so they shard, expire and reach serving."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from monolith_torch.data.blocks import digest
+from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.lineage import lineage_of
+from monolith_torch.features import Features
+from monolith_torch.features.batch import Batch
+from monolith_torch.features.past.recalled import Recalled
+from monolith_torch.nn.eager import eager
+from monolith_torch.nn.past.index import PastIndex, Placement, spilled
+from monolith_torch.nn.past.recall import recalled
+from monolith_torch.nn.past.timeline_store import TimelineStore
+from monolith_torch.nn.past.timelines import KeyedEvents
+from monolith_torch.nn.past.tracks import HistoryTrack, StatisticTrack, Track
+from monolith_torch.nn.rows import Rows
+
+_SOURCES_REMEMBERED = 64
+
+
+class Past(nn.Module):
+    """`options(name)` gives the table settings of a history or a statistic. Expiry and caps apply."""
+
+    def __init__(
+        self, features: Features, options: Callable[[str], Mapping[str, Any]] = lambda _: {}
+    ) -> None:
+        super().__init__()
+        self.tracks: list[Track] = []
+        for spec in features.statistics:
+            self.tracks.append(StatisticTrack(spec, features, options(spec.name)))
+            self.tracks += [StatisticTrack(spec, features, None)] if spec.kind == "rate" else []
+        self.tracks += [
+            HistoryTrack(each, features, options(name)) for name, each in features.past.layouts.items()
+        ]
+        self.rows = Rows([track.config for track in self.tracks]).requires_grad_(False)
+        self.timelines = TimelineStore(self.rows)
+        self._placements: dict[int, Placement] = {}
+
+    @eager
+    def forward(self, batch: Batch) -> Recalled:
+        """What the store knows before each row's time, for the keys that the batch has. Nothing changes."""
+        tracks = [track for track in self.tracks if all(key in batch.ids for key in track.spec.keys)]
+        times, found = batch.timestamps, {}
+        if times is None or not self.tracks[0].features.past.timestamp:
+            times = np.full(len(batch), time.time() if any(t.spec.is_timed for t in tracks) else math.inf)
+        for track in tracks:
+            keys = track.keys_in(batch)
+            distinct, places = KeyedEvents(keys.ids, np.empty(0)).numbered
+            stored = self.timelines.read(track, distinct)
+            found[track] = keys, track.read(stored, places, times.repeat(keys.lengths)), stored.entries
+        return recalled(batch, times, found)
+
+    def batches(self, data: Dataset, batch_size: int = 1024) -> Iterator[Batch]:
+        """As `data.batches`, each with its past. In `train` mode the model also takes the events in."""
+        index = self.index(data)
+        if self.training:
+            self.add(data, index.placement, self.timelines.newest)
+        return index.batches(data, batch_size)
+
+    def index(self, data: Dataset, known_rows: Callable[[], int] = lambda: 0) -> PastIndex:
+        """`known_rows` says how far into the loaded rows there are some that the store may have."""
+        source = lineage_of(data.blocks).source
+        if (placement := self._placements.get(_mark(source.fingerprint))) is None:
+            heads = [rows for rows, head in source.heads.items() if _mark(head) in self._placements]
+            known = 0 if data.features.timestamp else max([known_rows(), *heads])
+            placement = Placement(self.timelines.newest, known)
+        return PastIndex(self.tracks, self.timelines, data, placement)
+
+    def add(self, data: Dataset, placement: Placement, doubtful_until: float) -> None:
+        """Take in the events of `data`. Those known by `doubtful_until` may be in the store already."""
+        self._placements[_mark(lineage_of(data.blocks).source.fingerprint)] = placement
+        self._placements = dict(list(self._placements.items())[-_SOURCES_REMEMBERED:])
+        spills = spilled(data.narrowed(), self.tracks, placement.times)
+        for track in self.tracks:
+            self.timelines.add_all(track, spills.pop(0), doubtful_until, placement.newest)
+
+    def get_extra_state(self) -> torch.Tensor:
+        state = np.full((_SOURCES_REMEMBERED + 1, 3), -1.0)
+        state[0, :2] = self.timelines.newest, self.timelines.undated
+        for row, (mark, placement) in enumerate(self._placements.items(), 1):
+            state[row] = mark, *placement
+        return torch.from_numpy(state)
+
+    def set_extra_state(self, state: Any) -> None:
+        (self.timelines.newest, self.timelines.undated, _), *sources = state.tolist()
+        self._placements = {
+            int(mark): Placement(newest, int(rows)) for mark, newest, rows in sources if mark >= 0
+        }
+
+
+def pasts_in(model: nn.Module) -> list[Past]:
+    return [module for module in model.modules() if isinstance(module, Past)]
+
+
+def _mark(fingerprint: str) -> int:
+    """As much of it as a float64 holds."""
+    return int(digest(fingerprint)[:13], 16)

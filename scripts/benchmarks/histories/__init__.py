@@ -1,0 +1,1 @@
+"""What histories are worth, and what they cost."""
