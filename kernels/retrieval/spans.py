@@ -12,5 +12,5 @@ def copy_spans(
     """Copy `lengths[i]` bytes from `starts[i]` to `places[i]`."""
     for span in range(len(lengths)):
         own, into = source[starts[span] :], target[places[span] :]
-        for byte in range(lengths[span]):
+        for byte in range(np.uint64(max(lengths[span], 0))):
             into[byte] = own[byte]

@@ -3,12 +3,14 @@
 import numpy as np
 
 from monolith_torch.kernels.compiler import inlined, kernel, subroutine
+from monolith_torch.kernels.intrinsics.memory import prefetch_row
 from monolith_torch.kernels.timelines.order import KNOWN, TIME, copy_entry, first_pending, first_unknown
 
 MISSING = np.iinfo(np.int64).min
 SPARE = 16  # older events than the history needs, for an example that comes late
 MOST_PENDING = 1024
 _OLDEST = 2.0**25  # about a year, in seconds
+_AHEAD = 2  # spans
 
 
 @inlined
@@ -117,30 +119,39 @@ def trim(
 
 
 @kernel
-def gather_ids(words: np.ndarray, spans: np.ndarray, column: int, shift: int, ids: np.ndarray) -> int:
-    """One field of the events in each span, less its last `shift` bits. Returns how many are missing."""
-    at, missing = np.uint64(0), 0
-    for row in range(len(spans)):
-        for event in range(spans[row, 0], spans[row, 1]):
-            word = words[np.uint64(event), np.uint64(column)]
-            missing += word == MISSING
-            ids[at] = word if word == MISSING else word >> shift
-            at += np.uint64(1)
-    return missing
+def gather(
+    words: np.ndarray,
+    spans: np.ndarray,
+    times: np.ndarray,
+    shifts: np.ndarray,
+    ids: np.ndarray,
+    missing: np.ndarray,
+) -> None:
+    """The events of all spans as `ids`, [words from `TIME` on, events], each less its last `shifts` bits.
 
-
-@kernel
-def gather_ages(entries: np.ndarray, spans: np.ndarray, times: np.ndarray, ids: np.ndarray) -> int:
-    """The same for `floor(log2(1 + seconds since the event))`, which is that number's exponent."""
-    at, missing = np.uint64(0), 0
+    A time becomes `floor(log2(1 + seconds since))`. `missing` counts each word's missing values.
+    """
+    at, missing[:] = 0, 0
     for row in range(len(spans)):
-        for event in range(spans[row, 0], spans[row, 1]):
-            age = times[row] - entries[np.uint64(event), TIME]
-            missing += age != age
+        ahead = min(row + _AHEAD, len(spans) - 1)
+        for event in range(spans[ahead, 0], spans[ahead, 1], max(8 // words.shape[1], 1)):
+            prefetch_row(words, event)
+        own = words[spans[row, 0] : spans[row, 1]]
+        into, count = ids[0, at:], 0
+        for event in range(np.uint64(len(own))):
+            age = times[row] - np.int64(own[event, TIME]).view(np.float64)
             exponent = np.float64(min(max(age, 0.0), _OLDEST) + 1).view(np.int64) >> 52
-            ids[at] = MISSING if age != age else exponent - 1023
-            at += np.uint64(1)
-    return missing
+            into[event] = MISSING if age != age else exponent - 1023
+            count += age != age
+        missing[0] += count
+        for field in range(1, len(ids)):
+            into, count, column, shift = ids[field, at:], 0, np.uint64(TIME + field), shifts[field]
+            for event in range(np.uint64(len(own))):
+                word = own[event, column]
+                into[event] = word if word == MISSING else word >> shift
+                count += word == MISSING
+            missing[field] += count
+        at += len(own)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""`python -m tests.saved.make NAME run retrieval encoded dump` stores those parts, for later versions.
+"""`python -m tests.saved.make NAME run retrieval histories encoded dump` stores those parts, for later versions.
 
 Add a part whenever its format changes, and never remake an old one.
 """
@@ -14,7 +14,7 @@ import torch
 
 import monolith_torch as mt
 from monolith_torch.encoding import encode
-from monolith_torch.features import Bag, Cross, QuantileBuckets, Statistic
+from monolith_torch.features import Bag, Cross, History, QuantileBuckets, Statistic
 from monolith_torch.streaming import dump
 from scripts.services.kafka import create_topics
 from scripts.services.noida import Noida
@@ -42,6 +42,7 @@ def make(folder: Path, parts: list[str]) -> None:
     rows.to_csv(folder / "rows.csv", index=False)
     for part in parts:
         makers = {"run": make_run, "retrieval": make_retrieval, "encoded": make_encoded, "dump": make_dump}
+        makers["histories"] = make_histories
         makers[part](folder, rows)
 
 
@@ -77,6 +78,30 @@ def make_retrieval(folder: Path, rows: pd.DataFrame) -> None:
     expected = {"top": top_of(mt.load(run)), "after_more": top_of(mt.load(further))}
     shutil.rmtree(further)
     (folder / "retrieval.json").write_text(json.dumps(expected))
+
+
+def make_histories(folder: Path, rows: pd.DataFrame) -> None:
+    recent = History(
+        "recent", key="user_id", of=["name", "tags", "price", "click"], length=4, ids_per_event=2
+    )
+    statistics = [
+        Statistic("rate", key="name", half_life="1d"),
+        Statistic("due", key=["user_id", "name"], kind="since"),
+    ]
+    features, run = FEATURES.plus(ids=[recent], statistics=statistics, delay="1h"), folder / "histories"
+    torch.manual_seed(0)
+    trainer = mt.Trainer(
+        mt.models.DIN(features, 2, hidden=[4]), batch_size=20, run_dir=run, sync_every=1000, progress=False
+    )
+    for part in (rows[:120], rows[120:240]):
+        trainer.fit(mt.data.frame(part, features=features))
+    shutil.rmtree(run / "tensorboard")
+    further = trained_further(shutil.copytree(run, folder / "copy"), rows)
+    expected = {
+        name: mt.load(each).predict(rows).tolist() for name, each in (("now", run), ("after_more", further))
+    }
+    shutil.rmtree(further)
+    (folder / "histories.json").write_text(json.dumps(expected))
 
 
 def top_of(run) -> dict[str, float]:

@@ -2,19 +2,26 @@
 
 import json
 import shutil
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import monolith_torch as mt
 from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.encoding import FeatureIndex
+from monolith_torch.features.batch import Batch
 from monolith_torch.streaming import dump
+from monolith_torch.training.loop import Loop
+from monolith_torch.training.progress.past_keeper import PastKeeper
 from scripts.services.kafka import create_topics
 from scripts.services.noida import Noida
 from tests.saved.make import FEATURES, top_of, trained_further
 from tests.streaming.topics import send
+from tests.training.runs import weights_of
 
 
 def for_each(part):
@@ -40,7 +47,22 @@ def test_the_deltas_predict(folder, tmp_path):
 
 
 @for_each("run")
-def test_the_run_resumes(folder, tmp_path):
+def test_the_run_resumes(folder, tmp_path, monkeypatch):
+    """With statistics that move as they did when the figures were taken: after each step, by all its rows."""
+
+    def step(loop, batch, agreed, is_stream):
+        taken = plain_step(loop, batch, agreed, is_stream)
+        now = np.full(len(batch), loop.state.clock.now)
+        loop.state.past.step(replace(batch, timestamps=now), loop.state.features, loop.state.progress)
+        return taken
+
+    plain_step = Loop._step
+    monkeypatch.setattr(Loop, "_step", step)
+    monkeypatch.setattr(PastKeeper, "take_in", lambda *_: None)
+    monkeypatch.setattr(PastKeeper, "_doubtful_until", lambda *_: -np.inf)
+    monkeypatch.setattr(
+        PastKeeper, "reading", lambda _, data, own, __: (data, partial(Batch.from_arrow, own))
+    )
     rows = pd.read_csv(folder / "rows.csv")
     run = trained_further(shutil.copytree(folder / "run", tmp_path / "run"), rows)
     assert mt.load(run).predict(rows) == expected(folder, "after_more")
@@ -53,6 +75,26 @@ def test_the_run_resumes_on_its_rows_and_more_without_a_repeat(folder, tmp_path)
     saved = mt.load(run).model
     data = mt.data.files([folder / "rows.csv", tmp_path / "more.csv"], features=FEATURES)
     assert mt.Trainer(saved, run_dir=run, resume=True, progress=False).fit(data).metrics["examples"] == 370
+
+
+@for_each("run")
+def test_stored_totals_go_on_counting(folder, tmp_path):
+    rows, run = pd.read_csv(folder / "rows.csv"), shutil.copytree(folder / "run", tmp_path / "run")
+    trainer = mt.Trainer(mt.load(run).model, run_dir=run, resume=True, progress=False)
+    trainer.fit(mt.data.frame(rows.assign(timestamp=rows.timestamp + 1e7)[:70], features=FEATURES), 2)
+    assert weights_of(trainer.model)["rate.prior rows"].tolist() == [
+        [370, rows.click.sum() + rows.click[:70].sum()]
+    ]
+
+
+@for_each("histories")
+def test_histories_predict_from_snapshots_and_deltas_and_resume(folder, tmp_path):
+    stored, rows = json.loads((folder / "histories.json").read_text()), pd.read_csv(folder / "rows.csv")
+    run = shutil.copytree(folder / "histories", tmp_path / "run")
+    with mt.load(run, follow=True) as follower:
+        for each in (follower, mt.load(run)):
+            assert each.predict(rows) == pytest.approx(stored["now"], abs=1e-4)
+    assert mt.load(trained_further(run, rows)).predict(rows) == pytest.approx(stored["after_more"], abs=1e-4)
 
 
 @for_each("retrieval")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from monolith_torch.features.past.history import MISSING, EventField, EventLayout
+from monolith_torch.features.past.history import MISSING, EventLayout
 from monolith_torch.features.ragged import Ragged, offsets_of
 
 # A number's bucket is its sign, its exponent and three more bits: eight steps for each doubling.
@@ -49,32 +49,25 @@ class Events:
 
     def ids(self) -> dict[str, Ragged]:
         """Each field as a sequence."""
-        from monolith_torch.kernels.timelines.events import gather_ages
+        from monolith_torch.kernels.timelines.events import gather
 
-        found = {each.name: self.ids_of(each) for each in self.layout.fields}
-        if self.layout.since:
-            ids = np.empty(self._offsets[-1], np.int64)
-            missing = gather_ages(self.entries, self.spans, self.times, ids)
-            found[self.layout.since] = self._sequence(ids[None], missing)
-        return found
-
-    def ids_of(self, field: EventField) -> Ragged:
-        from monolith_torch.kernels.timelines.events import gather_ids
-
-        columns, words = range(self.layout.width)[field.words], self.entries.view(np.int64)
-        ids, shift = np.empty((len(columns), self._offsets[-1]), np.int64), _NUMBER_SHIFT * field.is_number
-        missing = sum(
-            gather_ids(words, self.spans, at, shift, own) for at, own in zip(columns, ids, strict=True)
-        )
-        return self._sequence(ids, missing)
+        layout = self.layout
+        # The time comes first here, so each word is one place earlier than in an event.
+        places = {each.name: slice(each.words.start - 1, each.words.stop - 1) for each in layout.fields}
+        shifts, missing = np.zeros((2, layout.width - 1), np.int64)
+        shifts[[places[each.name].start for each in layout.fields if each.is_number]] = _NUMBER_SHIFT
+        ids = np.empty((layout.width - 1, self._offsets[-1]), np.int64)
+        gather(self.entries.view(np.int64), self.spans, self.times, shifts, ids, missing)
+        places |= {layout.since: slice(1)} if layout.since else {}
+        return {name: self._sequence(ids[own], missing[own].sum()) for name, own in places.items()}
 
     def take(self, rows: np.ndarray) -> "Events":
         return replace(self, spans=self.spans[rows], times=self.times[rows])
 
     def each_event(self) -> "Events":
-        """A span for each, with no time of asking."""
+        """A span for each, as if asked for long after."""
         places = self._places
-        return replace(self, spans=np.column_stack([places, places + 1]))
+        return replace(self, spans=np.column_stack([places, places + 1]), times=np.full(len(places), np.inf))
 
     def unless(self, given: Ragged | None) -> "Events":
         """A row that has brought a history has that instead: see `given_name`."""

@@ -99,7 +99,7 @@ class SASRec(RetrievalModel):
         windows, owners = _windows(events, may_cut=self.training)
         rows = np.flatnonzero(events.lengths)
         places = events.spans[rows, 1] - 1 - windows.spans[owners[rows], 0]
-        bags = {field.name: windows.each_event().ids_of(field) for field in self._layout.fields}
+        bags = {name: own for name, own in windows.each_event().ids().items() if name in self.event_dims}
 
         def queries(vectors: Vectors, numbers: torch.Tensor) -> torch.Tensor:
             inputs = self.projection(torch.cat([vectors[name] for name in bags], dim=1)).sum(dim=1)

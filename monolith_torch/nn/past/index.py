@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from monolith_torch.cores import map_ahead
 from monolith_torch.data.blocks import BLOCK_ROWS
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.lineage import SOURCE_ROW
@@ -55,7 +56,7 @@ def spilled(
         return rows, [own.offsets[:-1] for own in keys], events
 
     chunks = (chunk.examples for chunk in data.with_source_rows().read(BLOCK_ROWS) if len(chunk.examples))
-    for rows, offsets, events in map(recorded, chunks):
+    for rows, offsets, events in map_ahead(recorded, chunks):
         for own, spill, places in zip(firsts, spills, offsets, strict=False):
             own[rows] = spill.count + places
         for spill, part in zip(spills, events, strict=True):
@@ -107,7 +108,7 @@ def _answered(track: Track, store: TimelineStore, spill: Spill) -> tuple[np.ndar
     answers, written = scratch.empty((spill.count, track.answer[0]), track.answer[1]), 0
     whole = np.dtype((np.void, answers.itemsize * answers.shape[1]))  # so that a row moves as one item
     with tempfile.TemporaryFile() as file:
-        for places, own, entries in map(answer, spill):
+        for places, own, entries in map_ahead(answer, spill):
             if isinstance(track, HistoryTrack):
                 own += written
                 written += len(entries)

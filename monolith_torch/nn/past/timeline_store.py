@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from monolith_torch.cores import map_ahead
 from monolith_torch.data.sorting import sort
 from monolith_torch.features.columns.kept import from_bytes, to_bytes
 from monolith_torch.features.ragged import one_array
@@ -68,18 +69,17 @@ class TimelineStore:
 
     def add_all(self, track: Track, spill: Spill, doubtful_until: float, before: float) -> None:
         """What was known by `before` stays apart, so that these events can be read against it once more."""
-        keys = 0
+        keys, cut = 0, math.nextafter(before, math.inf)
+
+        def extend(pile: int) -> tuple[np.ndarray, Timelines, Timelines]:
+            ids, whole, new = self.extended(track, spill.pile(pile)[0], doubtful_until)
+            return ids, track.kept(whole, cut), new
 
         def piles() -> Iterator[tuple[pa.Table, np.ndarray]]:
             nonlocal keys
-            for pile in spill:
-                events = spill.pile(pile)[0]
-                self.notice(events.entries)
-                ids, whole, new = self.extended(track, events, doubtful_until)
-                blobs, counts = (
-                    track.kept(whole, math.nextafter(before, math.inf)).to_blobs(),
-                    np.diff(new.offsets),
-                )
+            for ids, kept, new in map_ahead(extend, spill):
+                self.notice(new.entries)
+                blobs, counts = kept.to_blobs(), np.diff(new.offsets)
                 times = np.minimum(new.entries[new.offsets[1:][counts > 0] - 1, TIME], latest_date())
                 table = pa.table({"id": ids, "count": counts, "blob": from_bytes(blobs.data, blobs.offsets)})
                 table = table if counts.all() else table.filter(counts > 0)

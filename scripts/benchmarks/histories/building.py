@@ -61,17 +61,21 @@ def measure(path: Path) -> dict[str, float]:
     few = {"user": [1, 1], "item": [1, 2], "click": [0, 1], "at": [0, 1]}
     data = mt.data.frame(few, ids=["user", "item", RECENT], **options)
     mt.Trainer(mt.models.DIN(data.features), progress=False).fit(data)  # which loads the kernels
-    with timed("read"):
+    with timed("load"):
         plain = mt.data.files(path, ids=["user", "item"], **options)
+    with timed("batches"):
         rows = sum(map(len, plain.batches(BATCH)))
     data, past = plain.with_features(data.features), mt.models.DIN(data.features).past
     with timed("build"):
         index = past.index(data)
     with timed("store"):
         past.add(data, index.placement, -np.inf)
-    with timed("read with histories"):
+    with timed("batches with histories"):
         events = sum(len(batch.past.ids()["recent.item"].ids) for batch in index.batches(data, BATCH))
-    return figures | {"events a row": events / rows, "build / read": figures["build, s"] / figures["read, s"]}
+    load, batches, build, store, whole = (figures[name] for name in figures if name.endswith(", s"))
+    added = {"build": build, "and store": build + store, "and fill batches": build + store + whole - batches}
+    ratios = {f"{name} / read": seconds / (load + batches) for name, seconds in added.items()}
+    return figures | ratios | {"events a row": events / rows}
 
 
 def main(*sizes: str) -> None:
