@@ -147,7 +147,7 @@ class Features:
 
     def _statistic(self, entry: Any) -> Statistic:
         spec = to_spec(entry, "statistics")
-        if spec.kind == "rate":
+        if spec.kind == "rate" and set(spec.keys) <= set(self.id_names):  # the plan names a wrong key
             spec = dataclasses.replace(spec, of=spec.of or next(iter(self.labels), None))
             if spec.of not in self.labels:
                 raise InputError(f"feature {spec.name!r}: {spec.of!r} is not one of the labels {self.labels}")

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import Any, ClassVar, Self
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from monolith_torch.data.dataset import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Lookup, Ragged, specs
 from monolith_torch.features.bags import Bags, PackedBags
@@ -27,6 +29,8 @@ from monolith_torch.nn.model_tables import with_padding
 from monolith_torch.nn.past.past import Past
 from monolith_torch.table.config import Segment
 from monolith_torch.tasks import Tasks
+
+logger = logging.getLogger(__name__)
 
 # The places along one axis of a tensor: a width, a slice or a width for each name, or a list of those.
 Axis = int | Mapping[Any, slice | int] | Sequence[int | Mapping[Any, slice | int]]
@@ -173,9 +177,16 @@ class Model(nn.Module):
         """The batch's histories and statistics: those that a trainer gave it, or else the stored ones."""
         if batch.past or self.past is None:
             return batch.past or Recalled({}, {})
-        if self.training and self.features.histories and batch.labels is not None and torch.is_grad_enabled():
-            raise InputError("to train histories in a loop of your own, take model.past.batches(data)")
+        if self.training and batch.labels is not None and torch.is_grad_enabled():
+            if self.features.histories:
+                raise InputError("to train histories in a loop of your own, take model.batches(data)")
+            _warn_of_idle_statistics()
         return self.past(batch)
+
+    def batches(self, data: Dataset, batch_size: int = 1024) -> Iterable[Batch]:
+        """For a loop of your own: those of `data`, each with its past. In `train` mode that takes them in."""
+        data = data.with_features(self.features)
+        return data.batches(batch_size) if self.past is None else self.past.batches(data, batch_size)
 
     def history(self, batch: Batch, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         """A history's events as [batch, length, width], with the newest last, and their mask.
@@ -283,6 +294,11 @@ def _with_base_rate(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     wrapper.adds_base_rate = True  # type: ignore[attr-defined]
     return wrapper
+
+
+@functools.cache
+def _warn_of_idle_statistics() -> None:
+    logger.warning("Statistics count nothing in a loop of your own, unless it takes model.batches(data).")
 
 
 def _is_sequence(spec: specs.Spec) -> bool:

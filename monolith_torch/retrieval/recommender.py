@@ -71,6 +71,7 @@ class Recommender:
         if isinstance(queries, Dataset):
             raw = list(queries.with_features(features).raw())
         else:
+            features.past.check_request(queries, features)
             raw = [features.tabulate(queries)]
         for name in (
             n for n in features.columns if n not in own.query_side.columns and n not in raw[0].column_names

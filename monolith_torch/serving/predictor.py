@@ -218,6 +218,7 @@ class Predictor:
 
     def _predict_raw(self, data: Any) -> np.ndarray:
         features = self.features
+        features.past.check_request(data, features)
         tables = (
             data.with_features(features).raw() if isinstance(data, Dataset) else [features.tabulate(data)]
         )

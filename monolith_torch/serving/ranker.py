@@ -17,6 +17,26 @@ if TYPE_CHECKING:
     from monolith_torch.serving.predictor import Predictor
 
 
+def _passing_on(queries: Features, ranker: Features) -> Features:
+    """They also keep the columns that the ranker reads if they are there: the time, and any history."""
+    optional = [name for name in ranker.readable_columns(labelled=False) if name not in ranker.columns]
+
+    class PassingFeatures(Features):
+        def readable_columns(self, labelled: bool = True) -> tuple[str, ...]:
+            return tuple(dict.fromkeys([*super().readable_columns(labelled), *optional]))
+
+        id_columns = queries.id_columns | (ranker.id_columns & set(optional))
+        delimiters = {
+            name: own for name, own in ranker.delimiters.items() if name in optional
+        } | queries.delimiters
+
+    return (
+        PassingFeatures(**{field.name: getattr(queries, field.name) for field in dataclasses.fields(queries)})
+        if optional
+        else queries
+    )
+
+
 class Ranker:
     """It reads an item's columns from the catalogue, and all others from the query.
 
@@ -45,7 +65,7 @@ class Ranker:
             more = [dataclasses.replace(spec, name=f"ranker:{column}") for column, spec in reads.items()]
             ids = [dataclasses.replace(spec, table=None) for spec in more if isinstance(spec, IdSpec)]
             numbers = [spec for spec in more if not isinstance(spec, IdSpec)]
-            self._known = own, first, first.query_side.plus(ids=ids, numbers=numbers)
+            self._known = own, first, _passing_on(first.query_side.plus(ids=ids, numbers=numbers), own)
         return self._known[2]
 
     def score(self, pairs: pa.Table) -> np.ndarray:

@@ -1,7 +1,9 @@
 """The share of each feature's ids that a model has no row for, and why."""
 
+from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 from torch import nn
 
@@ -20,7 +22,7 @@ class UnknownIds:
 
     def __init__(self, model: nn.Module, features: Features) -> None:
         self._features = features
-        has = {
+        has: dict[str, Callable[[np.ndarray], np.ndarray]] = {
             name: partial(have_rows, rows, table)
             for rows in rows_in(model)
             for table, config in rows.configs.items()

@@ -13,7 +13,7 @@ from monolith_torch.data import sorting
 from monolith_torch.data.sampling import keep_negatives
 from monolith_torch.data.source import Share
 from monolith_torch.errors import InputError
-from monolith_torch.features import Features, QuantileBuckets, Statistic
+from monolith_torch.features import Features, QuantileBuckets
 from tests.data.examples import examples, values
 
 ROWS = 3000
@@ -138,9 +138,9 @@ def test_quantiles_are_fitted_on_the_rows_that_are_asked(log):
 
 def test_the_last_row_of_each_key_is_split_off_and_a_keys_rows_are_shuffled_together():
     rows = {"user": [1, 2, None, 1, 3, 1, 2], "at": [5, 1, 9, 7, 2, 6, 1], "row": range(7)}
-    data = mt.data.frame(rows, ids=["user", "row"], timestamp="at")
-    assert [part.to_frame().row.tolist() for part in data.split_last("user")] == [[1, 0, 5, 2], [6, 4, 3]]
-    orders = {" ".join(map(str, data.shuffled_by("user", seed).to_frame().row)) for seed in range(5)}
+    log = data.frame(rows, ids=["user", "row"], timestamp="at")
+    assert [part.to_frame().row.tolist() for part in log.split_last("user")] == [[1, 0, 5, 2], [6, 4, 3]]
+    orders = {" ".join(map(str, log.shuffled_by("user", seed).to_frame().row)) for seed in range(5)}
     assert len(orders) > 1
     assert all("0 5 3" in order and "1 6" in order and len(order) == 13 for order in orders)
 

@@ -33,6 +33,7 @@ def test_the_encoded_columns():
         "ts": [1.7e9, 1.7e9],
         "amount:paid": [3, 0],
         "negative_rate": [1, 0.25],
+        "label_delay": [0, 0],
     }
 
 

@@ -107,13 +107,28 @@ def test_rows_that_come_again_count_once_and_never_see_themselves(tmp_path, agai
 
 
 def test_files_of_one_period_are_all_counted():
-    log, trainer = random_log(3), witnessed(FEATURES)
+    log, trainer = random_log(3).drop_duplicates(["user", "item", "at"]), witnessed(FEATURES)
     for part in (log[::2], log[1::2]):
         trainer.fit(mt.data.frame(part, features=FEATURES))
     later = random_log(4, 30).assign(at=START + 70, row=range(200, 230))
     trainer.model.seen.clear()
     trainer.evaluate(mt.data.frame(later, features=FEATURES))
     assert_all_see(FEATURES, trainer.model.seen, pd.concat([log[::2], log[1::2], later]))
+
+
+def test_frames_that_overlap_give_a_history_each_event_once():
+    log, features = random_log(3).sort_values("at"), features_of(statistics=[])
+    trainer = witnessed(features)
+    for part in (log[:120], log[80:170]):
+        trainer.fit(mt.data.frame(part, features=features))
+    later = random_log(4, 30).assign(at=START + 70, row=range(200, 230))
+    trainer.model.seen.clear()
+    trainer.evaluate(mt.data.frame(later, features=features))
+    clicked = [
+        (number, {k: v for k, v in seen.items() if k.startswith("clicked")})
+        for number, seen in trainer.model.seen
+    ]
+    assert_all_see(features_of(features.histories[1:], []), clicked, pd.concat([log[:170], later]))
 
 
 def test_a_key_that_has_expired_begins_afresh_and_its_row_goes():
@@ -162,12 +177,12 @@ def test_random_labels_that_are_logged_twice_in_a_second_cannot_be_predicted(spl
 
 
 def test_a_loop_of_your_own_takes_its_batches_from_the_model():
-    days, model = two_days(6), Witness(FEATURES)
+    days, model = [day.assign(at=day["at"] + day.row / 256) for day in two_days(6)], Witness(FEATURES)
     first, second = (mt.data.frame(day, features=FEATURES) for day in days)
-    with pytest.raises(mt.InputError, match=r"model\.past\.batches"):
+    with pytest.raises(mt.InputError, match=r"model\.batches"):
         model(next(first.batches()))
-    for data in (first, first, second):
-        for batch in model.train(data is first).past.batches(data, 50):
+    for data in (*first.split_randomly(0.5), first, second):
+        for batch in model.train(data is not second).batches(data, 50):
             model(batch)
     assert_all_see(FEATURES, model.seen, pd.concat(days))
     assert weights_of(model)["rate.prior rows"][0, 1] == days[0].click.sum()

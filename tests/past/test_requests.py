@@ -63,6 +63,7 @@ def test_a_history_that_is_brought_stands_in_for_the_stored_one(witness, shape):
     if shape == "text":
         own |= {"recent.item": "3||1", "recent.click": "[1, 0, None]", "recent.price": "1|2.5|0"}
     rows = [ASKED | ({"recent": OWN} if shape == "nested" else own), ASKED, ASKED | {"recent.item": []}]
+    rows[1] = ASKED | {"recent.item": ""} if shape == "text" else ASKED
     rows[2] = ASKED | {"recent": {"item": []}} if shape == "nested" else rows[2]
     brought, stored, empty = recent_of(witness, pd.DataFrame(rows) if shape == "frame" else rows)
     assert brought == SEEN and [stored] == recent_of(witness, [ASKED]) and len(stored["item"]) == 5
@@ -83,8 +84,37 @@ def test_a_long_history_is_cut_and_a_bad_one_is_named(witness):
         witness.predict([ASKED | {"recent.click": [1, 0]}, ASKED | {"recent.click": [1, 7]}])
 
 
-def test_training_reads_the_history_that_a_logged_request_brought():
-    log = LOG.assign(**{"recent.item": [[9, 8] if row == 50 else None for row in LOG.row]})
+@pytest.mark.parametrize("own", [[4, 9], [], "4|9", {"items": [4]}, {"at": [START + 1, START]}])
+def test_a_history_in_another_form_is_refused(witness, own):
+    for request in (
+        [ASKED | {"recent": own}],
+        ASKED | {"recent": own},
+        pd.DataFrame([ASKED | {"recent": own}]),
+    ):
+        with pytest.raises(mt.InputError, match=r"no part of a history|oldest first"):
+            witness.predict(request)
+
+
+def test_after_rows_whose_times_are_their_numbers_a_request_is_the_next_row(tmp_path):
+    witnessed(FEATURES).fit(mt.data.frame(LOG.assign(at=LOG.row), features=FEATURES)).save(tmp_path)
+    timeless, timed, late = recent_of(
+        mt.load(tmp_path, model=Witness), [ASKED | {"at": at} for at in (None, 200, 900)]
+    )
+    assert timeless == timed != late
+
+
+def test_a_ranker_gets_the_querys_time_and_history(run, tmp_path):
+    data = mt.data.frame(LOG, ids=["user", "item"], timestamp="at")
+    mt.Trainer(mt.models.SASRec(data.features, 4), progress=False).fit(data).save(tmp_path)
+    query = ASKED | {"recent": OWN}
+    top = mt.load(tmp_path, ranker=run).recommend([query], k=2)
+    wanted = mt.load(run).predict([query | {"item": item} for item in top["item"]])
+    assert top.score.tolist() == pytest.approx(wanted, abs=1e-6)
+
+
+@pytest.mark.parametrize(("column", "own"), [("recent.item", [9, 8]), ("recent", {"item": [9, 8]})])
+def test_training_reads_the_history_that_a_logged_request_brought(column, own):
+    log = LOG.assign(**{column: [own if row == 50 else None for row in LOG.row]})
     seen = dict(witnessed(FEATURES).fit(mt.data.frame(log, features=FEATURES)).model.seen)
     assert seen.pop(50)["recent.item"] == [[9], [8]]
     assert_all_see(FEATURES, list(seen.items()), LOG)

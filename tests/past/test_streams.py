@@ -1,4 +1,4 @@
-"""Online, an example sees what has come and was known before it. A server that has caught up sees the same."""
+"""Online, an example sees what has come and was known before it. So does a server that has caught up."""
 
 import json
 import os

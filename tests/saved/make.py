@@ -1,4 +1,4 @@
-"""`python -m tests.saved.make NAME run retrieval histories encoded dump` stores those parts, for later versions.
+"""`python -m tests.saved.make NAME run retrieval histories encoded dump` stores those parts for the future.
 
 Add a part whenever its format changes, and never remake an old one.
 """

@@ -109,6 +109,16 @@ def test_a_built_in_model_is_called_once_for_all(tmp_path, name):
     assert check_as_alone(tmp_path, GOOD) == ([False] * len(GOOD), [111])
 
 
+def test_histories_and_statistics_are_shared_whichever_requests_bring_their_own(tmp_path):
+    features = FEATURES.plus(statistics=[Statistic("due", key="item", kind="since")])
+    new_trainer(tmp_path, mt.models.DIN(features), sync_every=None).fit(clicks(0))
+    row = {"user": 1, "item": 2, "tags": [1], "price": 1}
+    bodies = [
+        {"instances": [row | more]} for more in ({}, {"time": 1.7e9 + 30}, {"recent": {"item": [3, 4]}})
+    ]
+    assert check_as_alone(tmp_path, bodies) == ([False] * 3, [3])
+
+
 def test_each_kind_of_feature_and_table_is_shared(tmp_path):
     ids = [
         *FEATURES.ids,
@@ -144,9 +154,8 @@ def test_a_value_is_not_read_differently_for_its_company(tmp_path):
         (Centered, FEATURES),
         (mt.models.DeepFM, mt.Features(FEATURES.ids, labels=[Label("click", kind="share_of_clicks")])),
         (mt.models.DeepFM, mt.Features(FEATURES.ids, [AboveLeast("price")], ["click"])),
-        (mt.models.DeepFM, FEATURES.plus(statistics=[Statistic("rate", key="item")])),
     ],
-    ids=["model", "task", "feature", "statistic"],
+    ids=["model", "task", "feature"],
 )
 def test_what_may_look_across_rows_sees_one_request_at_a_time(tmp_path, kind, features):
     new_trainer(tmp_path, kind(features), sync_every=None).fit(clicks(0, features=features))

@@ -174,7 +174,7 @@ def test_rates_and_means_leave_out_rows_that_lack_the_label():
         Statistic("mean", key="user", of="y", smoothing=5, boundaries=[19.9, 20.1]),
     ]
     data = dataset(columns, [Label("a"), NUMBER], statistics=statistics)
-    buckets = trained(data).model.statistics(next(data.batches(1)))
+    buckets = trained(data).model.past(next(data.batches(1))).buckets
     assert {name: bags.ids.tolist() for name, bags in buckets.items()} == {"rate": [1], "mean": [1]}
 
 

@@ -163,8 +163,12 @@ def _bags(values: list[Any], delimiter: str) -> tuple[pa.Array, dict[int, str]]:
             return [piece.strip(" \t\n\r\v\f") for piece in value.split(delimiter)]
         return value if isinstance(value, _LISTS) else [value]
 
-    are_missing = np.fromiter(map(_is_missing, values), bool)
-    lists = [[] if missing else as_list(value) for value, missing in zip(values, are_missing, strict=True)]
+    are_missing = np.array(
+        [not each if isinstance(each, str) else _is_missing(each) for each in values], bool
+    )
+    lists: list[Any] = [
+        [] if missing else as_list(value) for value, missing in zip(values, are_missing, strict=True)
+    ]
     offsets = offsets_of(np.fromiter(map(len, lists), np.int64))
     items, flaws = _scalars([item for items in lists for item in items], is_id=delimiter != ANY_DELIMITER)
     rows = np.searchsorted(offsets, list(flaws), side="right") - 1

@@ -1,13 +1,15 @@
 """A history that a row brings with it: a list for each column, oldest first, as in `recent.item`."""
 
 import dataclasses
+from collections.abc import Collection, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from monolith_torch.errors import InputError
 from monolith_torch.features.columns.lists import lengths_of, split_text
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.times import read_times
@@ -46,6 +48,15 @@ class GivenHistory:
     def delimiters(self) -> dict[str, str]:
         return {name: _DELIMITER if name in self.id_columns else ANY_DELIMITER for name in self.columns}
 
+    def check(self, name: str, value: Any, others: Collection[str]) -> None:
+        """For a request's field that is named after the history. `others` are all columns that are read."""
+        history, known = self._layout.spec.name, [*self.columns, *others]
+        for each in _fields_in(name, value) if name == history else [name]:
+            is_root = each != history and any(column.startswith(f"{each}.") for column in known)
+            if each not in known and not is_root:
+                listed = ", ".join(self.columns)
+                raise InputError(f"{each!r} is no part of a history, which has a list for any of {listed}")
+
     def encode(self, columns: RawColumns) -> pa.Array:
         lists = {name: _as_lists(columns, name) for name in self.columns if name in columns}
         has, lengths = np.zeros(len(columns), bool), np.zeros(len(columns), np.int64)
@@ -78,8 +89,30 @@ class GivenHistory:
         values |= encode_labels([dataclasses.replace(s, optional=True) for s in fields.label_specs], columns)
         events = self._layout.pack(count, values.get)
         events[:, :2] = read_times(columns, str(fields.timestamp), fields.time_format, optional=True)[:, None]
+        is_earlier = np.append(False, events[1:, 1] < events[:-1, 1])[:count]
+        is_earlier[groups[:-1][groups[:-1] < count]] = False
+        time = str(fields.timestamp)
+        columns.reject(
+            time,
+            is_earlier,
+            "a history is written oldest first, and {} comes after a later time",
+            columns.column(time),
+        )
         rows.adopt_faults(columns, f"{self._layout.spec.name}.", groups)
         return events
+
+
+def _fields_in(name: str, value: Any) -> set[str]:
+    """Of one object, or of a column of them. A list of anything else goes by the bare name."""
+    values = value if hasattr(value, "dtype") or isinstance(value, list | tuple) else [value]
+    fields = {f"{name}.{key}" for each in values if isinstance(each, Mapping) for key in each}
+    is_bare = any(
+        isinstance(each, list | tuple | np.ndarray)
+        or (isinstance(each, str) and _DELIMITER in each)
+        or (isinstance(value, list | tuple) and not isinstance(each, Mapping | None))
+        for each in values
+    )
+    return fields | ({name} if is_bare or (not len(values) and isinstance(value, list)) else set())
 
 
 def _as_lists(columns: RawColumns, name: str) -> pa.Array:

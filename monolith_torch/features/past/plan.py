@@ -1,10 +1,9 @@
 """What a set of features asks of the past, and which of the others that takes."""
 
 import dataclasses
-import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -70,8 +69,15 @@ class PastPlan:
         own = [column for given in self.given.values() for column in given.columns]
         return [*own, *filter(None, [self.timestamp]), *([LABEL_DELAY] if labelled and self else [])]
 
+    def check_request(self, data: Any, reader: "Features") -> None:
+        """Of records or columns. A history in another form than its own would be passed over in silence."""
+        for record in (data if isinstance(data, list | tuple) else [data]) if self.given else ():
+            for name in record.keys() if isinstance(record, Mapping) or hasattr(record, "iloc") else ():
+                if given := self.given.get(str(name).partition(".")[0]):
+                    given.check(name, record[name], reader.readable_columns())
+
     def encode(self, columns: RawColumns, labelled: bool) -> dict[str, pa.Array]:
-        """What examples have for the sake of the past. A request with no time is asked now."""
+        """What examples have for the sake of the past. A request with no time has NaN."""
         features, floats = self.features, {}
         if labelled and self:
             for name in features.amounts:
@@ -81,7 +87,7 @@ class PastPlan:
             times = np.full(len(columns), np.nan)
             if self.timestamp in columns:
                 times = read_times(columns, self.timestamp, features.time_format, optional=True)
-            floats[self.timestamp] = np.nan_to_num(times, nan=time.time())
+            floats[self.timestamp] = times
         given = {given_name(name): each.encode(columns) for name, each in self.given.items()}
         return {name: pa.array(values) for name, values in floats.items()} | given
 

@@ -2,28 +2,33 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import nn
 
-from monolith_torch.data.blocks import digest
+from monolith_torch.data.blocks import Blocks, digest
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.lineage import lineage_of
-from monolith_torch.features import Features
+from monolith_torch.data.lineage import lineage_of, read_origins
+from monolith_torch.features import Features, Ragged
 from monolith_torch.features.batch import Batch
 from monolith_torch.features.past.recalled import Recalled
+from monolith_torch.kernels.timelines.order import KNOWN
 from monolith_torch.nn.eager import eager
 from monolith_torch.nn.past.index import PastIndex, Placement, spilled
 from monolith_torch.nn.past.recall import recalled
 from monolith_torch.nn.past.timeline_store import TimelineStore
-from monolith_torch.nn.past.timelines import KeyedEvents
+from monolith_torch.nn.past.timelines import KeyedEvents, Timelines
 from monolith_torch.nn.past.tracks import HistoryTrack, StatisticTrack, Track
 from monolith_torch.nn.rows import Rows
 
 _SOURCES_REMEMBERED = 64
+_FIRST_DATE = 4e8  # 1982, in unix seconds
+# In place of a run's record: for each source, what the model knew before it, and the rows that it has had.
+_TAKEN = WeakKeyDictionary[nn.Module, WeakKeyDictionary[Blocks, tuple[float, np.ndarray]]]()
 
 
 class Past(nn.Module):
@@ -48,21 +53,34 @@ class Past(nn.Module):
     def forward(self, batch: Batch) -> Recalled:
         """What the store knows before each row's time, for the keys that the batch has. Nothing changes."""
         tracks = [track for track in self.tracks if all(key in batch.ids for key in track.spec.keys)]
-        times, found = batch.timestamps, {}
-        if times is None or not self.tracks[0].features.past.timestamp:
-            times = np.full(len(batch), time.time() if any(t.spec.is_timed for t in tracks) else math.inf)
+        asked = {}
         for track in tracks:
             keys = track.keys_in(batch)
             distinct, places = KeyedEvents(keys.ids, np.empty(0)).numbered
-            stored = self.timelines.read(track, distinct)
-            found[track] = keys, track.read(stored, places, times.repeat(keys.lengths)), stored.entries
+            asked[track] = keys, places, self.timelines.read(track, distinct)
+        times = np.full(len(batch), math.inf)
+        if self.tracks[0].features.past.timestamp and batch.timestamps is not None:
+            times = batch.timestamps
+        elif any(track.spec.is_timed for track in tracks):
+            times[:] = np.nan
+        times = np.where(np.isnan(times), self._now(len(batch), asked.values()), times)
+        found = {
+            track: (keys, track.read(stored, places, times.repeat(keys.lengths)), stored.entries)
+            for track, (keys, places, stored) in asked.items()
+        }
         return recalled(batch, times, found)
 
-    def batches(self, data: Dataset, batch_size: int = 1024) -> Iterator[Batch]:
-        """As `data.batches`, each with its past. In `train` mode the model also takes the events in."""
-        index = self.index(data)
+    def batches(self, data: Dataset, batch_size: int) -> Iterator[Batch]:
+        """See `Model.batches`."""
+        index, source = self.index(data), lineage_of(data.blocks).source
         if self.training:
-            self.add(data, index.placement, self.timelines.newest)
+            taken = _TAKEN.setdefault(self, WeakKeyDictionary())
+            until, before = taken.get(source, (self.timelines.newest, np.zeros(len(source), bool)))
+            now = before.copy()
+            for window in data.windows():
+                now[read_origins(lineage_of(data.blocks), [window.rows]).ids] = True
+            self.add(data.source()._where(now & ~before), index.placement, until)
+            taken[source] = until, now
         return index.batches(data, batch_size)
 
     def index(self, data: Dataset, known_rows: Callable[[], int] = lambda: 0) -> PastIndex:
@@ -80,7 +98,19 @@ class Past(nn.Module):
         self._placements = dict(list(self._placements.items())[-_SOURCES_REMEMBERED:])
         spills = spilled(data.narrowed(), self.tracks, placement.times)
         for track in self.tracks:
-            self.timelines.add_all(track, spills.pop(0), doubtful_until, placement.newest)
+            # Events can be told apart, so other data may overlap these. Sums cannot.
+            until = max(doubtful_until, placement.newest if isinstance(track, HistoryTrack) else -math.inf)
+            self.timelines.add_all(track, spills.pop(0), until, placement.newest)
+
+    def _now(self, rows: int, asked: Iterable[tuple[Ragged, np.ndarray, Timelines]]) -> float | np.ndarray:
+        """By the wall, unless the model's times are no dates but numbers of rows. Then it is the next one."""
+        if not -math.inf < self.timelines.newest < _FIRST_DATE:
+            return time.time()
+        newest = np.full(rows, self.timelines.newest)
+        for keys, places, (offsets, entries) in asked:  # a replica's rows are newer than its dense weights
+            has = np.diff(offsets)[places] > 0
+            np.maximum.at(newest, keys.rows[has], entries[offsets[1:][places[has]] - 1, KNOWN])
+        return newest + 1
 
     def get_extra_state(self) -> torch.Tensor:
         state = np.full((_SOURCES_REMEMBERED + 1, 3), -1.0)

@@ -58,6 +58,7 @@ class Query(ABC):
 
     def read(self, features: Features) -> None:
         """Find the columns that the model reads. Call it once, before the methods below."""
+        features.past.check_request(self._fields(), features)
         for name in (readable := features.readable_columns(labelled=False)):
             if "." in name:
                 self._unnest(name)
@@ -143,6 +144,10 @@ class Query(ABC):
         """Where a value stands in the request."""
 
     @abstractmethod
+    def _fields(self) -> list[Record] | Record:
+        """As they were sent."""
+
+    @abstractmethod
     def _unnest(self, name: str) -> None:
         """Give a field of an object a place under its dotted name. It is null if the object lacks it."""
 
@@ -182,6 +187,9 @@ class _Instances(Query):
 
     def path(self, name: str, row: int) -> str:
         return f"instances[{row}].{name}"
+
+    def _fields(self) -> list[Record]:
+        return self._instances
 
     def _unnest(self, name: str) -> None:
         roots = roots_of(name)
@@ -258,6 +266,9 @@ class _Inputs(Query):
 
     def path(self, name: str, row: int) -> str:
         return f"inputs.{name}" if name in self._shared else f"inputs.{name}[{row}]"
+
+    def _fields(self) -> Record:
+        return self._inputs
 
     def _unnest(self, name: str) -> None:
         root = None if name in self._inputs else next((r for r in roots_of(name) if r in self._inputs), None)

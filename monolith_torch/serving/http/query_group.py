@@ -48,18 +48,17 @@ class QueryGroup:
 
     @cached_property
     def _may_share(self) -> bool:
-        # Histories, statistics and catalogues pull rows in ways of their own, which hide each request's ids.
-        features = self._predictor.features
-        return is_all_built_in(self._predictor) and not (features.past or features.sides)
+        # A catalogue pulls rows in ways of its own, which hide each request's ids.
+        return is_all_built_in(self._predictor) and not self._predictor.features.sides
 
     def _score(self, queries: Sequence[Query]) -> dict[Query, np.ndarray]:
         if len(queries) < 2:
             return {}
         features, starts = self._predictor.features, offsets_of(np.array([each.rows for each in queries]))
         self._limits.check_answer(starts[-1], self._predictor.outputs[-1].columns.stop)
-        columns: dict[str, list[Any]] = {name: [] for name in features.columns}
+        columns: dict[str, list[Any]] = {name: [] for query in queries for name in query.columns}
         for query, (name, values) in product(queries, columns.items()):
-            values += query.values(name)
+            values += query.values(name) if name in query.columns else [None] * query.rows
         try:
             examples = encode(features, columns)
         except BadValueError as error:

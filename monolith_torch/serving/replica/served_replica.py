@@ -63,10 +63,13 @@ class ServedReplica(Replica):
             scores = predictor.predict_encoded(examples)
         finally:
             self._shared_pulls = None
-        ids = Batch.from_arrow(predictor.features, examples).ids
-        for fused, pulled in list(
-            zip(cast(Model, predictor.model).tables.rows.fused_tables, pulls, strict=True)
-        ):
+        model = cast(Model, predictor.model)
+        with self._unwatched():
+            ids, tables = (
+                model.ids_of(Batch.from_arrow(predictor.features, examples)),
+                model.tables.rows.fused_tables,
+            )
+        for fused, pulled in list(zip(tables, pulls[len(pulls) - len(tables) :], strict=True)):
             pairs, places = _distinct_by_request(fused, ids, starts)
             self._count(pairs, pulled.found[places])
         return scores

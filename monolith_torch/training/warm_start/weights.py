@@ -15,6 +15,7 @@ from monolith_torch.models import Model
 from monolith_torch.models.base import Axis, WeightLayout
 from monolith_torch.models.layers import FirstOrder, Gains, Projection
 from monolith_torch.nn.model_tables import without_rows
+from monolith_torch.nn.past.past import Past
 from monolith_torch.nn.rows import Rows
 from monolith_torch.table.names import uncompiled
 from monolith_torch.tasks.baselines import STATE_ROWS
@@ -110,7 +111,9 @@ class _Weights:
             raise InputError(
                 f"{type(model).__name__}.weight_layout does not fit it ({error}): {HOOK}"
             ) from error
-        tables = tuple(f"{path}." for path, module in model.named_modules() if isinstance(module, Rows))
+        tables = tuple(
+            f"{path}." for path, module in model.named_modules() if isinstance(module, Rows | Past)
+        )
         self.names = {self._identity(name): name for name in self.state if not name.startswith(tables)}
         self.required = {key[0] for key, name in self.names.items() if len(key) == 1 and name not in base}
 

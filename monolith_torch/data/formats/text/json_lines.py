@@ -197,8 +197,9 @@ def _require(
 
 def to_table(columns: Mapping[str, Any], wanted: ColumnSelection, decimal: str = ".") -> pa.Table:
     """All the columns of Python values, and the wanted fields within them. Any of them may hold lists."""
-    columns = {**columns, **nested_columns(columns, wanted.columns)}
-    roles = {found: name for name, found in match_columns(columns, wanted.columns).items()}
+    names = list(dict.fromkeys([*wanted.columns, *wanted.delimiters]))  # a history's lists may be absent
+    columns = {**columns, **nested_columns(columns, names)}
+    roles = {found: name for name, found in match_columns(columns, names).items()}
     arrays = {}
     for name, values in columns.items():
         role = roles.get(name, "")
