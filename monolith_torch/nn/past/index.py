@@ -16,9 +16,8 @@ from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.nn.past import scratch
 from monolith_torch.nn.past.recall import recalled
-from monolith_torch.nn.past.spill import Spill
+from monolith_torch.nn.past.spill import Dealt, Spill
 from monolith_torch.nn.past.timeline_store import TimelineStore
-from monolith_torch.nn.past.timelines import KeyedEvents
 from monolith_torch.nn.past.tracks import HistoryTrack, Track
 
 
@@ -47,13 +46,13 @@ def spilled(
     """What each track records of the rows. Its `firsts` get the place in that of each row's first entry."""
     spills = [Spill(len(data) if track.keys else 1, track.width) for track in tracks]
 
-    def recorded(examples: pa.Table) -> tuple[np.ndarray, list[np.ndarray], list[KeyedEvents]]:
+    def recorded(examples: pa.Table) -> tuple[np.ndarray, list[np.ndarray], list[Dealt]]:
         batch, rows = Batch.from_arrow(data.features, examples), examples[SOURCE_ROW].to_numpy()
         times, keys = times_of(batch, rows), [track.keys_in(batch) for track in tracks]
         events = [
             track.record(data.features, batch, own, times) for track, own in zip(tracks, keys, strict=True)
         ]
-        return rows, [own.offsets[:-1] for own in keys], events
+        return rows, [own.offsets[:-1] for own in keys], list(map(Spill.dealt, spills, events))
 
     chunks = (chunk.examples for chunk in data.with_source_rows().read(BLOCK_ROWS) if len(chunk.examples))
     for rows, offsets, events in map_ahead(recorded, chunks):

@@ -4,15 +4,26 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from monolith_torch.features.ragged import offsets_of
 from monolith_torch.nn.past.scratch import empty
 from monolith_torch.nn.past.timelines import KeyedEvents
 from monolith_torch.table.change import shard_of
 
 ROWS_A_PILE = 1 << 17  # about what stays in the processor's cache
 _MOST_PILES = 255
+
+
+class Dealt(NamedTuple):
+    """Some events by pile, with the `places` that they had and the `bounds` of the piles."""
+
+    keys: np.ndarray
+    entries: np.ndarray
+    places: np.ndarray
+    bounds: np.ndarray
 
 
 class Spill:
@@ -26,15 +37,20 @@ class Spill:
         for file in self._files:
             weakref.finalize(self, file.close)
 
-    def add(self, events: KeyedEvents) -> None:
+    def dealt(self, events: KeyedEvents) -> Dealt:
+        """For `add`. Any thread may call this."""
         piles = shard_of(events.keys, self._piles).astype(np.uint8)
-        order = piles.argsort(kind="stable")
-        parts = events.keys.take(order), events.entries.take(order, axis=0), order + self.count
-        for file, part in zip(self._files, parts, strict=True):
+        order, sizes = piles.argsort(kind="stable"), np.bincount(piles, minlength=self._piles)
+        return Dealt(events.keys.take(order), events.entries.take(order, axis=0), order, offsets_of(sizes))
+
+    def add(self, dealt: Dealt) -> None:
+        for file, part in zip(
+            self._files, (dealt.keys, dealt.entries, dealt.places + self.count), strict=True
+        ):
             file.write(part.reshape(-1).data)
             file.flush()
-        self._bounds.append(self.count + np.append(0, np.bincount(piles, minlength=self._piles).cumsum()))
-        self.count += len(order)
+        self._bounds.append(self.count + dealt.bounds)
+        self.count += len(dealt.keys)
 
     def __iter__(self) -> Iterator[int]:
         return iter(range(self._piles if self.count else 0))
