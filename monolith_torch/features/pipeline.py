@@ -1,7 +1,6 @@
 """The one pipeline from raw columns to ids and floats, for training, prediction, serving and Spark."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,11 +12,12 @@ import pyarrow as pa
 
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
+from monolith_torch.features.checks import check_features, to_statistic
 from monolith_torch.features.columns.ids import read_ids
 from monolith_torch.features.columns.kept import keep_text, keep_vectors
 from monolith_torch.features.columns.raw import ID_RULES, RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
-from monolith_torch.features.columns.times import check_time_format, read_times
+from monolith_torch.features.columns.times import read_times
 from monolith_torch.features.columns.values import (
     NEGATIVE_RATE,
     read_negative_rates,
@@ -25,7 +25,7 @@ from monolith_torch.features.columns.values import (
 )
 from monolith_torch.features.derived import DerivedSpec, Lookup, gives_numbers
 from monolith_torch.features.encoded import encode_features, kept_name
-from monolith_torch.features.labels import Label, check_labels, encode_labels
+from monolith_torch.features.labels import Label, encode_labels
 from monolith_torch.features.past.history import History
 from monolith_torch.features.past.plan import PastPlan
 from monolith_torch.features.past.statistics import Statistic
@@ -123,11 +123,11 @@ class Features:
         fields["label_specs"] = tuple(map(Label.of, entries))
         fields["labels"] = tuple(spec.name for spec in self.label_specs)
         fields["timestamp"] = timestamp
-        fields["statistics"] = tuple(self._statistic(entry) for entry in _listed(statistics))
+        fields["statistics"] = tuple(to_statistic(self, entry) for entry in _listed(statistics))
         fields.update(time_format=time_format, weight=weight, group=group, id_rules=id_rules, whole=whole)
         fields["delay"] = None if delay is None else to_seconds(delay, "delay") or None
         fields["sides"] = Sides(**sides) if isinstance(sides, Mapping) else sides
-        self._check()
+        check_features(self, [NEGATIVE_RATE, WEIGHT, GROUP])
 
     def __repr__(self) -> str:
         """A plain column goes by its name, as it would be given."""
@@ -144,49 +144,6 @@ class Features:
         parts["id_rules"] = self.id_rules != ID_RULES and self.id_rules
         parts["labels"] = [s.name if s == Label.of(s.name) else s for s in parts.pop("label_specs")]
         return f"Features({', '.join(f'{name}={brief(part)!r}' for name, part in parts.items() if part)})"
-
-    def _statistic(self, entry: Any) -> Statistic:
-        spec = to_spec(entry, "statistics")
-        if spec.kind == "rate" and set(spec.keys) <= set(self.id_names):  # the plan names a wrong key
-            spec = dataclasses.replace(spec, of=spec.of or next(iter(self.labels), None))
-            if spec.of not in self.labels:
-                raise InputError(f"feature {spec.name!r}: {spec.of!r} is not one of the labels {self.labels}")
-            spec.check_label(self.label_specs[self.labels.index(spec.of)])
-        return spec
-
-    def _check(self) -> None:
-        if not self.ids and not self.numbers:
-            raise InputError("there are no features: name at least one column in `ids` or `numbers`")
-        if self.id_rules not in range(1, ID_RULES + 1):
-            raise InputError(f"id_rules is from 1 to {ID_RULES} in this version, not {self.id_rules!r}")
-        check_time_format(self.time_format)
-        if self.time_format and not self.timestamp:
-            raise InputError("time_format needs a column to read: name it in `timestamp`")
-        if self.delay and not self.timestamp:
-            raise InputError("delay needs the time of each event: name that column in `timestamp`")
-        for key in ("timestamp", "weight", "group"):
-            if not isinstance(column := getattr(self, key), str | None):
-                raise InputError(f"the {key} is a column, named by text, not {column!r}")
-        targets = [*self.labels, *filter(None, [self.timestamp])]
-        names = [*self.id_names, *self.number_names, *([] if self.whole else self.past.names)]
-        for name, count in Counter([*names, *targets, NEGATIVE_RATE, WEIGHT, GROUP]).items():
-            if count > 1:
-                raise InputError(
-                    f"the name {name!r} is taken twice: give one feature a `name` and a `column`"
-                )
-        check_labels(self.label_specs)
-        for label in self.label_specs:
-            if label.column in self.columns:
-                what = "" if label.column == label.name else f"the column {label.column!r} of "
-                raise InputError(
-                    f"{what}the label {label.name!r} is also read by a feature, which would give it away"
-                )
-        for place, spec in enumerate(self.ids):
-            if isinstance(spec, DerivedSpec) and (later := set(spec.inputs) & set(self.id_names[place:])):
-                raise InputError(f"feature {spec.name!r} must be listed after {min(later)!r}, which it reads")
-            table = spec.table or spec.name
-            if table in names and self.tables.get(table) != table:
-                raise InputError(f"feature {spec.name!r}: {table!r} has no table of its own to share")
 
     @cached_property
     def past(self) -> PastPlan:

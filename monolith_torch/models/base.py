@@ -111,9 +111,11 @@ class Model(nn.Module):
         self.tasks = Tasks(features)
         tables, layouts = features.tables | features.past.tables, features.past.layouts
         plan, self._unpooled = TablePlan(table, tables, list(layouts)), _lengths(features, unpooled)
-        self._fields = {name: list(each.tables) for name, each in layouts.items()}
+        self._history_fields = {name: list(each.tables) for name, each in layouts.items()}
         lengths = {
-            part: size for name, size in self._unpooled.items() for part in self._fields.get(name, [name])
+            part: size
+            for name, size in self._unpooled.items()
+            for part in self._history_fields.get(name, [name])
         }
         first_order = [Segment("linear", self.tasks.width, init="zeros")] if linear else []
         configs = plan.configs(dim, without_vectors, first_order)
@@ -129,16 +131,16 @@ class Model(nn.Module):
         modes = {name: plan.options(name).get("mode") for name in tables}
         sequences = [
             *(spec.name for spec in features.ids if _is_sequence(spec)),
-            *chain(*self._fields.values()),
+            *chain(*self._history_fields.values()),
         ]
         self._sequences = [name for name in sequences if not modes[name]]
         self.tables.rows.pool_by({name: mode or "sum" for name, mode in modes.items()})
         self._pool_sequences()
 
         firsts = {name: config.segments[0] for config in configs for name in config.features}
-        self._dims = {name: first.dim * (first.name == "vector") for name, first in firsts.items()}
+        self._feature_dims = {name: first.dim * (first.name == "vector") for name, first in firsts.items()}
         pooled = [name for name in firsts if name not in lengths]
-        self.vector_dims = {name: self._dims[name] for name in pooled if self._dims[name]}
+        self.vector_dims = {name: self._feature_dims[name] for name in pooled if self._feature_dims[name]}
         self.table_count, self.vector_count, self._has_linear = len(pooled), len(self.vector_dims), linear
         widths = self.vector_dims | {spec.name: spec.size for spec in features.numbers}
         ends = dict(zip(widths, accumulate(widths.values()), strict=True))
@@ -161,7 +163,7 @@ class Model(nn.Module):
         """What the tables look up: the batch's ids, each statistic's bucket and each history's fields."""
         if self.past is None:
             return batch.ids
-        past = self.recall(batch)
+        past = self.past_of(batch)
         if not (isinstance(batch.ids, PackedBags) and batch.ids.is_packed):  # they may have been changed
             return {**batch.ids, **PackedBags.of(past.ids())}
         if past.prepared.get(self, [None])[0] is not batch.ids:
@@ -173,31 +175,31 @@ class Model(nn.Module):
             past.prepared[self] = batch.ids, ids
         return past.prepared[self][1]
 
-    def recall(self, batch: Batch) -> Recalled:
+    def past_of(self, batch: Batch) -> Recalled:
         """The batch's histories and statistics: those that a trainer gave it, or else the stored ones."""
         if batch.past or self.past is None:
             return batch.past or Recalled({}, {})
         if self.training and batch.labels is not None and torch.is_grad_enabled():
             if self.features.histories:
-                raise InputError("to train histories in a loop of your own, take model.batches(data)")
+                raise InputError("to train histories in a loop of your own, take model.batches_of(data)")
             _warn_of_idle_statistics()
         return self.past(batch)
 
-    def batches(self, data: Dataset, batch_size: int = 1024) -> Iterable[Batch]:
+    def batches_of(self, data: Dataset, batch_size: int = 1024) -> Iterable[Batch]:
         """For a loop of your own: those of `data`, each with its past. In `train` mode that takes them in."""
         data = data.with_features(self.features)
         return data.batches(batch_size) if self.past is None else self.past.batches(data, batch_size)
 
-    def history(self, batch: Batch, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    def embed_history(self, batch: Batch, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         """A history's events as [batch, length, width], with the newest last, and their mask.
 
         An event is the vectors of its fields side by side: those of `of`, and then the time since.
         """
-        if name not in self._fields:
+        if name not in self._history_fields:
             raise InputError(
-                f"there is no history {name!r}; the model has {', '.join(self._fields) or 'none'}"
+                f"there is no history {name!r}; the model has {', '.join(self._history_fields) or 'none'}"
             )
-        events = self.recall(batch).histories[name]
+        events = self.past_of(batch).histories[name]
         bags, length = events.ids(), events.layout.spec.length
         if name not in self._unpooled:
             bags = {field: by_position(own, length) for field, own in bags.items()}
@@ -228,21 +230,22 @@ class Model(nn.Module):
         return inputs
 
     def _dims_of(self, name: str) -> dict[str, int]:
-        return {each: self._dims[each] for each in self._fields.get(name, [name])}
+        return {each: self._feature_dims[each] for each in self._history_fields.get(name, [name])}
 
     def _look_up(self, bags: Mapping[str, Ragged]) -> Embeddings:
         """The features that are left out get no rows."""
-        return self.tables({**dict.fromkeys(self._dims, NO_IDS), **bags})
+        return self.tables({**dict.fromkeys(self._feature_dims, NO_IDS), **bags})
 
     def _sequence(self, rows: Embeddings, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         vectors, masks = zip(
-            *(rows.sequence(each, "vector") for each in self._fields.get(name, [name])), strict=True
+            *(rows.sequence(each, "vector") for each in self._history_fields.get(name, [name])), strict=True
         )
         return torch.cat(vectors, dim=-1), functools.reduce(torch.logical_or, masks)
 
     def _joined(self, rows: Embeddings, name: str) -> torch.Tensor:
         return torch.cat(
-            [rows[each].flatten(0, -2)[:, : self._dims[each]] for each in self._fields[name]], dim=1
+            [rows[each].flatten(0, -2)[:, : self._feature_dims[each]] for each in self._history_fields[name]],
+            dim=1,
         )
 
     def _default_optimizers(self) -> Mapping[str, Mapping[str, Any]]:
@@ -298,7 +301,7 @@ def _with_base_rate(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _warn_of_idle_statistics() -> None:
-    logger.warning("Statistics count nothing in a loop of your own, unless it takes model.batches(data).")
+    logger.warning("Statistics count nothing in a loop of your own, unless it takes model.batches_of(data).")
 
 
 def _is_sequence(spec: specs.Spec) -> bool:

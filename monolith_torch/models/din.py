@@ -97,7 +97,7 @@ class DIN(Model):
         vectors, linear = rows.pooled()
         inputs = torch.cat([vectors.flatten(1), numbers], dim=1)
         interests = [
-            rows.attended(self._fields.get(name, [name]), own.queries(inputs), own.places)
+            rows.attended(self._history_fields.get(name, [name]), own.queries(inputs), own.places)
             for name, own in self._attentions()
         ]
         return self.first_order(linear, numbers) + self.deep(torch.cat([inputs, *interests], dim=1))

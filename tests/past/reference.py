@@ -157,7 +157,7 @@ class Witness(mt.models.Model):
         self.output, self.seen = torch.nn.Linear(self.input_width, 1), []
 
     def forward(self, batch):
-        past = self.recall(batch)
+        past = self.past_of(batch)
         self.seen += [
             (row, observed(past, place)) for place, row in enumerate(batch.ragged("row").ids.tolist())
         ]

@@ -179,10 +179,10 @@ def test_random_labels_that_are_logged_twice_in_a_second_cannot_be_predicted(spl
 def test_a_loop_of_your_own_takes_its_batches_from_the_model():
     days, model = [day.assign(at=day["at"] + day.row / 256) for day in two_days(6)], Witness(FEATURES)
     first, second = (mt.data.frame(day, features=FEATURES) for day in days)
-    with pytest.raises(mt.InputError, match=r"model\.batches"):
+    with pytest.raises(mt.InputError, match=r"model\.batches_of"):
         model(next(first.batches()))
     for data in (*first.split_randomly(0.5), first, second):
-        for batch in model.train(data is not second).batches(data, 50):
+        for batch in model.train(data is not second).batches_of(data, 50):
             model(batch)
     assert_all_see(FEATURES, model.seen, pd.concat(days))
     assert weights_of(model)["rate.prior rows"][0, 1] == days[0].click.sum()

@@ -46,7 +46,7 @@ def test_the_attention_kernels_give_what_plain_pytorch_does(dim, monkeypatch):
     plain.attention[0].register_forward_hook(lambda *_: None)
     attended = PulledRows.attended
     monkeypatch.setattr(PulledRows, "attended", lambda *given: calls.append(1) or attended(*given))
-    batch, found = next(model.batches(data, 200)), []
+    batch, found = next(model.batches_of(data, 200)), []
     for each in (model, plain):
         each.zero_grad()
         (outputs := each(batch)).square().sum().backward()
@@ -82,15 +82,15 @@ def test_a_subclass_has_a_historys_vectors_and_mask_in_one_line(unpooled):
             self.output = torch.nn.Linear(self.width_of("recent"), 1)
 
         def forward(self, batch):
-            events, mask = self.history(batch, "recent")
+            events, mask = self.embed_history(batch, "recent")
             return self.output((events * mask[:, :, None]).sum(dim=1)) + self.embed(batch)[0]["item"][:, :1]
 
     log = {"user": [1, 1, 2, 1], "item": [5, 6, 5, 7], "click": [1, 0, 1, 0], "at": [0, 10, 11, 12]}
     ids = ["user", "item", History("recent", key="user", of=["item", "click"], length=3)]
     data = mt.data.frame(log, ids=ids, labels=["click"], timestamp="at")
     model = trained(Own, data).model.eval()
-    batch = next(model.batches(data))
-    events, mask = model.history(batch, "recent")
+    batch = next(model.batches_of(data))
+    events, mask = model.embed_history(batch, "recent")
     assert mask.tolist() == [[False] * 3, [False, False, True], [False] * 3, [False, True, True]]
     parts = (("item", [5, 6]), ("recent.click", [1, 0]), ("recent.since", [3, 1]))
     wanted = torch.cat([model.tables[name].read(ids)[:, :-1] for name, ids in parts], dim=1)
@@ -147,7 +147,7 @@ def test_rows_that_share_a_window_get_what_each_would_alone_and_never_a_later_ev
     model = copy.deepcopy(walker[0].model).eval()
     log = walks(200, users=5, seed=1, start=START + 1e4).assign(user=lambda own: own.user + 100)
     data = positives(log.assign(at=log["at"] // 7)).with_features(model.features)
-    batch = next(model.batches(data, 200))
+    batch = next(model.batches_of(data, 200))
     alone = torch.cat([model.query_vectors(batch.take(np.array([row])))[0] for row in range(200)])
     torch.testing.assert_close(model.query_vectors(batch)[0], alone, atol=1e-5, rtol=0)
 

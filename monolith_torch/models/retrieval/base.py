@@ -183,7 +183,7 @@ class RetrievalModel(Model):
         return Asking(bags, queries, list(bags), False)
 
     def _with_past(self, batch: Batch) -> Batch:
-        return batch if self.past is None else dataclasses.replace(batch, past=self.recall(batch))
+        return batch if self.past is None else dataclasses.replace(batch, past=self.past_of(batch))
 
     def _bags(self, batch: Batch, names: Collection[str]) -> dict[str, Ragged]:
         own = {name: batch.ragged(name) for name in names if name in batch.ids}

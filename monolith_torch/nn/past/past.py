@@ -71,7 +71,7 @@ class Past(nn.Module):
         return recalled(batch, times, found)
 
     def batches(self, data: Dataset, batch_size: int) -> Iterator[Batch]:
-        """See `Model.batches`."""
+        """See `Model.batches_of`."""
         index, source = self.index(data), lineage_of(data.blocks).source
         if self.training:
             taken = _TAKEN.setdefault(self, WeakKeyDictionary())
