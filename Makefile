@@ -26,7 +26,7 @@ test: .venv/dev ## The tests that need only Python
 
 test-slow: .venv/java ## HDFS, Spark, Flink, the long fault runs, and the kernels with bounds checks
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/checked-kernels $(PYTEST) -m "not slow" \
-		tests/kernels tests/table tests/optim tests/features
+		tests/kernels tests/table tests/optim tests/features tests/past
 	@# These often wait on a service, so a third process has room even on two cores.
 	$(PYTEST) -m "slow and not gpu" --numprocesses 3
 

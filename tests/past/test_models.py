@@ -17,6 +17,7 @@ from tests.past.reference import START, Replayed, features_of, random_log
 from tests.serving.client import PREDICT, serving
 from tests.serving.runs import following
 from tests.training.runs import assert_same_weights, stopping_after, weights_of
+from tests.training.test_devices import STEADY, device  # noqa: F401
 
 FEATURES, LOG = features_of(), random_log(0)
 
@@ -214,3 +215,13 @@ def test_a_model_that_cannot_tell_what_to_keep_says_so():
         mt.models.DIN(mt.Features(["a", "b"], labels=["click"], timestamp="at"))
     with pytest.raises(mt.InputError, match="needs the time of each event"):
         mt.models.SASRec(mt.Features(["user", "item"]))
+
+
+def test_sasrec_trains_and_recommends_on_another_device(device):  # noqa: F811
+    data, scores = positives(walks(300)), []
+    for place in ("cpu", device):
+        torch.manual_seed(0)
+        model = mt.models.SASRec(data.features, 8, length=4, dropout=0)
+        trainer = mt.Trainer(model, optimizer=STEADY, device=place, progress=False).fit(data)
+        scores.append(trainer.recommend({"user": 1}).score)
+    np.testing.assert_allclose(*scores, atol=1e-4)

@@ -12,9 +12,11 @@ import pandas as pd
 import pytest
 
 import monolith_torch as mt
+from monolith_torch.data.kafka.history import read_history
+from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.features import History, Statistic
 from monolith_torch.kernels.timelines import events
-from monolith_torch.streaming import join
+from monolith_torch.streaming import dump, join
 from tests.past.reference import (
     HISTORIES,
     START,
@@ -31,6 +33,7 @@ from tests.past.reference import (
 )
 from tests.past.two_workers import FEATURES, FILE, STREAM
 from tests.serving.runs import following
+from tests.streaming.topics import send
 
 
 @pytest.mark.parametrize(("seed", "batch_size", "delay"), [(0, 1, 0), (1, 13, 4), (2, 64, 30)])
@@ -134,3 +137,15 @@ def test_two_workers_that_are_killed_resume_to_the_same_past(tmp_path, steps):
     rows.sort(key=arrival)
     for (_, seen), row in zip(served.model.seen, records(later), strict=True):
         assert_sees(seen, expected(FEATURES, row, rows))
+
+
+def test_a_dump_and_then_its_topic_give_each_event_once_and_pass_over_malformed_ones(new_topic, tmp_path):
+    log, url = random_log(5, 120).sort_values("at").assign(label_delay=4), new_topic(partitions=1)
+    rows = [row | {"timestamp": row["at"]} for row in records(log)]
+    send(url, [*rows[:30], rows[30] | {"click": 7}, *rows[30:70]])
+    dump(input=url, output=tmp_path / "dump", drain=True)
+    send(url, rows[70:])
+    trainer, pinned = witnessed(FEATURES), pin_dump(str(tmp_path / "dump"))
+    trainer.fit(read_history(pinned, FEATURES)).fit_online(url, start=pinned.position, drain=True)
+    assert len(dict(trainer.model.seen)) == len(log)
+    assert_all_see(FEATURES, trainer.model.seen, log)
