@@ -7,7 +7,7 @@ import numpy as np
 
 from monolith_torch.kernels.compiler import inlined, kernel, subroutine
 
-KNOWN, TIME, HEAD = 0, 1, 2
+KNOWN, TIME = 0, 1
 
 
 @inlined

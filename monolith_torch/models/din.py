@@ -81,15 +81,7 @@ class DIN(Model):
         )
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        parts, kinds = (
-            [self.tables, self.tables.rows, *self.attention],
-            (DynamicEmbeddingCollection, Rows, Attention),
-        )
-        is_plain = suit_kernels(batch.numbers, *self.attention.parameters()) and computes_as(self, DIN)
-        is_plain = is_plain and not any(own.projection.projected for _, own in self._attentions())
-        if not (is_plain and all(is_stock(part, kinds) for part in parts)) or torch.is_autocast_enabled(
-            "cpu"
-        ):
+        if not self._suits_kernels(batch):
             return super().forward(batch)
         if (pulled := self.tables._distinct_rows(self.ids_of(batch), len(batch))) is None:
             return super().forward(batch)
@@ -117,6 +109,16 @@ class DIN(Model):
         queries = {f"attention.{n}.query": (None, self.input_layout) for n in range(len(self.attention))}
         inputs = [self.input_layout, self.interest_widths]
         return {"attention": list(self.interest_widths), "deep": (self.output_layout, inputs), **queries}
+
+    def _suits_kernels(self, batch: Batch) -> bool:
+        parts = self.tables, self.tables.rows, *self.attention
+        return (
+            suit_kernels(batch.numbers, *self.attention.parameters())
+            and not torch.is_autocast_enabled("cpu")
+            and computes_as(self, DIN)
+            and all(is_stock(part, (DynamicEmbeddingCollection, Rows, Attention)) for part in parts)
+            and not any(own.projection.projected for _, own in self._attentions())
+        )
 
     def _attentions(self) -> Iterator[tuple[str, Any]]:
         return zip(self.interest_widths, self.attention, strict=True)

@@ -14,6 +14,7 @@ from monolith_torch.table.ids import as_ids
 
 MAX_DIM = 2**16
 EXACT = "statistics"  # the group of tables that hold counts, which half precision would spoil
+RETENTION = ("expire_after", "max_rows", "eviction")  # the settings by which a table loses rows
 MODES = {"sum": SUM, "mean": MEAN, "sqrtn": SQRTN}
 _INITIALIZERS = ("normal", "uniform", "constant", "zeros")
 

@@ -48,9 +48,9 @@ class GivenHistory:
     def delimiters(self) -> dict[str, str]:
         return {name: _DELIMITER if name in self.id_columns else ANY_DELIMITER for name in self.columns}
 
-    def check(self, name: str, value: Any, others: Collection[str]) -> None:
-        """For a request's field that is named after the history. `others` are all columns that are read."""
-        history, known = self._layout.spec.name, [*self.columns, *others]
+    def check(self, name: str, value: Any, known: Collection[str]) -> None:
+        """For a request's field that is named after the history. `known` are all columns that are read."""
+        history = self._layout.spec.name
         for each in _fields_in(name, value) if name == history else [name]:
             is_root = each != history and any(column.startswith(f"{each}.") for column in known)
             if each not in known and not is_root:

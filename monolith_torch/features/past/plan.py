@@ -71,10 +71,13 @@ class PastPlan:
 
     def check_request(self, data: Any, reader: "Features") -> None:
         """Of records or columns. A history in another form than its own would be passed over in silence."""
-        for record in (data if isinstance(data, list | tuple) else [data]) if self.given else ():
+        if not self.given:
+            return
+        readable = reader.readable_columns()
+        for record in data if isinstance(data, list | tuple) else [data]:
             for name in record.keys() if isinstance(record, Mapping) or hasattr(record, "iloc") else ():
                 if given := self.given.get(str(name).partition(".")[0]):
-                    given.check(name, record[name], reader.readable_columns())
+                    given.check(name, record[name], readable)
 
     def encode(self, columns: RawColumns, labelled: bool) -> dict[str, pa.Array]:
         """What examples have for the sake of the past. A request with no time has NaN."""

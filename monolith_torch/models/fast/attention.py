@@ -8,6 +8,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from monolith_torch.kernels.dense import attention as kernels
+from monolith_torch.models.fast.tensors import as_array
 from monolith_torch.nn.lookup.pull import PooledLookup
 from monolith_torch.nn.row_parameter import accumulate
 from monolith_torch.nn.rows import DistinctRows
@@ -35,9 +36,8 @@ class PulledRows:
         own = np.array([self._fused.features.index(name) for name in fields])
         shapes = (len(queries), places.shape[1]), (len(queries), len(places), self._vectors.shape[1])
         if {self._lookup.packed.shapes[at] for at in own} != {shapes[0]} or queries.shape != shapes[1]:
-            raise ValueError(
-                f"queries of {list(queries.shape)} do not fit {fields}"
-            )  # kernels check no bounds
+            # Kernels check no bounds.
+            raise ValueError(f"queries of {list(queries.shape)} do not fit {fields}")
         tables = table_features.searchsorted(own, side="right") - 1
         route = feature_bags[own], row_offsets[tables], modes[own], bag_offsets, inverse
         return _Attend.apply(route, self._vectors, queries, places).flatten(1)
@@ -62,7 +62,7 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, lookup: PooledLookup, rows: torch.Tensor) -> Any:
         ctx.lookup = lookup
-        return lookup.pool(_array(rows), [rows.shape[1]])[0]
+        return lookup.pool(as_array(rows), [rows.shape[1]])[0]
 
     @staticmethod
     @once_differentiable
@@ -73,11 +73,11 @@ class _Pool(torch.autograd.Function):
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: Any, rows: torch.Tensor, queries: torch.Tensor, places: torch.Tensor) -> Any:
-        (heads, length), asked = places.shape, _array(queries)
+        (heads, length), asked = places.shape, as_array(queries)
         scratch = _empty((length, rows.shape[1])), np.empty(length, bool)
         weights, interests = buffers.empty((len(asked), heads, length), np.float32), _empty(asked.shape)
-        kernels.forward(route, _array(rows), asked, _array(places), scratch, weights, interests)
-        ctx.kept = route, _array(rows), (asked, weights, interests), scratch
+        kernels.forward(route, as_array(rows), asked, as_array(places), scratch, weights, interests)
+        ctx.kept = route, as_array(rows), (asked, weights, interests), scratch
         return torch.from_numpy(interests)
 
     @staticmethod
@@ -86,7 +86,7 @@ class _Attend(torch.autograd.Function):
         _, rows, (queries, weights, _), _ = ctx.kept
         found = buffers.empty(weights.shape, np.float32), _empty(queries.shape), _empty(rows.shape)
         found[2].fill(0)
-        kernels.backward(*ctx.kept, _array(gradient), *found)
+        kernels.backward(*ctx.kept, as_array(gradient), *found)
         of_scores, of_queries, of_rows = map(torch.from_numpy, found)
         return None, of_rows, of_queries, of_scores.sum(dim=0)
 
@@ -94,7 +94,3 @@ class _Attend(torch.autograd.Function):
 def _empty(shape: tuple[int, ...]) -> np.ndarray:
     """Torch's memory begins at a cache line, and NumPy's would split each vector over two."""
     return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    return np.ascontiguousarray(tensor.numpy(force=True))

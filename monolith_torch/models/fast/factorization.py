@@ -11,7 +11,7 @@ from monolith_torch.features.batch import Batch
 from monolith_torch.kernels.dense import factorization as kernels
 from monolith_torch.models.base import Model
 from monolith_torch.models.fast.stock import computes_as, is_stock
-from monolith_torch.models.fast.tensors import suit_kernels
+from monolith_torch.models.fast.tensors import as_array, suit_kernels
 from monolith_torch.models.layers import FirstOrder, Gains, Projection, Scale
 from monolith_torch.models.standardize import Standardize
 from monolith_torch.nn.collection import DynamicEmbeddingCollection
@@ -74,7 +74,7 @@ class _Factorization(torch.autograd.Function):
         stored = np.uint16 if kind == torch.bfloat16 else np.float32
         inputs = buffers.empty((size, count * dim + width if dim else 0), stored)
         saved = buffers.empty((size, count), np.int32), sums, inputs
-        dense = _array(numbers), np.ascontiguousarray(_array(weight).T), _array(bias)
+        dense = as_array(numbers), np.ascontiguousarray(as_array(weight).T), as_array(bias)
         tiles = np.arange(0, size + kernels.TILE, kernels.TILE) * count
         spread(kernels.forward, tiles, pulled.lookup.route, pulled.rows, dense, scales, saved, logits)
         ctx.kept = pulled.lookup, pulled.is_trained, parameters, dense[0], saved, scales
@@ -88,7 +88,7 @@ class _Factorization(torch.autograd.Function):
         lookup, is_trained, parameters, numbers, saved, scales = ctx.kept
         _, (of_logits, of_inputs) = (
             ctx.saved_tensors,
-            map(_array, gradients),
+            map(as_array, gradients),
         )  # it checks that none was changed
         outputs, rows = of_logits.shape[1], len(lookup.touched.counts)
         of_weight, of_bias = np.empty((outputs, numbers.shape[1]), np.float32), np.empty(outputs, np.float32)
@@ -111,8 +111,3 @@ class _Factorization(torch.autograd.Function):
             accumulate(lookup.touched, [(own, torch.from_numpy(of)) for own, of, wanted in trained if wanted])
         dense = torch.from_numpy(of_weight.T.copy()), torch.from_numpy(of_bias)
         return None, None, None, None, *dense, *[None] * len(parameters)
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    same = tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor
-    return np.ascontiguousarray(same.numpy(force=True))

@@ -19,9 +19,8 @@ from monolith_torch.kernels.timelines.order import KNOWN, TIME
 from monolith_torch.nn.past.scratch import empty
 from monolith_torch.nn.past.timelines import KeyedEvents, Timelines
 from monolith_torch.nn.sampling import sampling_weights
-from monolith_torch.table.config import EXACT, TableConfig
+from monolith_torch.table.config import EXACT, RETENTION, TableConfig
 
-_POLICIES = ("expire_after", "max_rows", "eviction")
 _YEAR = 365 * 86_400
 
 
@@ -39,7 +38,7 @@ class Track(ABC):
     def __init__(
         self, name: str, dim: int, spec: KeyedSpec, features: Features, options: Mapping[str, Any] | None
     ) -> None:
-        policies = {key: value for key, value in (options or {}).items() if key in _POLICIES}
+        policies = {key: value for key, value in (options or {}).items() if key in RETENTION}
         self.config = TableConfig(name, dim, init="zeros", seed=0, group=EXACT, **policies)
         self.name, self.spec, self.features = name, spec, features
         self.keys = () if options is None else spec.keys

@@ -17,7 +17,7 @@ from monolith_torch.nn.retrieval.frequency import ENTRY_WIDTH, Frequencies
 from monolith_torch.nn.retrieval.negatives import NegativePool
 from monolith_torch.nn.retrieval.packing import from_blobs, lengths_in, to_blobs
 from monolith_torch.nn.rows import Rows
-from monolith_torch.table.config import EXACT, TableConfig
+from monolith_torch.table.config import EXACT, RETENTION, TableConfig
 from monolith_torch.table.store import Push, TableIds
 
 _TABLE = "table"  # which goes by its module's name in the store
@@ -74,7 +74,7 @@ class Catalogue(nn.Module):
         side, name = features.item_side, features.sides.item
         self.columns, self.vector_columns = side.columns, side.vector_columns
         self.id_column = next(spec.column for spec in side.column_specs if spec.name == name)
-        policies = {key: getattr(item, key) for key in ("expire_after", "max_rows", "eviction")}
+        policies = {key: getattr(item, key) for key in RETENTION}
         config = TableConfig(_TABLE, ENTRY_WIDTH, [name], init="zeros", seed=0, group=EXACT, **policies)
         self.rows = Rows([config]).requires_grad_(False)
         self.pool, self.examples, self.positives, self.census = NegativePool(), 0, 0, Census(0, 0, 0)

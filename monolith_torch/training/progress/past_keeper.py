@@ -110,16 +110,13 @@ class PastKeeper:
     def _doubtful_until(self, progress: TrainProgress) -> float:
         """The run has no record of what the model knew before it."""
         newest = self._pasts[0].timelines.newest
-        return next(
-            iter(progress.notes.setdefault("known before", [newest][: newest > -math.inf])), -math.inf
-        )
+        # A list, since a note cannot hold an infinity.
+        noted = progress.notes.setdefault("known before", [newest] if newest > -math.inf else [])
+        return max(noted, default=-math.inf)
 
     def _index(self, data: Dataset, progress: TrainProgress) -> PastIndex:
-        source, features, coverage = (
-            lineage_of(data.blocks).source,
-            data.features.past.recorded,
-            progress.coverage,
-        )
+        source, coverage = lineage_of(data.blocks).source, progress.coverage
+        features = data.features.past.recorded
 
         def known_rows() -> int:
             rows = data.source()
