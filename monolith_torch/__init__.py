@@ -21,8 +21,11 @@ _HOMES = {
     "dense_parameters": "nn",
     "load": "serving.load",
     "local_cluster": "ps.local",
+    "promote": "checkpoint.versions.orders",
+    "rollback": "checkpoint.versions.orders",
     "set_clock": "nn",
     "sparse_parameters": "nn",
+    "versions": "checkpoint.versions.orders",
 }
 __all__ = [*_SUBPACKAGES, *_HOMES]
 

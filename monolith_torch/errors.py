@@ -13,6 +13,10 @@ class TakenOverError(InputError):
     """Another trainer or dump job has written to the same folder."""
 
 
+class RolledBackError(InputError):
+    """The run was rolled back further than its trainer can go without being resumed."""
+
+
 class TransientError(OSError):
     """A broker or a file system cannot be used just now. The same call may work later."""
 

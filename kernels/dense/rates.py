@@ -48,13 +48,21 @@ def learn(
 ) -> None:
     """Move `state` on, and write to `shifts` what `Baseline.learn` returns."""
     for column in range(len(examples)):
-        own, sums, heeded = state[:, column], totals[:, column], 1.0 * follows[column]
+        own, given, heeded = state[:, column], totals[:, column], 1.0 * follows[column]
+        # Revisions can take off more than a step adds, and more than a young model has seen.
+        fewest = -0.5 * own[0], -0.5 * own[1]
+        sums = (
+            max(given[0], fewest[0]),
+            max(given[1], fewest[1]),
+            max(given[2], fewest[0]),
+            max(given[3], fewest[1]),
+        )
         negatives, positives, evidence, correction = own[0], own[1], own[4], own[5]
         kept, rarer = math.exp(-examples[column] / _RECENT), min(negatives, positives)
-        low, high = own[2] * kept + sums[2], own[3] * kept + sums[3]
+        low, high = max(own[2] * kept + sums[2], 1e-300), max(own[3] * kept + sums[3], 1e-300)
         if rarer > FEW:
             gap = _within(_log_odds(negatives, positives) - _log_odds(low, high), _MOST_CORRECTION)
-            mean = sums[3] / (sums[2] + sums[3])
+            mean = sums[3] / (sums[2] + sums[3]) if min(sums[2], sums[3]) > 0 else high / (low + high)
             # How much likelier this step's labels are with the correction than without.
             evidence += sums[1] * gap - (sums[0] + sums[1]) * math.log1p(mean * math.expm1(gap))
         start = 0.0

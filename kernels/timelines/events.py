@@ -62,6 +62,33 @@ def unite(
 
 
 @kernel
+def retract(offsets: np.ndarray, entries: np.ndarray, kept_offsets: np.ndarray, kept: np.ndarray) -> None:
+    """An entry with a minus before its time is no event, and takes its twin away."""
+    at = kept_offsets[0] = 0
+    for key in range(len(offsets) - 1):
+        begin, end = at, at
+        for row in range(offsets[key], offsets[key + 1]):
+            if not np.signbit(entries[row, TIME]):
+                copy_entry(entries, row, kept, end)
+                end += 1
+        for row in range(offsets[key], offsets[key + 1]):
+            if np.signbit(entries[row, TIME]):
+                copy_entry(entries, row, kept, end)
+                kept[end, TIME] *= -1
+                for twin in range(first_unknown(kept, begin, end, kept[end, KNOWN]), end):
+                    if kept[twin, KNOWN] != kept[end, KNOWN]:
+                        break
+                    if _is_same(kept, twin, kept, end):
+                        kept[twin, TIME] = np.nan
+                        break
+        for row in range(begin, end):
+            if not np.isnan(kept[row, TIME]):
+                copy_entry(kept, row, kept, at)
+                at += 1
+        kept_offsets[key + 1] = at
+
+
+@kernel
 def find_spans(
     offsets: np.ndarray,
     entries: np.ndarray,
@@ -87,9 +114,8 @@ def find_spans(
 
 @subroutine
 def _trim(
-    entries: np.ndarray, begin: int, end: int, length: int, latest: float, kept: np.ndarray, at: int
+    entries: np.ndarray, begin: int, end: int, length: int, pending: int, kept: np.ndarray, at: int
 ) -> int:
-    pending = first_pending(entries, begin, end, latest)
     # Of too many, the oldest are the next that training needs, and the newest are what serving needs.
     middle = min(end, pending + MOST_PENDING)
     for first, last in ((max(begin, pending - length - SPARE), middle), (max(middle, end - length), end)):
@@ -106,16 +132,19 @@ def trim(
     length: int,
     cut: float,
     latest: float,
+    lateness: float,
     kept_offsets: np.ndarray,
     kept: np.ndarray,
 ) -> None:
     """Keep what later examples can need, of the events before `cut` and of the others."""
-    kept_offsets[0] = 0
+    at = kept_offsets[0] = 0
     for key in range(len(offsets) - 1):
         begin, end = offsets[key], offsets[key + 1]
         middle = first_unknown(entries, begin, end, cut)
-        at = _trim(entries, begin, middle, length, latest, kept, kept_offsets[key])
-        kept_offsets[key + 1] = _trim(entries, middle, end, length, latest, kept, at)
+        for first, last in ((begin, middle), (middle, end)):
+            pending = first_pending(entries, first, last, latest, lateness)
+            at = _trim(entries, first, last, length, pending, kept, at)
+        kept_offsets[key + 1] = at
 
 
 @kernel

@@ -28,13 +28,13 @@ def first_unknown(entries: np.ndarray, begin: int, end: int, time: float) -> int
 
 
 @subroutine
-def first_pending(entries: np.ndarray, begin: int, end: int, latest: float) -> int:
-    """Where the entries begin that an example as late as the newest of them may not yet see.
+def first_pending(entries: np.ndarray, begin: int, end: int, latest: float, lateness: float) -> int:
+    """Where the entries begin that an example from `lateness` before the newest of them may not yet see.
 
     One that is dated past `latest` has a wrong date.
     """
     newest = first_unknown(entries, begin, end, latest) - 1
-    return begin if newest < begin else first_unknown(entries, begin, end, entries[newest, TIME])
+    return begin if newest < begin else first_unknown(entries, begin, end, entries[newest, TIME] - lateness)
 
 
 @subroutine

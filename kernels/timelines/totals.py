@@ -150,6 +150,7 @@ def thin(
     lifetime: float,
     cut: float,
     latest: float,
+    lateness: float,
     kept_offsets: np.ndarray,
     kept: np.ndarray,
 ) -> None:
@@ -163,7 +164,7 @@ def thin(
         )
         middle = first_unknown(entries, begin, end, cut)
         for first, last in ((begin, middle), (middle, end)):
-            pending = first_pending(entries, first, last, latest)
+            pending = first_pending(entries, first, last, latest, lateness)
             at = _thin(entries, first, pending, False, decay, kept, at)
             at = _thin(entries, pending, last, True, decay, kept, at)
         kept_offsets[key + 1] = at

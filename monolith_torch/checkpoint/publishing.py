@@ -13,7 +13,9 @@ from typing import Any
 from monolith_torch.checkpoint.retention import keep_from_base
 from monolith_torch.checkpoint.snapshots import DeltaLog, Snapshot
 from monolith_torch.checkpoint.tickets import Tickets
+from monolith_torch.checkpoint.versions.holds import Holds
 from monolith_torch.checkpoint.writer import CheckpointWriter
+from monolith_torch.errors import CorruptFileError
 from monolith_torch.table.store import Store
 
 logger = logging.getLogger(__name__)
@@ -46,7 +48,7 @@ class Publisher:
     def __init__(
         self, store: Store, run_dir: str, recipe: bytes, data_kind: str, precision: str, tickets: Tickets
     ) -> None:
-        self._log, self._tickets = DeltaLog(run_dir), tickets
+        self._log, self._holds, self._tickets = DeltaLog(run_dir), Holds(run_dir), tickets
         self._model, self._data_kind = {"recipe": recipe}, data_kind
         self._number = 0
         self._lineage: _Lineage | None = None
@@ -67,8 +69,8 @@ class Publisher:
         """Until it has been given dense weights once."""
         return "dense" not in self._model
 
-    def publish(self, dense: bytes | None, step: int, is_settled: bool = True) -> None:
-        """Call it at a step boundary. It returns once training may go on."""
+    def publish(self, dense: bytes | None, step: int, facts: Mapping[str, Any] | None = None) -> None:
+        """Call it at a step boundary, with `facts` for the summary. It returns once training may go on."""
         self._writer.wait()
         version = self._tickets.issue()
         # Snapshots take versions too, and the numbers within a lineage have no gaps.
@@ -82,7 +84,7 @@ class Publisher:
             lineage.deltas = lineage.delta_bytes = 0
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         summary = {"lineage": lineage.name, "version": version, "step": step, "time": now}
-        summary |= {"data": self._data_kind, "settled": is_settled}
+        summary |= {"data": self._data_kind, **(facts or {})}
 
         def committed(snapshot: Snapshot) -> None:
             self._rest_seconds = self._rest_until = 0.0
@@ -130,8 +132,9 @@ class Publisher:
         """The base before stays, with its deltas, for replicas that are still reading them."""
         earlier, lineage.base_number, lineage.base_bytes = lineage.base_number, base.number, base.size
         try:
-            keep_from_base(self._log, earlier)
-        except OSError as error:
+            if not self._holds.current().is_on:
+                keep_from_base(self._log, earlier)
+        except (OSError, CorruptFileError) as error:
             logger.warning("Old deltas in %s could not be removed: %s", self._log.files, error)
 
     def _break(self, error: Exception) -> None:

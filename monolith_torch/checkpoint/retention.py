@@ -1,27 +1,35 @@
 """What is kept of a run's snapshots, and of its deltas. Each policy is applied after a commit."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from monolith_torch.checkpoint.manifests import number_of
 from monolith_torch.checkpoint.snapshots import DeltaLog, Snapshot, SnapshotLog
+from monolith_torch.checkpoint.versions.holds import Hold
 from monolith_torch.errors import CorruptFileError
 
+_PERIODS = (600, 3600, 86_400)  # in seconds
+_PAST_PERIODS = 2  # of each length
 
-def keep_last_snapshots(log: SnapshotLog, newest: Snapshot, count: int) -> None:
-    """Keep the last few, and one that shares no file with the newest: any one file may then be lost.
 
-    So is any that one of them pins: the best epoch's, which a resumed run may have to go back to.
+def thin_snapshots(log: SnapshotLog, newest: Snapshot, count: int, hold: Hold) -> None:
+    """Keep the last few and, unless that is just one, fewer and fewer of those before.
+
+    One of them shares no file with the newest: any one file may then be lost. Also kept are the last good
+    one of a hold, and any that is pinned: the best epoch's, which a resumed run may have to go back to.
     """
-    kept: list[Snapshot] = []
+    stored: list[Snapshot] = []
     for name in reversed(log.names()):
         with suppress(CorruptFileError):
-            snapshot = log.read(name)
-            has_spare = any(other.rows[0] != newest.rows[0] for other in kept)
-            is_spare = count > 1 and not has_spare and snapshot.rows[0] != newest.rows[0]
-            if len(kept) < count or is_spare:
-                kept.append(snapshot)
+            stored.append(log.read(name))
+    kept = stored[:count]
+    if count > 1:
+        kept += [each for each in stored if each.rows[0] != newest.rows[0]][:1]
     steps = {snapshot.summary.get("pinned_step") for snapshot in kept}
     kept += filter(None, (log.of_step(step) for step in steps if step is not None))
+    kept += [each for each in stored if each.number in (hold.version, hold.snapshot)]
+    if count > 1:
+        kept += _thinned([each for each in stored if not each.summary.get("held")], newest)
     needed = {name for snapshot in kept for name in (snapshot.name, *(file.name for file in snapshot.files))}
     # Higher numbers are those of a trainer that has taken over.
     log.remove(lambda name: name not in needed and number_of(name) <= newest.number)
@@ -30,3 +38,16 @@ def keep_last_snapshots(log: SnapshotLog, newest: Snapshot, count: int) -> None:
 def keep_from_base(log: DeltaLog, base_number: int) -> None:
     """Keep this base, and all that follows it."""
     log.remove(lambda name: number_of(name) < base_number)
+
+
+def _thinned(stored: Sequence[Snapshot], newest: Snapshot) -> Iterator[Snapshot]:
+    """One from each of the latest periods that has any, and the one that a batch run has resumed from."""
+    yield from (each for each in stored if each.number == newest.summary.get("resumed_from"))
+    began = newest.summary.get("began", 0.0)
+    for period in _PERIODS:
+        by_period: dict[float, list[Snapshot]] = {}
+        for each in stored:
+            by_period.setdefault((each.time - began) // period, []).append(each)
+        for own in list(by_period.values())[: 1 + _PAST_PERIODS]:
+            # A full one needs no other's files.
+            yield next((each for each in own if each.summary.get("ended") or each.summary["full"]), own[0])

@@ -18,6 +18,7 @@ from monolith_torch.checkpoint.manifests import number_of
 from monolith_torch.checkpoint.outbox import Outbox
 from monolith_torch.checkpoint.snapshots import DeltaLog, latest_snapshot, snapshot_log
 from monolith_torch.checkpoint.tickets import Tickets
+from monolith_torch.checkpoint.versions.holds import Holds
 from monolith_torch.errors import CorruptFileError, InputError, TakenOverError
 from monolith_torch.io import Location, StoragePath, is_draft
 
@@ -36,7 +37,7 @@ class RunFolder:
 
     def __init__(self, url: Location) -> None:
         self.root = StoragePath(url)
-        self.url = self.root.url
+        self.url, self.holds = self.root.url, Holds(self.root.url)
         self.is_replacing = False
         self.settings: bytes | None = None
         self._replacement = self.root / "replacement"
@@ -112,6 +113,12 @@ class RunFolder:
         except TakenOverError:
             logger.warning("%s is another trainer's, so %s is not written.", self.root, name)
 
+    def read_metrics(self) -> dict[str, Any]:
+        """Nothing where there are none, or they are damaged."""
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            return dict(json.loads((self.root / "metrics.json").read_bytes()))
+        return {}
+
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:
         self.write("metrics.json", json.dumps(metrics, indent=2).encode() + b"\n")
 
@@ -129,6 +136,7 @@ class RunFolder:
         """Remove what is left of a run that has been replaced. It is safe to repeat from any point."""
         if not (first := self._untidy_below):
             return
+        self.holds.release(first, "another run has taken the folder")
         DeltaLog(self.url).remove(lambda name: number_of(name) < first)
         snapshot_log(self.url).remove(lambda name: number_of(name) < first)
         with self._moving:
@@ -177,7 +185,6 @@ class RunFolder:
 
     def _has_traces(self) -> bool:
         """Whether a run that has no tickets had a snapshot."""
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            if json.loads((self.root / "metrics.json").read_bytes())["examples"]:
-                return True
+        if self.read_metrics().get("examples"):
+            return True
         return any(name[:10].isdecimal() for name in StoragePath(snapshot_log(self.url).files).entries())

@@ -52,8 +52,7 @@ class RunWriter:
                 yield
             finally:
                 self._is_writing = False
-                for part in self._uploaders():
-                    _succeeds(part.finish)
+                self.wait()
 
     def save(
         self, contents: Contents, on_commit: Callable[[], None], *, wait: bool, is_new: Callable[[], bool]
@@ -94,6 +93,17 @@ class RunWriter:
             )
         return self.publisher
 
+    def wait(self) -> None:
+        """Until all that has been begun is committed, or has failed."""
+        for part in self._uploaders():
+            _succeeds(part.finish)
+
+    def end_lineage(self) -> None:
+        """The next delta is a base."""
+        if self.publisher:
+            self.publisher.close()
+        self.publisher = None
+
     def close(self) -> None:
         for part in self._uploaders():
             part.close()
@@ -113,7 +123,7 @@ class RunWriter:
         """Replicas prefer a delta log to snapshots, so one that has fallen behind must go."""
         folder = self._folder
         folder.tidy()
-        if is_log_behind and not (self._has_no_log or folder.is_replacing):
+        if is_log_behind and not (self._has_no_log or folder.is_replacing or folder.holds.current().is_on):
             DeltaLog(folder.url).remove(lambda name: number_of(name) <= folder.tickets.taken)
             self._has_no_log = True
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from monolith_torch.checkpoint.manifests import list_manifests, number_of, read_manifest, remove_numbered
@@ -36,6 +37,15 @@ class Snapshot:
     @property
     def number(self) -> int:
         return number_of(self.name)
+
+    @property
+    def version(self) -> int:
+        """The number that clients see."""
+        return self.summary.get("version", self.number)
+
+    @property
+    def time(self) -> float:
+        return datetime.fromisoformat(self.summary["time"]).timestamp()
 
     @property
     def step(self) -> int:

@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from monolith_torch.checkpoint.retention import keep_last_snapshots
+from monolith_torch.checkpoint.retention import thin_snapshots
 from monolith_torch.checkpoint.snapshots import Snapshot, snapshot_log
 from monolith_torch.checkpoint.tickets import Tickets
+from monolith_torch.checkpoint.versions.holds import Holds
 from monolith_torch.checkpoint.writer import CheckpointWriter
+from monolith_torch.errors import CorruptFileError
 from monolith_torch.table.store import Store
 
 logger = logging.getLogger(__name__)
@@ -42,8 +44,8 @@ class Snapshotter:
             )
             try:
                 self._tickets.note_snapshot()
-                keep_last_snapshots(self._log, snapshot, self._keep)
-            except OSError as error:
+                thin_snapshots(self._log, snapshot, self._keep, Holds(self.run_dir).current())
+            except (OSError, CorruptFileError) as error:
                 logger.warning("Old snapshots in %s could not be removed: %s", self._log.files, error)
             then()
 

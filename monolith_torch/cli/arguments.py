@@ -15,7 +15,7 @@ _FLAGS_WITH_PATHS = ("--config-dir", "-cd", "--config-path", "-cp")
 _TEXTS = re.compile(
     r"path|\w+_dir|\w+_log|\w+_file|input|output|stream|dead_letter|tls_\w+|timestamp|delimiter|decimal|master"
     r"|host|token|shards|bootstrap_servers|\w+_(username|password|cafile|certfile|keyfile)|(group|client)\w*_id"
-    r"|time_format|model_name|warm_start"
+    r"|time_format|model_name|warm_start|metrics_host"
 )
 _LISTS = re.compile(r"ids|numbers|labels|imports|actions")
 # By their whole keys, since a user's model may have a `weight` or `units` too.

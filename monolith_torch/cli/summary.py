@@ -20,6 +20,8 @@ def summarize(metrics: Mapping[str, Any]) -> str:
         rest = {name: each for name, each in metrics[group].items() if name not in by_label}
         parts = [*(f"{label}: {in_words(each)}" for label, each in by_label.items()), in_words(rest)]
         lines += [f"{group:<12}{part}" for part in parts if part]
+    if held := metrics.get("held"):
+        lines.append(f"{'held':<12}at version {held['version']}: {held['reason']}")
     return "\n".join(lines)
 
 

@@ -65,12 +65,15 @@ def full_chunks(splits: Iterable[tuple[str, int, pa.Table]], batch_size: BatchSi
             taken, room = taken + len(parts[-1]), room - len(parts[-1])
             position[name] = done + taken
             if room == 0:
-                yield Chunk(joined := _joined(parts), position)
+                yield Chunk(joined := end_to_end(parts), position)
                 given += len(joined)
                 parts, position, room = [], {}, size_after(batch_size, given)
     if parts:
-        yield Chunk(_joined(parts), position)
+        yield Chunk(end_to_end(parts), position)
 
 
-def _joined(parts: list[pa.Table]) -> pa.Table:
-    return parts[0] if len(parts) == 1 else pa.concat_tables(parts).combine_chunks()
+def end_to_end(parts: list[pa.Table]) -> pa.Table:
+    """Of encoded examples, of which only some may have revisions."""
+    return (
+        parts[0] if len(parts) == 1 else pa.concat_tables(parts, promote_options="default").combine_chunks()
+    )

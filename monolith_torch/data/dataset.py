@@ -33,6 +33,7 @@ from monolith_torch.data.source import BatchSize, Chunk, Position, Share
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Ragged
 from monolith_torch.features.columns.raw import RawColumns
+from monolith_torch.features.columns.revisions import are_lucky, are_revised, requests_of
 from monolith_torch.features.columns.times import read_times
 from monolith_torch.features.columns.values import NEGATIVE_RATE, read_numbers
 from monolith_torch.features.pipeline import NO_GROUP
@@ -182,7 +183,13 @@ class Dataset:
         return self
 
     def shuffled(self, seed: int = 0) -> "Dataset":
-        keyed = ((raw, scramble(numbers, seed).astype(np.float64)) for numbers, raw, _ in self._traced())
+        """The revisions of a request stay together."""
+
+        def keys(numbers: np.ndarray, encoded: pa.Table) -> np.ndarray:
+            requests = requests_of(encoded).astype(np.int64)
+            return scramble(np.where(requests < 0, numbers, ~requests), seed).astype(np.float64)
+
+        keyed = ((raw, keys(numbers, encoded)) for numbers, raw, encoded in self._traced())
         return dataclasses.replace(
             self._rewritten(sort(keyed), f"shuffled with seed {seed}"), is_shuffled=True
         )
@@ -229,11 +236,12 @@ class Dataset:
             for numbers, raw, encoded in self._traced():
                 # Not the shuffle's hashes, or one seed would make the two decide alike.
                 keep = keep_negatives(~numbers, rate, seed)
+                rates, requests = encoded[NEGATIVE_RATE].to_numpy() * np.float32(rate), requests_of(encoded)
+                keep = np.where(requests < 0, keep, are_lucky(requests, rates) | are_revised(encoded))
                 for label in flags:
                     keep |= encoded[label].to_numpy() == 1
-                rates = pa.array(encoded[NEGATIVE_RATE].to_numpy() * np.float32(rate))
                 columns = [name for name in raw.column_names if name != NEGATIVE_RATE]
-                yield raw.select(columns).append_column(NEGATIVE_RATE, rates), keep
+                yield raw.select(columns).append_column(NEGATIVE_RATE, pa.array(rates)), keep
 
         return self if rate == 1 else self._rewritten(thinned(kept()), f"sampled at {rate} with seed {seed}")
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 # For each file split or partition, how far it has been read. Keys never name a worker, so a position
 # holds for any number of workers, and positions merge by taking the larger number.
 Position = Mapping[str, int]
+Skipped = tuple[str, int, int]  # a partition, and where a stretch of its offsets starts and stops
 # A number, or a function of the examples that this read has given so far.
 BatchSize = int | Callable[[int], int]
 

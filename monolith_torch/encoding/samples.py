@@ -16,6 +16,7 @@ from monolith_torch.encoding.folder import OutputFolder
 from monolith_torch.encoding.index import FeatureIndex, HotCache, feature_keys
 from monolith_torch.errors import InputError
 from monolith_torch.features import Bag, Features, Vector
+from monolith_torch.features.columns.revisions import REVISIONS
 from monolith_torch.features.columns.times import SECONDS
 from monolith_torch.features.encoded import positions_name, stack_numbers
 from monolith_torch.features.pipeline import GROUP, WEIGHT
@@ -53,6 +54,11 @@ class SampleWriter:
 
 def _one_hot(part: Dataset, index: FeatureIndex, caches: Mapping[str, HotCache]) -> Iterator[pa.Table]:
     for examples in map(part.encode, part.windows()):
+        if REVISIONS in examples.column_names:
+            raise InputError(
+                f"{part.name} is from `join emit=early`, and an encoded folder has no place for what its "
+                "examples replace: train on it as it is, or join with emit=window"
+            )
         for place, (name, table) in enumerate(part.features.tables.items()):
             ids = Ragged.from_arrow(examples[name])
             cache = caches.get(name)

@@ -10,6 +10,7 @@ import torch
 
 from monolith_torch.features.bags import Bags, PackedBags, as_bags
 from monolith_torch.features.columns.record_batch import EncodedColumns
+from monolith_torch.features.columns.revisions import REVISIONS, Revisions
 from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
 from monolith_torch.features.encoded import kept_name, positions_name
 from monolith_torch.features.past.given import given_name
@@ -34,6 +35,7 @@ class Batch:
     item_columns     for retrieval, the raw values that the catalogue keeps of each row's item
     label_delays     [B]: the seconds that each took to be joined, if a history or a statistic needs them
     given_histories  those that rows have brought with them
+    revisions        what each replaces, if any is from `join emit=early`
     past             what was known before each, once that has been looked up
 
     Examples without labels have ids and numbers, and perhaps times and histories.
@@ -51,6 +53,7 @@ class Batch:
     label_delays: np.ndarray | None = None
     given_histories: dict[str, Ragged] = field(default_factory=dict)
     past: Recalled | None = None
+    revisions: Revisions | None = None
 
     @classmethod
     def from_arrow(cls, features: Features, examples: pa.Table) -> "Batch":
@@ -72,7 +75,7 @@ class Batch:
         kept = {name: kept_name(name) for name in features.item_side.columns} if features.sides else {}
         timestamp = features.timestamp or features.past.timestamp
         given = {name: given_name(name) for name in features.past.layouts}
-        return cls(
+        batch = cls(
             ids=PackedBags(names, columns.lists(range(len(names))), positions),
             numbers=torch.from_numpy(columns.floats(slice(len(numbers)))),
             labels=torch.from_numpy(columns.floats(slice(len(numbers), None))) if labels else None,
@@ -88,6 +91,26 @@ class Batch:
             given_histories={
                 n: Ragged.from_arrow(examples[own]) for n, own in given.items() if own in present
             },
+        )
+        if REVISIONS not in present or batch.labels is None:
+            return batch
+        amounts = np.reshape(
+            [own.numpy() for own in batch.amounts.values()], (len(batch.amounts), len(batch))
+        )
+        return dataclasses.replace(batch, revisions=Revisions.of(examples, batch.labels.numpy(), amounts.T))
+
+    def replaced(self) -> "Batch | None":
+        """The examples that revisions take off, in their places. The other rows have no sampling weight."""
+        if (own := self.revisions) is None or own.are_replaced or not own.numbers.any():
+            return None
+        labels, amounts = (
+            torch.from_numpy(each).float().to(self.numbers.device) for each in (own.labels, own.amounts)
+        )
+        return dataclasses.replace(
+            self,
+            labels=labels,
+            amounts=dict(zip(self.amounts, amounts.T, strict=True)),
+            revisions=dataclasses.replace(own, are_replaced=True),
         )
 
     def ragged(self, name: str) -> Ragged:

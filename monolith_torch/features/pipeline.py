@@ -16,6 +16,7 @@ from monolith_torch.features.checks import check_features, to_statistic
 from monolith_torch.features.columns.ids import read_ids
 from monolith_torch.features.columns.kept import keep_text, keep_vectors
 from monolith_torch.features.columns.raw import ID_RULES, RawColumns
+from monolith_torch.features.columns.revisions import REVISIONS, read_revisions, revision_columns
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.columns.times import read_times
 from monolith_torch.features.columns.values import (
@@ -127,7 +128,7 @@ class Features:
         fields.update(time_format=time_format, weight=weight, group=group, id_rules=id_rules, whole=whole)
         fields["delay"] = None if delay is None else to_seconds(delay, "delay") or None
         fields["sides"] = Sides(**sides) if isinstance(sides, Mapping) else sides
-        check_features(self, [NEGATIVE_RATE, WEIGHT, GROUP])
+        check_features(self, [NEGATIVE_RATE, WEIGHT, GROUP, REVISIONS])
 
     def __repr__(self) -> str:
         """A plain column goes by its name, as it would be given."""
@@ -212,7 +213,8 @@ class Features:
 
     def readable_columns(self, labelled: bool = True) -> tuple[str, ...]:
         """The raw columns that are needed, and then those that are read if they are there."""
-        needed = (*self.labelled_columns, NEGATIVE_RATE) if labelled else self.columns
+        joined = (NEGATIVE_RATE, *revision_columns(spec.column for spec in self.label_specs))
+        needed = (*self.labelled_columns, *joined) if labelled else self.columns
         return tuple(dict.fromkeys([*needed, *self.past.optional_columns(labelled)]))
 
     @cached_property
@@ -329,8 +331,8 @@ class Features:
         """A list of int64 for each id feature and a float32 for each number: see `encoded`.
 
         With `labelled`, also each label as float32, the timestamp as float64 unix seconds, the summed
-        columns, weight, group, `negative_rate` and what a catalogue keeps. The first bad value raises
-        `BadValueError`.
+        columns, weight, group, `negative_rate`, any revisions and what a catalogue keeps. The first bad value
+        raises `BadValueError`.
         """
         columns = RawColumns(raw, self.id_rules)
         encoded = self._encode(columns, labelled)
@@ -374,6 +376,8 @@ class Features:
                 floats[GROUP] = np.full(len(columns.raw), NO_GROUP)
                 floats[GROUP][groups.lengths > 0] = groups.ids
             floats[NEGATIVE_RATE] = read_negative_rates(columns)
+            if (revisions := read_revisions(columns, self.label_specs, self.amounts)) is not None:
+                encoded[REVISIONS] = revisions
             if self.sides:
                 encoded |= {kept_name(name): kept for name, kept in self.item_side.keep(columns).items()}
         encoded |= self.past.encode(columns, labelled)

@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 
-from monolith_torch.data.sampling import scramble
+from monolith_torch.data.sampling import draws
 from monolith_torch.metrics.histogram import Histogram, HistogramMetric
 from monolith_torch.metrics.metric import Scored
 
@@ -52,12 +52,12 @@ class GroupedAuc(HistogramMetric):
     def _sample(self, whole: Histogram) -> Histogram:
         numbers = whole.group_numbers()
         sizes = np.bincount(numbers)
-        draws = (scramble(whole.groups[sizes.cumsum() - 1], _SEED).view(np.uint64) >> np.uint64(11)) / 2**53
-        draws /= self._boosts(np.bincount(numbers, whole.weights))
-        if sizes[draws < self._rate].sum() > self.limit:
-            order = draws.argsort()
-            self._rate = draws[order[sizes[order].cumsum().searchsorted(self.limit, side="right")]]
-        return whole[(draws < self._rate)[numbers]]
+        drawn = draws(whole.groups[sizes.cumsum() - 1], _SEED) / 2**53
+        drawn /= self._boosts(np.bincount(numbers, whole.weights))
+        if sizes[drawn < self._rate].sum() > self.limit:
+            order = drawn.argsort()
+            self._rate = drawn[order[sizes[order].cumsum().searchsorted(self.limit, side="right")]]
+        return whole[(drawn < self._rate)[numbers]]
 
     def _boosts(self, weights: np.ndarray) -> np.ndarray:
         """How many times likelier than a small one each group is to be kept."""

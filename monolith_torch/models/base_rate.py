@@ -104,6 +104,8 @@ class BaseRate(nn.Module):
                     outputs[:, columns], targets[:, places], weights[:, places]
                 )
                 totals[4:, columns] = examples[places], own[places]
+            if (earlier := batch.replaced()) is not None:
+                totals[:4] -= self.totals(logits, earlier)[:4].numpy()
         return torch.from_numpy(totals)
 
     def learn(self, totals: torch.Tensor) -> Move:

@@ -6,12 +6,26 @@ import torch
 
 from monolith_torch.features import Label
 from monolith_torch.features.batch import Batch
+from monolith_torch.features.columns.revisions import are_lucky
 
 
 def sampling_weights(batch: Batch, labels: Sequence[Label]) -> torch.Tensor:
     """How many examples each one stands for: a kept negative, with no binary label at 1, for 1 / rate."""
-    if batch.labels is None or batch.negative_rates is None or not batch.is_sampled:
-        return batch.numbers.new_ones(len(batch))
+    weights = batch.numbers.new_ones(len(batch))
+    if batch.labels is not None and batch.negative_rates is not None and batch.is_sampled:
+        weights = torch.where(_are_positive(batch.labels, labels), 1.0, 1 / batch.negative_rates)
+    return weights if batch.revisions is None else weights * are_counted(batch, labels)
+
+
+def are_counted(batch: Batch, labels: Sequence[Label]) -> torch.Tensor:
+    """Of a batch with revisions. What sampling has dropped is neither added nor taken off."""
+    assert batch.revisions is not None and batch.labels is not None and batch.negative_rates is not None
+    own, device = batch.revisions, batch.labels.device
+    lucky = torch.from_numpy(are_lucky(own.requests, batch.negative_rates.numpy(force=True))).to(device)
+    counted = lucky | _are_positive(batch.labels, labels)
+    return counted & torch.from_numpy(own.numbers > 0).to(device) if own.are_replaced else counted
+
+
+def _are_positive(targets: torch.Tensor, labels: Sequence[Label]) -> torch.Tensor:
     binary = [place for place, label in enumerate(labels) if label.is_binary]
-    flags = batch.labels if len(binary) == len(labels) else batch.labels[:, binary]
-    return torch.where((flags == 1).any(dim=1), 1.0, 1 / batch.negative_rates)
+    return ((targets if len(binary) == len(labels) else targets[:, binary]) == 1).any(dim=1)

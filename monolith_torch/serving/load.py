@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any, Literal, overload
 
 from monolith_torch.checkpoint.saved_model import ModelOrFactory
-from monolith_torch.checkpoint.snapshots import require_snapshot
+from monolith_torch.checkpoint.versions.stored import Versions
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.io import Location
 from monolith_torch.serving.live_predictor import LivePredictor
@@ -14,7 +14,6 @@ from monolith_torch.serving.predictor import Predictor, Recommending
 from monolith_torch.serving.ranker import Ranker
 from monolith_torch.serving.replica.follower import Follower
 from monolith_torch.serving.replica.replica import Replica
-from monolith_torch.serving.replica.rows import ReplicaStore
 from monolith_torch.serving.replica.version import Version
 from monolith_torch.table.change import Shard
 
@@ -28,6 +27,7 @@ def load(run_dir: Location, *, follow: Literal[True], **options: Any) -> LivePre
 def load(  # type: ignore[misc]
     run_dir: Location,
     *,
+    version: int | None = None,
     model: ModelOrFactory | None = None,
     trust: bool = False,
     follow: bool = False,
@@ -38,6 +38,8 @@ def load(  # type: ignore[misc]
     candidates: int = 100,
 ) -> Predictor | LivePredictor:
     """The model of a run's last whole snapshot, ready to predict. It holds no optimizer state.
+
+    Of a run that is held, it is the last good version. `version` names any other that `mt.versions` lists.
 
     With `follow`, it is the run's current model, and keeps up with training: a thread looks for deltas and
     snapshots at intervals of `poll_every`. The run need not have begun.
@@ -54,10 +56,10 @@ def load(  # type: ignore[misc]
     replicas = [*filter(None, [second]), replica]
     if follow:
         seconds = to_seconds(poll_every, "poll_every")
-        return LivePredictor(replica, following(replicas, seconds), seconds)
+        return LivePredictor(replica, following(replicas, seconds, version), seconds)
     for each in replicas:
-        snapshot = require_snapshot(each.source)
-        each.replace(Version.of(snapshot), ReplicaStore.of(snapshot, Shard()))
+        stored = Versions(each.source).chosen(version if each is replica else None)
+        each.replace(Version.at(stored), stored.rows(Shard()))
     predictor = replica.held[1]
     if recommending.ranker:  # a pair that does not fit is refused now
         recommending.ranker.query_features(predictor.recommender.model)
@@ -65,9 +67,13 @@ def load(  # type: ignore[misc]
     return predictor
 
 
-def following(replicas: Sequence[Replica], poll_seconds: float) -> Callable[[], None]:
-    """What to call at each poll. One run's fault does not hold the other back."""
-    followers = [Follower(each.source, each, Shard()) for each in replicas]
+def following(
+    replicas: Sequence[Replica], poll_seconds: float, version: int | None = None
+) -> Callable[[], None]:
+    """What to call at each poll. One run's fault does not hold the other back. `version` pins the last."""
+    followers = [
+        Follower(each.source, each, Shard(), version if each is replicas[-1] else None) for each in replicas
+    ]
 
     def refresh() -> None:
         with ExitStack() as calls:

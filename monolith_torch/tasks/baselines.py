@@ -106,6 +106,10 @@ class ClassRates(Baseline):
 
     def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         counts, (seen, predicted, *_) = self.state[0] + 0.5, totals
+        seen, predicted = (
+            np.maximum(seen, 0.5 - counts),
+            np.maximum(predicted, 0.25 - counts),
+        )  # for revisions
         expected = counts + np.where(self.follows, predicted, seen.sum() * counts / counts.sum())
         start = np.log((counts + seen) / expected) * (counts.min() < ENOUGH)
         start *= self.follows | ~self.is_trained
@@ -148,9 +152,11 @@ class Moments(Baseline):
     def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         (added, first, second, raw), (weight, count, mean, variance, scale, offset) = totals, self.state
         is_young, whole = count < ENOUGH, weight + added
-        reach = np.where(is_young, np.inf, _FENCE * scale)
-        step = first.clip(-added * reach, added * reach) / whole
-        variance = ((weight * variance + second.clip(max=added * reach**2)) / whole - step**2).clip(min=0)
+        reach, moved = np.where(is_young, np.inf, _FENCE * scale), np.where(added > 0, added, examples)
+        step = (
+            first.clip(-moved * reach, moved * reach) / whole
+        )  # a revision moves the sums, and adds no weight
+        variance = ((weight * variance + second.clip(max=moved * reach**2)) / whole - step**2).clip(min=0)
         varies = variance > (3e-8 * (mean + step)) ** 2  # by more than rounding
         scale = np.where(varies, np.sqrt(variance), scale).clip(min=np.where(is_young, 0, scale))
         error = first + added * (mean - offset) - np.where(self.is_trained, self.scale, scale) * raw

@@ -26,8 +26,8 @@ class BestConstant(nn.Module):
         evaluation = Evaluation(tasks, [_Targets], defaults=0)
         for batch in data.batches(scoring_batch_size(tasks)):
             evaluation.add(torch.zeros(len(batch), tasks.width), batch)
-        evaluation.compute()
-        best = [_best(task, evaluation.metrics[task.name][_Targets.name].histogram) for task in tasks]  # type: ignore[attr-defined]
+        metrics = evaluation.closed().metrics
+        best = [_best(task, metrics[task.name][_Targets.name].histogram) for task in tasks]  # type: ignore[attr-defined]
         self.register_buffer("outputs", torch.cat(best).float())
 
     def forward(self, batch: Batch) -> torch.Tensor:

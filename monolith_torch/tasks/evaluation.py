@@ -13,11 +13,14 @@ import torch
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
+from monolith_torch.features.columns.revisions import Revisions
 from monolith_torch.features.pipeline import NO_GROUP
 from monolith_torch.metrics.figures import Figures, nested_if_several
 from monolith_torch.metrics.metric import Metric, MetricChoice, Scored, to_metric
 from monolith_torch.metrics.top_k import SoftmaxLoss, TopK
+from monolith_torch.nn.sampling import are_counted
 from monolith_torch.tasks.queries import query_keys
+from monolith_torch.tasks.requests import OpenRequests, RequestScores
 from monolith_torch.tasks.task import Task
 from monolith_torch.tasks.task_list import Tasks
 
@@ -26,6 +29,7 @@ MetricsByLabel = dict[str, dict[str, Metric]]
 # Batches wait until there are this many outputs or batches, so that a step pays for no metric.
 _FOLD_OUTPUTS, _FOLD_BATCHES = 1 << 20, 4096
 _RUNNING_METRICS, _RUNNING_ROWS = 2, 32_768
+_MOST_REQUESTS, _REQUEST_OUTPUTS = 1 << 21, 1 << 23
 _SCORING_ROWS, _SCORING_OUTPUTS = 8192, 1 << 24
 
 
@@ -40,6 +44,8 @@ class Evaluation:
         self.tasks = tasks
         self._pending = deque[tuple[torch.Tensor, ...]]()
         self._pending_rows, self._rows_kept = 0, math.inf
+        self._revised: list[tuple[int, np.ndarray]] = []  # see `_note_revisions`
+        self.open_requests = OpenRequests(min(_MOST_REQUESTS, _REQUEST_OUTPUTS // tasks.width))
 
     @classmethod
     def of_steps(
@@ -55,7 +61,7 @@ class Evaluation:
     def running(cls, tasks: Tasks) -> Self:
         """For a progress bar: the first few metrics of each label, over the latest examples at each look."""
         running = cls.of_steps(tasks, defaults=_RUNNING_METRICS)
-        running._rows_kept = _RUNNING_ROWS
+        running._rows_kept, running.open_requests = _RUNNING_ROWS, OpenRequests(_RUNNING_ROWS)
         return running
 
     @classmethod
@@ -79,6 +85,8 @@ class Evaluation:
             labels, groups = batch.labels, [] if batch.groups is None else [batch.groups]
         columns = (outputs.detach(), labels, self.tasks.example_weights(batch), *groups)
         self._pending.append(tuple(column.cpu() for column in columns))
+        if batch.revisions is not None and not self.tasks.features.sides:
+            self._note_revisions(batch, batch.revisions)
         self.examples += len(outputs)
         self._pending_rows += len(outputs)
         while self._pending_rows - len(self._pending[0][0]) >= self._rows_kept:
@@ -88,8 +96,17 @@ class Evaluation:
 
     def compute(self) -> Figures:
         """A figure that does not exist, such as the AUC of one class, is None."""
+        return computed(self.closed().metrics)
+
+    def closed(self) -> Self:
+        """With all examples in its `metrics`, those too whose labels may yet be revised."""
         self._fold()
-        return computed(self.metrics)
+        if not self.open_requests:
+            return self
+        whole = copy.deepcopy(self, {id(self.open_requests): OpenRequests(0)})
+        for label, scored, segments in self.open_requests.as_they_stand():
+            whole._update_counted(label, scored, segments)
+        return whole
 
     def result(self) -> dict[str, Any]:
         """The figures as users see them."""
@@ -103,9 +120,30 @@ class Evaluation:
     def _merge(self, other: Self) -> None:
         self.examples += other.examples
         merge_into(self.metrics, other.metrics)
+        self.open_requests.merge(other.open_requests)
 
-    def _update(self, label: str, scored: Scored, rows: np.ndarray) -> None:
-        """`rows` are the places of these examples among all that were added."""
+    def _note_revisions(self, batch: Batch, own: Revisions) -> None:
+        """Where they begin among all examples, and each row's request, number and whether it replaces any."""
+        earlier = batch.replaced()
+        replaces = (
+            own.numbers < 0
+            if earlier is None
+            else are_counted(earlier, self.tasks.features.label_specs).numpy(force=True)
+        )
+        self._revised.append(
+            (self.examples, np.stack([own.requests, own.numbers, replaces]).astype(np.int64))
+        )
+        self._rows_kept = math.inf
+
+    def _segments_of(self, rows: np.ndarray) -> np.ndarray:
+        """`rows` are places among all examples that were added."""
+        return np.zeros(len(rows), np.int8)
+
+    def _update_counted(self, label: str, scored: Scored, segments: np.ndarray) -> None:
+        if len(rows := np.flatnonzero(~np.isnan(scored.targets) & (scored.weights > 0))):
+            self._update(label, scored[rows], segments[rows])
+
+    def _update(self, label: str, scored: Scored, segments: np.ndarray) -> None:
         update_all(self.metrics[label].values(), scored)
 
     @torch.no_grad()
@@ -114,6 +152,13 @@ class Evaluation:
             return
         outputs, labels, weights, *groups = map(torch.cat, zip(*self._pending, strict=True))
         self._pending, self._pending_rows = deque(), 0
+        first = self.examples - len(outputs)
+        segments, revised = self._segments_of(np.arange(first, self.examples)), None
+        if self._revised:
+            revised = np.full((3, len(outputs)), -1)
+            for start, part in self._revised:
+                revised[:, start - first :][:, : part.shape[1]] = part
+            self._revised = []
         by_label = self.tasks.split(outputs := outputs.double())
         for task, targets in zip(self.tasks, labels.T, strict=True):
             own = by_label[task.name] if len(self.tasks) > 1 else outputs
@@ -125,8 +170,13 @@ class Evaluation:
                 *groups,
             )
             scored = Scored(*(column.numpy() for column in columns))
-            if len(rows := np.flatnonzero(~np.isnan(scored.targets) & (scored.weights > 0))):
-                self._update(task.name, scored[rows], rows + self.examples - len(outputs))
+            if revised is None:
+                self._update_counted(task.name, scored, segments)
+                continue
+            requests, numbers, replaces = revised
+            early = RequestScores(scored, segments, requests, numbers, numbers, replaces > 0)
+            self.open_requests.add(task.name, early[requests >= 0])
+            self._update_counted(task.name, scored[requests < 0], segments[requests < 0])
 
 
 def scoring_batch_size(tasks: Tasks) -> int:

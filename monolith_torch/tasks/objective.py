@@ -12,6 +12,7 @@ from torch import nn
 
 from monolith_torch.errors import InputError
 from monolith_torch.features.batch import Batch
+from monolith_torch.nn.sampling import are_counted
 from monolith_torch.tasks.task import Task
 from monolith_torch.tasks.task_list import Tasks
 
@@ -38,11 +39,23 @@ class Objective:
         self, outputs: torch.Tensor, batch: Batch, units: Mapping[str, tuple[float, float]] | None = None
     ) -> torch.Tensor:
         """`units` has the center and the scale of each label that has units of its own."""
+        total = self._total(outputs, batch, units)
+        return (
+            total if (earlier := batch.replaced()) is None else total - self._total(outputs, earlier, units)
+        )
+
+    def _total(
+        self, outputs: torch.Tensor, batch: Batch, units: Mapping[str, tuple[float, float]] | None
+    ) -> torch.Tensor:
         assert batch.labels is not None
         sampled, is_sampled = None, batch.is_sampled
         if self._is_alone and is_sampled and batch.negative_rates is not None:
             sampled = self.tasks[0].after_sampling(outputs, batch.negative_rates)
         weights = self.tasks.example_weights(batch) if is_sampled and sampled is None else batch.weights
+        if batch.revisions is not None:
+            weights = are_counted(batch, self.tasks.features.label_specs) * (
+                1.0 if weights is None else weights
+            )
         outputs = outputs if sampled is None else sampled
         parts = outputs.split(self._widths, dim=1) if len(self.tasks) > 1 else [outputs]
         totals = []

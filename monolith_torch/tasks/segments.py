@@ -68,7 +68,7 @@ class SegmentedEvaluation(Evaluation):
                     metric.limit_memory(size / len(data))
 
     def result(self) -> SegmentFigures:
-        overall, parts = super().result(), zip(self._names, self._sizes, self._parts, strict=True)
+        overall, parts = super().result(), zip(self._names, self._sizes, self.closed()._parts, strict=True)
         segments = {
             name: {"examples": size} | nested_if_several(computed(part)) for name, size, part in parts
         }
@@ -82,9 +82,11 @@ class SegmentedEvaluation(Evaluation):
         for own, others in zip(self._parts, other._parts, strict=True):
             merge_into(own, others)
 
-    def _update(self, label: str, scored: Scored, rows: np.ndarray) -> None:
-        super()._update(label, scored, rows)
-        segments = self._segments[rows]
+    def _segments_of(self, rows: np.ndarray) -> np.ndarray:
+        return self._segments[rows]
+
+    def _update(self, label: str, scored: Scored, segments: np.ndarray) -> None:
+        super()._update(label, scored, segments)
         ends = np.bincount(segments).cumsum()
         for part, places in zip(self._parts, np.split(segments.argsort(kind="stable"), ends), strict=False):
             if len(places):

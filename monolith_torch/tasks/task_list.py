@@ -64,7 +64,12 @@ class Tasks(Sequence[Task]):
         are = batch.ragged(sides.item).lengths > 0
         if sides.positives:
             assert batch.labels is not None
-            are &= batch.labels[:, self.features.labels.index(sides.positives)].numpy(force=True) == 1
+            place = self.features.labels.index(sides.positives)
+            are &= batch.labels[:, place].numpy(force=True) == 1
+            if own := batch.revisions:
+                are &= (own.numbers == 0) | (own.labels[:, place] != 1)
+        elif batch.revisions:
+            are &= batch.revisions.numbers == 0
         return are if batch.weights is None else are & (batch.weights.numpy(force=True) > 0)
 
     def example_weights(self, batch: Batch) -> torch.Tensor:

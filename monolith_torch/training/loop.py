@@ -30,6 +30,10 @@ class Stopped(Exception):
     """The workers have agreed to stop, at a step boundary."""
 
 
+class Rewound(Exception):
+    """The run has gone back to an earlier place in its stream, so what has been read ahead is of no use."""
+
+
 class StepVote(NamedTuple):
     """What the workers tell each other before a step. The first two are summed; of the rest, the most."""
 
@@ -100,10 +104,11 @@ class Loop:
         *,
         may_stop: bool = True,
         seen: Sequence[Dataset] | None = None,
+        model: torch.nn.Module | None = None,
     ) -> Evaluation:
         """Each worker adds its share to its `evaluation`, and gets them all as one. Nothing changes.
 
-        `seen` stands in for the run's own.
+        `seen` and `model` stand in for the run's own.
         """
         state = self.state
         was_training, stop = state.model.training, self.stop if may_stop else threading.Event()
@@ -116,7 +121,9 @@ class Loop:
                 self.threads.fitted(state.features) as fit_threads,
             ):
                 fit_threads(min(size, source.rows or size))
-                outputs_of = state.train_step.scorer(evaluation, state.seen if seen is None else seen)
+                outputs_of = state.train_step.scorer(
+                    state.model if model is None else model, evaluation, state.seen if seen is None else seen
+                )
                 while (batch := (taken := prefetcher.take()).batch) is not None and not stop.is_set():
                     evaluation.add(outputs_of(batch), batch)
         finally:

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from torch import nn
 
 from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.data.dataset import Dataset
@@ -68,13 +69,22 @@ class RetrievalStep(TrainStep):
             with torch.no_grad(), evaluating([self.model]):
                 _check_finite(self._towers.forward(batch))
 
-    def scorer(self, evaluation: Evaluation, seen: Sequence[Dataset]) -> Callable[[Batch], torch.Tensor]:
+    def scorer(
+        self, model: nn.Module, evaluation: Evaluation, seen: Sequence[Dataset]
+    ) -> Callable[[Batch], torch.Tensor]:
         seen = seen if self._towers.sides.user else ()
         for data in seen:
             if data.fingerprint not in self._seen:
                 self._seen[data.fingerprint] = SeenItems.positives_in(data)
         parts = [self._seen[data.fingerprint] for data in seen]
-        return Ranks(self._towers, ItemIndex(self._towers), evaluation, parts)
+        towers = cast(RetrievalModel, original(model))
+        return Ranks(towers, ItemIndex(towers), evaluation, parts)
+
+    @torch.no_grad()
+    def outputs_of(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        rows, logits, targets = cast(RetrievalModel, model).contrast(batch := batch.to(self.device))
+        weights = None if batch.weights is None else batch.weights[rows]
+        return _by_row(self._objective.of_rows(logits, targets, weights), rows, len(batch))
 
     def prepare(self, batch: Batch) -> None:
         """Which rows a step looks up depends on the steps before it."""
@@ -94,7 +104,11 @@ class RetrievalStep(TrainStep):
         losses = self._objective.of_rows(logits, targets, weights)
         _check_finite(losses)
         ((losses if weights is None else losses * weights).sum() * self._scale).backward()
-        return losses.new_full((len(batch),), np.nan).index_put((rows,), losses.detach())[:, None]
+        return _by_row(losses.detach(), rows, len(batch))
+
+
+def _by_row(losses: torch.Tensor, rows: torch.Tensor, size: int) -> torch.Tensor:
+    return losses.new_full((size,), np.nan).index_put((rows,), losses)[:, None]
 
 
 def _check_finite(values: torch.Tensor) -> None:

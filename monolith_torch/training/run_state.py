@@ -2,7 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -17,6 +19,7 @@ from monolith_torch.data.preparation.side_tables import with_side_tables
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.metrics import Metric
+from monolith_torch.metrics.figures import Figures, flattened
 from monolith_torch.nn.devices import generator_state, restore_generator
 from monolith_torch.nn.model_tables import rows_in, store_of, with_padding
 from monolith_torch.table.local_store import LocalStore
@@ -51,6 +54,13 @@ class RunState:
         self.excludes_seen, self._passed = False, dict[str, Dataset]()
         self._is_restored = False
         self.pinned_step: int | None = None  # whose snapshot is not to be pruned
+        self.began, self.saved_at = (
+            time.time(),
+            math.nan,
+        )  # the run's first start, and this process's last snapshot
+        self.resumed_from: int | None = None  # the snapshot that a batch run is to be compared with
+        self.repeats_rows = False  # whether the pass under way has any that were trained on before
+        self.figures: Callable[[], Figures] = dict  # the guard's, of the latest examples
         self.data_kind = "files"
         self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot
         self._features = None if features is None else with_padding(with_side_tables(features), self.model)
@@ -215,10 +225,21 @@ class RunState:
             "data": self.data_kind,
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "step": self.progress.step,
+            "began": self.began,
+            "tables": self.store.stats(list(self.store.configs)),
+            **self.facts(),
+            **{
+                key: own for key in ("pinned_step", "resumed_from") if (own := getattr(self, key)) is not None
+            },
+        }
+
+    def facts(self) -> dict[str, Any]:
+        """For the summary of a snapshot or a delta."""
+        return {
             "examples": self.progress.examples,
             "settled": self.may_replace,
-            "tables": self.store.stats(list(self.store.configs)),
-        } | ({} if self.pinned_step is None else {"pinned_step": self.pinned_step})
+            "figures": flattened(self.figures()),
+        }
 
     def restore(self, snapshot: Snapshot) -> None:
         """Every worker calls this. The leader has the rows loaded."""
@@ -230,6 +251,7 @@ class RunState:
         state = tensor_file.from_bytes(snapshot.read("trainer"))
         self.set_features(stored)
         self.data_kind, self._is_restored = snapshot.summary["data"], True
+        self.began, self.resumed_from = snapshot.summary.get("began", snapshot.time), snapshot.number
         self.progress = TrainProgress(**state["ledger"], workers=self.workers)
         self.classes.are_complete = self.progress.step > 0
         self.is_settled = snapshot.is_settled and snapshot.step > 0

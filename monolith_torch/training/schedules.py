@@ -12,6 +12,7 @@ from monolith_torch.data.dataset import Dataset, share_of
 from monolith_torch.data.formats.listing import NoFilesError
 from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.data.kafka_dump import Manifests, pin_dump
+from monolith_torch.data.late_labels import JoinTiming, LateLabels
 from monolith_torch.data.source import Source
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
@@ -106,8 +107,13 @@ def replay(
     slices: int = 100,
     epochs: int = 1,
     shuffle: bool | None = None,
+    label_delay: Duration | None = None,
+    window: Duration | None = None,
+    emit: str | None = None,
 ) -> None:
     """Replay the newest rows but for their earliest part, the `history`. First train on all others."""
+    if timing := JoinTiming.of(label_delay, window, emit):
+        LateLabels(data.features, timing, seed)  # what does not fit is refused before any training
     data, store, coverage = _met(trainer, data), _holdout_of(trainer), trainer._state.progress.coverage
     ordered = data.sample_negatives(negative_rate, seed).in_time_order()
     is_stream = _newest_after(coverage, ordered, history)
@@ -120,7 +126,9 @@ def replay(
     if not trainer.fit(ordered._where(~is_stream), epochs, shuffle=shuffle).stopped:
         store.tidy()
         if stream:
-            trainer.replay(stream, min(slices, len(stream)))
+            trainer.replay(
+                stream, min(slices, len(stream)), label_delay=label_delay, window=window, emit=emit
+            )
 
 
 def _met(trainer: Trainer, data: Dataset) -> Dataset:

@@ -3,11 +3,14 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
 
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.source import Position, Source
+from monolith_torch.data.late_labels import JoinTiming, LateLabels, Passing
+from monolith_torch.data.source import Position, Share, Source
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError, check_count
 from monolith_torch.metrics.figures import flattened
@@ -16,8 +19,8 @@ from monolith_torch.training.callbacks.callback import Epoch, Stage
 from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
 from monolith_torch.training.callbacks.progress_logger import ProgressLogger
 from monolith_torch.training.callbacks.validation import Validation
-from monolith_torch.training.loop import Loop, Stopped
-from monolith_torch.training.progress.train_progress import advance
+from monolith_torch.training.loop import Loop, Rewound, Stopped
+from monolith_torch.training.progress.train_progress import SKIPPED, advance
 from monolith_torch.training.replay import Replay, beside
 
 logger = logging.getLogger(__name__)
@@ -78,21 +81,21 @@ class Stages:
             source.features = state.features  # type: ignore[misc]
         state.check_trainable(is_shuffled=False)
         deadline = math.inf if duration is None else time.monotonic() + to_seconds(duration, "duration")
-        position = state.progress.position_in(source)
-        advance(
-            position,
-            state.progress.earlier.start_in(source) if start is None and not position else start or {},
-        )
+        self._place_in(source, start)
         with self._stage(Stage("online", stream=source)):
             try:
-                self._loop.train(source, drain=drain, deadline=deadline)
+                while True:
+                    self._place_in(source, start)  # a rollback may have gone to before this pass
+                    with suppress(Rewound):
+                        self._loop.train(source, drain=drain, deadline=deadline)
+                        break
             except Stopped:
                 if state.lag <= state.progress.examples:  # unless most of the stream is unread
                     state.settle()
                 raise
             state.settle()
 
-    def replay(self, stream: Dataset, slices: int) -> Replay:
+    def replay(self, stream: Dataset, slices: int, timing: JoinTiming | None) -> Replay:
         state = self._state
         check_count("slices", slices)
         stream = state.viewed(stream).in_time_order()
@@ -103,9 +106,16 @@ class Stages:
         state.progress.meet(stream, self._seed)
         state.classes.require_in(stream)
         progress, parts, name = state.progress, stream.slices(slices), f"replay {stream.fingerprint} {slices}"
+        late = timing and LateLabels(stream.features, timing, self._seed)
+        name += f" {timing}" if timing else ""
         notes = progress.notes.setdefault(f"{name} {progress.visits[name]}", {"frozen": [], "scores": []})
         replay = Replay(stream.title, state.train_step.tasks.names, notes["scores"])
-        unseen = progress.coverage.unseen
+
+        def unseen(part: Dataset) -> Source:
+            """With late labels, histories and statistics must not move on by those of the slice."""
+            rows = progress.coverage.unseen(part)
+            return Passing(rows.features, rows.rows, rows.fingerprint, rows.read) if late else rows
+
         with self._stage(Stage("replay", len(stream))):
             # Both models leave out the same items: those of all rows before the slice.
             seen = [state.seen + (parts[:n] if state.excludes_seen else []) for n in range(slices)]
@@ -114,13 +124,48 @@ class Stages:
                 if number == len(notes["scores"]):
                     notes["scores"].append(beside(self._loop.score(unseen(part)), notes["frozen"][number]))
                     state.callbacks.log(flattened(notes["scores"][-1], "online/"))
-                self._pass(part, shuffle=False)
+                if late:
+                    self._late_pass(
+                        part, late.during(part, next(iter(parts[number + 1 :]), None)), notes, number
+                    )
+                else:
+                    self._pass(part, shuffle=False)
+            if late:
+                progress.coverage.take_in(stream)
+                progress.waive(stream, 1)
             progress.end_pass(name)
             state.settle()
             state.results["online"] = replay.metrics
             if self._checkpoints and state.workers.is_leader:
                 replay.save(self._checkpoints.folder)
         return replay
+
+    def _place_in(self, source: Source, start: Position | None) -> None:
+        progress = self._state.progress
+        position = progress.position_in(source)
+        advance(
+            position, progress.earlier.start_in(source) if start is None and not position else start or {}
+        )
+        if skipped := [
+            each for each in progress.notes.get(SKIPPED, ()) if each[2] > position.get(each[0], 0)
+        ]:
+            if not hasattr(source, "skip"):
+                raise InputError(
+                    f"a rollback has left out a stretch of the stream, which {source!r} cannot skip"
+                )
+            source.skip(skipped)
+
+    def _late_pass(self, part: Dataset, leaving: Passing, notes: dict[str, Any], number: int) -> None:
+        """A resumed run reads again what it has trained on, for the examples that then wait."""
+        state = self._state
+        state.note_pass(part)
+        if number < notes.get("trained", 0):
+            deque(leaving.read(len(part), {}, Share()), maxlen=0)
+            self._progress_logger.skip(len(part))
+        else:
+            self._loop.train(leaving, len(part))
+            notes["trained"] = number + 1
+            del state.progress.offsets[leaving.fingerprint]
 
     def _epoch(self, data: Dataset, epoch: Epoch, shuffle: bool | None) -> None:
         """A note names the open epoch, so that a resumed run calls each of its hooks once."""
@@ -159,6 +204,10 @@ class Stages:
             if rest:
                 state.past.take_in(data, state.progress)
                 begin()
+                coverage = state.progress.coverage
+                state.repeats_rows = bool(
+                    visit or coverage.mask(rest, lambda each: coverage.times(each) > 0).any()
+                )
                 self._loop.train(rest, len(data))
                 if (mixes or reorders) and not data.is_shuffled:
                     state.train_step.after_reordering(data)
@@ -170,6 +219,7 @@ class Stages:
         if self.is_training:
             raise InputError("the trainer is training already: a callback cannot make it begin again")
         state.results.pop("test", None)
+        state.repeats_rows = False
         with ExitStack() as stack:
             stack.enter_context(self.interrupts_deferred())
             stack.enter_context(checkpoints.writing() if checkpoints else nullcontext())

@@ -124,9 +124,16 @@ class TrainStep:
                 logits = joined(original(self.model).forward(batch), len(batch), self.tasks, self.model)
             self._divergence.check(self._calibration.base_rate.errors(logits, batch))
 
-    def scorer(self, evaluation: Evaluation, seen: Sequence[Dataset]) -> Callable[[Batch], torch.Tensor]:
+    def scorer(
+        self, model: nn.Module, evaluation: Evaluation, seen: Sequence[Dataset]
+    ) -> Callable[[Batch], torch.Tensor]:
         """What gives a batch's outputs for `evaluation`. Retrieval leaves the `seen` items out."""
-        return lambda batch: logits_of(self.model, batch.to(self.device), self.tasks)
+        return lambda batch: logits_of(model, batch.to(self.device), self.tasks)
+
+    @torch.no_grad()
+    def outputs_of(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        """What `step` would have returned for another model of this kind."""
+        return logits_of(model, batch.to(self.device), self.tasks)
 
     def prepare(self, batch: Batch) -> None:
         """Find a later step's distinct ids. Any thread may call this."""

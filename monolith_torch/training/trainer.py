@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from monolith_torch.checkpoint.run_folder import RunFolder
 from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.data.dataset import Dataset
+from monolith_torch.data.late_labels import JoinTiming
 from monolith_torch.data.source import Position, Source
 from monolith_torch.durations import Duration
 from monolith_torch.errors import InputError, check_count
@@ -35,7 +37,9 @@ from monolith_torch.training.callbacks.interval import Every
 from monolith_torch.training.callbacks.learning_curve import LearningCurve
 from monolith_torch.training.callbacks.online_metrics import OnlineMetrics
 from monolith_torch.training.callbacks.progress_logger import ProgressLogger
+from monolith_torch.training.callbacks.prometheus import Prometheus
 from monolith_torch.training.callbacks.validation import Validation
+from monolith_torch.training.guard.guard import Guard
 from monolith_torch.training.loop import Loop, Stopped
 from monolith_torch.training.optimizers import Optimizers
 from monolith_torch.training.pace.threads import Threads
@@ -72,6 +76,8 @@ class Trainer:
         overwrite: Replace the run that `run_dir` holds, once this one has made its first pass.
         warm_start: Begin from the model of another run, whose features may differ. See docs/retraining.md.
         snapshot_every, sync_every, dense_sync_every: A number of steps, a time such as "5m", or None.
+        guard: Hold the servers at the last good version when the data breaks. See docs/operating.md.
+        metrics_host, metrics_port: Where to answer Prometheus, during each call that trains.
         threads: torch's threads during a call. By default as many as a step has work for, up to torch's own.
         mixed_precision: Whether a large perceptron trains in bfloat16, on a processor that has it.
         overlap: Pull the next batch's rows during this step. By default only on a GPU.
@@ -101,6 +107,9 @@ class Trainer:
         sync_every: Every = None,
         dense_sync_every: Every = "1m",
         sync_precision: str = "float32",
+        guard: bool = True,
+        metrics_host: str = "127.0.0.1",
+        metrics_port: int | None = None,
         device: str | torch.device | None = None,
         threads: int | None = None,
         mixed_precision: bool = True,
@@ -141,7 +150,7 @@ class Trainer:
         progress_logger, online = ProgressLogger(state, progress), OnlineMetrics(state)
         self._validation = Validation(state, self._loop.score, folder)
         chores: list[Callback] = [progress_logger, Expiry(state), self._validation, online]
-        self._checkpoints = None
+        self._checkpoints = self._guard = None
         if folder is not None:
             checkpoints = self._checkpoints = CheckpointManager(
                 state,
@@ -152,15 +161,20 @@ class Trainer:
                 dense_sync_every=dense_sync_every,
                 sync_precision=sync_precision,
             )
+            self._guard = Guard(state, checkpoints, watches=guard)
             chores += [
+                self._guard,
                 EventLog(folder),
                 Publishing(state, checkpoints),
                 Snapshots(state, checkpoints, online),
             ]
+        chores.append(Prometheus(state, self._guard, metrics_host, metrics_port))
         self._stages = Stages(self._loop, self._checkpoints, self._validation, progress_logger, seed)
         state.callbacks = Callbacks(self, chores, callbacks)
         state.callbacks.call("setup")
-        is_resumed = self._checkpoints and self._checkpoints.open(resume=resume, overwrite=overwrite)
+        is_resumed = self._guard and checkpoints.open(
+            resume=resume, overwrite=overwrite, loaded=self._guard.on_resume
+        )
         if warm_start is not None and not is_resumed:
             begin_from(warm_start, state)
 
@@ -187,12 +201,13 @@ class Trainer:
     def metrics(self) -> dict[str, Any]:
         """What `metrics.json` holds."""
         progress, store = self._state.progress, self._state.store
-        tables = store.stats(list(store.configs))
+        tables, hold = store.stats(list(store.configs)), self._guard and self._guard.keeper.hold
         return {
             "examples": progress.examples,
             "examples_per_second": progress.examples / progress.seconds if progress.seconds else 0.0,
             **self._validation.results,
             **self._state.results,
+            **({"held": {"version": hold.version, "reason": hold.reason}} if hold and hold.is_on else {}),
             "tables": {
                 name: {"rows": stats["rows"], "bytes": stats["bytes"]} for name, stats in tables.items()
             },
@@ -240,12 +255,22 @@ class Trainer:
         self._stages.online(stream, start, drain, duration)
         return self
 
-    def replay(self, stream: Dataset, slices: int = 100) -> Replay:
+    def replay(
+        self,
+        stream: Dataset,
+        slices: int = 100,
+        *,
+        label_delay: Duration | None = None,
+        window: Duration | None = None,
+        emit: str | None = None,
+    ) -> Replay:
         """The paper's simulated online training: score each slice of `stream`, and only then train on it.
 
-        The model as it is now scores all slices too, as the frozen baseline.
+        The model as it is now scores all slices too, as the frozen baseline. With `label_delay`, actions come
+        up to that long after their requests, and training gets examples as `join` would give them with this
+        `window` and `emit`.
         """
-        return self._stages.replay(stream, slices)
+        return self._stages.replay(stream, slices, JoinTiming.of(label_delay, window, emit))
 
     def evaluate(
         self, data: Dataset, *, by: str | None = None, seen: Dataset | Sequence[Dataset] | None = None
@@ -268,6 +293,13 @@ class Trainer:
             if is_test:
                 self._state.results["test"] = nested_if_several(figures := evaluation.compute())
                 self.log(flattened(figures, "test/"))
+                if self._guard:
+                    measure = partial(self._loop.measure, data, may_stop=False, seen=seen)
+                    self._guard.tested(
+                        len(data),
+                        figures,
+                        lambda old: measure(Evaluation(Tasks(data.features)), model=old).compute(),
+                    )
                 if self._checkpoints:
                     self._checkpoints.write_metrics(lambda: self.metrics)
         return {} if self.stopped else evaluation.result()
@@ -296,7 +328,9 @@ class Trainer:
         if data.features.sides:
             raise InputError("a retrieval model's scores are no probabilities, so they have no calibration")
         evaluation = Evaluation(Tasks(data.features), [Reliability(bins)], defaults=0)
-        return CalibrationCurve.of(data.title, self._loop.measure(data, evaluation, may_stop=False).metrics)
+        return CalibrationCurve.of(
+            data.title, self._loop.measure(data, evaluation, may_stop=False).closed().metrics
+        )
 
     def log(self, figures: Mapping[str, float]) -> None:
         """Give figures of this step to TensorBoard, and to each callback's `on_metrics`."""
@@ -337,6 +371,8 @@ class Trainer:
         if self._checkpoints is None:
             raise InputError("sync needs a run_dir")
         with self._checkpoints.writing():
+            if self._guard and not self._stages.is_training:
+                self._guard.keeper.hear(anew=True)
             self._checkpoints.sync(dense=dense, wait=True)
 
     def __repr__(self) -> str:

@@ -134,33 +134,38 @@ def memory(folder: Path, rows: int = 1_000_000, count: int = 1000, churn: int = 
         )
 
 
-def freshness(folder: Path, clicks: int = 300) -> Iterator[Row]:
+def freshness(folder: Path, clicks: int = 300, *, is_early: bool = False) -> Iterator[Row]:
     """A new user clicks every 0.2 s or so, amid other traffic.
 
     Its prediction has changed once it differs from that of a user who never came, in the same request.
+    With an early join its request has lowered it already. It clicks after that, and half must be made up.
     """
     world, training = begin_world(folder, seed=0)
     random, item = np.random.default_rng(0), {"item_id": 0, "price": 10.0}
-    waiting: dict[str, float] = {}
+    waiting: dict[str, tuple[float, float]] = {}  # when each clicked, and the gap that it must rise above
+    shown: list[str] = []
     delays: list[float] = []
     with (
-        LiveLoop.running(folder, training) as loop,
+        LiveLoop.running(folder, training, apache_kafka=is_early, is_early=is_early) as loop,
         closing(loop.connect()) as client,
         open_sink(loop.action_log) as actions,
     ):
         users = Users(world, client, actions, mt.load(loop.run_dir))
-        while len(delays) < clicks or waiting:
+        while len(delays) < clicks:
             users.visit(5)
-            if len(delays) + len(waiting) < clicks and random.random() < 0.25:
-                user = f"new-{len(delays) + len(waiting)}"
-                client.predict(item | {"user_id": user, "request_id": user})
-                waiting[user] = time.monotonic()
-                click(actions, user)
-            for user, clicked in list(waiting.items()):
-                own, other = client.predict(item | {"user_id": [user, "never came"]})
-                if abs(own - other) > 1e-5:
-                    delays.append(time.monotonic() - waiting.pop(user))
-                elif time.monotonic() - clicked > 120:
+            if (count := len(delays) + len(waiting) + len(shown)) < clicks and random.random() < 0.25:
+                shown.append(f"new-{count}")
+                client.predict(item | {"user_id": shown[-1], "request_id": shown[-1]})
+            other, *own = client.predict(item | {"user_id": ["never came", *shown, *waiting]})
+            for user, gap in zip([*shown, *waiting], np.subtract(own, other), strict=True):
+                if user in shown:
+                    if not is_early or gap < -1e-5:
+                        shown.remove(user)
+                        waiting[user] = time.monotonic(), gap / 2 if is_early else 0.0
+                        click(actions, user)
+                elif (gap > waiting[user][1]) if is_early else abs(gap) > 1e-5:
+                    delays.append(time.monotonic() - waiting.pop(user)[0])
+                elif time.monotonic() - waiting[user][0] > 120:
                     raise RuntimeError(f"the click of {user} never reached the server")
             time.sleep(0.03)
     median, p99 = np.percentile(delays, [50, 99])

@@ -68,7 +68,7 @@ def main() -> None:
             print(f"\n{session.summary()}", flush=True)
             if arguments.usage:
                 session.usage.to_frame().to_csv(arguments.usage, index=False)
-        sys.exit(1 if session.failed else 0)
+        sys.exit(1 if session.failed or loop.alarms else 0)
 
 
 def _interrupt_once(*_: Any) -> None:

@@ -27,14 +27,17 @@ _SECONDS_TO_START = 300
 class LiveLoop:
     """The trainer is the `train` command, which has a worker and a parameter server under it."""
 
-    def __init__(self, folder: Path, stack: ExitStack, training: Sequence[str], apache_kafka: bool) -> None:
+    def __init__(
+        self, folder: Path, stack: ExitStack, training: Sequence[str], apache_kafka: bool, is_early: bool
+    ) -> None:
         self.run_dir, self.port = folder / "run", free_port()
         self.broker = stack.enter_context((Kafka if apache_kafka else Noida)(folder / "kafka"))
         features, self.action_log, examples = create_topics(self.broker.address, *_TOPICS, configs=_RETENTION)
         commands = {
             "joiner": [
                 *("join", f"feature_log={features}", f"action_log={self.action_log}", f"output={examples}"),
-                *("window=1s", "kafka.group_instance_id=live"),
+                *(("emit=early",) if is_early else ("window=1s",)),
+                "kafka.group_instance_id=live",
             ],
             "trainer": [
                 *("train", f"run_dir={self.run_dir}", "resume=true", "cluster=local", "progress=false"),
@@ -55,13 +58,13 @@ class LiveLoop:
     @classmethod
     @contextmanager
     def running(
-        cls, folder: Path, training: Sequence[str], *, apache_kafka: bool = False
+        cls, folder: Path, training: Sequence[str], *, apache_kafka: bool = False, is_early: bool = False
     ) -> Iterator["LiveLoop"]:
         """The block begins once history is learned and served. `training` names the data and the model."""
         if apache_kafka:
             install_jars(KAFKA)
         with ExitStack() as stack:
-            loop = cls(folder, stack, training, apache_kafka)
+            loop = cls(folder, stack, training, apache_kafka, is_early)
             loop.wait_until((loop.run_dir / "metrics.json").exists, "the pass over history")
             with closing(loop.connect()) as client:
                 loop.wait_until(client.is_ready, "the model server")
@@ -70,6 +73,11 @@ class LiveLoop:
     @property
     def url(self) -> str:
         return f"http://{HOST}:{self.port}"
+
+    @property
+    def alarms(self) -> int:
+        """How often the guard has held the server."""
+        return (self.run_dir.parent / "trainer.log").read_text().count("The guard holds")
 
     def connect(self) -> Client:
         return Client(HOST, self.port)

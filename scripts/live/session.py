@@ -43,6 +43,7 @@ class Session:
     def summary(self) -> str:
         visits = f"Rounds of visits: {self.answered:,} answered, {self.failed} failed"
         lines = [f"{visits}, {self.missed} missed while the model server was down."]
+        lines.append(f"Alarms of the guard: {self._loop.alarms}.")
         if self._aucs:
             served, frozen = np.mean(self._aucs, axis=0)
             lines += [f"Mean AUC: {served:.4f} served, {frozen:.4f} frozen.", "", self.usage.summary()]

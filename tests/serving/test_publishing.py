@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import monolith_torch as mt
 from monolith_torch.checkpoint import writer
 from monolith_torch.checkpoint.snapshots import DeltaLog
-from monolith_torch.serving.replica.rows import read_changes
+from monolith_torch.checkpoint.versions.rows import read_changes
 from monolith_torch.table.change import Shard
 from tests.serving.runs import (
     FORGETFUL,

@@ -1,17 +1,21 @@
-"""Describe a run, and check its newest snapshot. Or describe a file, and suggest a command to train on it.
+"""Describe a run and its versions, and check its newest snapshot. Or describe a file, and how to train on it.
 
 monolith-torch inspect run_dir=runs/a
 monolith-torch inspect input=log.csv
 """
 
 import json
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from monolith_torch.cli.sections.data import DialectConfig
 from monolith_torch.cli.summary import summarize
-from monolith_torch.errors import CorruptFileError, InputError
+from monolith_torch.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_DELTAS_SHOWN = 12
 
 
 @dataclass
@@ -35,9 +39,13 @@ def run(config: InspectConfig) -> None:
 
 
 def _describe_run(run_dir: str) -> None:
+    import numpy as np
+    import pandas as pd
+
     from monolith_torch.checkpoint.run_folder import RunFolder
     from monolith_torch.checkpoint.saved_model import ModelSpec
-    from monolith_torch.checkpoint.snapshots import require_snapshot, snapshot_log
+    from monolith_torch.checkpoint.snapshots import require_snapshot
+    from monolith_torch.checkpoint.versions.orders import versions
 
     latest, folder = require_snapshot(run_dir), RunFolder(run_dir)
     recipe = ModelSpec.from_bytes(latest.read("recipe"), to_run=False)
@@ -51,24 +59,22 @@ def _describe_run(run_dir: str) -> None:
         "item": features.sides and ", ".join([features.sides.item, *features.sides.item_features]),
     }
     print(*(f"{name:<10}{fact}" for name, fact in facts.items() if fact), sep="\n")
-    with suppress(FileNotFoundError, ValueError):
-        print(summarize(json.loads((folder.root / "metrics.json").read_bytes())))
-    _print_table([{"table": name, **stats} for name, stats in latest.summary["tables"].items()])
-    snapshots, log = [], snapshot_log(run_dir)
-    for name in log.names():
-        with suppress(CorruptFileError):
-            snapshot = log.read(name)
-            shown = {
-                key: snapshot.summary[key] for key in ("time", "step", "examples", "full", "pause_seconds")
-            }
-            snapshots.append(
-                {"snapshot": snapshot.number, **shown, "bytes": snapshot.size, "used": name == latest.name}
-            )
-    _print_table(snapshots)
+    if metrics := folder.read_metrics():
+        print(summarize(metrics | {"held": None}))
+    if (hold := folder.holds.current()).is_on:
+        print(f"{'held':<12}at version {hold.version} since {hold.time[:19]}Z: {hold.reason}")
+    _print_table(pd.DataFrame({"table": name, **stats} for name, stats in latest.summary["tables"].items()))
+    listed = versions(run_dir)
+    listed.loc[(listed.version == latest.number) & (not hold.is_on), "note"] = "used"
+    deltas = listed[(listed.kind == "delta") & (listed.note == "")]
+    # There may be two thousand.
+    _print_table(
+        listed.drop(
+            deltas.index.delete(np.linspace(0, len(deltas) - 1, min(len(deltas), _DELTAS_SHOWN), dtype=int))
+        )
+    )
 
 
-def _print_table(rows: list[dict[str, Any]]) -> None:
-    import pandas as pd
-
-    if rows:
-        print("", pd.DataFrame(rows).round(3).to_string(index=False), sep="\n")
+def _print_table(rows: "pd.DataFrame") -> None:
+    if len(rows):
+        print("", rows.round(3).to_string(index=False, na_rep=""), sep="\n")

@@ -21,6 +21,7 @@ class PredictConfig:
     run_dir: str = MISSING
     input: str = MISSING
     output: str = MISSING
+    version: int | None = None
     trust: bool = False
     data: DialectConfig = field(default_factory=DialectConfig)
 
@@ -31,7 +32,7 @@ def run(config: PredictConfig) -> None:
     from monolith_torch.serving.load import load
     from monolith_torch.serving.unknown_ids import UnknownIds, in_words
 
-    predictor = load(config.run_dir, trust=config.trust)
+    predictor = load(config.run_dir, version=config.version, trust=config.trust)
     unknown = UnknownIds(predictor.model, predictor.features)
 
     def scored() -> Iterator[Any]:

@@ -54,7 +54,9 @@ def _server(config: ServeConfig) -> AbstractContextManager[str]:
 
         shard = Shard(*_index_and_count(config.shard))
         poll_seconds = to_seconds(config.poll_every, "poll_every")
-        return shard_server(config.run_dir, shard, config.url_host, config.port, credentials, poll_seconds)
+        return shard_server(
+            config.run_dir, shard, config.url_host, config.port, credentials, poll_seconds, config.version
+        )
 
     import torch
 

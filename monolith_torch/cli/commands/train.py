@@ -7,6 +7,7 @@ monolith-torch train data.path=log.csv 'data.labels=[click]' 'data.ids=[user,ite
 import dataclasses
 import functools
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from monolith_torch.cli.sections.model import TableOptions, build_model
 from monolith_torch.cli.sections.schedule import ScheduleConfig
 from monolith_torch.cli.settings import Section
 from monolith_torch.cli.summary import summarize
-from monolith_torch.errors import InputError, first_line
+from monolith_torch.errors import InputError, RolledBackError, first_line
 from monolith_torch.ps.launch import torchrun
 from monolith_torch.signals import interrupted_by_signals
 
@@ -89,7 +90,10 @@ def run(config: TrainConfig) -> None:
 def work(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcome:
     """One worker's part. Snapshots up to the number `earlier_snapshot` are those of another run."""
     with interrupted_by_signals(worker.stop):
-        return _train(config, earlier_snapshot, worker)
+        while True:
+            with suppress(RolledBackError):
+                return _train(config, earlier_snapshot, worker)
+            vars(config).update(resume=True, overwrite=False)
 
 
 def _train(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcome:

@@ -33,6 +33,9 @@ class ScheduleConfig:
     monitor: str | None = None
     history: float | None = None
     slices: int | None = None
+    label_delay: Any = None
+    window: Any = None
+    emit: str | None = None
     stream: str | None = None
     drain: bool | None = None
     duration: Any = None

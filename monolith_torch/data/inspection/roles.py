@@ -7,6 +7,7 @@ from typing import Any
 from monolith_torch.data.inspection import columns as kinds
 from monolith_torch.data.inspection.columns import ColumnFigures
 from monolith_torch.data.inspection.survey import Survey
+from monolith_torch.features.columns.revisions import is_of_revisions
 from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
 from monolith_torch.features.sides import ITEM_NAMES, USER_NAMES, only_one_named
 
@@ -66,7 +67,11 @@ def _is_named(column: ColumnFigures, pattern: str) -> bool:
 
 
 def _varies(column: ColumnFigures, rows: int) -> bool:
-    if column.kind == kinds.OTHER or column.name in (NEGATIVE_RATE, LABEL_DELAY):
+    if (
+        column.kind == kinds.OTHER
+        or column.name in (NEGATIVE_RATE, LABEL_DELAY)
+        or is_of_revisions(column.name)
+    ):
         return False
     if rows < _TELLING_ROWS or column.kind == kinds.VECTOR:
         return column.kind != kinds.EMPTY

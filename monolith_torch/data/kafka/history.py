@@ -51,8 +51,12 @@ class _DumpedRows(Dataset):
 
     def read(self, *arguments: Any, **keywords: Any) -> Iterator[Chunk]:
         for chunk in super().read(*arguments, **keywords):
-            has_holes = chunk.examples[NEGATIVE_RATE].null_count
-            yield dataclasses.replace(chunk, examples=chunk.examples.drop_null()) if has_holes else chunk
+            examples, rates = chunk.examples, chunk.examples[NEGATIVE_RATE]
+            yield (
+                dataclasses.replace(chunk, examples=examples.filter(rates.is_valid()))
+                if rates.null_count
+                else chunk
+            )
 
     def encode(self, window: Window) -> pa.Table:
         """A malformed record leaves a row of nulls, so that positions go on counting the file's rows."""

@@ -20,6 +20,19 @@ class DecodedRun(NamedTuple):
     offsets: np.ndarray
     values: PackedValues
 
+    def without(self, start: int, stop: int) -> "DecodedRun":
+        first, last = self.offsets.searchsorted([start, stop]).tolist()
+        if first == last:
+            return self
+        data, bounds, reasons = vars(self.values).values()
+        left = {
+            row - (last - first) * (row >= last): why
+            for row, why in reasons.items()
+            if not first <= row < last
+        }
+        offsets, bounds = (np.delete(each, slice(first, last), axis=0) for each in (self.offsets, bounds))
+        return DecodedRun(self.partition, offsets, PackedValues(data, bounds, left))
+
 
 class _Message(NamedTuple):
     """What decoding needs of a record."""

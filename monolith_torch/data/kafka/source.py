@@ -2,13 +2,14 @@
 
 import logging
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
 
+from monolith_torch.data.chunking import end_to_end
 from monolith_torch.data.kafka.admin import check_exists
 from monolith_torch.data.kafka.client import Options, commit_position, group_of
 from monolith_torch.data.kafka.decoding import FirstRecords
@@ -18,7 +19,7 @@ from monolith_torch.data.kafka.records import report_skipped
 from monolith_torch.data.kafka.runs import DecodedRun, RunDecoder
 from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.data.preparation.quantiles import is_unfitted
-from monolith_torch.data.source import BatchSize, Chunk, Position, Share, size_after
+from monolith_torch.data.source import BatchSize, Chunk, Position, Share, Skipped, size_after
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
@@ -52,6 +53,7 @@ class KafkaSource:
         self._options = dict(options or {})
         self._group = group_of(options, group)
         self._wait = to_seconds(wait, "wait")
+        self._skipped: Sequence[Skipped] = ()
         check_exists(self._topic, options)
 
     @property
@@ -75,7 +77,7 @@ class KafkaSource:
                     ahead = self._encode(reader.poll(room, self._wait), reader.position, unseen)
                     parts.append(self._take(ahead, room, first))
                 first.check()
-                examples = parts[0] if len(parts) == 1 else pa.concat_tables(parts).combine_chunks()
+                examples = end_to_end(parts)
                 given += len(examples)
                 lag = reader.lag(reached := ahead.position())
                 try:
@@ -85,10 +87,18 @@ class KafkaSource:
                     first.check(is_last=not lag)
                     raise
 
+    def skip(self, stretches: Sequence[Skipped]) -> None:
+        """Later reads leave these records out."""
+        self._skipped = stretches
+
     def acknowledge(self, position: Position) -> None:
         commit_position(self._topic, self._options, self._group, position)
 
     def _encode(self, runs: list[DecodedRun], position: Position, unseen: set[str]) -> "_EncodedRuns":
+        for key, start, stop in self._skipped:
+            runs = [
+                run.without(start, stop) if self._topic.key(run.partition) == key else run for run in runs
+            ]
         values = PackedValues.joined([run.values for run in runs])
         raw, reasons = tabulate_json(values, self.features)
         examples, bad_values = self.features.encode_valid(raw)

@@ -101,7 +101,7 @@ def _answered(track: Track, store: TimelineStore, spill: Spill) -> tuple[np.ndar
     def answer(pile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         events, places = spill.pile(pile)
         keys, numbers = events.numbered
-        timelines = track.united(store.read(track, keys), events.timelines())
+        timelines = track.settled(track.united(store.read(track, keys), events.timelines()))
         return places, track.read(timelines, numbers, events.times), timelines.entries
 
     answers, written = scratch.empty((spill.count, track.answer[0]), track.answer[1]), 0

@@ -52,9 +52,9 @@ class TimelineStore:
         keys, new = events.numbered[0], events.timelines()
         stored, known = self.read(track, keys), events.entries[:, KNOWN]
         if not (len(stored.entries) and (are_old := known <= doubtful_until).any()):
-            return Extended(keys, stored.plus(new), new)
+            return Extended(keys, track.settled(stored.plus(new)), new)
         united = track.united(stored, events.timelines(are_old))
-        return Extended(keys, united.plus(events.timelines(~are_old)), new)
+        return Extended(keys, track.settled(united.plus(events.timelines(~are_old))), new)
 
     def notice(self, entries: np.ndarray) -> None:
         known = entries[:, KNOWN]
@@ -81,6 +81,7 @@ class TimelineStore:
                 self.notice(new.entries)
                 blobs, counts = kept.to_blobs(), np.diff(new.offsets)
                 times = np.minimum(new.entries[new.offsets[1:][counts > 0] - 1, TIME], latest_date())
+                times = np.abs(times) if track.lateness else times  # the last may take an event back
                 table = pa.table({"id": ids, "count": counts, "blob": from_bytes(blobs.data, blobs.offsets)})
                 table = table if counts.all() else table.filter(counts > 0)
                 keys += len(table)

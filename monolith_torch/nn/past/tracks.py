@@ -11,6 +11,7 @@ import numpy as np
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Ragged, Statistic
 from monolith_torch.features.batch import Batch
+from monolith_torch.features.columns.revisions import Revisions
 from monolith_torch.features.derived import MAX_CROSSED_IDS, crossed
 from monolith_torch.features.past.history import EventLayout
 from monolith_torch.features.past.keyed import KeyedSpec
@@ -18,10 +19,11 @@ from monolith_torch.kernels.timelines import events, totals
 from monolith_torch.kernels.timelines.order import KNOWN, TIME
 from monolith_torch.nn.past.scratch import empty
 from monolith_torch.nn.past.timelines import KeyedEvents, Timelines
-from monolith_torch.nn.sampling import sampling_weights
+from monolith_torch.nn.sampling import are_counted, sampling_weights
 from monolith_torch.table.config import EXACT, RETENTION, TableConfig
 
 _YEAR = 365 * 86_400
+_STEPS_A_WINDOW = 48  # fewer than a statistic has pending entries, so that none of those is summed
 
 
 def latest_date() -> float:
@@ -44,6 +46,7 @@ class Track(ABC):
         self.keys = () if options is None else spec.keys
         expire_after = self.config.expire_after
         self.lifetime = expire_after if isinstance(expire_after, float) else math.inf
+        self.lateness = 0.0  # how long after its time a revision may ask for the past
 
     def keys_in(self, batch: Batch) -> Ragged:
         if not self.keys:
@@ -57,15 +60,24 @@ class Track(ABC):
 
     def record(self, features: Features, batch: Batch, keys: Ragged, times: np.ndarray) -> KeyedEvents:
         """`features` are those of the batch, which may have fewer ids and numbers than the model."""
-        entries, counts = self._entries(features, batch, times)
-        if self.spec.given:
-            counts = counts & (self._label(batch, self.spec.given) == 1)
-        delay: float | np.ndarray = self.features.delay or 0.0
-        if batch.label_delays is not None and self.features.timestamp:
-            delay = np.maximum(batch.label_delays, delay)
-        entries[:, KNOWN], entries[:, TIME] = np.where(counts, times + delay, np.inf), times
+        parts = [self._dated(features, batch, times)]
+        if (revisions := batch.revisions) is not None:
+            if not self.features.timestamp:
+                raise InputError(f"{self.spec.name!r} needs a `timestamp` on examples from `join emit=early`")
+            self.lateness, earlier = max(self.lateness, revisions.windows.max()), batch.replaced()
+            nothing = np.full_like(parts[0], np.inf)
+            parts = self._revised(
+                parts[0], self._dated(features, earlier, times) if earlier else nothing, revisions
+            )
         is_plain = len(keys.ids) == len(batch) and keys.lengths.all()
-        return KeyedEvents(keys.ids, entries if is_plain else entries.repeat(keys.lengths, axis=0))
+        events = [
+            KeyedEvents(keys.ids, each if is_plain else each.repeat(keys.lengths, axis=0)) for each in parts
+        ]
+        return KeyedEvents.joined(events) if len(events) > 1 else events[0]
+
+    def settled(self, timelines: Timelines) -> Timelines:
+        """Less what revisions have taken back."""
+        return timelines
 
     @abstractmethod
     def united(self, old: Timelines, new: Timelines) -> Timelines:
@@ -89,6 +101,22 @@ class Track(ABC):
     ) -> tuple[np.ndarray, np.ndarray | bool]:
         """One for each example, and which of them count."""
 
+    @abstractmethod
+    def _revised(self, now: np.ndarray, before: np.ndarray, revisions: Revisions) -> list[np.ndarray]:
+        """What each example adds, from its entry and that of the example that it replaces. Perhaps more."""
+
+    def _dated(self, features: Features, batch: Batch, times: np.ndarray) -> np.ndarray:
+        entries, counts = self._entries(features, batch, times)
+        if self.spec.given:
+            counts = counts & (self._label(batch, self.spec.given) == 1)
+        if batch.revisions is not None:
+            counts = counts & are_counted(batch, self.features.label_specs).numpy(force=True)
+        delay: float | np.ndarray = self.features.delay or 0.0
+        if batch.label_delays is not None and self.features.timestamp:
+            delay = np.maximum(batch.label_delays, delay)
+        entries[:, KNOWN], entries[:, TIME] = np.where(counts, times + delay, np.inf), times
+        return entries
+
     def _label(self, batch: Batch, name: str) -> np.ndarray:
         assert batch.labels is not None
         return batch.labels[:, self.features.labels.index(name)].numpy(force=True)
@@ -102,6 +130,14 @@ class HistoryTrack(Track):
     def __init__(self, layout: EventLayout, features: Features, options: Mapping[str, Any]) -> None:
         super().__init__(f"{layout.spec.name}.events", 1, layout.spec, features, options)
         self.layout, self.width = layout, layout.width
+        self._keeps_labels = any(
+            name in features.labels and name != self.spec.given for name in layout.spec.of
+        )
+
+    def settled(self, timelines: Timelines) -> Timelines:
+        return (
+            Timelines.made(events.retract, [timelines]) if self.lateness and self._keeps_labels else timelines
+        )
 
     def united(self, old: Timelines, new: Timelines) -> Timelines:
         return Timelines.made(events.unite, [old, new]) if len(old.entries) else new
@@ -112,7 +148,9 @@ class HistoryTrack(Track):
         return spans
 
     def kept(self, timelines: Timelines, cut: float) -> Timelines:
-        return Timelines.made(events.trim, [timelines], self.layout.spec.length, cut, latest_date())
+        return Timelines.made(
+            events.trim, [timelines], self.layout.spec.length, cut, latest_date(), self.lateness
+        )
 
     def weights(self, timelines: Timelines) -> np.ndarray:
         return np.diff(timelines.offsets)[:, None].astype(np.float32)
@@ -126,6 +164,19 @@ class HistoryTrack(Track):
             return batch.numbers[:, features.number_places[name].start].numpy(force=True)
 
         return self.layout.pack(len(batch), values_of), True
+
+    def _revised(self, now: np.ndarray, before: np.ndarray, revisions: Revisions) -> list[np.ndarray]:
+        """An event that has labels waits for the end of its window, and is exchanged until then."""
+        if not self._keeps_labels:
+            now[before[:, KNOWN] < np.inf, KNOWN] = np.inf
+            return [now]
+        closing = now[:, TIME] + np.maximum(revisions.windows, self.features.delay or 0.0)
+        for entries in (now, before):
+            np.copyto(
+                entries[:, KNOWN], closing, where=(revisions.requests >= 0) & (entries[:, KNOWN] < np.inf)
+            )
+        before[:, TIME] *= -1
+        return [now, before]
 
 
 class StatisticTrack(Track):
@@ -158,7 +209,9 @@ class StatisticTrack(Track):
         return figures
 
     def kept(self, timelines: Timelines, cut: float) -> Timelines:
-        return Timelines.made(totals.thin, [timelines], self._decay, self.lifetime, cut, latest_date())
+        return Timelines.made(
+            totals.thin, [timelines], self._decay, self.lifetime, cut, latest_date(), self.lateness
+        )
 
     def weights(self, timelines: Timelines) -> np.ndarray:
         keys = np.arange(len(timelines.offsets) - 1, dtype=np.int32)
@@ -176,3 +229,12 @@ class StatisticTrack(Track):
             values = batch.amounts[self._of].numpy(force=True) if is_sum else self._label(batch, self._of)
             entries[:, totals.TOTAL] *= values
         return entries, ~np.isnan(entries[:, totals.TOTAL])  # a row that lacks the label says nothing of it
+
+    def _revised(self, now: np.ndarray, before: np.ndarray, revisions: Revisions) -> list[np.ndarray]:
+        """They become known in steps. A revision then finds just what its request's first example found."""
+        known, sums = np.minimum(now[:, KNOWN], before[:, KNOWN]), slice(totals.EXAMPLES, totals.TOTAL + 1)
+        added, taken = (np.where(each[:, [KNOWN]] < np.inf, each[:, sums], 0) for each in (now, before))
+        step = np.where(is_early := revisions.windows > 0, revisions.windows / _STEPS_A_WINDOW, 1)
+        known = np.where(is_early, np.maximum(np.ceil(known / step) * step, known), known)
+        now[:, KNOWN], now[:, sums] = np.where((added != taken).any(axis=1), known, np.inf), added - taken
+        return [now]

@@ -60,11 +60,14 @@ def create_app(
             raise NoModelError("the model is warming up")
         return version, predictor
 
-    def authorize(request: Request) -> None:
+    def is_authorized(request: Request) -> bool:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if token and not (
+        return not token or (
             scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), token.encode())
-        ):
+        )
+
+    def authorize(request: Request) -> None:
+        if not is_authorized(request):
             raise HTTPException(401, "this needs the server's bearer token", {"WWW-Authenticate": "Bearer"})
 
     async def predict(request: Request) -> Response:
@@ -109,10 +112,14 @@ def create_app(
         app.get(f"{path}/metadata", openapi_extra=guarded)(model_metadata)
 
     @app.get("/healthz")
-    async def health() -> Response:
-        """200 once there is a model to serve, however old, and 503 until then."""
+    async def health(request: Request) -> Response:
+        """200 once there is a model to serve, however old or held, and 503 until then."""
         version, _ = ready()
-        return _json(200, {"status": "ok", "version": version.number, "step": version.step})
+        body = {"status": "held" if version.hold else "ok", "version": version.number, "step": version.step}
+        # The reason has the names of features, and figures of the traffic.
+        return _json(
+            200, body | {"reason": version.hold} if version.hold and is_authorized(request) else body
+        )
 
     @app.get("/metrics", response_class=Response, openapi_extra=openapi.security(token))
     async def prometheus(request: Request) -> Response:

@@ -46,6 +46,9 @@ class ServerMetrics:
         if version := self._replica.version:
             yield GaugeMetricFamily("monolith_model_version", "The version being served.", version.number)
             yield GaugeMetricFamily("monolith_model_step", "Its training step.", version.step)
+            yield GaugeMetricFamily(
+                "monolith_model_held", "Whether the run is held at it.", bool(version.hold)
+            )
             age = max(time.time() - version.time, 0)
             yield GaugeMetricFamily("monolith_staleness_seconds", "Since the trainer published it.", age)
         yield CounterMetricFamily("monolith_sync_failures", "Failures to catch up.", self._sync_failures())

@@ -25,6 +25,7 @@ class ServerOptions:
     ranker: str | None = None
     ranker_label: str | None = None
     candidates: int = 100
+    version: int | None = None
     shards: list[str] = field(default_factory=list)
     kafka: dict[str, Any] = field(default_factory=dict)
 
@@ -36,6 +37,10 @@ class ServerOptions:
     def check(self) -> None:
         if bool(self.run_dir) == bool(self.shards):
             raise InputError("serve needs run_dir=... or, in front of serving shards, shards=[...]; not both")
+        if self.shards and self.version is not None:
+            raise InputError(
+                "version belongs to the serving shards: the server in front gives what they hold"
+            )
         if self.shards and (self.ranker or self.index != "exact"):
             raise InputError("ranker and index are for recommending, which needs a run_dir and not shards")
         if not self.host or not 0 <= self.port < 2**16:

@@ -61,7 +61,7 @@ def model_server(options: ServerOptions, credentials: Credentials | None = None)
             caller = Caller(stack.enter_context(closing(transport)), len(shards))
             refresh = ShardFollower(caller, replica).refresh
         else:
-            refresh = following([*filter(None, [second]), replica], poll_seconds)
+            refresh = following([*filter(None, [second]), replica], poll_seconds, options.version)
         poller = stack.enter_context(closing(Poller(refresh, poll_seconds)))
         log = None
         if options.feature_log:

@@ -1,14 +1,20 @@
-"""Keeping a replica at a run's current state: its delta log if it has one, or else its last snapshot."""
+"""Keeping a replica at a run's current state: its delta log if it has one, or else its last snapshot.
 
+While the run is held, that is the version which the hold names.
+"""
+
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from monolith_torch.checkpoint.manifests import number_of
-from monolith_torch.checkpoint.snapshots import DeltaLog, Snapshot, snapshot_log
+from monolith_torch.checkpoint.snapshots import DeltaLog, Snapshot, SnapshotLog, snapshot_log
+from monolith_torch.checkpoint.versions.holds import Hold, Holds
+from monolith_torch.checkpoint.versions.rows import ReplicaStore, read_changes
+from monolith_torch.checkpoint.versions.stored import Versions
 from monolith_torch.errors import CorruptFileError
 from monolith_torch.io import Location
-from monolith_torch.serving.replica.rows import ReplicaStore, read_changes
 from monolith_torch.serving.replica.version import Version
 from monolith_torch.table.change import Change, Shard
 
@@ -24,7 +30,15 @@ class Follows(Protocol):
 
 
 class Follower:
-    def __init__(self, run_dir: Location, replica: Follows, shard: Shard) -> None:
+    """With a `version`, it loads that one and stays there."""
+
+    def __init__(self, run_dir: Location, replica: Follows, shard: Shard, version: int | None = None) -> None:
+        self._versions, self._holds, self._hold, self._pinned = (
+            Versions(run_dir),
+            Holds(run_dir),
+            Hold(),
+            version,
+        )
         self._log, self._snapshots = DeltaLog(run_dir), snapshot_log(run_dir)
         self._replica, self._shard = replica, shard
         self._held: Version | None = None
@@ -32,18 +46,44 @@ class Follower:
 
     def refresh(self) -> None:
         """Catch up as far as whole files allow, and then raise CorruptFileError if any was damaged."""
-        bases = self._log.bases.names()
+        if self._pinned is not None:
+            if not self._held:
+                stored = self._versions.find(self._pinned)
+                self._replace(Version.at(stored), stored.rows(self._shard), "run")
+            return
+        self._hold = self._holds.current()
+        if self._hold.is_on:
+            self._go_back(self._hold)
+            return
+        bases = self._servable(self._log.bases)
         if not bases or bases[-1] == self._forsaken_base:
-            _newest_whole(self._snapshots.names(), self._take_snapshot)
+            _newest_whole(self._servable(self._snapshots), self._take_snapshot)
             return
         try:
             _newest_whole(bases, lambda name: self._follow_base(name, is_newest=name == bases[-1]))
         except CorruptFileError:
-            for name in self._snapshots.names()[-1:]:
+            for name in self._servable(self._snapshots)[-1:]:
                 if not self._held or self._snapshots.read(name).step > self._held.step:
                     self._take_snapshot(name)
                     self._forsaken_base = bases[-1]
             raise
+
+    def _servable(self, log: SnapshotLog) -> list[str]:
+        return [name for name in log.names() if number_of(name) >= self._hold.first]
+
+    def _go_back(self, hold: Hold) -> None:
+        """A hold is a lineage of its own, so whatever follows it is loaded on the side."""
+        held, lineage = self._held, f"hold {hold.number} of {hold.time}"
+        if held and held.lineage == lineage:
+            return
+        if held and held.number == hold.version:
+            self._held = dataclasses.replace(held, lineage=lineage, hold=hold.reason)
+            self._replica.advance(self._held, [])
+        else:
+            stored = self._versions.held(hold)
+            version = dataclasses.replace(Version.at(stored), lineage=lineage, hold=hold.reason)
+            self._replace(version, stored.rows(self._shard), "run's past")
+        logger.warning("The run is held at version %s: %s.", hold.version, hold.reason)
 
     def _take_snapshot(self, name: str) -> None:
         if not self._held or self._held.lineage != name:
@@ -99,6 +139,8 @@ class Follower:
     def _replace(self, version: Version, store: ReplicaStore, source: str) -> None:
         if not version.step and store.tables and not any(map(len, store.tables.values())):
             return  # it is untrained
+        if self._pinned is None and not version.hold and self._holds.current() != self._hold:
+            return  # it may have been written since a hold began
         self._replica.replace(version, store)
         self._held = version
         logger.info("Loaded version %d, of step %d, from the %s.", version.number, version.step, source)

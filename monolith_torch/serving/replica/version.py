@@ -1,9 +1,9 @@
 """One state of a model, but for its rows."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from monolith_torch.checkpoint.snapshots import Snapshot
+from monolith_torch.checkpoint.versions.stored import StoredVersion
 
 Key = tuple[str, int]  # lineage and place
 PARTS = ("recipe", "dense")
@@ -14,6 +14,7 @@ class Version:
     """`number` is what clients see: a run gives no two states the same. `place` is that of its manifest.
 
     `time` is when the trainer had these weights, in unix seconds. A run has settled after its first pass.
+    `hold` says why the run is held at this version, if it is.
     """
 
     lineage: str
@@ -25,6 +26,7 @@ class Version:
     is_settled: bool
     recipe: bytes = field(repr=False)
     dense: bytes = field(repr=False)
+    hold: str | None = None
 
     @classmethod
     def of(cls, stored: Snapshot, before: "Version | None" = None) -> "Version":
@@ -33,11 +35,16 @@ class Version:
             getattr(before, part) if before and part not in stored.parts else stored.read(part)
             for part in PARTS
         )
-        summary = stored.summary
-        lineage = summary.get("lineage", stored.name)
-        time = datetime.fromisoformat(summary["time"]).timestamp()
-        number, kind = summary.get("version", stored.number), summary["data"]
-        return cls(lineage, stored.number, number, stored.step, time, kind, stored.is_settled, recipe, dense)
+        return cls._with(stored, recipe, dense)
+
+    @classmethod
+    def at(cls, stored: StoredVersion) -> "Version":
+        return cls._with(stored.last, *map(stored.read, PARTS))
+
+    @classmethod
+    def _with(cls, own: Snapshot, *parts: bytes) -> "Version":
+        lineage, kind, (recipe, dense) = own.summary.get("lineage", own.name), own.summary["data"], parts
+        return cls(lineage, own.number, own.version, own.step, own.time, kind, own.is_settled, recipe, dense)
 
     @property
     def key(self) -> Key:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from monolith_torch.serving.replica.rows import ReplicaStore
+from monolith_torch.checkpoint.versions.rows import ReplicaStore
 from monolith_torch.serving.replica.version import Key, Version
 from monolith_torch.table.change import Change
 from monolith_torch.table.memory.blobs import Blobs

@@ -21,11 +21,17 @@ from monolith_torch.table.store import Pulled, TableIds
 
 @contextmanager
 def shard_server(
-    run_dir: Location, shard: Shard, host: str, port: int, credentials: Credentials, poll_seconds: float
+    run_dir: Location,
+    shard: Shard,
+    host: str,
+    port: int,
+    credentials: Credentials,
+    poll_seconds: float,
+    version: int | None = None,
 ) -> Iterator[str]:
     """Serve within the block, which is given the shard's "host:port". `host` is as in a URL."""
     recent = RecentVersions()
-    follower = Follower(run_dir, recent, shard)
+    follower = Follower(run_dir, recent, shard, version)
 
     def refresh() -> None:
         try:

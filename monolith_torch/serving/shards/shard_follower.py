@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from monolith_torch.checkpoint.versions.rows import check_tables
 from monolith_torch.errors import InputError
 from monolith_torch.ps.calls import Caller
 from monolith_torch.ps.client import ShardedStore
 from monolith_torch.serving.replica.replica import Replica
-from monolith_torch.serving.replica.rows import check_tables
 from monolith_torch.serving.replica.version import PARTS, Key, Version
 from monolith_torch.table.change import Shard
 from monolith_torch.table.config import TableConfig

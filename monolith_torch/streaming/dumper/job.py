@@ -1,9 +1,10 @@
 """The dump job: a topic to Parquet files, each record exactly once."""
 
 import logging
+import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.times import check_time_format
 from monolith_torch.io import Location
+from monolith_torch.monitoring import Gauge, counters, exporting
 from monolith_torch.streaming.dumper.folder import TIME_UNITS, DumpFolder
 from monolith_torch.streaming.events import read_events, to_dead_letter
 from monolith_torch.streaming.inferred_schema import InferredSchema
@@ -29,6 +31,7 @@ from monolith_torch.streaming.inferred_schema import InferredSchema
 logger = logging.getLogger(__name__)
 
 _MOST_BYTES_A_COMMIT = 64 << 20
+_WITNESSES = 15
 
 
 @dataclass
@@ -51,6 +54,8 @@ def dump(
     interval: Duration = "5m",
     max_records: int = 250_000,
     dead_letter: Location | None = None,
+    metrics_host: str = "127.0.0.1",
+    metrics_port: int | None = None,
     kafka: Options = None,
     drain: bool = False,
     stop: threading.Event | None = None,
@@ -59,7 +64,7 @@ def dump(
 
     Files go in a folder for each hour, date, month or year (`partition_by`) of the field `timestamp`, in UTC.
     A commit comes after `interval` or `max_records`, and when `stop` is set or, with `drain`, the topic has
-    been read to its end.
+    been read to its end. The job answers Prometheus at `metrics_port`.
     """
     topic, seconds, stop = Topic.parse(input), to_seconds(interval, "interval"), stop or threading.Event()
     if partition_by not in TIME_UNITS:
@@ -76,12 +81,14 @@ def dump(
         folder = DumpFolder(output, topic.name, partition_by)
         writer = _DumpWriter(folder, topic, timestamp, time_format, sink)
         reader = stack.enter_context(closing(TopicReader(topic, kafka, folder.position, Share())))
+        stack.enter_context(exporting("dump", writer.gauges, metrics_host, metrics_port))
         first = FirstRecords(topic, kafka)
         messages: list[Any] = []
         size, deadline, is_over = 0, time.monotonic() + seconds, False
         while not is_over:
             polled = reader.poll(max(1, min(max_records - len(messages), 10_000)), 0.1)
             messages += polled
+            writer.lag, writer.waiting = reader.lag({}), len(messages)
             size += sum(len(message.value or b"") for message in polled)
             is_drained = drain and reader.is_drained()
             if not first.is_settled:
@@ -103,13 +110,24 @@ class _DumpWriter:
     def __init__(
         self, folder: DumpFolder, topic: Topic, timestamp: str, time_format: str | None, sink: Sink | None
     ) -> None:
-        self.counts = DumpCounts()
+        self.counts, self.lag, self.waiting = DumpCounts(), 0, 0
+        self._event_time = self._committed_at = math.nan
         self._folder = folder
         self._topic = topic
         self._timestamp, self._time_format = timestamp, time_format
         self._sink = sink
         self._schema = InferredSchema()
         self._schema.observe([dict.fromkeys(folder.fields)])
+
+    def gauges(self) -> Iterator[Gauge]:
+        """Any thread may ask."""
+        yield Gauge("lag_records", "Unread records of the topic.", self.lag)
+        yield Gauge("waiting_records", "Read, and waiting for the next commit.", self.waiting)
+        yield Gauge(
+            "event_time_seconds", "The median time of the last commit's newest records.", self._event_time
+        )
+        yield Gauge("commit_time_seconds", "When the last commit was made.", self._committed_at)
+        yield from counters(self.counts)
 
     def commit(self, messages: Sequence[Any], position: Position) -> None:
         records, times, reasons = read_events(
@@ -124,6 +142,8 @@ class _DumpWriter:
         self.counts.files += self._folder.commit(table, kept, position)
         self.counts.records += len(table)
         self.counts.commits += 1
+        self._committed_at = time.time()
+        self._event_time = float(np.median(kept[-_WITNESSES:])) if len(kept) else self._event_time
 
     def _refuse(self, messages: Sequence[Any], reasons: dict[int, str]) -> None:
         for row, reason in sorted(reasons.items()):

@@ -15,6 +15,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.features.pipeline import Labels
 from monolith_torch.garbage import collected_rarely
 from monolith_torch.io import Location, StoragePath
+from monolith_torch.monitoring import exporting
 from monolith_torch.streaming.joiner.labeller import Labeller
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
 from monolith_torch.streaming.joiner.timer_map import SpillStore, state_folder
@@ -28,6 +29,7 @@ def join(
     action_log: Location,
     output: Location,
     window: Duration = "1h",
+    emit: str = "window",
     time_format: str | None = None,
     labels: Labels = ("click",),
     combine: Mapping[str, str] | None = None,
@@ -42,11 +44,15 @@ def join(
     state_dir: Location | None = None,
     from_beginning: bool = False,
     custom_partitioner: bool = False,
+    metrics_host: str = "127.0.0.1",
+    metrics_port: int | None = None,
     kafka: Options = None,
     drain: bool = False,
     stop: threading.Event | None = None,
 ) -> JoinCounts:
     """Give each request one example, labelled by its actions within `window`.
+
+    With `emit="early"` the request leaves at once, and again whenever an action changes its labels.
 
     `labels` are those of `mt.data.files`, and an action fills the column that has its name: with 1, or with
     its `value` where a label reads a number or a class. By action, `combine` says how several values become
@@ -60,13 +66,14 @@ def join(
     joined until `stop` is set or, with `drain`, until they are read to their ends, which then closes every
     window.
 
-    `time_format` says how timestamps are written, as for `mt.data.files`.
+    `time_format` says how timestamps are written, as for `mt.data.files`. A joiner of topics answers
+    Prometheus at `metrics_port`.
 
     Two checks guard topics. `from_beginning` lets a group that has no offsets start although `output` has
     been written to. `custom_partitioner` lets keys lie where no common client would put them.
     """
     labeller = Labeller(labels, combine, no_action)
-    spec = JoinSpec(to_seconds(window, "window"), labeller, negative_rate, seed, time_format)
+    spec = JoinSpec(to_seconds(window, "window"), labeller, negative_rate, seed, time_format, emit)
     grace = min(spec.window / 10, 60) if grace is None else to_seconds(grace, "grace")
     idle = min(spec.window / 2, 60) if idle_timeout is None else to_seconds(idle_timeout, "idle_timeout")
     silence = math.inf if max_silence is None else to_seconds(max_silence, "max_silence")
@@ -74,6 +81,10 @@ def join(
         raise InputError(f"memory_mb={memory_mb} must be above 0")
     if is_topic(feature_log) != is_topic(action_log):
         raise InputError("feature_log and action_log must be two topics or two files, not one of each")
+    if metrics_port is not None and not is_topic(feature_log):
+        raise InputError(
+            "metrics_port is for a joiner of topics: a join of files prints its counts at the end"
+        )
     urls = [url for url in (feature_log, action_log, output, dead_letter) if url]
     if len({Topic.parse(url) if is_topic(url) else StoragePath(url).url for url in urls}) < len(urls):
         raise InputError("feature_log, action_log, output and dead_letter must all differ")
@@ -120,4 +131,6 @@ def join(
             from_beginning=from_beginning,
             custom_partitioner=custom_partitioner,
         )
-        return TopicJoiner(context, admin, store, memory).run(drain, stop)
+        joiner = TopicJoiner(context, admin, store, memory)
+        stack.enter_context(exporting("join", joiner.gauges, metrics_host, metrics_port))
+        return joiner.run(drain, stop)

@@ -15,6 +15,7 @@ from monolith_torch.data.kafka.records import Record
 from monolith_torch.errors import InputError
 from monolith_torch.features import Label
 from monolith_torch.features.columns.raw import RawColumns, show
+from monolith_torch.features.columns.revisions import revision_columns
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.labels import check_labels, encode_labels
 from monolith_torch.features.pipeline import Labels
@@ -24,7 +25,7 @@ from monolith_torch.streaming.label_columns import LabelColumn, label_columns
 # last. The value is None where the action says that it is missing. A plain tuple, which `marshal` can spill.
 Observation = tuple[str, bool, float, str, str, Any]
 
-_RESERVED = ("request_id", "timestamp", "negative_rate", "label_delay")
+_RESERVED = ("request_id", "timestamp", "negative_rate", "label_delay", *revision_columns(()))
 # So that a sum still fits a float32, and an example a broker's message.
 LARGEST_VALUE, _MOST_CHARACTERS = 1e30, 256
 # `fsum` is exact, and so the same in any order.

@@ -9,9 +9,10 @@ from itertools import compress
 import numpy as np
 
 from monolith_torch.data.kafka.records import Record
-from monolith_torch.data.sampling import check_rate, keep_negatives
+from monolith_torch.data.sampling import check_emit, check_rate, draws
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
+from monolith_torch.features.columns.revisions import HASHES, LABEL_WINDOW, revision_columns
 from monolith_torch.features.columns.times import check_time_format
 from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
 from monolith_torch.streaming.joiner.labeller import Labeller, Observation
@@ -50,9 +51,11 @@ class JoinSpec:
     negative_rate: float = 1.0
     seed: int = 0
     time_format: str | None = None
+    emit: str = "window"
 
     def __post_init__(self) -> None:
         check_rate(self.negative_rate)
+        check_emit(self.emit)
         check_time_format(self.time_format)
         if not self.window:
             raise InputError("the window must be longer than 0")
@@ -62,13 +65,21 @@ class JoinSpec:
             )
 
     @cached_property
+    def is_early(self) -> bool:
+        return self.emit == "early"
+
+    @cached_property
     def constants(self) -> dict[str, float]:
         """The fields with which every example ends."""
-        return {NEGATIVE_RATE: float(self.negative_rate), LABEL_DELAY: float(self.window)}
+        return {
+            NEGATIVE_RATE: float(self.negative_rate),
+            LABEL_WINDOW if self.is_early else LABEL_DELAY: float(self.window),
+        }
 
     @cached_property
     def added_fields(self) -> set[str]:
-        return {*self.labeller.columns, *self.constants}
+        early = revision_columns(self.labeller.columns) if self.is_early else ()
+        return {*self.labeller.columns, NEGATIVE_RATE, LABEL_DELAY, *early}
 
     def unlabelled(self, request: Record, value: bytes) -> bytes:
         """The request's own bytes, unless it has a field that its example is to get."""
@@ -84,10 +95,10 @@ class JoinSpec:
         if not requests:
             return [], 0
         outcomes = [seen for _, seen, _ in requests]
-        endings, positive = self._labelled(frozenset(outcomes))
+        fields, positive = self.labelled(frozenset(outcomes))
+        endings = {seen: b"," + orjson.dumps(own | self.constants)[1:] for seen, own in fields.items()}
         if self.negative_rate < 1:
-            digests = b"".join(hashlib.blake2b(id.encode(), digest_size=8).digest() for id, _, _ in requests)
-            lucky = keep_negatives(np.frombuffer(digests, "<i8"), self.negative_rate, self.seed).tolist()
+            lucky = (self.hashes([id for id, _, _ in requests]) < self.negative_rate * HASHES).tolist()
             requests = [
                 each for each, kept in zip(requests, lucky, strict=True) if kept or each[1] in positive
             ]
@@ -95,14 +106,18 @@ class JoinSpec:
         examples = [(id, record.strip()[:-1] + endings[seen]) for id, seen, record in requests]
         return examples, sum(map(positive.__contains__, outcomes))
 
-    @cached_property
-    def _labelled(self) -> Callable[[frozenset[Outcome]], tuple[dict[Outcome, bytes], set[Outcome]]]:
-        """How the example of each outcome ends, and the positive ones. Flags give the same few each time."""
+    def hashes(self, ids: Sequence[str]) -> np.ndarray:
+        """Sampling keeps the negatives whose hashes are low."""
+        digests = b"".join(hashlib.blake2b(id.encode(), digest_size=8).digest() for id in ids)
+        return draws(np.frombuffer(digests, "<i8"), self.seed)
 
-        def labelled(outcomes: frozenset[Outcome]) -> tuple[dict[Outcome, bytes], set[Outcome]]:
+    @cached_property
+    def labelled(self) -> Callable[[frozenset[Outcome]], tuple[dict[Outcome, Record], set[Outcome]]]:
+        """The label fields of each outcome, and the positive ones. Flags give the same few each time."""
+
+        def labelled(outcomes: frozenset[Outcome]) -> tuple[dict[Outcome, Record], set[Outcome]]:
             fields = {seen: self.labeller.fields(seen) for seen in outcomes}
-            endings = {seen: b"," + orjson.dumps(own | self.constants)[1:] for seen, own in fields.items()}
-            return endings, set(compress(fields, self.labeller.are_positive(list(fields.values()))))
+            return fields, set(compress(fields, self.labeller.are_positive(list(fields.values()))))
 
         are_flags = all(column.is_flag for column in self.labeller.columns.values())
         return lru_cache(labelled) if are_flags else labelled

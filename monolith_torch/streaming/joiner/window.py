@@ -2,6 +2,9 @@
 
 Requests, and actions that no request has claimed, leave in the order of (event time, key). The watermark is
 the last of these pairs to have left. So whatever is read again, one comparison says whether it has left.
+
+With `emit=early` a request's examples leave as soon as their records are read, so the offsets say which have.
+It waits just the same, for its actions.
 """
 
 import heapq
@@ -16,6 +19,7 @@ import numpy as np
 from monolith_torch.data.kafka.records import Record, report_skipped
 from monolith_torch.features.columns.times import refuse_dates_as_seconds
 from monolith_torch.streaming.events import MOST_RECORD_BYTES, TOO_LONG, Message, read_events, to_dead_letter
+from monolith_torch.streaming.joiner.early import Revision, early_examples
 from monolith_torch.streaming.joiner.labeller import Observation
 from monolith_torch.streaming.joiner.offset_retention import OffsetRetention
 from monolith_torch.streaming.joiner.partition_status import PartitionStatus
@@ -58,7 +62,8 @@ class WindowJoin:
     """Feed it with `add`, from `start.needed` on, let time pass with `close`, and `take` the results.
 
     Records before `start.read` have been counted and reported already, so they only rebuild the state.
-    Until that is done, which `is_replaying` tells, neither `close` nor `progress` may be called.
+    Until that is done, which `is_replaying` tells, neither `close` nor `progress` may be called. If examples
+    leave early, no later record may be added either.
     """
 
     def __init__(self, spec: JoinSpec, pending: TimerMap, counts: JoinCounts, start: JoinProgress) -> None:
@@ -75,10 +80,15 @@ class WindowJoin:
         # The sources whose first times have been looked at.
         self._in_seconds: set[str] = set()
         self._output = JoinOutput()
+        self._revisions: list[Revision] = []
 
     @property
     def is_replaying(self) -> bool:
         return any(offset < read for offset, read in zip(self.offsets, self._start.read, strict=True))
+
+    @property
+    def replays_until(self) -> Sequence[int] | None:
+        return self._start.read if self.is_replaying else None
 
     @property
     def open_count(self) -> int:
@@ -129,7 +139,8 @@ class WindowJoin:
                 if (mark := (entry[_TIME], key)) > self._watermark:
                     self._watermark = mark
                 seen = entry[_OBSERVED]
-                requests.append((key[1:], frozenset(seen) if seen else _NOTHING, entry[_RECORD]))
+                if not self._spec.is_early:
+                    requests.append((key[1:], frozenset(seen) if seen else _NOTHING, entry[_RECORD]))
                 if clock < math.inf:
                     self._remember(key, entry)
         examples, positives = self._spec.examples(requests)
@@ -149,6 +160,8 @@ class WindowJoin:
 
     def take(self) -> JoinOutput:
         output, self._output = self._output, JoinOutput()
+        if self._revisions:
+            output.examples, self._revisions = early_examples(self._spec, self._revisions, self._counts), []
         return output
 
     def progress(self) -> JoinProgress:
@@ -176,11 +189,13 @@ class WindowJoin:
         if has_left and is_new:
             self._refuse("late", "its window had closed when it arrived", FEATURES, message.offset, value)
             return
-        request = [time, message.offset, time, None, self._spec.unlabelled(record, value)]
+        request: Entry = [time, message.offset, time, None, self._spec.unlabelled(record, value)]
         self._remembered -= first is not None
         self._remember(key, request) if has_left else self.pending.put(key, request)
-        early = self.pending.pop("a" + request_id)
-        if early and (unclaimed := sorted(action for action in early[1] if not self._claim(request, action))):
+        if is_new and self._spec.is_early:
+            self._revisions.append(Revision(request_id, time, 0.0, None, _NOTHING, request[_RECORD]))
+        ahead = self.pending.pop("a" + request_id)
+        if ahead and (unclaimed := [a for a in sorted(ahead[1]) if not self._claim(request_id, request, a)]):
             self.pending.put("a" + request_id, [unclaimed[0][0], unclaimed])
 
     def _remember(self, key: str, request: Entry) -> None:
@@ -200,7 +215,7 @@ class WindowJoin:
                 report_skipped("ignored", self._counts.ignored, self._where(ACTIONS, message.offset), reason)
             return
         key, action = "a" + request_id, (time, message.offset, message.value, seen)
-        if (request := self.pending.get("r" + request_id)) and self._claim(request, action):
+        if (request := self.pending.get("r" + request_id)) and self._claim(request_id, request, action):
             return
         if is_new and (time, key) <= self._watermark:
             self._refuse("late", "it arrived more than a window late", ACTIONS, message.offset, message.value)
@@ -211,7 +226,7 @@ class WindowJoin:
             entry[_TIMER] = time
             self.pending.put(key, entry)
 
-    def _claim(self, request: Entry, action: _Action) -> bool:
+    def _claim(self, id: str, request: Entry, action: _Action) -> bool:
         """Make the action a label or a late record, unless it is too early to belong to this request."""
         time, offset, value, seen = action
         closing_time = request[_TIME] + self._spec.window
@@ -222,6 +237,11 @@ class WindowJoin:
         if time <= closing_time and request[_RECORD] is not None:
             observed = request[_OBSERVED] = request[_OBSERVED] or set()
             self._counts.duplicates += is_new and seen in observed
+            if is_new and self._spec.is_early and seen not in observed:
+                before, delay = frozenset(observed), max(time - request[_TIME], 0.0)
+                self._revisions.append(
+                    Revision(id, request[_TIME], delay, before, before | {seen}, request[_RECORD])
+                )
             observed.add(seen)
         elif is_new:
             self._refuse("late", PAST_ITS_WINDOW, ACTIONS, offset, value)

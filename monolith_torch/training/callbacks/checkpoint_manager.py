@@ -1,6 +1,8 @@
 """When a run takes snapshots and publishes deltas, and what goes into them. `RunWriter` writes them."""
 
+import copy
 import logging
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -24,7 +26,8 @@ OnCommit = Callable[[Mapping[str, Position]], None]  # is given the streams' off
 class CheckpointManager:
     """The leader does the writing. Every worker calls `snapshot` and `sync`, and waits out the pause.
 
-    `syncs` is whether replicas follow deltas, which must then keep up with the snapshots.
+    `syncs` is whether replicas follow deltas, which must then keep up with the snapshots. While the run
+    `is_held`, nothing is published.
     """
 
     def __init__(
@@ -47,8 +50,10 @@ class CheckpointManager:
         self._has_tried_to_switch = self._owes_delta = False
         self._has_interval = self.syncs
         self._saved: _Place | None = None
+        self._needs_snapshot, self.is_held = snapshot_every is not None, False
+        self.before_storing: Callable[[], None] = lambda: None
 
-    def open(self, *, resume: bool | str, overwrite: bool) -> bool:
+    def open(self, *, resume: bool | str, overwrite: bool, loaded: Callable[[], None] = lambda: None) -> bool:
         """Claim the folder for a new run, or load the one that it holds. True if it was loaded."""
         state = self._state
         if resume not in (False, True, "model") or (resume and overwrite):
@@ -72,8 +77,9 @@ class CheckpointManager:
         self._saved = _place(
             {"ledger": state.progress.state_dict(), "callbacks": state.callbacks.state_dict()}
         )
-        for interval in (self._snapshots, self._deltas, self._dense_deltas):
-            interval.restart(snapshot.step)
+        self._needs_snapshot = False
+        self.start_over()
+        loaded()
         if resume == "model":
             state.progress = state.progress.without_places()
             with self.writing():
@@ -94,21 +100,28 @@ class CheckpointManager:
 
     def wants_delta(self, step: int) -> bool:
         is_free = self._state.workers.is_leader and not self._writer.is_publishing
-        return is_free and (self._owes_delta or self._deltas.is_due(step))
+        return is_free and not self.is_held and (self._owes_delta or self._deltas.is_due(step))
 
     def write_metrics(self, metrics: Callable[[], Mapping[str, Any]]) -> None:
         if self._state.workers.is_leader:
             self.folder.write_metrics(metrics())
 
-    def snapshot(self, *, wait: bool, always: bool = False, then: OnCommit = lambda _: None) -> None:
-        """Unless `always`, only if the run has moved on. Without `wait`, a failure does not stop training."""
+    def snapshot(
+        self, *, wait: bool, always: bool = False, ends: bool = False, then: OnCommit = lambda _: None
+    ) -> None:
+        """Unless `always`, only if the run has moved on. Without `wait`, a failure does not stop training.
+
+        `ends` says that no training follows it in this call.
+        """
+        self.before_storing()
         state, gathered = self._state, self._state.gather()
+        self._needs_snapshot &= not state.progress.step
 
         def contents() -> tuple[dict[str, bytes], dict[str, Any]]:
-            return state.parts(gathered), state.summary()
+            return state.parts(gathered), state.summary() | {"held": self.is_held, "ended": ends}
 
         def committed() -> None:
-            self._saved = _place(gathered)
+            self._saved, state.saved_at = _place(gathered), time.time()
             then(gathered["ledger"]["offsets"])
 
         def on_leader() -> None:
@@ -141,15 +154,43 @@ class CheckpointManager:
             self.folder.tickets.raise_if_lost()
             if wait and not self._state.is_trained:
                 logger.warning("The model has not been trained, so nothing is published yet.")
+            elif wait and self.is_held:
+                logger.warning("The run is held, so nothing is published.")
             self._publish(dense, is_asked=wait)
             if wait and self._writer.publisher:
                 self._writer.publisher.finish()
 
         self.syncs = True
+        self.before_storing()
         self._state.prepare_to_store()
+        self._state.progress.shared_offsets()
         if wait and self._state.workers.on_leader(lambda: self._can_switch):
             self.snapshot(wait=True, always=True)
         self._state.workers.on_leader(on_leader)
+
+    def ensure_snapshot(self) -> None:
+        """The first of a run that takes any need not wait for its time."""
+        state = self._state
+        if self._needs_snapshot and state.classes.are_complete:
+            self._needs_snapshot = False
+            if not state.workers.on_leader(lambda: self.folder.is_replacing):
+                self.snapshot(wait=False)
+
+    def wait(self) -> None:
+        """On the leader, until what has been begun is committed."""
+        self._writer.wait()
+
+    def release(self) -> None:
+        """End a hold with a snapshot, and a base if the run publishes."""
+        self.is_held = False
+        self._writer.end_lineage()
+        self.snapshot(wait=True, always=True)
+
+    def start_over(self) -> None:
+        """The model has been loaded from a snapshot, so the next of each kind is written in full."""
+        self._writer.close()
+        for interval in (self._snapshots, self._deltas, self._dense_deltas):
+            interval.restart(self._state.progress.step)
 
     def close(self) -> None:
         self._writer.close()
@@ -169,13 +210,14 @@ class CheckpointManager:
         state, step = self._state, self._state.progress.step
         self._deltas.restart(step)
         dense, self._owes_delta = self._owes_delta or dense, False
-        if self.folder.is_replacing or not (step or (is_asked and state.is_trained)):
+        if self.folder.is_replacing or self.is_held or not (step or (is_asked and state.is_trained)):
             return
         publisher = self._writer.open_delta_log(lambda: state.recipe().to_bytes(), state.data_kind)
         with_dense = publisher.needs_dense or (self._dense_deltas.is_due(step) if dense is None else dense)
         if with_dense:
             self._dense_deltas.restart(step)
-        publisher.publish(dense_to_bytes(state.model) if with_dense else None, step, state.may_replace)
+        facts = state.facts() | {"offsets": copy.deepcopy(state.progress.offsets)}
+        publisher.publish(dense_to_bytes(state.model) if with_dense else None, step, facts)
 
 
 def _place(gathered: Mapping[str, Any]) -> _Place:

@@ -76,4 +76,4 @@ class Snapshots(Callback):
             if stream is not None:
                 stream.acknowledge(offsets[stream.fingerprint])
 
-        self._checkpoints.snapshot(wait=wait, then=committed)
+        self._checkpoints.snapshot(wait=wait, ends=wait, then=committed)

@@ -64,7 +64,8 @@ class ProgressLogger(Callback):
         if self._bar.disable and now - self._logged >= _LOG_SECONDS:
             self._logged = now
             logger.info("%s: %s examples, %s", self._stage.name, f"{self._examples:,}", shown)
-        if self._running.examples >= _RUNNING_EXAMPLES:
+        # A request's action may come long after it.
+        if self._running.examples >= _RUNNING_EXAMPLES and not self._running.open_requests:
             self._running = Evaluation.running(self._tasks)
 
     def on_end(self, trainer: "Trainer") -> None:

@@ -19,6 +19,7 @@ from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.parquet import row_groups
 from monolith_torch.data.formats.parsed import ColumnSelection
+from monolith_torch.features.columns.revisions import REVISIONS
 from monolith_torch.io import StoragePath, final_name
 from monolith_torch.io.failures import retrying_until
 from monolith_torch.training.run_state import RunState
@@ -114,7 +115,15 @@ class Holdout:
     def _write(self, rows: Dataset, path: StoragePath) -> None:
         def numbered(window: Window) -> pa.Table:
             [numbers] = self._state.progress.coverage.numbers(rows, [window.rows])
-            return rows.encode(window).append_column(_NUMBER, pa.array(numbers.ids))
+            # One file has one schema, though only some rows may have revisions.
+            encoded = rows.encode(window)
+            revisions = (
+                encoded[REVISIONS]
+                if REVISIONS in encoded.column_names
+                else pa.nulls(len(encoded), pa.large_binary())
+            )
+            encoded = encoded.select([name for name in encoded.column_names if name != REVISIONS])
+            return encoded.append_column(REVISIONS, revisions).append_column(_NUMBER, pa.array(numbers.ids))
 
         parts = map_ahead(numbered, rows.windows())
         first = next(parts)

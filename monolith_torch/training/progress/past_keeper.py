@@ -74,10 +74,12 @@ class PastKeeper:
             for track, ids in zip(tracks, keys, strict=False)
             if batch
         ]
-        everyones, found, writes = workers.gather(own), {}, []
+        everyones, latenesses = zip(*workers.gather((own, tracks[0].lateness)), strict=True)
+        found, writes = {}, []
         for number, track in enumerate(tracks):
             parts = [each[number] for each in everyones if each]
             for past in self._pasts:
+                past.tracks[number].lateness = max(latenesses)
                 for part in parts:
                     past.timelines.notice(part.entries)
             if workers.size > 1:
@@ -93,7 +95,7 @@ class PastKeeper:
                 start = sum(len(part.keys) for part in parts[: sum(map(bool, everyones[: shard.index]))])
                 places = events.numbered[1][start:][: len(own[number].keys)]
                 answers = track.read(extended.whole, places, own[number].times)
-                found[track] = keys[number], answers, extended.whole.entries
+                found[track] = keys[number], answers[: len(keys[number].ids)], extended.whole.entries
         workers.wait_for_all()  # until each has read the store as it was
         for write in writes:
             write()

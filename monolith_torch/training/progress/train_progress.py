@@ -16,6 +16,7 @@ from monolith_torch.training.progress import earlier_runs, unrecorded
 from monolith_torch.training.progress.coverage import Coverage
 from monolith_torch.training.workers import WorkerGroup
 
+SKIPPED = "skipped"  # the note with the stretches of topics that a rollback has left out
 _INTERRUPTED = (
     "the run was stopped partway through other data. Give it that data again, or say resume=model to keep "
     "the model and read from the start"
@@ -113,13 +114,20 @@ class TrainProgress:
         """Learn how far the other workers have read. All call this, at one step boundary."""
         if self.storing:
             self.storing.result()
-        positions = self.places, self.offsets
+        self._share(self.places, self.offsets)
+        self._settle()
+        self.coverage.mark()
+
+    def shared_offsets(self) -> dict[str, dict[str, int]]:
+        """A copy of those of all workers, who all call this."""
+        self._share(self.offsets)
+        return copy.deepcopy(self.offsets)
+
+    def _share(self, *positions: dict[str, dict[str, int]]) -> None:
         for other in self._workers.gather(positions):
             for own, theirs in zip(positions, other, strict=True):
                 for fingerprint, position in theirs.items():
                     advance(own.setdefault(fingerprint, {}), position)
-        self._settle()
-        self.coverage.mark()
 
     def without_places(self) -> "TrainProgress":
         return TrainProgress(self.step, self.examples, self.seconds, workers=self._workers)

@@ -11,7 +11,8 @@ from torch import nn
 
 from monolith_torch.checkpoint import tensor_file
 from monolith_torch.checkpoint.saved_model import ModelSpec, load_dense, original
-from monolith_torch.checkpoint.snapshots import Snapshot, require_snapshot
+from monolith_torch.checkpoint.snapshots import Snapshot
+from monolith_torch.checkpoint.versions.stored import Versions
 from monolith_torch.errors import InputError, first_line
 from monolith_torch.features import Features
 from monolith_torch.io import Location, StoragePath
@@ -38,7 +39,7 @@ _NAMES_SHOWN = 8
 def begin_from(run_dir: Location, state: RunState) -> None:
     """Every worker calls this, before the first step."""
     name = str(StoragePath(run_dir))
-    snapshot = state.workers.on_leader(lambda: require_snapshot(run_dir))
+    snapshot = state.workers.on_leader(lambda: Versions(run_dir).chosen(to_train=True).last)
     recipe, stored = (
         ModelSpec.from_bytes(snapshot.read("recipe")),
         tensor_file.from_bytes(snapshot.read("trainer")),

@@ -22,6 +22,8 @@ from monolith_torch.data.kafka.sink import Sink, open_sink
 from monolith_torch.data.kafka.topic import is_topic
 from monolith_torch.data.sorting import sort
 from monolith_torch.errors import InputError
+from monolith_torch.features.columns.revisions import HASHES, LABEL_REVISION, REQUEST_HASH, replaced_name
+from monolith_torch.features.columns.values import LABEL_DELAY
 from monolith_torch.features.ragged import one_array
 from monolith_torch.io import Location
 from monolith_torch.streaming.events import to_dead_letter
@@ -94,6 +96,11 @@ class FileJoiner:
             if schema and side == FEATURES:
                 schema.observe([{"request_id": None, "timestamp": None}])
                 schema.observe([*self._spec.labeller.samples(), self._spec.constants])
+                if self._spec.is_early:
+                    replaced = {replaced_name(k): v for k, v in self._spec.labeller.no_action.items()}
+                    schema.observe(
+                        [{REQUEST_HASH: HASHES - 1, LABEL_DELAY: 0.0, LABEL_REVISION: 0} | replaced]
+                    )
 
     def _ahead(self, tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
         """Make the next tables on a thread while one is used, for as long as the job is not stopped."""

@@ -6,10 +6,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monolith_torch.data.sampling import keep_negatives
+from monolith_torch.data.sampling import draws
 from monolith_torch.features.columns.ids import hash_text
+from monolith_torch.features.columns.revisions import (
+    HASHES,
+    LABEL_REVISION,
+    REQUEST_HASH,
+    are_lucky,
+    replaced_name,
+)
 from monolith_torch.features.columns.tabulation import to_column
-from monolith_torch.features.columns.values import to_mask
+from monolith_torch.features.columns.values import LABEL_DELAY, to_mask
 from monolith_torch.features.ragged import one_array
 from monolith_torch.kernels.joining.digests import blake2b
 from monolith_torch.kernels.joining.sums import exact_sums
@@ -25,6 +32,8 @@ from monolith_torch.streaming.joiner.files.json_text import (
 from monolith_torch.streaming.joiner.files.refusals import Refusals
 from monolith_torch.streaming.joiner.spec import JoinSpec
 from monolith_torch.streaming.joiner.window import NO_REQUEST, PAST_ITS_WINDOW
+
+_Values = dict[str, tuple[pa.Array, np.ndarray]]  # each column's values as JSON, and each request's place
 
 
 def id_keys(events: pa.Table) -> np.ndarray:
@@ -61,15 +70,21 @@ class Matcher:
         self._counts.duplicates += int(is_request.sum() - is_first.sum())
         is_claimed = self._claim(events, owners, ~is_request)
         requests = np.flatnonzero(is_first & ~is_open)
-        values = {}
+        values, latest, said = {}, np.zeros(len(events)), np.zeros(len(events), np.int64)
         for number, name in enumerate(self._spec.labeller.columns):
             rows = self._distinct(name, events, np.flatnonzero(is_claimed & (columns == number)), owners)
             matters[rows] = True
+            np.maximum.at(latest, owners[rows], events["time"].to_numpy()[rows])
+            np.add.at(said, owners[rows], 1)
             texts, places = self._combined(
                 name, one_array(events["value"]).take(rows), owners[rows], len(events)
             )
             values[name] = texts, places[requests]
-        examples = self._examples(events.select(["id", "time", "record"]).take(requests), values)
+        asked = events.select(["id", "time", "record"]).take(requests)
+        if self._spec.is_early:
+            examples = self._early(asked, values, latest[requests], said[requests])
+        else:
+            examples = self._examples(asked, values)
         return examples, events.filter(matters & is_open)
 
     def _claim(self, events: pa.Table, owners: np.ndarray, is_action: np.ndarray) -> np.ndarray:
@@ -99,7 +114,7 @@ class Matcher:
             said["listed"].to_numpy(),
             owners[rows],
         ]
-        order = np.lexsort(keys)
+        order = np.lexsort([events["time"].to_numpy()[rows], *keys])
         is_new = np.append(True, np.any([np.diff(key[order]) != 0 for key in keys], axis=0))
         self._counts.duplicates += int((~is_new).sum())
         return rows[order[is_new]]
@@ -125,7 +140,41 @@ class Matcher:
         places[owners[bounds[:-1]]] = 2 + chosen
         return pa.concat_arrays([pa.array([dumped(labeller.no_action[name]), "null"], STRING), texts]), places
 
-    def _examples(self, requests: pa.Table, values: dict[str, tuple[pa.Array, np.ndarray]]) -> pa.Table:
+    def _examples(self, requests: pa.Table, values: _Values) -> pa.Table:
+        spec, (fields, is_positive) = self._spec, self._labelled(values)
+        examples = _with_fields(requests, [*fields, "," + dumped(spec.constants)[1:]], is_positive)
+        if spec.negative_rate < 1:
+            examples = examples.filter(is_positive | (self._hashes(requests) < spec.negative_rate * HASHES))
+        return self._counted(examples, len(requests))
+
+    def _early(self, requests: pa.Table, values: _Values, latest: np.ndarray, said: np.ndarray) -> pa.Table:
+        """A request leaves at its time, and once more at its `latest` action, with all that those `said`."""
+        spec, times, hashes = self._spec, requests["time"].to_numpy(), self._hashes(requests)
+        first, was_positive = self._labelled(
+            {n: (texts, 0 * places) for n, (texts, places) in values.items()}
+        )
+        last, is_positive = self._labelled(values)
+        is_kept = are_lucky(hashes, spec.negative_rate) | was_positive
+        changes = np.any([to_mask(pc.not_equal(*pair)) for pair in zip(first, last, strict=True)], axis=0)
+        shared = [f",{dumped(spec.constants)[1:-1]},{dumped(REQUEST_HASH)}:", pa.array(hashes).cast(STRING)]
+        opening = dumped({LABEL_DELAY: 0.0, LABEL_REVISION: 0})
+        firsts = _with_fields(requests, [*first, *shared, "," + opening[1:]], was_positive)
+        delays = np.maximum(latest - times, 0)
+        replaced = dumped({replaced_name(name): value for name, value in spec.labeller.no_action.items()})
+        news = [
+            f",{dumped(LABEL_DELAY)}:",
+            dumped_numbers(delays),
+            f",{dumped(LABEL_REVISION)}:",
+            pa.array(said).cast(STRING),
+        ]
+        # Just after the first, also where the action seems to have come before.
+        later = requests.set_column(1, "time", pa.array(np.nextafter(times + delays, np.inf)))
+        lasts = _with_fields(later, [*last, *shared, *news, "," + replaced[1:]], is_positive & ~was_positive)
+        examples = pa.concat_tables([firsts.filter(is_kept), lasts.filter(changes & (is_kept | is_positive))])
+        return self._counted(examples.combine_chunks(), len(requests) + int(changes.sum()))
+
+    def _labelled(self, values: _Values) -> tuple[list[pa.Array], np.ndarray]:
+        """Each column as fields of JSON, and which examples are positive."""
         spec, raw, fields = self._spec, {}, []
         for name, (texts, places) in values.items():
             if spec.labeller.columns[name].is_number:
@@ -133,21 +182,27 @@ class Matcher:
             else:
                 raw[name] = to_column(parsed(texts), False, None).take(places)
             fields.append(joined(f",{dumped(name)}:", texts).take(places))
-        is_positive = spec.labeller.have_positives(pa.table(raw))
-        # The record's own bytes go on, so no value of it can change on the way.
-        opened = pc.binary_slice(one_array(requests["record"]).view(pa.large_binary()), 0, -1).view(STRING)
-        texts = joined(opened, *fields, "," + dumped(spec.constants)[1:])
-        examples = requests.select(["id", "time"]).append_column("example", texts)
-        examples = examples.append_column("is_positive", pa.array(is_positive))
-        if spec.negative_rate < 1 and len(requests):
-            digests = np.empty(len(requests), np.uint64)
+        return fields, spec.labeller.have_positives(pa.table(raw))
+
+    def _hashes(self, requests: pa.Table) -> np.ndarray:
+        """As `JoinSpec.hashes`."""
+        digests = np.empty(len(requests), np.uint64)
+        if len(requests):
             blake2b(*packed(one_array(requests["id"])), digests, np.empty((3, 16), np.uint64))
-            is_lucky = keep_negatives(digests.view(np.int64), spec.negative_rate, spec.seed)
-            examples = examples.filter(is_positive | is_lucky)
+        return draws(digests.view(np.int64), self._spec.seed)
+
+    def _counted(self, examples: pa.Table, before_sampling: int) -> pa.Table:
         self._counts.examples += len(examples)
-        self._counts.positives += int(is_positive.sum())
-        self._counts.sampled_out += len(requests) - len(examples)
+        self._counts.positives += pc.sum(examples["is_positive"], min_count=0).as_py()
+        self._counts.sampled_out += before_sampling - len(examples)
         return examples
+
+
+def _with_fields(requests: pa.Table, ending: list[str | pa.Array], is_positive: np.ndarray) -> pa.Table:
+    """The record's own bytes go on, so no value of it can change on the way."""
+    opened = pc.binary_slice(one_array(requests["record"]).view(pa.large_binary()), 0, -1).view(STRING)
+    examples = requests.select(["id", "time"]).append_column("example", joined(opened, *ending))
+    return examples.append_column("is_positive", pa.array(is_positive))
 
 
 def _codes(texts: pa.ChunkedArray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from monolith_torch.data.kafka.sink import Sink
@@ -11,6 +12,7 @@ from monolith_torch.streaming.joiner.partition_status import PartitionStatus
 from monolith_torch.streaming.joiner.spec import JoinCounts
 from monolith_torch.streaming.joiner.timer_map import TimerMap
 from monolith_torch.streaming.joiner.topics.context import JoinContext
+from monolith_torch.streaming.joiner.topics.time_order import TimeOrder
 from monolith_torch.streaming.joiner.topics.transactions import TransactionalWriter
 from monolith_torch.streaming.joiner.window import JoinOutput, JoinProgress, WindowJoin
 
@@ -40,6 +42,20 @@ class PartitionJoin:
         self._unsettled: tuple[JoinOutput, JoinProgress, JoinCounts] | None = None
         self.window = WindowJoin(context.spec, pending, self._counts, self._committed)
         self.window.sources = [topic.key(number) for topic in context.inputs]
+        self.forget_waiting()
+
+    def forget_waiting(self) -> None:
+        """The reader goes back to the window's offsets."""
+        self.order = TimeOrder(self._context.spec.time_format)
+
+    def due(self, polled: list[list[Any]], are_read: Sequence[bool]) -> list[list[Any]]:
+        """Of each input, the messages that the window is to take now."""
+        if not self._context.spec.is_early:
+            return polled
+        for side, messages in enumerate(polled):
+            if messages:
+                self.order.add(side, messages)
+        return self.order.take(are_read, self.window.replays_until)
 
     @property
     def is_connected(self) -> bool:

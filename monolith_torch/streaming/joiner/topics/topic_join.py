@@ -18,6 +18,7 @@ from monolith_torch.data.kafka.client import (
 )
 from monolith_torch.data.kafka.decoding import Decoder, FirstRecords
 from monolith_torch.errors import TransientError
+from monolith_torch.monitoring import Gauge, counters
 from monolith_torch.streaming.joiner.partition_status import PartitionStatus
 from monolith_torch.streaming.joiner.spec import JoinCounts
 from monolith_torch.streaming.joiner.timer_map import SpillStore, TimerMap
@@ -57,6 +58,19 @@ class TopicJoiner:
         # Of the partitions that have no join here.
         self._others: dict[int, PartitionStatus] = {}
         self._drain_to: dict[TopicPartition, int] = {}
+        self._ends: dict[TopicPartition, int] = {}
+        self._lag, self._event_time = 0, 0.0
+
+    def gauges(self) -> Iterator[Gauge]:
+        """Any thread may ask."""
+        yield Gauge("lag_records", "Unread records of this joiner's partitions.", self._lag)
+        if self._event_time > 0:
+            yield Gauge(
+                "event_time_seconds", "The time up to which both inputs are complete.", self._event_time
+            )
+        waiting = sum(join.window.open_count for join in list(self._joins.values()))
+        yield Gauge("waiting_records", "Requests and actions whose windows are open.", waiting)
+        yield from counters(self._counts)
 
     def run(self, drain: bool, stop: threading.Event) -> JoinCounts:
         context = self._context
@@ -125,6 +139,8 @@ class TopicJoiner:
     def _assign(self) -> None:
         self._reader.assign([partition for join in self._joins.values() for partition in join.partitions])
         for join in self._joins.values():
+            join.forget_waiting()
+            self._reader.resume(*join.partitions)
             for partition, offset in zip(join.partitions, join.window.offsets, strict=True):
                 self._reader.seek(partition, offset)
 
@@ -132,8 +148,14 @@ class TopicJoiner:
         polled = self._decoder.poll(self._reader, _MOST_A_TRANSACTION, seconds)
         is_keyed = self._context.partition_count > 1
         for number, join in self._joins.items():
+            # Past the markers of transactions too.
+            places = [self._reader.position(partition, timeout_ms=0) for partition in join.partitions]
+            are_read = [
+                place >= self._end_of(each) for place, each in zip(places, join.partitions, strict=True)
+            ]
+            due = join.due([polled.get(partition, []) for partition in join.partitions], are_read)
             for side, partition in enumerate(join.partitions):
-                if messages := polled.get(partition):
+                if messages := due[side]:
                     is_new = join.window.is_new(side, messages[-1].offset)
                     events, faults = join.window.add(side, messages, keyed=is_keyed)
                     self._first_records[side].add(len(messages), faults)
@@ -142,9 +164,14 @@ class TopicJoiner:
                     if is_keyed and not self._context.custom_partitioner:
                         ids = (str(record["request_id"]) for _, record, _ in events)
                         self._partitioners.check(join.window.sources[side], number, ids)
-                # Past the markers of transactions too.
-                join.window.offsets[side] = self._reader.position(partition, timeout_ms=0)
+                waiting = join.order.waiting[side]
+                join.window.offsets[side] = waiting[0].offset if waiting else places[side]
+                (self._reader.pause if join.order.is_full(side) else self._reader.resume)(partition)
             join.window.pending.spill(self._memory / len(self._joins))
+
+    def _end_of(self, partition: TopicPartition) -> float:
+        """As far as the brokers have said."""
+        return max(self._ends.get(partition, math.inf), self._reader.highwater(partition) or 0)
 
     def _ask_brokers(self) -> bool:
         """Tell each clock whether its partition is at its end. False if the brokers did not answer.
@@ -162,13 +189,14 @@ class TopicJoiner:
         except TransientError as error:
             logger.warning("%s (still trying)", error)
         # What was out of our reach for a while was out of the producers' too, and is not idle.
-        is_prompt = time.monotonic() - asked_at < 1
+        is_prompt, self._ends, lag = time.monotonic() - asked_at < 1, ends or {}, 0.0
         for join in self._joins.values():
             for partition, offset, clock in zip(
                 join.partitions, join.window.offsets, join.clocks, strict=True
             ):
-                end = max(ends[partition], self._reader.highwater(partition) or 0) if ends else math.inf
-                clock.checked(is_prompt and offset >= end)
+                lag += (unread := max(self._end_of(partition) - offset, 0))
+                clock.checked(is_prompt and not unread)
+        self._lag = int(lag) if lag < math.inf else self._lag
         return ends is not None
 
     def _tell_time(self) -> bool:
@@ -207,7 +235,8 @@ class TopicJoiner:
     def _close_windows(self, is_drained: bool) -> bool:
         """False if more windows are due than fit one transaction."""
         statuses = [*self._others.values(), *(join.status for join in self._joins.values())]
-        until = math.inf if is_drained else min(status.reached for status in statuses) - self._context.grace
+        self._event_time = min(status.reached for status in statuses)
+        until = math.inf if is_drained else self._event_time - self._context.grace
         has_closed_all = True
         for join in self._joins.values():
             if join.is_ready:

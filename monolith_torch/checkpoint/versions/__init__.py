@@ -1,0 +1,1 @@
+"""The states of a run that can be served, and going back to one."""

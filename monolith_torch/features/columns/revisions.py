@@ -1,0 +1,136 @@
+"""The examples of `join emit=early`, in which a request leaves at once and again whenever its labels change.
+
+Each revision says what it replaces. Whatever adds up over examples takes that off again, and so comes to
+what it would be with one example for each request. docs/formats.md has the fields.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from monolith_torch.features.columns.kept import from_bytes, to_bytes
+from monolith_torch.features.columns.raw import RawColumns
+from monolith_torch.features.columns.values import parse_numbers, plain, read_numbers
+from monolith_torch.features.labels import Label, encode_labels
+from monolith_torch.features.ragged import offsets_of, one_array
+
+REQUEST_HASH, LABEL_REVISION, LABEL_WINDOW = "request_hash", "label_revision", "label_window"
+REVISIONS = "example:revisions"  # all of them in encoded examples, which have it only if they need it
+HASHES = 2**53  # so that a hash is exact as a float
+_FIELDS = (REQUEST_HASH, LABEL_REVISION, LABEL_WINDOW)
+
+
+def replaced_name(column: str) -> str:
+    return f"replaced_{column}"
+
+
+def revision_columns(label_columns: Iterable[str]) -> list[str]:
+    return [*_FIELDS, *map(replaced_name, label_columns)]
+
+
+def is_of_revisions(column: str) -> bool:
+    return column in _FIELDS or column.startswith(replaced_name(""))
+
+
+def are_lucky(requests: np.ndarray, rates: np.ndarray | float) -> np.ndarray:
+    """Whether sampling keeps these requests while they are negative. Training can thus tell what it did."""
+    return requests < np.float32(rates).astype(np.float64) * HASHES
+
+
+@dataclass(frozen=True)
+class Revisions:
+    """For each example, as float64. One that did not leave early has -1 for its request, and the number 0.
+
+    requests          the hash of its request
+    numbers           0 for a request's first example, and rising
+    windows           how long its labels could still change
+    labels, amounts   those that it replaces, or else its own
+    """
+
+    requests: np.ndarray
+    numbers: np.ndarray
+    windows: np.ndarray
+    labels: np.ndarray
+    amounts: np.ndarray
+    are_replaced: bool = False  # whether these go with the examples that are being taken off
+
+    @classmethod
+    def of(cls, examples: pa.Table, labels: np.ndarray, amounts: np.ndarray) -> "Revisions | None":
+        """`labels` and `amounts` are the examples' own, with a column for each."""
+        if (found := _stored(examples)) is None:
+            return None
+        is_early, stored = found
+        rows = np.column_stack([np.tile([-1.0, 0, 0], (len(examples), 1)), labels, amounts])
+        rows[is_early, : len(_FIELDS)] = stored[:, : len(_FIELDS)]
+        rows[rows[:, 1] > 0] = stored[stored[:, 1] > 0]
+        heads, *others = np.split(rows, [len(_FIELDS), len(_FIELDS) + labels.shape[1]], axis=1)
+        return cls(*heads.T, *others)
+
+    def to_arrow(self) -> pa.Array:
+        rows = np.column_stack([self.requests, self.numbers, self.windows, self.labels, self.amounts])
+        is_early = self.requests >= 0
+        return from_bytes(rows[is_early].view(np.uint8).ravel(), offsets_of(is_early) * 8 * rows.shape[1])
+
+
+def requests_of(examples: pa.Table) -> np.ndarray:
+    """Of encoded examples, as in `Revisions`."""
+    return _field(examples, 0)
+
+
+def are_revised(examples: pa.Table) -> np.ndarray:
+    return _field(examples, 1) > 0
+
+
+def read_revisions(columns: RawColumns, labels: Sequence[Label], amounts: Sequence[str]) -> pa.Array | None:
+    """None for columns that no early join has written."""
+    if not all(name in columns for name in _FIELDS):
+        return None
+    requests, numbers, windows = (_read(columns, name) for name in _FIELDS)
+    requests[np.isnan(requests + numbers + windows)] = -1
+    if not (requests >= 0).any():
+        return None
+    before = [
+        dataclasses.replace(label, column=replaced_name(label.column), optional=True) for label in labels
+    ]
+    for label in before:
+        if label.column not in columns:
+            columns.raw = columns.raw.append_column(label.column, pa.nulls(len(columns)))
+    targets = encode_labels(before, columns)
+    for label in labels:
+        bad = (requests >= 0) & (numbers > 0) & np.isnan(targets[label.name])
+        if not (label.optional or label.given):
+            reason = f"it revises a label, and lacks {replaced_name(label.column)}: {{}}"
+            columns.reject(label.column, bad, reason, columns.column(LABEL_REVISION))
+    revised = {label.column: replaced_name(label.column) for label in labels}
+    sums = [np.nan_to_num(read_numbers(columns, revised.get(name, name))) for name in amounts]
+    replaced, summed = (
+        np.reshape(each, (len(each), len(columns))).T for each in (list(targets.values()), sums)
+    )
+    return Revisions(requests, numbers, windows, replaced, summed).to_arrow()
+
+
+def _read(columns: RawColumns, name: str) -> np.ndarray:
+    values = plain(columns.column(name))
+    numbers, unreadable = parse_numbers(values)
+    bad = unreadable | (numbers < 0) | (numbers >= HASHES)
+    columns.reject(name, bad, "it is a number from 0 to 2^53, not {}", values)
+    return np.where(bad, np.nan, numbers).astype(np.float64)
+
+
+def _field(examples: pa.Table, place: int) -> np.ndarray:
+    values = np.full(len(examples), -1.0)
+    if found := _stored(examples):
+        values[found[0]] = found[1][:, place]
+    return values
+
+
+def _stored(examples: pa.Table) -> tuple[np.ndarray, np.ndarray] | None:
+    """Which examples left early, and a row for each of those."""
+    if not examples.schema.get_all_field_indices(REVISIONS):
+        return None
+    data, offsets = to_bytes(one_array(examples[REVISIONS]).fill_null(b""))
+    is_early = np.diff(offsets) > 0
+    return (is_early, data.view(np.float64).reshape(is_early.sum(), -1)) if len(data) else None

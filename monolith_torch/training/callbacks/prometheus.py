@@ -1,0 +1,69 @@
+"""What a trainer tells Prometheus while it trains."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from monolith_torch.data.source import Source
+from monolith_torch.monitoring import Gauge, check_port, exporting
+from monolith_torch.training.callbacks.callback import Callback, Stage
+from monolith_torch.training.clock import NO_TIME
+from monolith_torch.training.guard.guard import Guard
+from monolith_torch.training.run_state import RunState
+
+if TYPE_CHECKING:
+    from monolith_torch.training.trainer import Trainer
+
+
+class Prometheus(Callback):
+    """The leader answers."""
+
+    def __init__(self, state: RunState, guard: Guard | None, host: str, port: int | None) -> None:
+        check_port(port)
+        self._state, self._guard, self._host, self._port = state, guard, host, port
+        self._stack = ExitStack()
+        self._stream: Source | None = None
+
+    def on_start(self, trainer: "Trainer", stage: Stage) -> None:
+        def listen() -> None:
+            self._stack.enter_context(exporting("train", self._gauges, self._host, self._port))
+
+        self._stream = stage.stream
+        if self._port is not None:
+            self._state.workers.on_leader(listen)
+
+    def teardown(self, trainer: "Trainer") -> None:
+        self._stack.close()
+
+    def _gauges(self) -> Iterator[Gauge]:
+        state = self._state
+        yield Gauge("examples_total", "Those that the run has trained on.", state.progress.examples)
+        yield Gauge("steps_total", "Those that the run has taken.", state.progress.step)
+        now = math.nan if state.clock.now == NO_TIME else state.clock.now
+        yield Gauge("event_time_seconds", "The median time of the latest examples.", now)
+        if self._stream is not None:
+            yield Gauge("lag_records", "Unread records of the topic.", state.lag)
+            yield Gauge(
+                "malformed_total", "The leader's skipped records.", getattr(self._stream, "malformed", 0)
+            )
+        if self._guard is None:
+            return
+        hold, monitor = self._guard.keeper.hold, self._guard.monitor
+        yield Gauge("snapshot_time_seconds", "When the last snapshot was committed.", state.saved_at)
+        yield Gauge("held", "Whether the servers are held at an earlier version.", hold.is_on)
+        yield Gauge("held_version", "That version.", hold.version or 0 if hold.is_on else math.nan)
+        yield Gauge(
+            "alarms_total", "The holds that the guard has placed in this process.", self._guard.alarms
+        )
+        if monitor is not None:
+            yield Gauge("data_broken", "Whether the data is not normal just now.", monitor.is_broken)
+            figures = monitor.figures()
+            for name in dict.fromkeys(name for own in figures.values() for name in own):
+                by_label = {
+                    label: value for label, own in figures.items() if (value := own.get(name)) is not None
+                }
+                yield Gauge(name, "Of the latest examples, each scored before its step.", by_label, "label")
+            yield Gauge(
+                "missing_share", "Of the latest examples, those that lack it.", monitor.missing(), "feature"
+            )

@@ -1,0 +1,1 @@
+"""Keeping a model that has learned from bad data away from the servers."""

@@ -1,0 +1,261 @@
+"""The guard holds the servers at the last good version when the data breaks, until all is well again."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from monolith_torch.checkpoint.versions.holds import HELD, PROMOTE, ROLLBACK
+from monolith_torch.data.source import Skipped, Source
+from monolith_torch.metrics.figures import Figures
+from monolith_torch.training.callbacks.callback import Callback, Stage, Step
+from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
+from monolith_torch.training.callbacks.interval import Interval
+from monolith_torch.training.guard.held_model import ENOUGH_RECORDS, Trial, copy_at
+from monolith_torch.training.guard.keeper import HoldKeeper
+from monolith_torch.training.guard.monitor import Monitor, Seen, StepSums
+from monolith_torch.training.guard.verdict import far_worse
+from monolith_torch.training.guard.watch import Mark
+from monolith_torch.training.loop import Rewound
+from monolith_torch.training.run_state import RunState
+
+if TYPE_CHECKING:
+    from monolith_torch.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+# Steps wait for this many examples or steps, or for this long, so that each pays little.
+_REVIEW_EXAMPLES, _REVIEW_STEPS, _REVIEW_EVERY = 32_768, 256, "0.25s"
+_SLACK_AFTER_SKIPPING = 5  # for the ends of a bad stretch, which are trained on
+_LAST_RECORDS = 1024  # that will do for a verdict where no more are coming
+
+
+class Guard(Callback):
+    """Training goes on during a hold. The held model then scores the data, since the other adapts to it.
+
+    Unless it `watches`, it only obeys `rollback` and `promote`.
+    """
+
+    def __init__(self, state: RunState, checkpoints: CheckpointManager, watches: bool) -> None:
+        self._state, self._checkpoints, self._watches = state, checkpoints, watches
+        self.keeper, self.alarms = HoldKeeper(state, checkpoints), 0
+        self.monitor: Monitor | None = None
+        self._stored: dict[str, Any] = {}
+        self._steps: list[Seen] = []
+        self._examples = self._heard = 0
+        self._reviews, self._stack = Interval(_REVIEW_EVERY, "reviews"), ExitStack()
+        self._stream: Source | None = None
+        self._held: tuple[int | None, nn.Module | None] = None, None
+        self._trial: Trial | None = None
+        self._stretches: list[Skipped] = []
+        self._last_test: Figures = {}
+        self._is_new, self._is_repeating, self._has_seen = True, False, False
+        checkpoints.before_storing = self.review
+
+    def on_resume(self) -> None:
+        """Once the trainer has loaded the run."""
+        state = self._state
+        if self.keeper.hear(anew=True).state == ROLLBACK:
+            with self._checkpoints.writing():
+                self._obey()
+        elif test := state.workers.on_leader(lambda: self._checkpoints.folder.read_metrics().get("test")):
+            names = state.train_step.tasks.names
+            self._last_test = test if len(names) > 1 else {names[0]: test}
+
+    def on_start(self, trainer: "Trainer", stage: Stage) -> None:
+        state, self._stream, self._is_new = self._state, stage.stream, False
+        if self._watches and self.monitor is None:
+            self.monitor = Monitor(state.train_step.tasks, state.workers)
+            self.load_state_dict(self._stored)
+            state.figures = self.monitor.figures
+        if stage.stream is not None:
+            state.resumed_from = None
+        self._begin()
+        self.keeper.hear(anew=True)
+        self._obey()
+        self._stack.enter_context(self.keeper.listening())
+        if self.keeper.hold.is_on:
+            logger.warning(
+                "The run is held at version %s: %s.", self.keeper.hold.version, self.keeper.hold.reason
+            )
+
+    def on_step(self, trainer: "Trainer", step: Step) -> None:
+        if self.monitor is None:
+            return
+        was_repeating, self._is_repeating = self._is_repeating, self._state.repeats_rows
+        if self._is_repeating:  # the scores say nothing of the data, and little of the model
+            if not was_repeating:
+                self.review()
+                for watch, instrument in zip(self.monitor.watches, self.monitor.labels, strict=False):
+                    watch.forget(instrument.of_the_fit)
+            return
+        if was_repeating:
+            self._begin()
+        self._steps.append(Seen(step.number, self._position(), step.batch, step.outputs))
+        self._examples += step.examples
+        most = ENOUGH_RECORDS // 4 if self.keeper.hold.is_on else _REVIEW_EXAMPLES
+        if self._examples >= most or len(self._steps) >= _REVIEW_STEPS:
+            self.review()
+
+    def is_due(self, step: int) -> bool:
+        return self.keeper.has_news or (self._stream is not None and self._reviews.is_due(step))
+
+    def on_due(self, trainer: "Trainer") -> None:
+        self._reviews.restart(0)
+        self.review()
+        if self.keeper.hear().state == ROLLBACK and self._stream is None:
+            raise self.keeper.too_far_back()
+        if self._obey():
+            raise Rewound
+        self._decide(ENOUGH_RECORDS)
+        if self._stream and self.monitor and self.monitor.watches[-1].is_ready:
+            self._checkpoints.ensure_snapshot()  # for a rollback to go back to
+
+    def on_end(self, trainer: "Trainer") -> None:
+        self.review()
+        if self.keeper.hear(anew=True).state == PROMOTE:
+            self._obey()
+        elif self.keeper.hold.is_on and not trainer.stopped:
+            self._decide(0 if self.keeper.hold.until else _LAST_RECORDS)
+        if self.keeper.hold.is_on:
+            logger.warning(
+                "The run is held at version %s, so this model is not served. `promote` serves it, and "
+                "`rollback` goes back.",
+                self.keeper.hold.version,
+            )
+
+    def teardown(self, trainer: "Trainer") -> None:
+        self._stack.close()
+        self._steps, self._examples, self._held = [], 0, (None, None)
+
+    def review(self) -> None:
+        """Judge the steps since the last time. Nothing is saved or published before this."""
+        steps, self._steps, self._examples = self._steps, [], 0
+        if not steps or (monitor := self.monitor) is None:
+            return
+        self._has_seen = True
+        monitor.remember(tally := monitor.tally(steps))
+        if self.keeper.hold.is_on:
+            self._compare(monitor, steps, tally)
+        elif alarm := monitor.judge(tally):
+            self._hold(alarm.good, alarm.reason)
+        if self.keeper.hold.is_on and self._stream is not None:
+            self._stretches = monitor.bad_stretches(self._stretches)
+
+    def tested(self, rows: int, figures: Figures, score: Callable[[nn.Module], Figures]) -> None:
+        """A resumed run may come out far worse through no fault of the data: too many epochs will do it.
+
+        The last run's figures are of other rows, so they only say when to `score` its model on these.
+        """
+        state, version = self._state, self._state.resumed_from
+        if self.monitor is None or version is None or self.keeper.hold.is_on or rows < _LAST_RECORDS:
+            return
+        last, self._last_test = self._last_test, {}
+        if (
+            far_worse(figures, last)
+            and (stored := self.keeper.stored(version))
+            and stored.last.step < state.progress.step
+        ):
+            model = copy_at(state, stored)
+            if model and (reason := far_worse(figures, score(model))):
+                with self._checkpoints.writing():
+                    self._hold(stored.last.step, reason)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"heard": self._heard, "stretches": self._stretches}
+        if self.monitor is None or not (self._stored or self._has_seen):
+            return self._stored
+        return {"monitor": self.monitor.state_dict(), **own}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stored, self._heard, self._stretches = state, state.get("heard", 0), state.get("stretches", [])
+        if self.monitor is not None and state:
+            self.monitor.load_state_dict(state["monitor"])
+
+    def _hold(self, good_step: int, reason: str) -> None:
+        state = self._state
+        # A first pass over files has nothing to be compared with, and may be in any order.
+        if state.is_settled or self._stream is not None:
+            self.keeper.place(good_step, reason)
+        if not self.keeper.hold.is_on:
+            for watch in self.monitor.watches if self.monitor else ():
+                if watch.is_broken:
+                    watch.forget()
+            return
+        self.alarms, self._trial = self.alarms + 1, None
+        logger.error(
+            "The guard holds the servers at version %s: %s. Training goes on, and nothing is published until "
+            "the data is normal and the model as good as that one, or until `promote`.",
+            *(self.keeper.hold.version, reason),
+        )
+
+    def _compare(self, monitor: Monitor, steps: Sequence[Seen], new: StepSums) -> None:
+        state, hold = self._state, self.keeper.hold
+        if self._held[0] != hold.version:
+            self._held, self._trial = (None, None), None
+            self._held = hold.version, copy_at(state, self.keeper.held())
+        if (model := self._held[1]) is None:
+            return
+        scored = [
+            each._replace(outputs=state.train_step.outputs_of(model, each.batch)) if each.batch else each
+            for each in steps
+        ]
+        was_broken, held = monitor.is_broken, monitor.tally(scored)
+        if monitor.judge(held) or was_broken or monitor.is_broken:
+            self._trial = None
+            return
+        if self._trial is None or self._trial.records >= 2 * ENOUGH_RECORDS:
+            self._trial = Trial(monitor.labels)
+        self._trial.add(new, held)
+        self._decide(ENOUGH_RECORDS)
+
+    def _decide(self, least_records: int) -> None:
+        hold, trial = self.keeper.hold, self._trial
+        if hold.state != HELD or (hold.until and not self._has_read(hold.until)):
+            return
+        if hold.until and (self.monitor is None or (hold.skip and not self.monitor.is_broken)):
+            if trial is None or trial.is_passed(_SLACK_AFTER_SKIPPING):
+                self._lift("the trainer has caught up")
+        elif trial and trial.records >= least_records and trial.is_passed():
+            self._lift("the data is normal, and the new model is no worse than the held one")
+
+    def _has_read(self, offsets: dict[str, dict[str, int]]) -> bool:
+        own = self._state.progress.shared_offsets()
+        return all(
+            own.get(name, {}).get(key, 0) >= at for name in offsets for key, at in offsets[name].items()
+        )
+
+    def _lift(self, reason: str) -> None:
+        self._begin(afresh=True)
+        self.keeper.lift(reason)
+        if not self.keeper.hold.is_on:
+            logger.warning("The hold is lifted: %s.", reason)
+
+    def _obey(self) -> bool:
+        """True if the trainer has gone back."""
+        hold = self.keeper.hold
+        if hold.state == PROMOTE or (hold.is_promoted and hold.number > self._heard):
+            self._heard, self._has_seen = hold.number, True
+            for watch in self.monitor.watches if self.monitor else ():
+                watch.forget()
+            self._lift("it was promoted") if hold.is_on else self._begin(afresh=True)
+        if hold.state == ROLLBACK:
+            self._steps, self._examples = [], 0
+
+            def restored() -> None:
+                self._heard, self._stretches = hold.number, []
+                self._begin(afresh=True)
+
+            self.keeper.go_back(self._stretches, restored, is_new=self._is_new, is_watched=self._watches)
+        return hold.state == ROLLBACK
+
+    def _begin(self, *, afresh: bool = False) -> None:
+        if afresh:
+            self._held, self._trial = (None, None), None
+        for watch in self.monitor.watches if self.monitor else ():
+            watch.begin(Mark(self._state.progress.step, self._position()), afresh=afresh)
+
+    def _position(self) -> dict[str, int]:
+        return {} if self._stream is None else dict(self._state.progress.position_in(self._stream))

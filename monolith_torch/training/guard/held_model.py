@@ -1,0 +1,71 @@
+"""The model that the servers are held at, scoring beside the one that goes on learning."""
+
+import copy
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import psutil
+from torch import nn
+
+from monolith_torch.checkpoint.saved_model import load_dense, original
+from monolith_torch.checkpoint.versions.rows import ReplicaStore
+from monolith_torch.checkpoint.versions.stored import StoredVersion
+from monolith_torch.errors import InputError, first_line
+from monolith_torch.kernels.dense.watching import RECORDS
+from monolith_torch.nn.model_tables import attach
+from monolith_torch.table.change import Shard
+from monolith_torch.training.guard.instruments import LabelInstrument
+from monolith_torch.training.guard.monitor import StepSums
+from monolith_torch.training.run_state import RunState
+
+logger = logging.getLogger(__name__)
+
+ENOUGH_RECORDS = 8192
+_MEMORY_SHARE = 0.5  # of what is free, for the copies of all workers
+# What chance alone may put between two models that are as good.
+_LOSS_SLACK, _AUC_SLACK = 0.002, 0.001
+
+
+def copy_at(state: RunState, stored: StoredVersion) -> nn.Module | None:
+    """The trainer's model with the weights of a version, and no optimizer state. Every worker calls this."""
+    model = None
+    try:
+        tables = state.store.stats(list(state.store.configs))
+        size = sum(own["rows"] * (4 * state.store.configs[name].dim + 45) for name, own in tables.items())
+        if size * state.workers.size > _MEMORY_SHARE * psutil.virtual_memory().available:
+            raise MemoryError(f"its rows take {size / 2**30:.1f} GiB in each worker")
+        model = copy.deepcopy(original(state.model), {id(state.store): ReplicaStore()}).eval()
+        attach(model, stored.rows(Shard()), move_rows=False)
+        load_dense(model, stored.read("dense"))
+    except (InputError, MemoryError, OSError, RuntimeError, TypeError) as error:
+        logger.error(
+            "The trainer cannot load version %d to compare with: %s.", stored.last.version, first_line(error)
+        )
+        model = None
+    return model if all(state.workers.gather(model is not None)) else None
+
+
+class Trial:
+    """Both models' scores of the same examples, each before the new model had trained on them."""
+
+    def __init__(self, labels: Sequence[LabelInstrument]) -> None:
+        self._labels, self.records = labels, 0.0
+        self._sums = [np.zeros((2, each.width)) for each in labels]
+
+    def add(self, new: StepSums, held: StepSums) -> None:
+        self.records += new.sums[-1][:, RECORDS].sum()
+        for own, *pair in zip(self._sums, new.sums, held.sums, strict=False):
+            own += np.sum(pair, axis=1)
+
+    def is_passed(self, slack: float = 1) -> bool:
+        """Whether the new model is no worse. Many labels count by their mean, or one would always be."""
+        with np.errstate(all="ignore"):
+            pairs = list(zip(self._labels, self._sums, strict=True))
+            losses = np.array([np.log(np.divide(*each.losses(sums))) for each, sums in pairs])
+            aucs = np.array([np.subtract(*each.aucs(sums)) for each, sums in pairs])
+        return _mean(losses) <= slack * _LOSS_SLACK and _mean(aucs) >= -slack * _AUC_SLACK
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(np.nansum(values) / max(np.count_nonzero(~np.isnan(values)), 1))

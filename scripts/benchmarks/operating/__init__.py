@@ -1,0 +1,1 @@
+"""Online learning that is left alone: the guard, and examples that leave early."""
