@@ -21,6 +21,7 @@ from monolith_torch.training.run_state import RunState
 logger = logging.getLogger(__name__)
 
 Offsets = dict[str, dict[str, int]]  # by stream, then by partition
+_OBEYED = "rolled back"  # the note with the last order's number, and the offsets that had been reached
 _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 2.0
 
 
@@ -107,7 +108,11 @@ class HoldKeeper:
         snapshot = self._on_leader(lambda: self._versions.find(hold.snapshot or 0).last)
         target = self._on_leader(lambda: self._versions.offsets_of(self._versions.held(hold).last.version))
         reached = before.shared_offsets()
-        skipped = self._to_skip(found, target, reached)
+        # A trainer that is killed on its way finds the same order again, and must come to the same.
+        number, noted = before.notes.get(_OBEYED, (None, None))
+        reached, skipped = (
+            (noted, []) if number == hold.number else (reached, self._to_skip(found, target, reached))
+        )
         if not is_new:
             ledger = self._on_leader(lambda: tensor_file.from_bytes(snapshot.read("trainer"))["ledger"])
             if ledger["passes"] != before.passes or ledger["places"] or before.places:
@@ -124,6 +129,7 @@ class HoldKeeper:
             state.progress = before
         if skipped := united([*before.notes.get(SKIPPED, ()), *skipped]):
             state.progress.notes[SKIPPED] = [list(each) for each in skipped]
+        state.progress.notes[_OBEYED] = [hold.number, reached]
         restored()
         logger.warning(
             "The trainer has gone back to its snapshot %d, of step %d.", snapshot.number, snapshot.step
