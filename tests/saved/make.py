@@ -1,4 +1,4 @@
-"""`python -m tests.saved.make NAME run retrieval histories encoded dump` stores those parts for the future.
+"""`python -m tests.saved.make NAME run retrieval histories held encoded dump` stores those parts for good.
 
 Add a part whenever its format changes, and never remake an old one.
 """
@@ -15,7 +15,7 @@ import torch
 import monolith_torch as mt
 from monolith_torch.encoding import encode
 from monolith_torch.features import Bag, Cross, History, QuantileBuckets, Statistic
-from monolith_torch.streaming import dump
+from monolith_torch.streaming import dump, join, simulate
 from scripts.services.kafka import create_topics
 from scripts.services.noida import Noida
 from tests.streaming.topics import send
@@ -42,7 +42,7 @@ def make(folder: Path, parts: list[str]) -> None:
     rows.to_csv(folder / "rows.csv", index=False)
     for part in parts:
         makers = {"run": make_run, "retrieval": make_retrieval, "encoded": make_encoded, "dump": make_dump}
-        makers["histories"] = make_histories
+        makers |= {"histories": make_histories, "held": make_held}
         makers[part](folder, rows)
 
 
@@ -102,6 +102,25 @@ def make_histories(folder: Path, rows: pd.DataFrame) -> None:
     }
     shutil.rmtree(further)
     (folder / "histories.json").write_text(json.dumps(expected))
+
+
+def make_held(folder: Path, rows: pd.DataFrame) -> None:
+    """Examples that left early, and a run on them that waits for its trainer to go back."""
+    run, path = folder / "held", folder / "early.jsonl"
+    with tempfile.TemporaryDirectory() as scratch:
+        logs = {name: f"{scratch}/{name}.jsonl" for name in ("feature_log", "action_log")}
+        simulate(
+            data=mt.data.frame(rows[:100], ids=["user_id"], labels=["click"], timestamp="timestamp"), **logs
+        )
+        join(**logs, output=path, emit="early", negative_rate=0.5)
+    data = mt.data.files(path, ids=["user_id"], labels=["click"])
+    torch.manual_seed(0)
+    trainer = mt.Trainer(mt.models.DeepFM(data.features, dim=2, hidden=[4]), batch_size=20, run_dir=run)
+    expected = {"test": trainer.fit(data).evaluate(data), "predictions": mt.load(run).predict(rows).tolist()}
+    trainer.fit(data)
+    mt.rollback(run, int(mt.versions(run).version[0]))
+    shutil.rmtree(run / "tensorboard")
+    (folder / "held.json").write_text(json.dumps(expected))
 
 
 def top_of(run) -> dict[str, float]:

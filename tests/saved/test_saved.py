@@ -97,6 +97,19 @@ def test_histories_predict_from_snapshots_and_deltas_and_resume(folder, tmp_path
     assert mt.load(trained_further(run, rows)).predict(rows) == pytest.approx(stored["after_more"], abs=1e-4)
 
 
+@for_each("held")
+def test_a_held_run_is_served_at_its_version_and_goes_back_to_it(folder, tmp_path):
+    stored, rows = json.loads((folder / "held.json").read_text()), pd.read_csv(folder / "rows.csv")
+    run = shutil.copytree(folder / "held", tmp_path / "run")
+    with mt.load(run, follow=True) as follower:
+        assert follower.version.hold
+        for each in (follower, mt.load(run)):
+            assert each.predict(rows) == pytest.approx(stored["predictions"], abs=1e-4)
+    trainer = mt.Trainer(mt.load(run).model, run_dir=run, resume=True)
+    early = mt.data.files(folder / "early.jsonl", features=trainer.features)
+    assert trainer.evaluate(early) == pytest.approx(stored["test"], abs=1e-4)
+
+
 @for_each("retrieval")
 def test_a_catalogue_recommends_from_snapshots_and_deltas_and_resumes(folder, tmp_path):
     stored = json.loads((folder / "retrieval.json").read_text())

@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 
 # Steps wait for this many examples or steps, or for this long, so that each pays little.
 _REVIEW_EXAMPLES, _REVIEW_STEPS, _REVIEW_EVERY = 32_768, 256, "0.25s"
-_SLACK_AFTER_SKIPPING = 5  # for the ends of a bad stretch, which are trained on
+# In AUC: for the ends of a skipped stretch, which are trained on, and for a verdict that has no second try.
+_SLACK = 0.003
 _LAST_RECORDS = 1024  # that will do for a verdict where no more are coming
 
 
@@ -95,7 +96,7 @@ class Guard(Callback):
             self._begin()
         self._steps.append(Seen(step.number, self._position(), step.batch, step.outputs))
         self._examples += step.examples
-        most = ENOUGH_RECORDS // 4 if self.keeper.hold.is_on else _REVIEW_EXAMPLES
+        most = ENOUGH_RECORDS // 8 if self.keeper.hold.is_on else _REVIEW_EXAMPLES
         if self._examples >= most or len(self._steps) >= _REVIEW_STEPS:
             self.review()
 
@@ -109,7 +110,7 @@ class Guard(Callback):
             raise self.keeper.too_far_back()
         if self._obey():
             raise Rewound
-        self._decide(ENOUGH_RECORDS)
+        self._decide()
         if self._stream and self.monitor and self.monitor.watches[-1].is_ready:
             self._checkpoints.ensure_snapshot()  # for a rollback to go back to
 
@@ -118,7 +119,7 @@ class Guard(Callback):
         if self.keeper.hear(anew=True).state == PROMOTE:
             self._obey()
         elif self.keeper.hold.is_on and not trainer.stopped:
-            self._decide(0 if self.keeper.hold.until else _LAST_RECORDS)
+            self._decide(is_last=True)
         if self.keeper.hold.is_on:
             logger.warning(
                 "The run is held at version %s, so this model is not served. `promote` serves it, and "
@@ -209,16 +210,17 @@ class Guard(Callback):
         if self._trial is None or self._trial.records >= 2 * ENOUGH_RECORDS:
             self._trial = Trial(monitor.labels)
         self._trial.add(new, held)
-        self._decide(ENOUGH_RECORDS)
+        self._decide()
 
-    def _decide(self, least_records: int) -> None:
+    def _decide(self, *, is_last: bool = False) -> None:
         hold, trial = self.keeper.hold, self._trial
         if hold.state != HELD or (hold.until and not self._has_read(hold.until)):
             return
+        least_records = ENOUGH_RECORDS if not is_last else 0 if hold.until else _LAST_RECORDS
         if hold.until and (self.monitor is None or (hold.skip and not self.monitor.is_broken)):
-            if trial is None or trial.is_passed(_SLACK_AFTER_SKIPPING):
+            if trial is None or trial.is_passed(_SLACK):
                 self._lift("the trainer has caught up")
-        elif trial and trial.records >= least_records and trial.is_passed():
+        elif trial and trial.records >= least_records and trial.is_passed(_SLACK if is_last else 0):
             self._lift("the data is normal, and the new model is no worse than the held one")
 
     def _has_read(self, offsets: dict[str, dict[str, int]]) -> bool:

@@ -21,10 +21,9 @@ from monolith_torch.training.run_state import RunState
 
 logger = logging.getLogger(__name__)
 
-ENOUGH_RECORDS = 8192
+ENOUGH_RECORDS = 16_384
 _MEMORY_SHARE = 0.5  # of what is free, for the copies of all workers
-# What chance alone may put between two models that are as good.
-_LOSS_SLACK, _AUC_SLACK = 0.002, 0.001
+_LOSS_PER_AUC = 2  # a share of the loss that matters as much as a point of AUC
 
 
 def copy_at(state: RunState, stored: StoredVersion) -> nn.Module | None:
@@ -58,13 +57,13 @@ class Trial:
         for own, *pair in zip(self._sums, new.sums, held.sums, strict=False):
             own += np.sum(pair, axis=1)
 
-    def is_passed(self, slack: float = 1) -> bool:
-        """Whether the new model is no worse. Many labels count by their mean, or one would always be."""
+    def is_passed(self, slack: float = 0) -> bool:
+        """Whether the new model is no worse, or by `slack` in AUC. Many labels count by their mean."""
         with np.errstate(all="ignore"):
             pairs = list(zip(self._labels, self._sums, strict=True))
             losses = np.array([np.log(np.divide(*each.losses(sums))) for each, sums in pairs])
             aucs = np.array([np.subtract(*each.aucs(sums)) for each, sums in pairs])
-        return _mean(losses) <= slack * _LOSS_SLACK and _mean(aucs) >= -slack * _AUC_SLACK
+        return _mean(losses) <= slack * _LOSS_PER_AUC and _mean(aucs) >= -slack
 
 
 def _mean(values: np.ndarray) -> float:

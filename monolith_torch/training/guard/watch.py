@@ -92,7 +92,7 @@ class Watch:
             zip(ends, evidence.max(axis=1).tolist(), (beyond.max(axis=1) > 0).tolist(), strict=True)
         ):
             if most >= ALARM and not self.is_broken and alarm is None:
-                figure = int(np.where(evidence[at] >= ALARM, beyond[at], -np.inf).argmax())
+                figure = int(evidence[at].argmax())
                 reason = self.instrument.in_words(figure, values[at, figure], self._state[USUAL, figure])
                 alarm = Alarm(end - 1, self._good[0], reason)
             self._note(marks[end - 1], most, is_bad)
