@@ -16,7 +16,7 @@ def thin_snapshots(log: SnapshotLog, newest: Snapshot, count: int, hold: Hold) -
     """Keep the last few and, unless that is just one, fewer and fewer of those before.
 
     One of them shares no file with the newest: any one file may then be lost. Also kept are the last good
-    one of a hold, and any that is pinned: the best epoch's, which a resumed run may have to go back to.
+    one of a hold, the one that a batch run resumed from, and the best epoch's, to which it may go back.
     """
     stored: list[Snapshot] = []
     for name in reversed(log.names()):
@@ -27,7 +27,11 @@ def thin_snapshots(log: SnapshotLog, newest: Snapshot, count: int, hold: Hold) -
         kept += [each for each in stored if each.rows[0] != newest.rows[0]][:1]
     steps = {snapshot.summary.get("pinned_step") for snapshot in kept}
     kept += filter(None, (log.of_step(step) for step in steps if step is not None))
-    kept += [each for each in stored if each.number in (hold.version, hold.snapshot)]
+    kept += [
+        each
+        for each in stored
+        if each.number in (hold.version, hold.snapshot, newest.summary.get("resumed_from"))
+    ]
     if count > 1:
         kept += _thinned([each for each in stored if not each.summary.get("held")], newest)
     needed = {name for snapshot in kept for name in (snapshot.name, *(file.name for file in snapshot.files))}
@@ -41,8 +45,7 @@ def keep_from_base(log: DeltaLog, base_number: int) -> None:
 
 
 def _thinned(stored: Sequence[Snapshot], newest: Snapshot) -> Iterator[Snapshot]:
-    """One from each of the latest periods that has any, and the one that a batch run has resumed from."""
-    yield from (each for each in stored if each.number == newest.summary.get("resumed_from"))
+    """One from each of the latest periods that has any."""
     began = newest.summary.get("began", 0.0)
     for period in _PERIODS:
         by_period: dict[float, list[Snapshot]] = {}

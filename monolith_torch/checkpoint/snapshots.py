@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from monolith_torch.checkpoint.manifests import list_manifests, number_of, read_manifest, remove_numbered
+from monolith_torch.checkpoint.versions.holds import Holds
 from monolith_torch.errors import CorruptFileError, InputError
 from monolith_torch.io import Location
 from monolith_torch.table.archive import RowFile, StoredFile, verify_files
@@ -138,9 +139,11 @@ def latest_snapshot(run_dir: Location, store: Store | None = None) -> Snapshot |
     If `store` is on parameter servers, they share the reading.
     """
     verify = verify_files if store is None else store.verify
-    log = snapshot_log(run_dir)
+    log, hold = snapshot_log(run_dir), Holds(run_dir).current()
     faults: dict[str, None] = {}
     for name in reversed(log.names()):
+        if faults and number_of(name) < hold.first and number_of(name) != hold.snapshot:
+            continue  # it may be one that was held back
         try:
             snapshot = log.read(name)
             verify(log.files, snapshot.files)

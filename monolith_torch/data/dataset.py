@@ -161,10 +161,13 @@ class Dataset:
     def split_last(self, key: str) -> tuple["Dataset", "Dataset"]:
         """All but the last row of each id of the feature `key`, and those rows, both in time order."""
         ordered = self.in_time_order()
-        ids = np.concatenate([ordered._keys(encoded, key) for *_, encoded in ordered._checked()])
+        parts = [(ordered._keys(encoded, key), requests_of(encoded)) for *_, encoded in ordered._checked()]
+        ids, requests = map(np.concatenate, zip(*parts, strict=True))
         is_last = np.zeros(len(ids), bool)
         is_last[len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]] = True
         is_last &= ids != NO_GROUP
+        if len(revised := requests[is_last & (requests >= 0)]):
+            is_last |= np.isin(requests, revised)
         return ordered._where(~is_last), ordered._where(is_last)
 
     def in_time_order(self) -> "Dataset":

@@ -21,6 +21,7 @@ from monolith_torch.features.columns.revisions import HASHES, REVISIONS, Revisio
 from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
 from monolith_torch.features.labels import encode_labels
 from monolith_torch.features.past.statistics import amount_name
+from monolith_torch.features.pipeline import WEIGHT
 
 _SPLIT_ROWS = 256  # workers take turns by these, and so keep to one order of time
 
@@ -120,6 +121,8 @@ class LateLabels:
             amount_name(name): examples[amount_name(name)].to_numpy() * (name not in filled)
             for name in features.amounts
         }
+        if features.weight:
+            amounts[WEIGHT] = examples[WEIGHT].to_numpy() * (features.weight not in filled)
         before, after = (
             _columns(each, size) for each in (unknown, {n: examples[n].to_numpy() for n in unknown})
         )
@@ -130,7 +133,10 @@ class LateLabels:
         delays = timing.label_delay * draws(~numbers, self._seed) / HASHES
 
         def revised(number: int, delays: np.ndarray) -> dict[str, np.ndarray | pa.Array]:
-            windows, sums = np.full(size, timing.window), _columns(amounts, size)
+            windows, sums = (
+                np.full(size, timing.window),
+                _columns(amounts if features.weight else amounts | {WEIGHT: np.ones(size)}, size),
+            )
             revisions = Revisions(hashes, np.full(size, number), windows, before, sums)
             return {LABEL_DELAY: delays, REVISIONS: revisions.to_arrow()}
 

@@ -94,10 +94,9 @@ class Batch:
         )
         if REVISIONS not in present or batch.labels is None:
             return batch
-        amounts = np.reshape(
-            [own.numpy() for own in batch.amounts.values()], (len(batch.amounts), len(batch))
-        )
-        return dataclasses.replace(batch, revisions=Revisions.of(examples, batch.labels.numpy(), amounts.T))
+        weights = torch.ones(len(batch)) if batch.weights is None else batch.weights
+        amounts = torch.column_stack([*batch.amounts.values(), weights]).numpy()
+        return dataclasses.replace(batch, revisions=Revisions.of(examples, batch.labels.numpy(), amounts))
 
     def replaced(self) -> "Batch | None":
         """The examples that revisions take off, in their places. The other rows have no sampling weight."""
@@ -109,7 +108,8 @@ class Batch:
         return dataclasses.replace(
             self,
             labels=labels,
-            amounts=dict(zip(self.amounts, amounts.T, strict=True)),
+            amounts=dict(zip(self.amounts, amounts.T[:-1], strict=True)),
+            weights=None if self.weights is None else amounts[:, -1],
             revisions=dataclasses.replace(own, are_replaced=True),
         )
 

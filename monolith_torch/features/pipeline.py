@@ -213,7 +213,8 @@ class Features:
 
     def readable_columns(self, labelled: bool = True) -> tuple[str, ...]:
         """The raw columns that are needed, and then those that are read if they are there."""
-        joined = (NEGATIVE_RATE, *revision_columns(spec.column for spec in self.label_specs))
+        filled = [*(spec.column for spec in self.label_specs), *self.amounts, *filter(None, [self.weight])]
+        joined = (NEGATIVE_RATE, *revision_columns(filled))
         needed = (*self.labelled_columns, *joined) if labelled else self.columns
         return tuple(dict.fromkeys([*needed, *self.past.optional_columns(labelled)]))
 
@@ -376,7 +377,9 @@ class Features:
                 floats[GROUP] = np.full(len(columns.raw), NO_GROUP)
                 floats[GROUP][groups.lengths > 0] = groups.ids
             floats[NEGATIVE_RATE] = read_negative_rates(columns)
-            if (revisions := read_revisions(columns, self.label_specs, self.amounts)) is not None:
+            if (
+                revisions := read_revisions(columns, self.label_specs, self.amounts, self.weight)
+            ) is not None:
                 encoded[REVISIONS] = revisions
             if self.sides:
                 encoded |= {kept_name(name): kept for name, kept in self.item_side.keep(columns).items()}

@@ -119,6 +119,7 @@ class BaseRate(nn.Module):
             for baseline, _, columns in self._parts:
                 before = baseline.state
                 shifts[:, columns] = baseline.learn(in_examples[:, columns], sums[4, columns])
+                counted[columns] &= np.isfinite(baseline.state).all(axis=0)
                 baseline.state = np.where(counted[columns], baseline.state, before)
         moved, for_loss = torch.from_numpy(np.where(counted, shifts, 0)).float()
         offset, scale = self.offset, self.scale

@@ -151,7 +151,7 @@ class Moments(Baseline):
 
     def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         (added, first, second, raw), (weight, count, mean, variance, scale, offset) = totals, self.state
-        is_young, whole = count < ENOUGH, weight + added
+        is_young, whole = count < ENOUGH, np.where(weight + added > 0, weight + added, np.nan)
         reach, moved = np.where(is_young, np.inf, _FENCE * scale), np.where(added > 0, added, examples)
         step = (
             first.clip(-moved * reach, moved * reach) / whole

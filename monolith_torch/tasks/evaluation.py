@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from monolith_torch.data.sampling import draws
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
@@ -61,7 +62,7 @@ class Evaluation:
     def running(cls, tasks: Tasks) -> Self:
         """For a progress bar: the first few metrics of each label, over the latest examples at each look."""
         running = cls.of_steps(tasks, defaults=_RUNNING_METRICS)
-        running._rows_kept, running.open_requests = _RUNNING_ROWS, OpenRequests(_RUNNING_ROWS)
+        running._rows_kept, running.open_requests = _RUNNING_ROWS, OpenRequests(_RUNNING_ROWS, forgets=True)
         return running
 
     @classmethod
@@ -123,17 +124,25 @@ class Evaluation:
         self.open_requests.merge(other.open_requests)
 
     def _note_revisions(self, batch: Batch, own: Revisions) -> None:
-        """Where they begin among all examples, and each row's request, number and whether it replaces any."""
-        earlier = batch.replaced()
-        replaces = (
-            own.numbers < 0
-            if earlier is None
-            else are_counted(earlier, self.tasks.features.label_specs).numpy(force=True)
+        """Their place among all examples, and each one's request, number, time and if it replaces any."""
+        replaces, labels = np.zeros(len(batch), bool), self.tasks.features.label_specs
+        if (earlier := batch.replaced()) is not None:
+            replaces = are_counted(earlier, labels).numpy(force=True)
+        times = np.zeros(len(batch)) if batch.timestamps is None else batch.timestamps
+        # An id may come again, after its window.
+        requests = np.where(
+            own.requests < 0, -1, own.requests.astype(np.int64) ^ draws(times.view(np.int64), 0)
         )
         self._revised.append(
-            (self.examples, np.stack([own.requests, own.numbers, replaces]).astype(np.int64))
+            (
+                self.examples,
+                np.stack([requests, own.numbers, times, replaces], dtype=np.int64, casting="unsafe"),
+            )
         )
-        self._rows_kept = math.inf
+        self._rows_kept, self.open_requests.window = (
+            math.inf,
+            max(self.open_requests.window, own.windows.max()),
+        )
 
     def _segments_of(self, rows: np.ndarray) -> np.ndarray:
         """`rows` are places among all examples that were added."""
@@ -155,7 +164,7 @@ class Evaluation:
         first = self.examples - len(outputs)
         segments, revised = self._segments_of(np.arange(first, self.examples)), None
         if self._revised:
-            revised = np.full((3, len(outputs)), -1)
+            revised = np.full((4, len(outputs)), -1)
             for start, part in self._revised:
                 revised[:, start - first :][:, : part.shape[1]] = part
             self._revised = []
@@ -173,8 +182,8 @@ class Evaluation:
             if revised is None:
                 self._update_counted(task.name, scored, segments)
                 continue
-            requests, numbers, replaces = revised
-            early = RequestScores(scored, segments, requests, numbers, numbers, replaces > 0)
+            requests, numbers, times, replaces = revised
+            early = RequestScores(scored, segments, requests, numbers, numbers, times, replaces > 0)
             self.open_requests.add(task.name, early[requests >= 0])
             self._update_counted(task.name, scored[requests < 0], segments[requests < 0])
 

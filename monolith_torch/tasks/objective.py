@@ -93,7 +93,7 @@ class Objective:
             return losses[:, 0]
         if shape == () and (weights is None or bool((weights == weights[0]).all())):
             return losses.expand(len(targets))
-        why = ", since these examples have weights or are sampled" if shape == () else ""
+        why = ", since these examples have weights, are sampled or are revised" if shape == () else ""
         found = type(losses).__name__ if shape is None else f"the shape {list(shape)}"
         raise InputError(
             f"the loss of {task.name!r} must return a value for each of {len(targets)} examples, "

@@ -20,6 +20,7 @@ class RequestScores:
     requests: np.ndarray
     firsts: np.ndarray  # the numbers of the revisions that the score and the label are from
     lasts: np.ndarray
+    times: np.ndarray
     replaces: np.ndarray
 
     def __len__(self) -> int:
@@ -45,10 +46,13 @@ class RequestScores:
 
 
 class OpenRequests:
-    """Any request may yet be revised. Past `most` of them, a sample of whole requests stands for the rest."""
+    """Any request may yet be revised. Past `most` of them, a sample of whole requests stands for the rest.
 
-    def __init__(self, most: int) -> None:
-        self._most, self._rate = most, 1.0
+    One that `forgets` has only those of the last two windows.
+    """
+
+    def __init__(self, most: int, *, forgets: bool = False) -> None:
+        self._most, self._rate, self._forgets, self.window = most, 1.0, forgets, 0.0
         self._by_label: dict[str, RequestScores] = {}
 
     def __bool__(self) -> bool:
@@ -56,6 +60,8 @@ class OpenRequests:
 
     def add(self, label: str, more: RequestScores) -> None:
         whole = more.plus(self._by_label.get(label, more[np.empty(0, np.int64)]))
+        if self._forgets and len(more):
+            whole = whole[whole.times >= np.median(more.times) - 2 * self.window - 1]
         if len(whole) > self._most or self._rate < 1:
             drawn = whole.draws()
             if np.count_nonzero(drawn < self._rate) > self._most:

@@ -59,7 +59,6 @@ class RunState:
             math.nan,
         )  # the run's first start, and this process's last snapshot
         self.resumed_from: int | None = None  # the snapshot that a batch run is to be compared with
-        self.repeats_rows = False  # whether the pass under way has any that were trained on before
         self.figures: Callable[[], Figures] = dict  # the guard's, of the latest examples
         self.data_kind = "files"
         self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot

@@ -204,10 +204,6 @@ class Stages:
             if rest:
                 state.past.take_in(data, state.progress)
                 begin()
-                coverage = state.progress.coverage
-                state.repeats_rows = bool(
-                    visit or coverage.mask(rest, lambda each: coverage.times(each) > 0).any()
-                )
                 self._loop.train(rest, len(data))
                 if (mixes or reorders) and not data.is_shuffled:
                     state.train_step.after_reordering(data)
@@ -219,7 +215,6 @@ class Stages:
         if self.is_training:
             raise InputError("the trainer is training already: a callback cannot make it begin again")
         state.results.pop("test", None)
-        state.repeats_rows = False
         with ExitStack() as stack:
             stack.enter_context(self.interrupts_deferred())
             stack.enter_context(checkpoints.writing() if checkpoints else nullcontext())

@@ -4,6 +4,7 @@ import logging
 import socket
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
@@ -152,6 +153,49 @@ def test_a_daily_job_is_held_for_a_bad_day_and_goes_on_after_good_ones(tmp_path)
     assert not hold_of(tmp_path / "run").is_on
 
 
+def test_a_run_on_broken_data_does_not_replace_another(tmp_path):
+    trainer_of(tmp_path).fit(history())
+    old = mt.load(tmp_path)
+    for options in ({"overwrite": True}, {"resume": True}):
+        trainer_of(tmp_path, **options).fit_online(played(rows(0, 15), flipped(rows(15, 25))), drain=True)
+        assert same(mt.load(tmp_path), old) and not hold_of(tmp_path).number
+
+
+def test_new_rows_are_watched_among_known_ones(tmp_path):
+    data = frame(pa.concat_tables([rows(0, 30), flipped(rows(30, 40))]))
+    trainer_of(tmp_path).fit(data.head(20_000)).fit(data)
+    assert hold_of(tmp_path).is_on and auc(mt.load(tmp_path)) > 0.7
+
+
+def test_the_guard_still_watches_after_going_back_to_a_promoted_version(tmp_path):
+    def day(table):
+        trainer_of(tmp_path, resume=True).fit(frame(table))
+        return hold_of(tmp_path).is_on
+
+    assert [day(rows(0, 20)), day(flipped(rows(20, 50)))] == [False, True]
+    mt.promote(tmp_path)
+    assert day(FAULTS["a missing id"](flipped(rows(50, 55))))
+    mt.rollback(tmp_path)
+    assert [day(flipped(rows(55, 70))), day(FAULTS["all-zero labels"](rows(70, 75)))] == [False, True]
+
+
+def test_a_young_held_model_does_not_make_good_data_look_bad(tmp_path):
+    """It also keeps a tensor of its last step, as a model with an auxiliary loss may."""
+
+    class Keeping(mt.models.DeepFM):
+        def forward(self, batch):
+            self.last = super().forward(batch)
+            return self.last
+
+    trainer = trainer_of(
+        tmp_path, Keeping(FEATURES, dim=4, hidden=[8]), snapshot_every=None, optimizer={"rows": {"lr": 0.01}}
+    )
+    trainer.fit_online(played(rows(0, 2)), drain=True)
+    trainer.fit_online(played(rows(0, 100), flipped(rows(100, 103)), rows(103, 150)), drain=True)
+    assert (hold_of(tmp_path).number, hold_of(tmp_path).is_on) == (2, False)
+    assert all(100_000 <= start < stop <= 103_000 for _, start, stop in trainer._guard._stretches)
+
+
 def test_a_resumed_run_that_overfits_is_held(tmp_path):
     log = rows(0, 6).to_pandas().assign(noise=np.arange(6000) % 4000, more=np.arange(6000) % 3999)
     train, test = mt.data.frame(
@@ -159,7 +203,9 @@ def test_a_resumed_run_that_overfits_is_held(tmp_path):
     ).split_by_time(2 / 3)
     for epochs, is_held in ((1, False), (25, True)):
         model = mt.models.DeepFM(train.features)
-        trainer_of(tmp_path, model, resume=True, batch_size=250).fit(train, epochs).evaluate(test)
+        trainer_of(tmp_path, model, resume=True, batch_size=250, snapshots_kept=1).fit(
+            train, epochs
+        ).evaluate(test)
         assert hold_of(tmp_path).is_on == is_held
     assert "on the test rows" in hold_of(tmp_path).reason
 

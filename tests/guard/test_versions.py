@@ -88,6 +88,7 @@ def test_a_rollback_with_skip_loses_no_good_example(tmp_path):
     good = mt.load(tmp_path)
     assert mt.rollback(tmp_path, skip=True) == hold_of(tmp_path).version
     trainer = trainer_of(tmp_path, sync_every=2, resume=True).fit(history())
+    assert hold_of(tmp_path).is_on
     trainer.fit_online(stream := played(*parts), drain=True)
     [(_, start, stop)] = stream.skipped
     assert 10_000 <= start <= 12_000 and 37_000 <= stop <= 39_400
@@ -121,6 +122,32 @@ def test_a_rollback_without_skip_does_not_serve_the_bad_stretch_again(tmp_path):
     number = mt.rollback(tmp_path)
     trainer.fit_online(stream, drain=True)
     assert (hold_of(tmp_path).state, hold_of(tmp_path).version) == (HELD, number)
+
+
+def test_a_skip_can_be_taken_back_and_a_damaged_snapshot_leads_to_no_held_one(tmp_path):
+    stream = rows(0, 3), flipped(rows(3, 30))
+    trainer_of(tmp_path).fit(history()).fit_online(played(*stream), drain=True)
+    number = mt.rollback(tmp_path, skip=True)
+    assert trainer_of(tmp_path, resume=True).fit_online(played(*stream), drain=True).step < 30
+    mt.rollback(tmp_path, number)
+    assert trainer_of(tmp_path, resume=True).fit_online(played(*stream), drain=True).step == 50
+    mt.rollback(tmp_path)
+    # It need not read that topic again.
+    trainer_of(tmp_path, resume=True).fit(frame(rows(30, 40)))
+    assert not hold_of(tmp_path).is_on
+    for path in (tmp_path / "snapshots").glob("*.dense.*"):
+        if int(path.name[:10]) >= hold_of(tmp_path).first:
+            path.write_bytes(b"")
+    assert same(mt.load(tmp_path), mt.load(tmp_path, version=number))
+
+
+def test_replicas_follow_a_trainer_that_goes_on_after_a_promotion(tmp_path):
+    trainer = trainer_of(tmp_path, sync_every=1).fit(history()).fit(frame(flipped(rows(0, 5))))
+    mt.promote(tmp_path)
+    with following(tmp_path) as replica:
+        trainer.sync()
+        replica.refresh()
+        assert replica.version.number == mt.versions(tmp_path).query("kind == 'delta'").version.max()
 
 
 def test_a_trainer_that_cannot_go_back_so_far_says_so(tmp_path):

@@ -29,6 +29,18 @@ FEATURES = mt.Features(
 )
 
 
+def test_a_sum_of_a_joined_column_that_is_no_label_of_the_model_moves_on(tmp_path):
+    requests = [request(f"r{n}", 100 * n, row=n, item=1) for n in range(3)]
+    actions = [action("r0", 5), action("r0", 9, "watch", value=7), action("r1", 109, "watch", value=5)]
+    path = joined_files(
+        tmp_path, (requests, actions), labels=["click", {"name": "watch", "kind": "regression"}]
+    )[1]
+    watched = Statistic("watched", key="item", kind="sum", of="watch", boundaries=range(1, 99))
+    features = mt.Features(["row", "item"], labels=["click"], timestamp="timestamp", statistics=[watched])
+    seen = dict(witnessed(features).fit(mt.data.files(path, features=features)).model.seen)
+    assert [seen[row]["watched"] for row in range(3)] == [[0], [7], [12]]
+
+
 @pytest.mark.parametrize("way", ["file", "stream", "file, then stream"])
 def test_every_example_sees_each_earlier_request_once(tmp_path, way):
     rng = random.Random(0)

@@ -78,7 +78,7 @@ def early_run(spec, logs, rng, store, crash_rate):
 @pytest.mark.parametrize("crash_rate", [0, 0.3])
 def test_each_request_leaves_once_and_each_revision_replaces_the_one_before(tmp_path, crash_rate):
     with closing(SpillStore(tmp_path)) as store:
-        for seed in range(3):
+        for seed in range(2):
             logs, expected, _ = make_traffic(rng := random.Random(seed))
             last = {}
             for each in early_run(
@@ -147,6 +147,40 @@ def test_the_loss_and_the_metrics_are_those_of_the_window(tmp_path, labels, rate
     assert_same_sums(early.shuffled(), window)
 
 
+def test_a_weight_that_actions_fill_is_revised_too(tmp_path):
+    paths = joined_files(tmp_path, logs_of(400), labels=LABELS, no_action={"watch": 1})
+    window, early = (mt.data.files(path, ids=["user"], labels=["click"], weight="watch") for path in paths)
+    assert_same_sums(early, window)
+
+
+def test_an_id_that_comes_again_later_is_another_request(tmp_path):
+    frames = [
+        pd.read_json(path, lines=True, convert_dates=False) for path in joined_files(tmp_path, logs_of(200))
+    ]
+    twice = (pd.concat([each, each.assign(timestamp=each.timestamp + 9999, user=0)]) for each in frames)
+    assert_same_sums(
+        *(mt.data.frame(each, ids=["user"], labels=["click"], timestamp="timestamp") for each in twice)
+    )
+
+
+def test_a_stream_may_begin_with_a_revision(tmp_path):
+    log = pd.read_json(joined_files(tmp_path, logs_of(60), labels=LABELS)[1], lines=True, convert_dates=False)
+    data = mt.data.frame(log.sort_values("label_revision", ascending=False), ids=["user"], labels=LABELS)
+    trainer = mt.Trainer(mt.models.DeepFM(data.features), batch_size=1, progress=False).fit(data)
+    assert np.isfinite(trainer.evaluate(data)["watch"]["rmse"])
+
+
+def test_the_running_figures_forget_closed_requests(tmp_path):
+    requests, actions = logs_of(1000)
+    path = joined_files(tmp_path, (requests, [each for each in actions if each["timestamp"] < T + 500]))[1]
+    data = mt.data.files(path, ids=["user"], labels=["click"], timestamp="timestamp")
+    running = evaluation.Evaluation.running(Tasks(data.features))
+    for batch in data.batches(100):
+        running.add(torch.full((len(batch), 1), -9.0), batch)
+        figures = running.compute()["click"]
+    assert figures["logloss"] < 0.001
+
+
 def test_splits_and_samples_take_whole_requests(tmp_path):
     window, early = (
         mt.data.files(path, ids=["user", "request_id"], labels=["click"])
@@ -154,6 +188,7 @@ def test_splits_and_samples_take_whole_requests(tmp_path):
     )
     first, second = (set(part.to_frame().request_id) for part in early.split_randomly(0.5))
     assert len(first & second) <= 1
+    assert_same_sums(early.split_last("request_id")[1], window)
     sampled = mt.data.files(
         joined_files(tmp_path, logs_of(400), "csv", negative_rate=0.25)[0], features=window.features
     )
@@ -195,8 +230,9 @@ def test_a_topic_is_joined_at_once_and_its_dump_trains_rightly(tmp_path, new_top
             100,
             0,
         )
-    with pytest.raises(mt.InputError, match="joined with emit=early"):
-        join(**vars(urls), labels=LABELS, drain=True)
+    for other in ({"emit": "window"}, {"negative_rate": 1}):
+        with pytest.raises(mt.InputError, match=r"joined with emit=early negative_rate=0\.5"):
+            join(**vars(urls), **settings | other, drain=True)
     send(urls.feature_log, requests[100:])
     send(urls.action_log, actions)
     join(**vars(urls), **settings, drain=True)

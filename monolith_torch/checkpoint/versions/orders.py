@@ -75,7 +75,7 @@ def rollback(run_dir: Location, to: int | None = None, *, skip: bool | int = Fal
 
 
 def promote(run_dir: Location) -> None:
-    """End a hold: the newest model is served, and the guard takes the data as it is now for normal."""
+    """End a hold: the newest model is served, and the guard learns anew the figures that were out of line."""
     holds = Holds(run_dir)
     if not (hold := holds.current()).is_on:
         raise InputError(f"{os.fspath(run_dir)} is not held, so its newest model is served already")

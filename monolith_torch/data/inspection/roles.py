@@ -7,7 +7,7 @@ from typing import Any
 from monolith_torch.data.inspection import columns as kinds
 from monolith_torch.data.inspection.columns import ColumnFigures
 from monolith_torch.data.inspection.survey import Survey
-from monolith_torch.features.columns.revisions import is_of_revisions
+from monolith_torch.features.columns.revisions import of_revisions
 from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
 from monolith_torch.features.sides import ITEM_NAMES, USER_NAMES, only_one_named
 
@@ -21,12 +21,12 @@ _MOST_EVENTS, _LONGEST_ID, _TELLING_ROWS = 10, 80, 100
 def guess_roles(found: Survey) -> dict[str, Any]:
     """Arguments of `mt.data.files`. There are no `labels` if no column looks like one."""
     roles: dict[str, Any] = {}
-    label = _label(found.columns)
+    joined = of_revisions([each.name for each in found.columns])
+    columns = [each for each in found.columns if each.name not in joined]
+    label = _label(columns)
     if label:
         roles["labels"] = [label[1]]
-    others = [
-        each for each in found.columns if not (label and each is label[0]) and _varies(each, found.rows)
-    ]
+    others = [each for each in columns if not (label and each is label[0]) and _varies(each, found.rows)]
     # Another outcome of the same event would give the label away.
     others = [each for each in others if not (each.kind == kinds.FLAG and _is_named(each, _OUTCOMES))]
     numbers = [
@@ -37,7 +37,7 @@ def guess_roles(found: Survey) -> dict[str, Any]:
     ]
     ids = [each for each in others if each not in numbers and _is_id(each, found.rows)]
     roles |= {"ids": [each.name for each in ids], "numbers": [each.name for each in numbers]}
-    for time in [each for each in found.columns if each.kind == kinds.TIME and not each.missing][:1]:
+    for time in [each for each in columns if each.kind == kinds.TIME and not each.missing][:1]:
         roles |= {"timestamp": time.name, "time_format": time.time_formats[0]}
     return {key: value for key, value in roles.items() if value}
 
@@ -67,11 +67,7 @@ def _is_named(column: ColumnFigures, pattern: str) -> bool:
 
 
 def _varies(column: ColumnFigures, rows: int) -> bool:
-    if (
-        column.kind == kinds.OTHER
-        or column.name in (NEGATIVE_RATE, LABEL_DELAY)
-        or is_of_revisions(column.name)
-    ):
+    if column.kind == kinds.OTHER or column.name in (NEGATIVE_RATE, LABEL_DELAY):
         return False
     if rows < _TELLING_ROWS or column.kind == kinds.VECTOR:
         return column.kind != kinds.EMPTY

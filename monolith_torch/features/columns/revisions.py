@@ -5,7 +5,7 @@ what it would be with one example for each request. docs/formats.md has the fiel
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,8 +31,9 @@ def revision_columns(label_columns: Iterable[str]) -> list[str]:
     return [*_FIELDS, *map(replaced_name, label_columns)]
 
 
-def is_of_revisions(column: str) -> bool:
-    return column in _FIELDS or column.startswith(replaced_name(""))
+def of_revisions(columns: Collection[str]) -> list[str]:
+    """Those of a file's columns that an early join has written."""
+    return revision_columns(columns) if all(name in columns for name in _FIELDS) else []
 
 
 def are_lucky(requests: np.ndarray, rates: np.ndarray | float) -> np.ndarray:
@@ -47,7 +48,7 @@ class Revisions:
     requests          the hash of its request
     numbers           0 for a request's first example, and rising
     windows           how long its labels could still change
-    labels, amounts   those that it replaces, or else its own
+    labels, amounts   those that it replaces, or else its own. The last amount is the weight.
     """
 
     requests: np.ndarray
@@ -84,7 +85,9 @@ def are_revised(examples: pa.Table) -> np.ndarray:
     return _field(examples, 1) > 0
 
 
-def read_revisions(columns: RawColumns, labels: Sequence[Label], amounts: Sequence[str]) -> pa.Array | None:
+def read_revisions(
+    columns: RawColumns, labels: Sequence[Label], amounts: Sequence[str], weight: str | None
+) -> pa.Array | None:
     """None for columns that no early join has written."""
     if not all(name in columns for name in _FIELDS):
         return None
@@ -104,8 +107,14 @@ def read_revisions(columns: RawColumns, labels: Sequence[Label], amounts: Sequen
         if not (label.optional or label.given):
             reason = f"it revises a label, and lacks {replaced_name(label.column)}: {{}}"
             columns.reject(label.column, bad, reason, columns.column(LABEL_REVISION))
-    revised = {label.column: replaced_name(label.column) for label in labels}
-    sums = [np.nan_to_num(read_numbers(columns, revised.get(name, name))) for name in amounts]
+
+    def amount(name: str) -> np.ndarray:
+        """Actions may have filled its column too."""
+        return np.nan_to_num(
+            read_numbers(columns, replaced_name(name) if replaced_name(name) in columns else name)
+        )
+
+    sums = [*map(amount, amounts), amount(weight) if weight else np.ones(len(columns))]
     replaced, summed = (
         np.reshape(each, (len(each), len(columns))).T for each in (list(targets.values()), sums)
     )

@@ -69,6 +69,18 @@ class JoinSpec:
         return self.emit == "early"
 
     @cached_property
+    def early_settings(self) -> str | None:
+        """Those by which a revision knows what has left before it."""
+        own = self.labeller
+        labels = orjson.dumps([[label.to_plain() for label in own.labels], own.combine, own.no_action])
+        digest = hashlib.blake2b(labels, digest_size=4).hexdigest()
+        return (
+            f"negative_rate={self.negative_rate:g} seed={self.seed} and labels {digest}"
+            if self.is_early
+            else None
+        )
+
+    @cached_property
     def constants(self) -> dict[str, float]:
         """The fields with which every example ends."""
         return {

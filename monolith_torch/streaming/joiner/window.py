@@ -19,7 +19,7 @@ import numpy as np
 from monolith_torch.data.kafka.records import Record, report_skipped
 from monolith_torch.features.columns.times import refuse_dates_as_seconds
 from monolith_torch.streaming.events import MOST_RECORD_BYTES, TOO_LONG, Message, read_events, to_dead_letter
-from monolith_torch.streaming.joiner.early import Revision, early_examples
+from monolith_torch.streaming.joiner.early import EarlyExamples
 from monolith_torch.streaming.joiner.labeller import Observation
 from monolith_torch.streaming.joiner.offset_retention import OffsetRetention
 from monolith_torch.streaming.joiner.partition_status import PartitionStatus
@@ -80,7 +80,7 @@ class WindowJoin:
         # The sources whose first times have been looked at.
         self._in_seconds: set[str] = set()
         self._output = JoinOutput()
-        self._revisions: list[Revision] = []
+        self._revisions = EarlyExamples(spec)
 
     @property
     def is_replaying(self) -> bool:
@@ -160,8 +160,7 @@ class WindowJoin:
 
     def take(self) -> JoinOutput:
         output, self._output = self._output, JoinOutput()
-        if self._revisions:
-            output.examples, self._revisions = early_examples(self._spec, self._revisions, self._counts), []
+        output.examples += self._revisions.take(self._counts)
         return output
 
     def progress(self) -> JoinProgress:
@@ -193,7 +192,7 @@ class WindowJoin:
         self._remembered -= first is not None
         self._remember(key, request) if has_left else self.pending.put(key, request)
         if is_new and self._spec.is_early:
-            self._revisions.append(Revision(request_id, time, 0.0, None, _NOTHING, request[_RECORD]))
+            self._revisions.begin(request_id, time, request[_RECORD])
         ahead = self.pending.pop("a" + request_id)
         if ahead and (unclaimed := [a for a in sorted(ahead[1]) if not self._claim(request_id, request, a)]):
             self.pending.put("a" + request_id, [unclaimed[0][0], unclaimed])
@@ -238,10 +237,7 @@ class WindowJoin:
             observed = request[_OBSERVED] = request[_OBSERVED] or set()
             self._counts.duplicates += is_new and seen in observed
             if is_new and self._spec.is_early and seen not in observed:
-                before, delay = frozenset(observed), max(time - request[_TIME], 0.0)
-                self._revisions.append(
-                    Revision(id, request[_TIME], delay, before, before | {seen}, request[_RECORD])
-                )
+                self._revisions.revise(id, request[_TIME], time, observed, request[_RECORD])
             observed.add(seen)
         elif is_new:
             self._refuse("late", PAST_ITS_WINDOW, ACTIONS, offset, value)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -18,6 +19,8 @@ from monolith_torch.training.callbacks.interval import Every, Interval
 from monolith_torch.training.run_state import RunState
 
 logger = logging.getLogger(__name__)
+
+_GROWTH = 4
 
 _Place = tuple[dict[str, Any], bytes]
 OnCommit = Callable[[Mapping[str, Position]], None]  # is given the streams' offsets that were saved
@@ -50,7 +53,11 @@ class CheckpointManager:
         self._has_tried_to_switch = self._owes_delta = False
         self._has_interval = self.syncs
         self._saved: _Place | None = None
-        self._needs_snapshot, self.is_held = snapshot_every is not None, False
+        self._snapshot_again_at, self.is_held = (
+            math.inf if snapshot_every is None else 0,
+            False,
+        )  # in examples
+        self.is_data_broken: Callable[[], bool] = lambda: False
         self.before_storing: Callable[[], None] = lambda: None
 
     def open(self, *, resume: bool | str, overwrite: bool, loaded: Callable[[], None] = lambda: None) -> bool:
@@ -77,7 +84,6 @@ class CheckpointManager:
         self._saved = _place(
             {"ledger": state.progress.state_dict(), "callbacks": state.callbacks.state_dict()}
         )
-        self._needs_snapshot = False
         self.start_over()
         loaded()
         if resume == "model":
@@ -115,7 +121,7 @@ class CheckpointManager:
         """
         self.before_storing()
         state, gathered = self._state, self._state.gather()
-        self._needs_snapshot &= not state.progress.step
+        self._snapshot_again_at = max(self._snapshot_again_at, _GROWTH * state.progress.examples)
 
         def contents() -> tuple[dict[str, bytes], dict[str, Any]]:
             return state.parts(gathered), state.summary() | {"held": self.is_held, "ended": ends}
@@ -168,13 +174,16 @@ class CheckpointManager:
             self.snapshot(wait=True, always=True)
         self._state.workers.on_leader(on_leader)
 
-    def ensure_snapshot(self) -> None:
-        """The first of a run that takes any need not wait for its time."""
+    def snapshot_if_grown(self) -> None:
+        """A young model soon leaves far behind the last snapshot, to which a rollback would go."""
         state = self._state
-        if self._needs_snapshot and state.classes.are_complete:
-            self._needs_snapshot = False
-            if not state.workers.on_leader(lambda: self.folder.is_replacing):
-                self.snapshot(wait=False)
+        if self._snapshot_again_at <= state.progress.examples and state.classes.are_complete:
+            if state.workers.on_leader(lambda: self.folder.is_replacing or self._writer.is_saving):
+                return
+            self.snapshot(wait=False)
+
+    def end_lineage(self) -> None:
+        self._writer.end_lineage()
 
     def wait(self) -> None:
         """On the leader, until what has been begun is committed."""
@@ -189,6 +198,7 @@ class CheckpointManager:
     def start_over(self) -> None:
         """The model has been loaded from a snapshot, so the next of each kind is written in full."""
         self._writer.close()
+        self._snapshot_again_at = max(self._snapshot_again_at, _GROWTH * self._state.progress.examples)
         for interval in (self._snapshots, self._deltas, self._dense_deltas):
             interval.restart(self._state.progress.step)
 
@@ -197,7 +207,7 @@ class CheckpointManager:
 
     @property
     def _can_switch(self) -> bool:
-        return self.folder.is_replacing and self._state.may_replace
+        return self.folder.is_replacing and self._state.may_replace and not self.is_data_broken()
 
     def _publish_beside_snapshot(self, wait: bool) -> None:
         # With no interval of their own, deltas go with the snapshots, or as soon after as the way is free.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from monolith_torch.checkpoint import tensor_file
 from monolith_torch.checkpoint.versions.holds import HELD, PROMOTE, ROLLBACK
 from monolith_torch.data.source import Skipped, Source
 from monolith_torch.metrics.figures import Figures
@@ -43,9 +44,8 @@ class Guard(Callback):
         self._state, self._checkpoints, self._watches = state, checkpoints, watches
         self.keeper, self.alarms = HoldKeeper(state, checkpoints), 0
         self.monitor: Monitor | None = None
-        self._stored: dict[str, Any] = {}
         self._steps: list[Seen] = []
-        self._examples = self._heard = 0
+        self._examples = self._heard = self._first_step = 0
         self._reviews, self._stack = Interval(_REVIEW_EVERY, "reviews"), ExitStack()
         self._stream: Source | None = None
         self._held: tuple[int | None, nn.Module | None] = None, None
@@ -54,6 +54,7 @@ class Guard(Callback):
         self._last_test: Figures = {}
         self._is_new, self._is_repeating, self._has_seen = True, False, False
         checkpoints.before_storing = self.review
+        checkpoints.is_data_broken = lambda: self.monitor is not None and self.monitor.is_broken
 
     def on_resume(self) -> None:
         """Once the trainer has loaded the run."""
@@ -67,15 +68,15 @@ class Guard(Callback):
 
     def on_start(self, trainer: "Trainer", stage: Stage) -> None:
         state, self._stream, self._is_new = self._state, stage.stream, False
-        if self._watches and self.monitor is None:
-            self.monitor = Monitor(state.train_step.tasks, state.workers)
-            self.load_state_dict(self._stored)
-            state.figures = self.monitor.figures
+        self._first_step = trainer.step
+        self._make_monitor()
         if stage.stream is not None:
             state.resumed_from = None
         self._begin()
         self.keeper.hear(anew=True)
         self._obey()
+        if self.monitor and self.monitor.is_broken and not (self.keeper.hold.is_on or self._is_replacing()):
+            self._begin(afresh=True)  # or it could raise no alarm
         self._stack.enter_context(self.keeper.listening())
         if self.keeper.hold.is_on:
             logger.warning(
@@ -85,7 +86,10 @@ class Guard(Callback):
     def on_step(self, trainer: "Trainer", step: Step) -> None:
         if self.monitor is None:
             return
-        was_repeating, self._is_repeating = self._is_repeating, self._state.repeats_rows
+        was_repeating, self._is_repeating = (
+            self._is_repeating,
+            self._state.progress.is_repeating(step.examples),
+        )
         if self._is_repeating:  # the scores say nothing of the data, and little of the model
             if not was_repeating:
                 self.review()
@@ -112,13 +116,14 @@ class Guard(Callback):
             raise Rewound
         self._decide()
         if self._stream and self.monitor and self.monitor.watches[-1].is_ready:
-            self._checkpoints.ensure_snapshot()  # for a rollback to go back to
+            self._checkpoints.snapshot_if_grown()
 
     def on_end(self, trainer: "Trainer") -> None:
         self.review()
         if self.keeper.hear(anew=True).state == PROMOTE:
             self._obey()
-        elif self.keeper.hold.is_on and not trainer.stopped:
+        # A resumed program makes again the calls that it has finished, on the way to its stream.
+        elif not trainer.stopped and (self._stream is not None or trainer.step != self._first_step):
             self._decide(is_last=True)
         if self.keeper.hold.is_on:
             logger.warning(
@@ -166,24 +171,30 @@ class Guard(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         own = {"heard": self._heard, "stretches": self._stretches}
-        if self.monitor is None or not (self._stored or self._has_seen):
-            return self._stored
-        return {"monitor": self.monitor.state_dict(), **own}
+        return {"monitor": self.monitor.state_dict(), **own} if self.monitor and self._has_seen else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._stored, self._heard, self._stretches = state, state.get("heard", 0), state.get("stretches", [])
-        if self.monitor is not None and state:
-            self.monitor.load_state_dict(state["monitor"])
+        self._heard, self._stretches, self._has_seen = state["heard"], state["stretches"], True
+        if monitor := self._make_monitor():
+            monitor.load_state_dict(state["monitor"])
+
+    def _make_monitor(self) -> Monitor | None:
+        """Once the labels are known."""
+        if self._watches and self.monitor is None:
+            self.monitor = Monitor(self._state.train_step.tasks, self._state.workers)
+            self._state.figures = self.monitor.figures
+        return self.monitor
 
     def _hold(self, good_step: int, reason: str) -> None:
         state = self._state
         # A first pass over files has nothing to be compared with, and may be in any order.
         if state.is_settled or self._stream is not None:
+            if self._is_replacing():
+                logger.error("This run does not replace the old one until its data is normal: %s.", reason)
+                return
             self.keeper.place(good_step, reason)
         if not self.keeper.hold.is_on:
-            for watch in self.monitor.watches if self.monitor else ():
-                if watch.is_broken:
-                    watch.forget()
+            self._accept()
             return
         self.alarms, self._trial = self.alarms + 1, None
         logger.error(
@@ -196,7 +207,14 @@ class Guard(Callback):
         state, hold = self._state, self.keeper.hold
         if self._held[0] != hold.version:
             self._held, self._trial = (None, None), None
-            self._held = hold.version, copy_at(state, self.keeper.held())
+            self._held = hold.version, copy_at(state, stored := self.keeper.held())
+            if (
+                "trainer" in stored.last.parts
+            ):  # a snapshot may be of a much younger model, which scored worse
+                saved = state.workers.on_leader(lambda: tensor_file.from_bytes(stored.read("trainer")))
+                monitor.take_usual_scores(
+                    saved.get("callbacks", {}).get(type(self).__name__, {}).get("monitor")
+                )
         if (model := self._held[1]) is None:
             return
         scored = [
@@ -214,7 +232,7 @@ class Guard(Callback):
 
     def _decide(self, *, is_last: bool = False) -> None:
         hold, trial = self.keeper.hold, self._trial
-        if hold.state != HELD or (hold.until and not self._has_read(hold.until)):
+        if hold.state != HELD or not self.keeper.has_caught_up(self._stream):
             return
         least_records = ENOUGH_RECORDS if not is_last else 0 if hold.until else _LAST_RECORDS
         if hold.until and (self.monitor is None or (hold.skip and not self.monitor.is_broken)):
@@ -222,12 +240,6 @@ class Guard(Callback):
                 self._lift("the trainer has caught up")
         elif trial and trial.records >= least_records and trial.is_passed(_SLACK if is_last else 0):
             self._lift("the data is normal, and the new model is no worse than the held one")
-
-    def _has_read(self, offsets: dict[str, dict[str, int]]) -> bool:
-        own = self._state.progress.shared_offsets()
-        return all(
-            own.get(name, {}).get(key, 0) >= at for name in offsets for key, at in offsets[name].items()
-        )
 
     def _lift(self, reason: str) -> None:
         self._begin(afresh=True)
@@ -240,18 +252,25 @@ class Guard(Callback):
         hold = self.keeper.hold
         if hold.state == PROMOTE or (hold.is_promoted and hold.number > self._heard):
             self._heard, self._has_seen = hold.number, True
-            for watch in self.monitor.watches if self.monitor else ():
-                watch.forget()
+            self._accept()
             self._lift("it was promoted") if hold.is_on else self._begin(afresh=True)
         if hold.state == ROLLBACK:
             self._steps, self._examples = [], 0
 
             def restored() -> None:
                 self._heard, self._stretches = hold.number, []
+                self._accept()  # the snapshot may be one that was promoted
                 self._begin(afresh=True)
 
             self.keeper.go_back(self._stretches, restored, is_new=self._is_new, is_watched=self._watches)
         return hold.state == ROLLBACK
+
+    def _is_replacing(self) -> bool:
+        return self._state.workers.on_leader(lambda: self._checkpoints.folder.is_replacing)
+
+    def _accept(self) -> None:
+        if self.monitor is not None:
+            self.monitor.accept()
 
     def _begin(self, *, afresh: bool = False) -> None:
         if afresh:

@@ -3,9 +3,11 @@
 import copy
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import psutil
+import torch
 from torch import nn
 
 from monolith_torch.checkpoint.saved_model import load_dense, original
@@ -34,7 +36,8 @@ def copy_at(state: RunState, stored: StoredVersion) -> nn.Module | None:
         size = sum(own["rows"] * (4 * state.store.configs[name].dim + 45) for name, own in tables.items())
         if size * state.workers.size > _MEMORY_SHARE * psutil.virtual_memory().available:
             raise MemoryError(f"its rows take {size / 2**30:.1f} GiB in each worker")
-        model = copy.deepcopy(original(state.model), {id(state.store): ReplicaStore()}).eval()
+        with _Detaching():
+            model = copy.deepcopy(original(state.model), {id(state.store): ReplicaStore()}).eval()
         attach(model, stored.rows(Shard()), move_rows=False)
         load_dense(model, stored.read("dense"))
     except (InputError, MemoryError, OSError, RuntimeError, TypeError) as error:
@@ -43,6 +46,15 @@ def copy_at(state: RunState, stored: StoredVersion) -> nn.Module | None:
         )
         model = None
     return model if all(state.workers.gather(model is not None)) else None
+
+
+class _Detaching(torch.overrides.TorchFunctionMode):
+    """A module may keep a tensor of its last step, which `deepcopy` refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 class Trial:

@@ -10,7 +10,7 @@ from monolith_torch.checkpoint import tensor_file
 from monolith_torch.checkpoint.snapshots import Snapshot
 from monolith_torch.checkpoint.versions.holds import FOLLOWING, HELD, Hold
 from monolith_torch.checkpoint.versions.stored import StoredVersion, Versions
-from monolith_torch.data.source import Skipped
+from monolith_torch.data.source import Skipped, Source
 from monolith_torch.errors import InputError, RolledBackError
 from monolith_torch.io import retrying_until
 from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
@@ -82,7 +82,8 @@ class HoldKeeper:
             self._checkpoints.wait()
             while not (hold := self._read()).is_on and (good := self._last_good(hold, good_step)):
                 # A batch run goes back to before it met the new files, of which it has held rows out.
-                resumed_from = max(self._state.resumed_from or good.version, hold.first)
+                has_holdout = "holdout" in self._state.progress.notes
+                resumed_from = max((has_holdout and self._state.resumed_from) or good.version, hold.first)
                 snapshot = self._versions.snapshot_for(
                     min(resumed_from, good.version)
                 ) or self._versions.snapshot_for(good.version)
@@ -104,7 +105,11 @@ class HoldKeeper:
     ) -> None:
         """Obey a rollback. `found` are the guard's bad stretches. One that `is_new` has made no call."""
         state, hold = self._state, self.hold
-        before, was_settled = state.progress, state.is_settled
+        before, was_settled, was_skipped = (
+            state.progress,
+            state.is_settled,
+            state.progress.notes.get(SKIPPED, []),
+        )
         snapshot = self._on_leader(lambda: self._versions.find(hold.snapshot or 0).last)
         target = self._on_leader(lambda: self._versions.offsets_of(self._versions.held(hold).last.version))
         reached = before.shared_offsets()
@@ -127,8 +132,9 @@ class HoldKeeper:
                 state.progress.offsets,
             )
             state.progress = before
-        if skipped := united([*before.notes.get(SKIPPED, ()), *skipped]):
-            state.progress.notes[SKIPPED] = [list(each) for each in skipped]
+        since = _by_partition(target)  # a rollback with no `skip` takes back the skips after its version
+        earlier = [each for each in was_skipped if hold.skip or each[2] <= since.get(each[0], 0)]
+        state.progress.notes[SKIPPED] = [list(each) for each in united([*earlier, *skipped])]
         state.progress.notes[_OBEYED] = [hold.number, reached]
         restored()
         logger.warning(
@@ -141,6 +147,14 @@ class HoldKeeper:
         else:
             self._checkpoints.snapshot(wait=True, always=True)
             self._change(HELD, hold.reason, until=until, skip=hold.skip)
+
+    def has_caught_up(self, stream: Source | None) -> bool:
+        """After a rollback: with where it had been in this stream, unless it has forgotten its places."""
+        progress = self._state.progress
+        if stream is None or _OBEYED not in progress.notes or stream.fingerprint not in self.hold.until:
+            return True
+        own = progress.shared_offsets().get(stream.fingerprint, {})
+        return all(own.get(key, 0) >= at for key, at in self.hold.until[stream.fingerprint].items())
 
     def too_far_back(self) -> RolledBackError:
         return RolledBackError(
@@ -183,6 +197,8 @@ class HoldKeeper:
         return Hold() if self._folder.is_replacing else self._folder.holds.current()
 
     def _set(self, hold: Hold) -> None:
+        if hold.is_promoted and hold != self.hold:  # replicas have left the log for the newest snapshot
+            self._checkpoints.end_lineage()
         self.hold, self._checkpoints.is_held = hold, hold.is_on
 
     def _on_leader(self, action: Callable[[], Any]) -> Any:

@@ -74,6 +74,18 @@ class Monitor:
         alarms = [each for each in found if each is not None]
         return min(alarms)._replace(good=min(each.good for each in alarms)) if alarms else None
 
+    def accept(self) -> None:
+        """Learn anew what is normal, for what is out of line. Any change moves the labels' figures."""
+        if self.is_broken:
+            for watch in self.watches[:-1]:
+                watch.forget()
+            self.watches[-1].forget(self.watches[-1].suspects)
+
+    def take_usual_scores(self, stored: dict[str, Any] | None) -> None:
+        """From the `state_dict` of another time."""
+        for watch, own in zip(self.watches[:-1], stored["watches"] if stored else (), strict=False):
+            watch.take_usual(own, slice(1, None))
+
     def remember(self, tally: StepSums) -> None:
         """For `figures` and `missing`."""
         for place, sums in enumerate(tally.sums):

@@ -45,6 +45,13 @@ class Watch:
     def is_ready(self) -> bool:
         return bool(self._state[COUNT].max(initial=0) >= LEAST_READINGS)
 
+    @property
+    def suspects(self) -> list[int]:
+        return np.flatnonzero(self._state[EVIDENCE]).tolist()
+
+    def take_usual(self, stored: dict[str, Any], figures: slice) -> None:
+        self._state[:EVIDENCE, figures] = stored["state"].numpy()[:EVIDENCE, figures]
+
     def forget(self, figures: Sequence[int] | None = None) -> None:
         """Take whatever comes next for normal, in these figures or in all."""
         if figures is None:
@@ -56,6 +63,7 @@ class Watch:
             self._began, self._good = Mark(0, {}), [0, 0]
         else:
             self._state[:, figures] = 0
+            self.is_broken &= bool(self.suspects)
 
     def begin(self, mark: Mark, *, afresh: bool = False) -> None:
         """The next steps go on from here. With `afresh`, all before it counts as good."""

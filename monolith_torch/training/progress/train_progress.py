@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import KW_ONLY, InitVar, asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from monolith_torch.data.chunking import read_spans
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.source import Position, Source
@@ -16,6 +18,7 @@ from monolith_torch.training.progress import earlier_runs, unrecorded
 from monolith_torch.training.progress.coverage import Coverage
 from monolith_torch.training.workers import WorkerGroup
 
+_SAMPLED_ROW = 64
 SKIPPED = "skipped"  # the note with the stretches of topics that a rollback has left out
 _INTERRUPTED = (
     "the run was stopped partway through other data. Give it that data again, or say resume=model to keep "
@@ -54,6 +57,10 @@ class TrainProgress:
         self._was_interrupted = bool(self.places) and not self._unrecorded["places"]
         self._open: Dataset | None = None  # the rows of the pass under way
         self._settled: dict[str, int] = {}  # the position in them that the coverage has heard of
+        self._are_known, self._began = (
+            np.empty(0, bool),
+            0,
+        )  # of a sample of them, and the examples before them
         self._is_in_doubt = "unrecorded" in self.notes and not len(self.coverage)
         self.storing: Future[None] | None = None  # of a file that the notes name
 
@@ -61,6 +68,14 @@ class TrainProgress:
         self.step, self.examples = self.step + 1, self.examples + examples
         if self.storing and self.storing.done():
             self.storing.result()  # a failure need not wait for the next snapshot
+
+    def is_repeating(self, examples: int) -> bool:
+        """Whether most rows of the last step had been trained on before. With several workers, roughly."""
+        if self._open is None:
+            return False
+        stop = self.examples - self._began
+        sample = self._are_known[(stop - examples) // _SAMPLED_ROW : (stop - 1) // _SAMPLED_ROW + 1]
+        return bool(2 * np.count_nonzero(sample) > len(sample))
 
     def meet(self, data: Dataset, seed: int) -> None:
         """Before any pass over `data`, or a part of it."""
@@ -79,7 +94,10 @@ class TrainProgress:
         coverage.ask(data)
         try:
             if (rest := self._due(data, order, clock)) is not None:
-                self._open, self._settled = rest, {}
+                self._open, self._settled, self._began = rest, {}, self.examples
+                self._are_known = coverage.mask(rest, lambda each: coverage.times(each) > 0)[
+                    ::_SAMPLED_ROW
+                ].copy()
             self.places.clear()
             yield rest
         except BaseException:

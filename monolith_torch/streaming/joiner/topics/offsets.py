@@ -53,7 +53,7 @@ def to_offsets(context: JoinContext, number: int, progress: JoinProgress) -> Off
         "ids": {topic.name: context.descriptions[topic].id for topic in context.inputs},
         "partitions": context.partition_count,
         "report": dataclasses.asdict(progress.status),
-        "emit": context.spec.emit,
+        "early": context.spec.early_settings,
     }
     return {
         partition: OffsetAndMetadata(needed, json.dumps({**shared, "read": read}))
@@ -128,11 +128,12 @@ def _to_progress(context: JoinContext, number: int, consumer: Any, offsets: Offs
                 f"set the offsets of group {context.group} past the change, with kafka-consumer-groups "
                 "--reset-offsets"
             )
-        if note and needed[-1] < read[-1] and (emit := note.get("emit", "window")) != context.spec.emit:
+        if note and needed[-1] < read[-1] and (early := note.get("early")) != context.spec.early_settings:
+            before = f"emit=early {early}" if early else "emit=window"
             raise InputError(
-                f"group {context.group} has requests waiting that were joined with emit={emit}, and "
-                f"emit={context.spec.emit} would lose or double them. Stop the producers and run "
-                f"`join emit={emit} drain=true` first, or name another output"
+                f"group {context.group} has requests waiting that were joined with {before}, and other "
+                "settings would lose, double or mislabel them. Stop the producers and run the join as it was "
+                "with drain=true first, or name another output"
             )
     return JoinProgress(tuple(needed), tuple(read), watermark, status)
 
