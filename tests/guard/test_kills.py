@@ -41,4 +41,4 @@ def test_replicas_stay_on_a_good_version(tmp_path, workers):
         ):
             assert train(kill, 80) >= held - 0.005
         assert train("", 80) > held - 0.005 and not hold_of(run_dir).is_on
-    assert 70_000 <= json.loads((run_dir / "metrics.json").read_text())["examples"] <= 76_000
+    assert 70_000 <= json.loads((run_dir / "metrics.json").read_text())["examples"] <= 72_000

@@ -118,7 +118,7 @@ class Monitor:
                 found += [
                     (key, at, stop.position[key])
                     for key, at in start.position.items()
-                    if at < stop.position[key]
+                    if at < stop.position.get(key, 0)
                 ]
             watch.stretches.clear()
         return united(found)[-_MOST_STRETCHES:]

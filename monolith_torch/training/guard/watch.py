@@ -67,11 +67,10 @@ class Watch:
 
     def begin(self, mark: Mark, *, afresh: bool = False) -> None:
         """The next steps go on from here. With `afresh`, all before it counts as good."""
-        self._began, self._run = mark, None
         if afresh:
             self._state[EVIDENCE], self._open, self.is_broken = 0, 0 * self._open, False
-        if not self._state[EVIDENCE].any():
-            self._good = [mark.step] * 2
+        if not self.suspects:
+            self._began, self._run, self._good = mark, None, [mark.step] * 2
 
     def add(self, sums: np.ndarray, marks: Sequence[Mark]) -> Alarm | None:
         """Each step's sums, and the mark after it. Returns the first new break among them."""
@@ -110,7 +109,8 @@ class Watch:
 
     def state_dict(self) -> dict[str, Any]:
         arrays = {"state": self._state, "past": self._past, "open": self._open}
-        plain = {"good": self._good if self._state[EVIDENCE].any() else [0, 0], "is_broken": self.is_broken}
+        places = [self._good, self._began, self._run] if self.suspects else None  # or `begin` gives them
+        plain = {"places": places, "is_broken": self.is_broken}
         return {name: torch.from_numpy(each.copy()) for name, each in arrays.items()} | plain
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -118,7 +118,13 @@ class Watch:
             self._state, self._past, self._open = (
                 state[name].numpy().copy() for name in ("state", "past", "open")
             )
-            self._good, self.is_broken = state["good"], state["is_broken"]
+            self.is_broken = state["is_broken"]
+            if places := state["places"]:
+                self._good, self._began, self._run = (
+                    places[0],
+                    Mark(*places[1]),
+                    places[2] and Mark(*places[2]),
+                )
 
     def _note(self, mark: Mark, evidence: float, is_bad: bool) -> None:
         self.is_broken = evidence >= ALARM or (self.is_broken and evidence > 0)
