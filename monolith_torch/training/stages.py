@@ -146,14 +146,11 @@ class Stages:
         advance(
             position, progress.earlier.start_in(source) if start is None and not position else start or {}
         )
-        if skipped := [
-            each for each in progress.notes.get(SKIPPED, ()) if each[2] > position.get(each[0], 0)
-        ]:
-            if not hasattr(source, "skip"):
-                raise InputError(
-                    f"a rollback has left out a stretch of the stream, which {source!r} cannot skip"
-                )
+        skipped = [each for each in progress.notes.get(SKIPPED, ()) if each[2] > position.get(each[0], 0)]
+        if hasattr(source, "skip"):
             source.skip(skipped)
+        elif skipped:
+            raise InputError(f"a rollback has left out a stretch of the stream, which {source!r} cannot skip")
 
     def _late_pass(self, part: Dataset, leaving: Passing, notes: dict[str, Any], number: int) -> None:
         """A resumed run reads again what it has trained on, for the examples that then wait."""

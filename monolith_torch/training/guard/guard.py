@@ -207,10 +207,10 @@ class Guard(Callback):
         state, hold = self._state, self.keeper.hold
         if self._held[0] != hold.version:
             self._held, self._trial = (None, None), None
-            self._held = hold.version, copy_at(state, stored := self.keeper.held())
-            if (
-                "trainer" in stored.last.parts
-            ):  # a snapshot may be of a much younger model, which scored worse
+            stored = self.keeper.held()
+            self._held = hold.version, copy_at(state, stored) if stored else None
+            # A snapshot may be of a much younger model, which scored worse.
+            if stored and "trainer" in stored.last.parts:
                 saved = state.workers.on_leader(lambda: tensor_file.from_bytes(stored.read("trainer")))
                 monitor.take_usual_scores(
                     saved.get("callbacks", {}).get(type(self).__name__, {}).get("monitor")

@@ -67,8 +67,12 @@ class HoldKeeper:
             self._set(self._on_leader(self._read if anew else lambda: self._polled))
         return self.hold
 
-    def held(self) -> StoredVersion:
-        return self._on_leader(lambda: self._versions.held(self.hold))
+    def held(self) -> StoredVersion | None:
+        try:
+            return self._on_leader(lambda: self._versions.held(self.hold))
+        except InputError as error:
+            logger.error("There is no model to compare with: %s", error)
+            return None
 
     def stored(self, version: int) -> StoredVersion | None:
         with suppress(InputError):
@@ -84,9 +88,8 @@ class HoldKeeper:
                 # A batch run goes back to before it met the new files, of which it has held rows out.
                 has_holdout = "holdout" in self._state.progress.notes
                 resumed_from = max((has_holdout and self._state.resumed_from) or good.version, hold.first)
-                snapshot = self._versions.snapshot_for(
-                    min(resumed_from, good.version)
-                ) or self._versions.snapshot_for(good.version)
+                numbers = min(resumed_from, good.version), good.version
+                snapshot = next(filter(None, map(self._versions.snapshot_for, numbers)), None)
                 chosen: dict[str, Any] = {"version": good.version, "snapshot": snapshot and snapshot.number}
                 self._folder.tickets.check()
                 self._folder.holds.change(hold, HELD, reason, **chosen)
