@@ -54,10 +54,8 @@ class RunState:
         self.excludes_seen, self._passed = False, dict[str, Dataset]()
         self._is_restored = False
         self.pinned_step: int | None = None  # whose snapshot is not to be pruned
-        self.began, self.saved_at = (
-            time.time(),
-            math.nan,
-        )  # the run's first start, and this process's last snapshot
+        self.began = time.time()  # the run's first start
+        self.saved_at = math.nan  # this process's last snapshot
         self.resumed_from: int | None = None  # the snapshot that a batch run is to be compared with
         self.figures: Callable[[], Figures] = dict  # the guard's, of the latest examples
         self.data_kind = "files"

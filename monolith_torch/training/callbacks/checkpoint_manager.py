@@ -53,10 +53,8 @@ class CheckpointManager:
         self._has_tried_to_switch = self._owes_delta = False
         self._has_interval = self.syncs
         self._saved: _Place | None = None
-        self._snapshot_again_at, self.is_held = (
-            math.inf if snapshot_every is None else 0,
-            False,
-        )  # in examples
+        self._snapshot_again_at = math.inf if snapshot_every is None else 0  # in examples
+        self.is_held = False
         self.is_data_broken: Callable[[], bool] = lambda: False
         self.before_storing: Callable[[], None] = lambda: None
 
@@ -169,7 +167,7 @@ class CheckpointManager:
         self.syncs = True
         self.before_storing()
         self._state.prepare_to_store()
-        self._state.progress.shared_offsets()
+        self._state.progress.share_offsets()
         if wait and self._state.workers.on_leader(lambda: self._can_switch):
             self.snapshot(wait=True, always=True)
         self._state.workers.on_leader(on_leader)
@@ -192,7 +190,7 @@ class CheckpointManager:
     def release(self) -> None:
         """End a hold with a snapshot, and a base if the run publishes."""
         self.is_held = False
-        self._writer.end_lineage()
+        self.end_lineage()
         self.snapshot(wait=True, always=True)
 
     def start_over(self) -> None:

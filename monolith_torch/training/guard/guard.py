@@ -253,7 +253,10 @@ class Guard(Callback):
         if hold.state == PROMOTE or (hold.is_promoted and hold.number > self._heard):
             self._heard, self._has_seen = hold.number, True
             self._accept()
-            self._lift("it was promoted") if hold.is_on else self._begin(afresh=True)
+            if hold.is_on:
+                self._lift("it was promoted")
+            else:
+                self._begin(afresh=True)
         if hold.state == ROLLBACK:
             self._steps, self._examples = [], 0
 

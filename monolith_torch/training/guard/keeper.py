@@ -1,5 +1,6 @@
 """A trainer's side of a run's holds: placing and lifting them, and obeying `rollback` and `promote`."""
 
+import copy
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -115,7 +116,8 @@ class HoldKeeper:
         )
         snapshot = self._on_leader(lambda: self._versions.find(hold.snapshot or 0).last)
         target = self._on_leader(lambda: self._versions.offsets_of(self._versions.held(hold).last.version))
-        reached = before.shared_offsets()
+        before.share_offsets()
+        reached = copy.deepcopy(before.offsets)
         # A trainer that is killed on its way finds the same order again, and must come to the same.
         number, noted = before.notes.get(_OBEYED, (None, None))
         reached, skipped = (
@@ -156,7 +158,8 @@ class HoldKeeper:
         progress = self._state.progress
         if stream is None or _OBEYED not in progress.notes or stream.fingerprint not in self.hold.until:
             return True
-        own = progress.shared_offsets().get(stream.fingerprint, {})
+        progress.share_offsets()
+        own = progress.offsets.get(stream.fingerprint, {})
         return all(own.get(key, 0) >= at for key, at in self.hold.until[stream.fingerprint].items())
 
     def too_far_back(self) -> RolledBackError:

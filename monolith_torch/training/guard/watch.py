@@ -82,11 +82,7 @@ class Watch:
         if not ends:
             self._open += sums.sum(axis=0)
             return None
-        readings = (
-            np.add.reduceat(sums[: ends[-1]], [0, *ends[:-1]])
-            if len(ends) < ends[-1]
-            else sums[: ends[-1]].copy()
-        )
+        readings = np.add.reduceat(sums[: ends[-1]], [0, *ends[:-1]])
         readings[0] += self._open
         self._open, usual = sums[ends[-1] :].sum(axis=0), self._state[USUAL].copy()
         with np.errstate(all="ignore"):

@@ -57,10 +57,8 @@ class TrainProgress:
         self._was_interrupted = bool(self.places) and not self._unrecorded["places"]
         self._open: Dataset | None = None  # the rows of the pass under way
         self._settled: dict[str, int] = {}  # the position in them that the coverage has heard of
-        self._are_known, self._began = (
-            np.empty(0, bool),
-            0,
-        )  # of a sample of them, and the examples before them
+        self._are_known = np.empty(0, bool)  # whether a sample of them has been trained on before
+        self._began = 0  # the run's examples before them
         self._is_in_doubt = "unrecorded" in self.notes and not len(self.coverage)
         self.storing: Future[None] | None = None  # of a file that the notes name
 
@@ -136,10 +134,9 @@ class TrainProgress:
         self._settle()
         self.coverage.mark()
 
-    def shared_offsets(self) -> dict[str, dict[str, int]]:
-        """A copy of those of all workers, who all call this."""
+    def share_offsets(self) -> None:
+        """As `share`, for streams alone."""
         self._share(self.offsets)
-        return copy.deepcopy(self.offsets)
 
     def _share(self, *positions: dict[str, dict[str, int]]) -> None:
         for other in self._workers.gather(positions):
