@@ -1,15 +1,19 @@
-"""A cuckoo hash map from any 64-bit key to a number that is not negative.
+"""Packed rows, each of which begins with its 64-bit id, and the cuckoo hash map that finds them by it.
 
-A bucket is one cache line: four keys, then four values. A value is stored plus one, so that zeroed memory
-is an empty bucket and no key has to be reserved to mean "empty".
+A bucket is one cache line: eight tags, then eight row numbers. A tag is 32 bits of the id's hash, and is
+never zero, so zeroed memory is an empty bucket. The id is stored only in its row. Ids may share a tag, so a
+slot is a guess until the row confirms it.
+
+The tag alone names an id's two buckets, so the map grows and makes room without reading a row. A search
+asks for both at once, which is faster than to read the second only after a miss.
 
 The map grows by linear hashing. `used` buckets exist, with `span / 2 <= used < span` for a power of two
 `span`. A hash names bucket `hash % span` or, where that does not exist yet, the one `span / 2` below it.
-A new bucket therefore takes keys from exactly one old bucket, and cannot overflow.
+A new bucket therefore takes slots from exactly one old bucket, and cannot overflow.
 
 Invariants, which the tests check:
-  - a key sits in exactly one slot, in one of its two buckets;
-  - an empty slot has value 0, and every bucket from `used` on is empty;
+  - each of the rows `0 .. size` has exactly one slot, in one of its two buckets;
+  - every bucket from `used` on is empty, and every row from `size` on is zeros;
   - `size <= MAX_LOAD * SLOTS * used`.
 """
 
@@ -17,33 +21,65 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from monolith_torch.kernels.compiler import inlined, kernel, subroutine
-from monolith_torch.kernels.hashing.mixing import mix
-from monolith_torch.kernels.intrinsics.bucket import SLOTS, first_empty, value_beside
-from monolith_torch.kernels.intrinsics.memory import AHEAD, array_at, prefetch
+from monolith_torch.kernels.compiler import accessor, inlined, kernel, subroutine
+from monolith_torch.kernels.hashing.mixing import GOLDEN, mix
+from monolith_torch.kernels.intrinsics.bucket import SLOTS, slot_with
+from monolith_torch.kernels.intrinsics.memory import AHEAD, array_at, field, prefetch, prefetch_row
+from monolith_torch.kernels.intrinsics.simd import clear, copy
 
-MAX_LOAD = 0.7
-SEGMENT = 64  # buckets added at a time
+MAX_LOAD = 0.8
+MAX_ROWS = 2**31
+SEGMENT = 32  # buckets added at a time
 ABSENT = -1
-_MAX_MOVES = 4
-_RUN = 1024  # keys inserted between checks of the load
+ID_BYTES = 8
+_FREE = 0
+_SLOT_BITS, _MAX_MOVES = 3, 4
+_RUN = 512  # ids whose buckets stay in the cache between a search and an insert
 
-HEADER = np.dtype([(name, np.int64) for name in ("buckets_at", "room", "used", "span", "size", "salt")])
+_FIELDS = (
+    "buckets_at",
+    "bucket_room",
+    "used",
+    "span",
+    "salt",
+    "rows_at",
+    "room",  # rows reserved
+    "stride",  # the bytes of a row, a multiple of 4
+    "size",
+    "removals",  # so far. While this stands still, so does every row.
+)
+HEADER = np.dtype([(name, np.int64) for name in _FIELDS])
 
 
 class View(NamedTuple):
     """A header's values in registers. It is stale once the map has grown."""
 
     buckets: np.ndarray
+    rows: np.ndarray
     used: int
     span: int
     salt: int
 
 
+@accessor
+def rows_of(header: Any) -> np.ndarray:
+    return array_at(header.rows_at, (header.room, header.stride), np.uint8)
+
+
 @inlined
 def view_of(header: Any) -> View:
-    buckets = array_at(header.buckets_at, (header.room, 2 * SLOTS), np.int64)
-    return View(buckets, header.used, header.span, header.salt)
+    buckets = array_at(header.buckets_at, (header.bucket_room, 2 * SLOTS), np.uint32)
+    return View(buckets, rows_of(header), header.used, header.span, header.salt)
+
+
+@inlined
+def id_at(rows: np.ndarray, row: int) -> int:
+    return field(rows[np.uint64(row)], 0, 1, np.int64)[0]
+
+
+@inlined
+def _tag(view: View, id_: int) -> Any:
+    return max(np.int64(mix(id_ ^ view.salt) >> np.uint64(32)), 1)
 
 
 @inlined
@@ -53,85 +89,122 @@ def _bucket(view: View, hashed: int) -> int:
 
 
 @inlined
-def homes(view: View, key: int) -> tuple[int, int]:
-    """The two buckets in which `key` may sit. The two hash functions are the halves of one mixed word."""
-    hashed = mix(key ^ view.salt)
-    return _bucket(view, np.int64(hashed)), _bucket(view, np.int64(hashed >> np.uint64(32)))
+def _homes(view: View, tag: int) -> tuple[int, int]:
+    return _bucket(view, np.int64(tag)), _bucket(view, np.int64(np.uint64(tag) * GOLDEN >> np.uint64(32)))
 
 
 @inlined
-def prefetch_ahead(view: View, keys: np.ndarray, position: int) -> None:
-    """Ask for the buckets of the key that a loop from `-AHEAD` will reach `AHEAD` turns from now."""
-    if position + AHEAD < len(keys):
-        first, second = homes(view, keys[position + AHEAD])
-        prefetch(view.buckets, first)
-        prefetch(view.buckets, second)
+def _slot(view: View, bucket: int, tag: int) -> int:
+    return slot_with(view.buckets[np.uint64(bucket)], tag)
 
 
 @inlined
-def get(view: View, key: int) -> int:
-    """The value of `key`, or ABSENT."""
-    first, second = homes(view, key)
-    one, other = view.buckets[np.uint64(first)], view.buckets[np.uint64(second)]
-    return (value_beside(one, key) | value_beside(other, key)) - 1
+def _row_in(view: View, bucket: int, slot: int) -> Any:
+    """ABSENT for the slot SLOTS."""
+    return np.int64(view.buckets[np.uint64(bucket), np.uint64(SLOTS + (slot & SLOTS - 1))]) | -(
+        slot >> _SLOT_BITS
+    )
 
 
 @inlined
-def replace(view: View, key: int, value: int) -> None:
-    """Give a key that is present another value. ABSENT empties its slot."""
-    first, second = homes(view, key)
-    bucket = view.buckets[np.uint64(first + (second - first) * (value_beside(view.buckets[first], key) == 0))]
-    for slot in range(SLOTS):
-        stored = bucket[SLOTS + slot]
-        bucket[SLOTS + slot] += (value + 1 - stored) * ((bucket[slot] == key) & (stored != 0))
+def prefetch_id(view: View, id_: int) -> None:
+    for bucket in _homes(view, _tag(view, id_)):
+        prefetch(view.buckets, bucket)
+
+
+@subroutine
+def guess_rows(header: Any, ids: np.ndarray, rows: np.ndarray) -> None:
+    """Write the row of a slot with each id's tag, or ABSENT. The caller must `confirm` it."""
+    view = view_of(header)
+    for position in range(len(ids)):  # alone, this is vector code
+        rows[np.uint64(position)] = _tag(view, ids[np.uint64(position)])
+    for position in range(-2 * AHEAD, len(ids)):
+        if position + 2 * AHEAD < len(ids):
+            first, second = _homes(view, rows[np.uint64(position + 2 * AHEAD)])
+            prefetch(view.buckets, first)
+            prefetch(view.buckets, second)
+        if position >= 0:
+            tag = rows[np.uint64(position)]
+            first, second = _homes(view, tag)
+            rows[np.uint64(position)] = max(
+                _row_in(view, first, _slot(view, first, tag)), _row_in(view, second, _slot(view, second, tag))
+            )
+
+
+@subroutine
+def _locate(view: View, id_: int) -> tuple[int, int]:
+    """The bucket and the slot of an id. The slot is SLOTS if it has none."""
+    tag = _tag(view, id_)
+    for bucket in _homes(view, tag):
+        for slot in range(_slot(view, bucket, tag), SLOTS):
+            if view.buckets[bucket, slot] == tag and id_at(view.rows, _row_in(view, bucket, slot)) == id_:
+                return bucket, slot
+    return 0, SLOTS
 
 
 @inlined
-def _free_slot(view: View, bucket: int) -> int:
-    """A free slot, or SLOTS."""
-    return first_empty(view.buckets[np.uint64(bucket)])
+def get(view: View, id_: int) -> int:
+    """The row of an id, or ABSENT."""
+    bucket, slot = _locate(view, id_)
+    return _row_in(view, bucket, slot)
+
+
+@inlined
+def confirm(view: View, id_: int, guess: int) -> int:
+    """As `get`, given what `guess_rows` said."""
+    return guess if guess == ABSENT or id_at(view.rows, guess) == id_ else get(view, id_)
+
+
+@subroutine
+def find_rows(header: Any, ids: np.ndarray, rows: np.ndarray) -> None:
+    guess_rows(header, ids, rows)
+    view = view_of(header)
+    for position in range(-AHEAD, len(ids)):
+        if position + AHEAD < len(ids):
+            prefetch(view.rows, max(rows[np.uint64(position + AHEAD)], 0))
+        if position >= 0:
+            rows[position] = confirm(view, ids[position], rows[position])
 
 
 @inlined
 def _move(view: View, source: int, slot: int, target: int) -> None:
-    free = _free_slot(view, target)
+    free = _slot(view, target, _FREE)
     view.buckets[target, free] = view.buckets[source, slot]
     view.buckets[target, SLOTS + free] = view.buckets[source, SLOTS + slot]
-    view.buckets[source, SLOTS + slot] = 0
+    view.buckets[source, slot] = _FREE
 
 
 @inlined
 def _slot_on(path: int, move: int) -> int:
     """A path is a number whose digits, in base SLOTS, are the slots to vacate."""
-    return (path >> (2 * move)) & (SLOTS - 1)
+    return (path >> (_SLOT_BITS * move)) & (SLOTS - 1)
 
 
 @subroutine
 def _follow(view: View, bucket: int, path: int, moves: int) -> int:
     """The bucket that `moves` displacements along `path` lead to. Nothing is moved."""
     for move in range(moves):
-        first, second = homes(view, view.buckets[bucket, _slot_on(path, move)])
+        first, second = _homes(view, view.buckets[bucket, _slot_on(path, move)])
         bucket = second if first == bucket else first
     return bucket
 
 
 @subroutine
-def _find_path(view: View, key: int) -> tuple[int, int, int]:
+def _find_path(view: View, tag: int) -> tuple[int, int, int]:
     """The (bucket, path, moves) of a shortest way to a free slot. Being shortest, it repeats no bucket."""
-    for start in homes(view, key):
-        for slot in range(SLOTS):
-            prefetch(view.buckets, _follow(view, start, slot, 1))
+    for slot in range(SLOTS):
+        prefetch(view.buckets, _follow(view, _bucket(view, tag), slot, 1))
     for moves in range(1, _MAX_MOVES + 1):
-        for path in range(1 << (2 * moves)):
-            for start in homes(view, key):
-                if _free_slot(view, _follow(view, start, path, moves)) < SLOTS:
+        for start in _homes(view, tag):
+            for path in range(1 << (_SLOT_BITS * moves)):
+                if _slot(view, _follow(view, start, path, moves), _FREE) < SLOTS:
                     return start, path, moves
     return ABSENT, 0, 0
 
 
 @subroutine
 def _move_along(view: View, start: int, path: int, moves: int) -> None:
-    """Free a slot of `start`. The last key moves first, so that every key is in the map throughout."""
+    """Free a slot of `start`. The last one moves first, so that every id is in the map throughout."""
     for move in range(moves - 1, -1, -1):
         _move(
             view, _follow(view, start, path, move), _slot_on(path, move), _follow(view, start, path, move + 1)
@@ -140,93 +213,109 @@ def _move_along(view: View, start: int, path: int, moves: int) -> None:
 
 @subroutine
 def _add_segment(header: Any) -> None:
-    if header.used + SEGMENT > header.room:
+    if header.used + SEGMENT > header.bucket_room:
         raise MemoryError("the cuckoo map has outgrown the memory reserved for it")
     first_new, half = header.used, header.span >> 1
     header.used += SEGMENT
     view = view_of(header)
     for new in range(first_new, view.used):
-        old = new - half
+        old, source, target = new - half, view.buckets[new - half], view.buckets[new]
         for slot in range(SLOTS):
-            first, second = homes(view, view.buckets[old, slot])
+            first, second = _homes(view, source[slot])
             # The slot keeps its place in the bucket, so copying needs no search and no branch.
             leaves = -np.int64((first != old) & (second != old))
-            view.buckets[new, slot] = view.buckets[old, slot]
-            view.buckets[new, SLOTS + slot] = view.buckets[old, SLOTS + slot] & leaves
-            view.buckets[old, SLOTS + slot] &= ~leaves
+            target[slot], target[SLOTS + slot] = source[slot] & leaves, source[SLOTS + slot]
+            source[slot] &= ~leaves
     if header.used == header.span:
         header.span *= 2
 
 
 @inlined
 def grow_for(header: Any, extra: int) -> None:
-    """Add segments until `extra` more keys fit within MAX_LOAD."""
+    """Add segments until `extra` more ids fit within MAX_LOAD."""
     while header.size + extra > MAX_LOAD * SLOTS * header.used:
         _add_segment(header)
 
 
 @subroutine
-def add(header: Any, key: int, value: int) -> None:
-    """Add a key that is not present. The map may grow, so take a new view afterwards."""
+def append(header: Any, id_: int) -> int:
+    """Give a new id the next row, which is zeros but for it. The map may grow: take a new view afterwards."""
     while True:
         view = view_of(header)
-        first, second = homes(view, key)
-        # The emptier of the two: even buckets make a displacement, and its cache misses, rarer.
-        bucket = first + (second - first) * (_free_slot(view, second) < _free_slot(view, first))
-        if _free_slot(view, bucket) == SLOTS:
-            bucket, path, moves = _find_path(view, key)
+        tag = _tag(view, id_)
+        first, second = _homes(view, tag)
+        # About the emptier of the two: even buckets make a displacement, and its cache misses, rarer.
+        bucket = first + (second - first) * (_slot(view, second, _FREE) < _slot(view, first, _FREE))
+        if _slot(view, bucket, _FREE) == SLOTS:
+            bucket, path, moves = _find_path(view, tag)
             if bucket == ABSENT:
                 _add_segment(header)
                 continue
             _move_along(view, bucket, path, moves)
-        slot = _free_slot(view, bucket)
-        view.buckets[bucket, slot] = key
-        view.buckets[bucket, SLOTS + slot] = value + 1
+        slot, row = _slot(view, bucket, _FREE), header.size
+        view.buckets[bucket, slot], view.buckets[bucket, SLOTS + slot] = tag, row
+        field(view.rows[row], 0, 1, np.int64)[0] = id_
         header.size += 1
-        return
-
-
-@subroutine
-def get_many(header: Any, keys: np.ndarray, values: np.ndarray) -> None:
-    view = view_of(header)
-    for position in range(-AHEAD, len(keys)):
-        prefetch_ahead(view, keys, position)
-        if position >= 0:
-            values[position] = get(view, keys[position])
+        return row
 
 
 @kernel
-def find(headers: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
-    """Write each key's value, or ABSENT, to `values`."""
-    get_many(headers[0], keys, values)
+def find(headers: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
+    """Write each id's row number, or ABSENT, to `rows`."""
+    find_rows(headers[0], ids, rows)
 
 
 @kernel
-def insert(headers: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
-    """Set each key's value. Of repeated keys the last wins."""
+def find_values(headers: np.ndarray, ids: np.ndarray, values: np.ndarray) -> None:
+    """The same, with the int64 that follows each id in place of its row's number."""
+    rows = rows_of(headers[0])
+    for start in range(0, len(ids), _RUN):
+        run = values[start : start + _RUN]
+        find_rows(headers[0], ids[start : start + _RUN], run)
+        for position in range(len(run)):
+            if run[position] != ABSENT:
+                run[position] = field(rows[run[position]], ID_BYTES, 1, np.int64)[0]
+
+
+@kernel
+def claim(headers: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
+    """Write each id's row number to `rows`, and append those that have none."""
     header = headers[0]
     size_before = header.size
-    for position in range(-AHEAD, len(keys)):
-        if position % _RUN == 0:
-            # Keys go faster into a map with room. Bet on no more new ones than have come so far.
-            grow_for(header, min(max(_RUN, header.size - size_before), len(keys) - position))
-        view = view_of(header)
-        prefetch_ahead(view, keys, position)
-        if position < 0:
-            continue
-        if get(view, keys[position]) == ABSENT:
-            add(header, keys[position], values[position])
-        else:
-            replace(view, keys[position], values[position])
+    for start in range(0, len(ids), _RUN):
+        run_ids, run_rows = ids[start : start + _RUN], rows[start : start + _RUN]
+        # Ids go faster into a map with room. Bet on no more new ones than have come so far.
+        grow_for(header, min(header.size - size_before, len(ids) - start))
+        find_rows(header, run_ids, run_rows)
+        for position in range(len(run_ids)):
+            if run_rows[position] == ABSENT:
+                grow_for(header, 1)
+                row = get(view_of(header), run_ids[position])  # it may have come earlier in this run
+                run_rows[position] = row if row != ABSENT else append(header, run_ids[position])
 
 
 @kernel
-def erase(headers: np.ndarray, keys: np.ndarray) -> None:
-    """Remove those of the keys that are present."""
+def remove(headers: np.ndarray, ids: np.ndarray, gaps: np.ndarray) -> None:
+    """Remove the rows of those ids that have one. The last row fills each gap, so rows stay packed.
+
+    `gaps` gets the row that each id had when its turn came, or ABSENT.
+    """
     header = headers[0]
-    view = view_of(header)
-    for position in range(-AHEAD, len(keys)):
-        prefetch_ahead(view, keys, position)
-        if position >= 0 and get(view, keys[position]) != ABSENT:
-            replace(view, keys[position], ABSENT)
-            header.size -= 1
+    view, words = view_of(header), header.stride // 4
+    guess_rows(header, ids, gaps)
+    for position in range(len(ids)):
+        if position + AHEAD < len(ids):
+            prefetch_id(view, ids[position + AHEAD])
+            prefetch_row(view.rows, max(gaps[position + AHEAD], 0))
+            prefetch_id(view, id_at(view.rows, max(header.size - AHEAD, 0)))
+        bucket, slot = _locate(view, ids[position])
+        gaps[position] = gap = _row_in(view, bucket, slot)
+        if gap == ABSENT:
+            continue
+        header.size, header.removals = header.size - 1, header.removals + 1
+        last_bucket, last_slot = _locate(view, id_at(view.rows, header.size))
+        view.buckets[last_bucket, SLOTS + last_slot] = gap
+        view.buckets[bucket, slot] = _FREE
+        last = field(view.rows[header.size], 0, words, np.float32)
+        copy(last, field(view.rows[gap], 0, words, np.float32))
+        clear(last)

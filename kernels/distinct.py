@@ -4,6 +4,7 @@ import numpy as np
 
 from monolith_torch.kernels.compiler import kernel
 from monolith_torch.kernels.hashing.mixing import mix
+from monolith_torch.kernels.intrinsics.memory import AHEAD, prefetch
 from monolith_torch.kernels.intrinsics.openmp import parallel_kernel
 
 
@@ -37,13 +38,16 @@ def find_distinct(
             span *= 2
         slots, mask = own_scratch[:span], np.uint64(span - 1)
         slots[:] = 0  # a slot holds a place plus one
-        size = 0
-        for position in range(len(own_ids)):
+        size, end = 0, np.uint64(len(own_ids) - 1)
+        for position in range(np.uint64(len(own_ids))):  # alone, this is vector code
+            own_inverse[position] = mix(own_ids[position] ^ salt) & mask
+        for position in range(np.uint64(len(own_ids))):
             id_ = own_ids[position]
+            prefetch(slots, own_inverse[min(position + np.uint64(AHEAD), end)])
             # The id is written to the next free place on trial. An empty slot is read as pointing there,
             # so a new id and a repeated one take the same path, and no branch guesses between them.
             own_distinct[size], own_counts[size] = id_, 0
-            slot = mix(id_ ^ salt) & mask
+            slot = np.uint64(own_inverse[position])
             while True:
                 stored = np.int64(slots[slot])
                 place = np.uint64(stored - 1 + ((size + 1) & -np.int64(stored == 0)))

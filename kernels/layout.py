@@ -1,7 +1,7 @@
 """How a table lies in memory. Kernels take tables as the addresses of their headers.
 
-Rows `0 .. size` are all live. Row `r` is `weights[r]`, its optimizer's `state[r]`, and `meta[r]`: its id,
-the event time at which it was last seen, and its usage.
+Rows `0 .. size` are all live. The parts of a row lie side by side, so that a step finds them on one page:
+its id, its weights, its optimizer's state, and its history (see `rows/history.py`).
 """
 
 from typing import Any
@@ -13,23 +13,19 @@ from monolith_torch.kernels.counts import HEADER as COUNTS_HEADER
 from monolith_torch.kernels.cuckoo import HEADER as INDEX_HEADER
 from monolith_torch.kernels.intrinsics.memory import array_at, prefetch_row
 
-ID, SEEN, USAGE = range(3)
-META_COLUMNS = 3
 NO_CLOCK = np.iinfo(np.int64).min  # times are milliseconds
-# Usage is the step of the last update, above a saturating count of occurrences.
-COUNT_BITS = 24
-MAX_COUNT = 2**COUNT_BITS - 1
 MAX_SEGMENTS = 8
 SUM, SQRTN, MEAN = range(3)  # a bag's sum is divided by its length to the power of half of this
 
 _INTEGERS = (
     "index_at",
-    "meta_at",
-    "weights_at",
-    "state_at",
-    "room",  # rows reserved in those three
     "dim",
-    "state_dim",
+    "precision",  # of the weights
+    "state_start",  # in bytes from the start of a row
+    "history_start",
+    "time_bytes",
+    "marks_at",  # a byte for each row, which a change sets; 0 if nobody follows the changes
+    "marks_room",
     "step",  # writes so far
     "seed",
     "initializers_at",
@@ -42,10 +38,6 @@ _INTEGERS = (
     "sketch_additions",  # since it was last aged
     "admitted",
     "refused",
-    "log_at",  # the ids that pushes have changed
-    "log_room",
-    "log_size",
-    "log_before",  # a row last updated before this step is not in the log yet; 0 turns the log off
 )
 HEADER = np.dtype(
     [(name, np.int64) for name in _INTEGERS]
@@ -79,15 +71,6 @@ def counts_of(table: Any) -> Any:
 
 
 @accessor
-def meta_of(table: Any) -> np.ndarray:
-    return array_at(table.meta_at, (table.room, META_COLUMNS), np.int64)
-
-
-@accessor
-def weights_of(table: Any) -> np.ndarray:
-    return array_at(table.weights_at, (table.room, table.dim), np.float32)
-
-
-@accessor
-def state_of(table: Any) -> np.ndarray:
-    return array_at(table.state_at, (table.room, table.state_dim), np.float32)
+def marks_of(table: Any) -> np.ndarray:
+    """Empty if nobody follows the changes."""
+    return array_at(table.marks_at, table.marks_room if table.marks_at else 0, np.uint8)

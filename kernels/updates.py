@@ -1,6 +1,7 @@
 """The optimizers' arithmetic, fused into one pass over each row.
 
-A row's state starts as zeros under every rule, so that a new row needs no rule to be made.
+A row's state starts as zeros under every rule, so that a new row needs no rule to be made. Narrow weights are
+rounded stochastically, by a `seed` that follows from the table, the step, the id and the segment.
 """
 
 import functools
@@ -12,9 +13,10 @@ import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from monolith_torch.kernels.compiler import inlined
-from monolith_torch.kernels.cuckoo import ABSENT
-from monolith_torch.kernels.intrinsics.memory import AHEAD, part, prefetch_row
-from monolith_torch.kernels.intrinsics.openmp import parallel_kernel
+from monolith_torch.kernels.cuckoo import ABSENT, ID_BYTES, id_at, rows_of
+from monolith_torch.kernels.hashing.mixing import combine, mix
+from monolith_torch.kernels.intrinsics.memory import AHEAD, field, part, prefetch_row
+from monolith_torch.kernels.intrinsics.openmp import parallel_kernel, tables_within
 from monolith_torch.kernels.intrinsics.simd import (
     SIMD_WIDTH,
     load,
@@ -23,9 +25,12 @@ from monolith_torch.kernels.intrinsics.simd import (
     splat,
     sqrt,
     store,
+    store_stochastically,
     total,
 )
-from monolith_torch.kernels.layout import state_of, table_in_turn, weights_of
+from monolith_torch.kernels.layout import index_of, marks_of, table_in_turn
+from monolith_torch.kernels.rows.history import note_use, place_of
+from monolith_torch.kernels.rows.marks import CHANGED
 
 # Stored with every table, so the numbers never change.
 SGD, MOMENTUM, ADAGRAD, ROW_WISE_ADAGRAD, ADAM, AMSGRAD, FTRL, SUM = range(8)
@@ -73,15 +78,18 @@ def _gradient(settings: Any, weights: np.ndarray, gradient: np.ndarray, start: i
 
 
 @inlined
-def _sgd(settings: Any, weights: np.ndarray, gradient: np.ndarray) -> None:
+def _sgd(settings: Any, weights: np.ndarray, gradient: np.ndarray, seed: int) -> None:
     for start in range(0, len(weights), SIMD_WIDTH):
-        store(
-            weights, start, load(weights, start) - _gradient(settings, weights, gradient, start) * settings.lr
+        store_stochastically(
+            weights,
+            start,
+            load(weights, start) - _gradient(settings, weights, gradient, start) * settings.lr,
+            seed,
         )
 
 
 @inlined
-def _momentum(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
+def _momentum(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray, seed: int) -> None:
     dim = len(weights)
     velocities = part(state, 0, dim)
     undamped = 1.0 - settings.dampening * state[dim]  # as in torch, a first gradient is not damped
@@ -91,22 +99,24 @@ def _momentum(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: n
         velocity = load(velocities, start) * settings.momentum + slope * undamped
         store(velocities, start, velocity)
         direction = slope + velocity * settings.momentum if settings.nesterov else velocity
-        store(weights, start, load(weights, start) - direction * settings.lr)
+        store_stochastically(weights, start, load(weights, start) - direction * settings.lr, seed)
 
 
 @inlined
-def _adagrad(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
+def _adagrad(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray, seed: int) -> None:
     sums = part(state, 0, len(weights))
     for start in range(0, len(weights), SIMD_WIDTH):
         slope = _gradient(settings, weights, gradient, start)
         squares = load(sums, start) + slope * slope
         store(sums, start, squares)
         scale = sqrt(squares + settings.initial_accumulator_value) + settings.eps
-        store(weights, start, load(weights, start) - slope / scale * settings.lr)
+        store_stochastically(weights, start, load(weights, start) - slope / scale * settings.lr, seed)
 
 
 @inlined
-def _row_wise_adagrad(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray) -> None:
+def _row_wise_adagrad(
+    settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray, seed: int
+) -> None:
     squares = splat(0.0)
     for start in range(0, len(weights), SIMD_WIDTH):
         slope = _gradient(settings, weights, gradient, start)
@@ -114,11 +124,15 @@ def _row_wise_adagrad(settings: Any, weights: np.ndarray, state: np.ndarray, gra
     state[0] += total(squares) / len(weights)
     rate = settings.lr / (math.sqrt(state[0] + settings.initial_accumulator_value) + settings.eps)
     for start in range(0, len(weights), SIMD_WIDTH):
-        store(weights, start, load(weights, start) - _gradient(settings, weights, gradient, start) * rate)
+        store_stochastically(
+            weights, start, load(weights, start) - _gradient(settings, weights, gradient, start) * rate, seed
+        )
 
 
 @inlined
-def _adam(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray, amsgrad: bool) -> None:
+def _adam(
+    settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray, seed: int, amsgrad: bool
+) -> None:
     # Each row counts its own steps: a row made late needs the same bias correction as one made early.
     dim = len(weights)
     means, squares, peaks = part(state, 1, dim), part(state, 1 + dim, dim), part(state, 1 + 2 * dim, dim)
@@ -135,15 +149,18 @@ def _adam(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.nd
         if amsgrad:
             square = maximum(square, load(peaks, start))
             store(peaks, start, square)
-        store(
+        store_stochastically(
             weights,
             start,
             load(weights, start) * kept - mean / (sqrt(square) * correction + settings.eps) * rate,
+            seed,
         )
 
 
 @inlined
-def _ftrl(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray, is_new: bool) -> None:
+def _ftrl(
+    settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.ndarray, seed: int, is_new: bool
+) -> None:
     """FTRL-Proximal, as in McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013).
 
     The paper derives a weight from its pull, z. Here the pull is first derived from the weight, which is the
@@ -163,7 +180,7 @@ def _ftrl(settings: Any, weights: np.ndarray, state: np.ndarray, gradient: np.nd
         store(pulls, start, pull)
         store(sums, start, squares)
         shrunk = maximum(0.0 - pull - settings.l1, 0.0) - maximum(pull - settings.l1, 0.0)
-        store(weights, start, shrunk / curvature)
+        store_stochastically(weights, start, shrunk / curvature, seed)
 
 
 @inlined
@@ -182,62 +199,79 @@ def kernel_for(rule: int) -> Callable[..., None]:
     """Each rule has a kernel of its own: its loop is tighter, and unused rules are never compiled."""
 
     def apply(
-        first: int,
-        last: int,
+        start: int,
+        stop: int,
         tables: np.ndarray,
         offsets: np.ndarray,
-        rows: np.ndarray,
+        precision: int,
+        kind: np.ndarray,
+        numbers: np.ndarray,
+        counts: np.ndarray,
+        clock: int,
         missed: np.ndarray,
         gradients: np.ndarray,
         segment: int,
         column: int,
         all_settings: np.ndarray,
     ) -> None:
-        """Update one segment, which begins at `column`, of the given rows."""
+        """Update one segment, which begins at `column`, of these rows. Unless empty, `counts` is their use.
+
+        The arguments before `numbers` are as in `rows/lookup.py`.
+        """
         settings = Settings(*to_fixed_tuple(all_settings, _SETTINGS))  # type: ignore[call-arg]
         dim = gradients.shape[1]
-        for number in range(first, last):
-            table, start, stop = table_in_turn(tables, number), offsets[number], offsets[number + 1]
-            all_weights, all_state = weights_of(table), state_of(table)
-            state_start, state_dim = table.state_starts[segment], table.state_dim
-            for position in range(start - AHEAD, stop):
-                if position + AHEAD < stop:
-                    coming = max(rows[np.uint64(position + AHEAD)], 0)
-                    prefetch_row(all_weights, coming)
-                    prefetch_row(all_state, coming)
-                if position < start or rows[np.uint64(position)] == ABSENT:
+        for number in range(*tables_within(offsets, start, stop)):
+            table = table_in_turn(tables, number)
+            if table.precision != precision:
+                continue
+            begin, end = max(offsets[number], start), min(offsets[number + 1], stop)
+            rows, marks, history, step = (
+                rows_of(index_of(table)),
+                marks_of(table),
+                place_of(table),
+                table.step,
+            )
+            state_start = table.state_start + 4 * table.state_starts[segment]
+            stream = combine(combine(table.seed, step), column)
+            for position in range(begin - AHEAD, end):
+                if position + AHEAD < end:
+                    prefetch_row(rows, max(numbers[np.uint64(position + AHEAD)], 0))
+                at = np.uint64(position)
+                if position < begin or numbers[at] == ABSENT:
                     continue
-                row, gradient = np.uint64(rows[np.uint64(position)]), gradients[np.uint64(position)]
-                weights = part(all_weights[row], column, dim)
-                state = part(all_state[row], state_start, state_dim - state_start)
+                own = np.uint64(numbers[at])
+                row, gradient, seed = rows[own], gradients[at], mix(stream ^ np.uint64(id_at(rows, own)))
+                weights = field(row, ID_BYTES + column * kind.itemsize, dim, kind.dtype)
+                state = field(row, state_start, (history.start - state_start) >> 2, np.float32)
+                if len(marks):
+                    marks[own] = CHANGED
+                # With a count of zero it learns, as a sampled negative does, but has not been seen.
+                if len(counts) and counts[at]:
+                    note_use(row, history, step, counts[at], clock)
                 if rule == SGD:
-                    _sgd(settings, weights, gradient)
+                    _sgd(settings, weights, gradient, seed)
                 elif rule == MOMENTUM:
-                    _momentum(settings, weights, state, gradient)
+                    _momentum(settings, weights, state, gradient, seed)
                 elif rule == ADAGRAD:
-                    _adagrad(settings, weights, state, gradient)
+                    _adagrad(settings, weights, state, gradient, seed)
                 elif rule == ROW_WISE_ADAGRAD:
-                    _row_wise_adagrad(settings, weights, state, gradient)
+                    _row_wise_adagrad(settings, weights, state, gradient, seed)
                 elif rule == SUM:
                     _sum(weights, state, gradient)
                 elif rule != FTRL:
-                    _adam(settings, weights, state, gradient, rule == AMSGRAD)
+                    _adam(settings, weights, state, gradient, seed, rule == AMSGRAD)
                 elif settings.lr > 0:
-                    _ftrl(settings, weights, state, gradient, missed[np.uint64(position)])
+                    _ftrl(settings, weights, state, gradient, seed, missed[at])
 
     apply.__qualname__ = f"apply_rule_{rule}"
     return parallel_kernel(apply)
 
 
 @parallel_kernel
-def flag_non_finite(
-    first: int, last: int, offsets: np.ndarray, gradients: np.ndarray, bad: np.ndarray
-) -> None:
-    """Set `bad[t]` for each table with a NaN or an infinity among its gradients."""
-    dim = gradients.shape[1]
-    for number in range(first, last):
-        values = gradients.reshape(-1)[offsets[number] * dim : offsets[number + 1] * dim]
-        poison = splat(0.0)
-        for start in range(0, len(values), SIMD_WIDTH):
-            poison = poison + load(values, start) * 0.0
-        bad[number] = math.isnan(total(poison))
+def flag_non_finite(start: int, stop: int, gradients: np.ndarray, is_bad: np.ndarray) -> None:
+    """Set `is_bad[0]` if there is a NaN or an infinity among the gradients."""
+    values, poison = gradients.reshape(-1)[start * gradients.shape[1] : stop * gradients.shape[1]], splat(0.0)
+    for place in range(0, len(values), SIMD_WIDTH):
+        poison = poison + load(values, place) * 0.0
+    if math.isnan(total(poison)):
+        is_bad[0] = True

@@ -1,4 +1,4 @@
-"""Searching all slots of a bucket at once. A bucket is a row of SLOTS keys and then as many values.
+"""Searching all slots of a bucket at once. A bucket is a row of SLOTS tags and then as many row numbers.
 
 Written as a loop, however free of branches, LLVM compiles a branch for each slot, and no processor can
 predict those.
@@ -9,42 +9,24 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from monolith_torch.kernels.compiler import call_llvm, intrinsic
+from monolith_torch.kernels.compiler import intrinsic
 
-SLOTS = 4
-_WORD = ir.IntType(64)
-_HALF = ir.VectorType(_WORD, SLOTS)
-_ZEROS = ir.Constant(_HALF, None)
-_BUCKET = types.Array(types.int64, 1, "C")
-
-
-def _keys_and_values(context: Any, builder: Any, bucket: Any) -> list[Any]:
-    halves = builder.bitcast(context.make_array(_BUCKET)(context, builder, bucket).data, _HALF.as_pointer())
-    return [builder.load(builder.gep(halves, [_WORD(half)]), align=8) for half in range(2)]
+SLOTS = 8
+_TAG = ir.IntType(32)
+_TAGS = ir.VectorType(_TAG, SLOTS)
+_BUCKET = types.Array(types.uint32, 1, "C")
 
 
 @intrinsic
-def value_beside(typing_context: Any, bucket: Any, key: Any) -> Any:
-    """The values of the slots that hold `key`, ORed together."""
+def slot_with(typing_context: Any, bucket: Any, tag: Any) -> Any:
+    """The first slot that has this tag, or SLOTS if there is none."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        keys, values = _keys_and_values(context, builder, arguments[0])
-        wanted = _ZEROS
-        for slot in range(SLOTS):
-            wanted = builder.insert_element(wanted, arguments[1], _WORD(slot))
-        matches = builder.select(builder.icmp_signed("==", keys, wanted), values, _ZEROS)
-        return call_llvm(builder, f"llvm.vector.reduce.or.v{SLOTS}i64", _WORD, matches)
+        data = context.make_array(_BUCKET)(context, builder, arguments[0]).data
+        tags = builder.load(builder.bitcast(data, _TAGS.as_pointer()), align=4)
+        wanted = builder.insert_element(_TAGS(None), builder.trunc(arguments[1], _TAG), _TAG(0))
+        equal = builder.icmp_unsigned("==", tags, builder.shuffle_vector(wanted, wanted, _TAGS(None)))
+        first = builder.cttz(builder.bitcast(equal, ir.IntType(SLOTS)), ir.IntType(1)(0))
+        return builder.zext(first, ir.IntType(64))
 
     return types.int64(_BUCKET, types.int64), generate
-
-
-@intrinsic
-def first_empty(typing_context: Any, bucket: Any) -> Any:
-    """The first slot whose value is zero, or SLOTS if there is none."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        _, values = _keys_and_values(context, builder, arguments[0])
-        empty = builder.bitcast(builder.icmp_signed("==", values, _ZEROS), ir.IntType(SLOTS))
-        return builder.zext(builder.cttz(empty, ir.IntType(1)(0)), _WORD)
-
-    return types.int64(_BUCKET), generate

@@ -25,14 +25,15 @@ def _pointer(typing_context: Any, address: Any) -> Any:
 @intrinsic
 def _prefetch(typing_context: Any, pointer: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        for_reading, keep_in_all_levels, data_cache = map(ir.IntType(32), (0, 3, 1))
+        # The second level can wait for several times as many lines at once as the first.
+        for_reading, into_second_level, data_cache = map(ir.IntType(32), (0, 2, 1))
         call_llvm(
             builder,
             "llvm.prefetch.p0",
             ir.VoidType(),
             *arguments,
             for_reading,
-            keep_in_all_levels,
+            into_second_level,
             data_cache,
         )
         return context.get_dummy_value()
@@ -41,20 +42,26 @@ def _prefetch(typing_context: Any, pointer: Any) -> Any:
 
 
 @inlined
-def prefetch(array: np.ndarray, index: int) -> None:
-    """Start loading the cache line where `array[index]` begins. An index out of range does no harm."""
-    _prefetch(_pointer(np.int64(array.ctypes.data) + index * array.strides[0]))
+def prefetch(array: np.ndarray, index: int, byte: int = 0) -> None:
+    """Start loading the cache line of this `byte` of `array[index]`. An index out of range does no harm."""
+    _prefetch(_pointer(np.int64(array.ctypes.data) + index * array.strides[0] + byte))
 
 
 @inlined
 def prefetch_row(matrix: np.ndarray, row: int) -> None:
     """Start loading every cache line of `matrix[row]`."""
+    prefetch_front(matrix, row, matrix.strides[0])
+
+
+@inlined
+def prefetch_front(matrix: np.ndarray, row: int, size: int) -> None:
+    """Start loading the first `size` bytes of `matrix[row]`."""
     start = np.int64(matrix.ctypes.data) + row * matrix.strides[0]
     # As many for every row, however it straddles the lines: a count that varied would be mispredicted.
     _prefetch(_pointer(start))
-    _prefetch(_pointer(start + matrix.strides[0] - 1))
-    if matrix.strides[0] > LINE_BYTES:
-        for offset in range(LINE_BYTES, matrix.strides[0] - 1, LINE_BYTES):
+    _prefetch(_pointer(start + size - 1))
+    if size > LINE_BYTES:
+        for offset in range(LINE_BYTES, size - 1, LINE_BYTES):
             _prefetch(_pointer(start + offset))
 
 
@@ -78,6 +85,12 @@ def array_at(typing_context: Any, address: Any, shape: Any, dtype: Any) -> Any:
     return kind(
         types.int64, types.int64 if is_vector else types.UniTuple(types.int64, len(shape)), dtype
     ), generate
+
+
+@accessor
+def field(row: np.ndarray, start: int, length: int, dtype: Any) -> np.ndarray:
+    """So many values from byte `start` on of a row of bytes."""
+    return array_at(np.int64(row.ctypes.data) + start, length, dtype)
 
 
 @accessor

@@ -1,4 +1,4 @@
-"""Kernels whose tables are shared out among OpenMP threads, none of which enters Python."""
+"""Kernels whose work is shared out among OpenMP threads, none of which enters Python."""
 
 import types as python_types
 from collections.abc import Callable
@@ -24,7 +24,8 @@ _run: Any = None
 def parallel_kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Compile `function(first, last, *arguments)` as `kernel(threads, offsets, *arguments)`.
 
-    Each thread gets a range of tables, `first` to `last`, with about as many ids by `offsets`.
+    Each thread gets a range of tables, `first` to `last`, with about as many ids by `offsets`. If `offsets`
+    has only one element, that is a number of ids, and each thread gets an equal range of those.
     """
     # As a global, and not in a closure: that would be part of the cache's key, and differ in each process.
     launch = python_types.FunctionType(_launch.__code__, globals() | {"_run": _runner(subroutine(function))})
@@ -61,9 +62,27 @@ def _bound(offsets: np.ndarray, thread: int, workers: int) -> int:
 @inlined
 def _own_range(threads: tuple[int, ...], offsets: np.ndarray) -> tuple[int, int]:
     if threads[_WORKERS] == 1:
-        return 0, len(offsets) - 1
+        return 0, len(offsets) - 1 if len(offsets) > 1 else offsets[0]
     thread, workers = _ask(threads[_THREAD_NUMBER]), min(threads[_WORKERS], _ask(threads[_THREADS_GRANTED]))
+    if len(offsets) == 1:
+        return offsets[0] * min(thread, workers) // workers, offsets[0] * min(thread + 1, workers) // workers
     return _bound(offsets, thread, workers), _bound(offsets, thread + 1, workers)
+
+
+@inlined
+def first_above(offsets: np.ndarray, position: int) -> int:
+    """The first place in rising `offsets` that holds more than `position`, or their length."""
+    low, high = 0, len(offsets)
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if offsets[middle] <= position else (low, middle)
+    return low
+
+
+@inlined
+def tables_within(offsets: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    """The range of the tables that have the ids from `start` to `stop`."""
+    return (first_above(offsets, start) - 1, first_above(offsets, stop - 1)) if start < stop else (0, 0)
 
 
 def _emit_call(context: Any, builder: Any, function: Any, kinds: Any, values: Any) -> tuple[Any, Any]:

@@ -6,27 +6,24 @@ a row of 16. Here a row is walked as
     for start in range(0, len(row), SIMD_WIDTH):
         store(row, start, load(row, start) * 2.0)
 
-Lanes past the end of the row load as zero and are not stored. A row of uint16 holds bfloat16 values.
+Lanes past the end of the row load as zero and are not stored. `lanes.py` has the types of row.
 """
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from monolith_torch.kernels.compiler import call_llvm, intrinsic
+from monolith_torch.kernels.compiler import call_llvm, inlined, intrinsic
+from monolith_torch.kernels.intrinsics.lanes import FLOATS, INTS, STORED, WIDTH, narrowed, noise_from, widened
 
-SIMD_WIDTH = 16
-_VECTOR = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
+SIMD_WIDTH = WIDTH
 _INT32 = ir.IntType(32)
-_INTS = ir.VectorType(_INT32, SIMD_WIDTH)
-_HALVES = ir.VectorType(ir.IntType(16), SIMD_WIDTH)
-# For each type of row: its lanes in memory, their size, and their name in LLVM's functions.
-_STORED = {types.float32: (_VECTOR, 4, "f32"), types.uint16: (_HALVES, 2, "i16")}
 
 
 class _SimdVectorType(types.Type):
@@ -40,7 +37,7 @@ _simd_vector = _SimdVectorType()
 @register_model(_SimdVectorType)
 class _SimdVectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _VECTOR)
+        super().__init__(manager, kind, FLOATS)
 
 
 def _splat(builder: Any, scalar: Any) -> Any:
@@ -61,7 +58,7 @@ def _access(
     whole, single, masked = ways
     array = context.make_array(row_type)(context, builder, row)
     first = builder.gep(array.data, [start])
-    pointer = builder.bitcast(first, _STORED[row_type.dtype][0].as_pointer())
+    pointer = builder.bitcast(first, STORED[row_type.dtype][0].as_pointer())
     left = builder.trunc(builder.sub(builder.extract_value(array.shape, 0), start), _INT32)
     with builder.if_else(builder.icmp_signed(">=", left, _INT32(SIMD_WIDTH))) as (body, tail):
         with body:
@@ -71,35 +68,19 @@ def _access(
                 single(first)
             with several:
                 masked(
-                    pointer, builder.icmp_signed("<", _INTS(list(range(SIMD_WIDTH))), _splat(builder, left))
+                    pointer, builder.icmp_signed("<", INTS(list(range(SIMD_WIDTH))), _splat(builder, left))
                 )
 
 
-def _is_row(kind: Any) -> bool:
-    return isinstance(kind, types.Array) and kind.dtype in _STORED and (kind.ndim, kind.layout) == (1, "C")
-
-
-def _widened(builder: Any, lanes: Any) -> Any:
-    if lanes.type == _VECTOR:
-        return lanes
-    return builder.bitcast(builder.shl(builder.zext(lanes, _INTS), _INTS([16] * SIMD_WIDTH)), _VECTOR)
-
-
-def _narrowed(builder: Any, vector: Any, stored: Any) -> Any:
-    """To the nearest bfloat16, and on a tie to the even one, as torch rounds."""
-    if stored == _VECTOR:
-        return vector
-    sixteen, one, half = (_INTS([number] * SIMD_WIDTH) for number in (16, 1, 0x7FFF))
-    bits = builder.bitcast(vector, _INTS)
-    rounded = builder.add(builder.add(bits, half), builder.and_(builder.lshr(bits, sixteen), one))
-    is_nan = builder.fcmp_unordered("uno", vector, vector)
-    return builder.trunc(builder.select(is_nan, half, builder.lshr(rounded, sixteen)), _HALVES)
+def _is_row(kind: Any, to_write: bool = False) -> bool:
+    is_vector = isinstance(kind, types.Array) and (kind.ndim, kind.layout) == (1, "C")
+    return is_vector and kind.dtype in STORED and not (to_write and kind.dtype == types.int8)
 
 
 @intrinsic
 def load(typing_context: Any, row: Any, start: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        stored, size, name = _STORED[row.dtype]
+        stored, size, name = STORED[row.dtype]
         result, zeros = cgutils.alloca_once(builder, stored), stored(None)
 
         def whole(pointer: Any) -> None:
@@ -113,31 +94,49 @@ def load(typing_context: Any, row: Any, start: Any) -> Any:
             builder.store(call_llvm(builder, function, stored, pointer, _INT32(size), inside, zeros), result)
 
         _access(context, builder, row, arguments[0], arguments[1], (whole, single, masked))
-        return _widened(builder, builder.load(result))
+        return widened(builder, builder.load(result), row.dtype)
 
     return (_simd_vector(row, types.int64), generate) if _is_row(row) else None
+
+
+def _emit_store(context: Any, builder: Any, row_type: Any, row: Any, start: Any, value: Any) -> Any:
+    _, size, name = STORED[row_type.dtype]
+
+    def whole(pointer: Any) -> None:
+        builder.store(value, pointer, align=size)
+
+    def single(pointer: Any) -> None:
+        builder.store(builder.extract_element(value, _INT32(0)), pointer)
+
+    def masked(pointer: Any, inside: Any) -> None:
+        function = f"llvm.masked.store.v{SIMD_WIDTH}{name}.p0"
+        call_llvm(builder, function, ir.VoidType(), value, pointer, _INT32(size), inside)
+
+    _access(context, builder, row_type, row, start, (whole, single, masked))
+    return context.get_dummy_value()
 
 
 @intrinsic
 def store(typing_context: Any, row: Any, start: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        stored, size, name = _STORED[row.dtype]
-        value = _narrowed(builder, _as_vector(context, builder, arguments[2], vector), stored)
+        value = narrowed(builder, _as_vector(context, builder, arguments[2], vector), row.dtype)
+        return _emit_store(context, builder, row, arguments[0], arguments[1], value)
 
-        def whole(pointer: Any) -> None:
-            builder.store(value, pointer, align=size)
+    return (types.void(row, types.int64, vector), generate) if _is_row(row, to_write=True) else None
 
-        def single(pointer: Any) -> None:
-            builder.store(builder.extract_element(value, _INT32(0)), pointer)
 
-        def masked(pointer: Any, inside: Any) -> None:
-            function = f"llvm.masked.store.v{SIMD_WIDTH}{name}.p0"
-            call_llvm(builder, function, ir.VoidType(), value, pointer, _INT32(size), inside)
+@intrinsic
+def store_stochastically(typing_context: Any, row: Any, start: Any, vector: Any, seed: Any) -> Any:
+    """As `store`, where a narrow row rounds by chance. The same `seed` and place give the same chances."""
 
-        _access(context, builder, row, arguments[0], arguments[1], (whole, single, masked))
-        return context.get_dummy_value()
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = builder.trunc(builder.add(arguments[3], arguments[1]), _INT32)
+        noise = noise_from(builder, builder.add(_splat(builder, first), INTS(list(range(SIMD_WIDTH)))))
+        value = narrowed(builder, arguments[2], row.dtype, noise)
+        return _emit_store(context, builder, row, arguments[0], arguments[1], value)
 
-    return (types.void(row, types.int64, vector), generate) if _is_row(row) else None
+    signature = types.void(row, types.int64, _simd_vector, types.uint64)
+    return (signature, generate) if _is_row(row, to_write=True) else None
 
 
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
@@ -175,7 +174,7 @@ _define(operator.truediv, ir.IRBuilder.fdiv)
 maximum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 minimum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 differs = _elementwise(
-    lambda builder, a, b: builder.uitofp(builder.fcmp_unordered("!=", a, b), _VECTOR)
+    lambda builder, a, b: builder.uitofp(builder.fcmp_unordered("!=", a, b), FLOATS)
 )  # 1 or 0
 
 
@@ -190,7 +189,7 @@ def splat(typing_context: Any, number: Any) -> Any:
 @intrinsic
 def sqrt(typing_context: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return call_llvm(builder, f"llvm.sqrt.v{SIMD_WIDTH}f32", _VECTOR, arguments[0])
+        return call_llvm(builder, f"llvm.sqrt.v{SIMD_WIDTH}f32", FLOATS, arguments[0])
 
     return _simd_vector(_simd_vector), generate
 
@@ -202,3 +201,15 @@ def total(typing_context: Any, vector: Any) -> Any:
         return call_llvm(builder, name, ir.FloatType(), zero, arguments[0], fastmath=("reassoc",))
 
     return types.float32(_simd_vector), generate
+
+
+@inlined
+def copy(source: np.ndarray, target: np.ndarray) -> None:
+    for start in range(0, len(target), SIMD_WIDTH):
+        store(target, start, load(source, start))
+
+
+@inlined
+def clear(target: np.ndarray) -> None:
+    for start in range(0, len(target), SIMD_WIDTH):
+        store(target, start, 0.0)

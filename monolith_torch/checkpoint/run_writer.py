@@ -11,6 +11,7 @@ from monolith_torch.checkpoint.run_folder import RunFolder
 from monolith_torch.checkpoint.snapshots import DeltaLog
 from monolith_torch.checkpoint.snapshotting import Snapshotter
 from monolith_torch.errors import InputError, check_count
+from monolith_torch.table.memory.precision import PRECISIONS
 from monolith_torch.table.store import Store
 
 logger = logging.getLogger(__name__)
@@ -23,8 +24,8 @@ class RunWriter:
 
     def __init__(self, folder: RunFolder, store: Callable[[], Store], kept: int, precision: str) -> None:
         check_count("snapshots_kept", kept)
-        if precision not in ("float32", "float16"):
-            raise InputError(f"sync_precision={precision} must be float32 or float16")
+        if precision not in PRECISIONS:
+            raise InputError(f"sync_precision={precision} must be one of {', '.join(PRECISIONS)}")
         self._folder, self._current_store, self._kept, self._precision = folder, store, kept, precision
         self._store: Store | None = None
         self.snapshotter: Snapshotter | None = None

@@ -1,4 +1,4 @@
-"""The one writer of snapshots and deltas: a short pause while rows go to the local disk, the rest behind."""
+"""The one writer of snapshots and deltas: a short pause to fix what they hold, and the rest behind."""
 
 import dataclasses
 import secrets

@@ -11,6 +11,7 @@ from torch import nn
 
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, IdSpec, Sequence
+from monolith_torch.kernels.rows.history import MAX_TIME
 from monolith_torch.nn.row_parameter import RowParameter
 from monolith_torch.nn.rows import Rows
 from monolith_torch.table.local_store import LocalStore
@@ -40,7 +41,7 @@ def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
 def set_clock(model: nn.Module, unix_seconds: float) -> None:
     """Set the event time with which steps stamp rows, and against which `expire()` measures their age."""
     seconds = float(unix_seconds)
-    if not abs(seconds) < 2**62 / 1000:
+    if not abs(seconds) < MAX_TIME / 1000:
         raise InputError(f"{unix_seconds} is not a time in unix seconds")
     for rows in rows_in(model):
         rows.binding.clock = math.floor(1000 * seconds)
@@ -98,7 +99,7 @@ def attach(model: nn.Module, store: Store, *, move_rows: bool = True) -> None:
     for rows, keys in named.items():
         for name, key in keys.items() if move_rows and rows.store is not store else ():
             if isinstance(store, LocalStore) and isinstance(rows.store, LocalStore):
-                store.tables[key] = rows.store.tables[rows.keys[name]]
+                store.tables[key] = rows.store.hand_over(rows.keys[name])
             else:
                 store.load(
                     dataclasses.replace(item, table=key) for item in rows.store.export(rows.keys[name])

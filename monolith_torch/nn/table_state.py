@@ -10,6 +10,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.table.change import Change, Shard, ShardState
 from monolith_torch.table.ids import as_ids
 from monolith_torch.table.memory.blobs import Blobs
+from monolith_torch.table.memory.precision import BFLOAT16, precision_of
 
 _BY_ROW = ("ids", "weights", "state", "history")
 _TOTALS = ("admitted", "refused", "expired", "evicted")
@@ -36,7 +37,10 @@ def to_tensors(records: Iterable[Change | ShardState]) -> dict[str, torch.Tensor
     # The sketches of several shards do not add up to one. All that is kept is whether they held counts.
     counted = [1] if any(shard.sketch.any() for shard in shards) else []
     arrays["sketch"] = first.sketch if len(shards) == 1 else np.array(counted, np.int64)
-    return {part: torch.from_numpy(array) for part, array in arrays.items()}
+    tensors = {part: torch.from_numpy(array) for part, array in arrays.items()}
+    if precision_of(arrays["weights"]) is BFLOAT16:
+        tensors["weights"] = tensors["weights"].view(torch.bfloat16)
+    return tensors
 
 
 def from_tensors(table: str, tensors: Mapping[str, Any]) -> list[Change | ShardState]:

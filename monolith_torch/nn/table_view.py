@@ -148,6 +148,7 @@ def describe(config: TableConfig, stats: dict[str, float]) -> str:
     """The size of a table, and those of its policies that are on."""
     plain = TableConfig(config.name, config.dim)
     shown = (
+        "precision",
         "mode",
         "padding_idx",
         "min_count",

@@ -25,6 +25,7 @@ _HONOURED = {
     *("name", "num_embeddings", "embedding_dim", "feature_names", "pooling"),
     *("init_fn", "weight_init_min", "weight_init_max"),  # TorchRec makes the default `init_fn` of those two
 }
+_PRECISIONS = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
 
 
 class _TorchRecTables(DynamicEmbeddingCollection):
@@ -126,9 +127,11 @@ class EmbeddingCollection(_TorchRecTables):
 
 
 def _convert(table: Any, options: Mapping[str, Any], has_init_rows: bool) -> TableConfig:
+    precision = _PRECISIONS.get(table.data_type.name)
+    honoured = _HONOURED | {"data_type"} if precision else _HONOURED
     for field in dataclasses.fields(table):
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if field.name not in _HONOURED and (value := getattr(table, field.name)) != default:
+        if field.name not in honoured and (value := getattr(table, field.name)) != default:
             raise InputError(f"table {table.name!r}: a dynamic table cannot honour {field.name}={value}")
     first_values = initializer_of(table.init_fn, (max(table.num_embeddings, 1), table.embedding_dim))
     if first_values is None and not has_init_rows and "init" not in options:
@@ -137,5 +140,5 @@ def _convert(table: Any, options: Mapping[str, Any], has_init_rows: bool) -> Tab
             "or a uniform or normal distribution around zero; for other first values, override init_rows"
         )
     mode = table.pooling.name.lower() if hasattr(table, "pooling") else "sum"
-    settings = {**(first_values or {}), "mode": mode, **options}
+    settings = {**(first_values or {}), "mode": mode, "precision": precision, **options}
     return TableConfig(table.name, table.embedding_dim, table.feature_names, **settings)

@@ -12,7 +12,7 @@ from monolith_torch.kernels.updates import flag_non_finite
 from monolith_torch.nn.eager import spare_compiler
 from monolith_torch.nn.row_parameter import PendingUpdate, RowParameter
 from monolith_torch.table.store import Push, Store, Update
-from monolith_torch.table.threads import spread
+from monolith_torch.table.threads import spread_evenly
 
 Group = dict[str, Any]
 
@@ -88,11 +88,11 @@ def push(updates: Iterable[tuple[PendingUpdate, Update]]) -> None:
 
 def _check_finite(touched: PendingUpdate, update: Update) -> None:
     batch = touched.batch
-    bad = np.empty(len(batch.tables), np.bool_)
-    spread(flag_non_finite, batch.offsets, batch.offsets, update.gradients, bad)
-    if bad.any():
-        id_ = batch.ids[np.isfinite(update.gradients).all(axis=1).argmin()]
+    is_bad = np.zeros(1, np.bool_)
+    spread_evenly(flag_non_finite, batch.offsets, update.gradients, is_bad)
+    if is_bad[0]:
+        place = np.isfinite(update.gradients).all(axis=1).argmin()
+        id_, table = batch.ids[place], batch.tables[batch.table_numbers()[place]]
         raise FloatingPointError(
-            f"the gradient of id {id_} in table {batch.tables[bad.argmax()]!r} is not finite; "
-            "no row was changed"
+            f"the gradient of id {id_} in table {table!r} is not finite; no row was changed"
         )

@@ -1,8 +1,8 @@
 """Records of change in a file: an Arrow IPC stream, one batch a record, known by its checksum."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import IO
 
@@ -66,18 +66,22 @@ class RowFile(StoredFile):
 class StagedFile:
     """Records on the local disk, waiting to be uploaded. The file has no name, so a crash leaves nothing."""
 
-    def __init__(self, name: str, shard: Shard, records: Iterable[Change | ShardState]) -> None:
-        self._stream = temporary_file()
-        with pa.ipc.new_stream(self._stream, codec.SCHEMA) as writer:
-            for item in records:
-                writer.write_batch(codec.to_arrow(item))
-        self.name, self.shard = name, shard
+    def __init__(self, name: str, shard: Shard) -> None:
+        self.name, self.shard, self._stream = name, shard, temporary_file()
+        self._writer = pa.ipc.new_stream(self._stream, codec.SCHEMA)
+
+    def write(self, item: Change | ShardState) -> None:
+        self._writer.write_batch(codec.to_arrow(item))
 
     def upload(self, folder: str) -> RowFile:
-        with self._stream:
-            size, sha256 = _measure(self._stream)
-            (StoragePath(folder) / self.name).upload(self._stream)
+        self._writer.close()
+        size, sha256 = _measure(self._stream)
+        (StoragePath(folder) / self.name).upload(self._stream)
         return RowFile(self.name, size, sha256, self.shard)
+
+    def close(self) -> None:
+        with suppress(OSError):  # what it still holds for a full disk
+            self._stream.close()
 
 
 def write_file(folder: str, name: str, content: bytes) -> StoredFile:

@@ -38,9 +38,9 @@ def shard_of(ids: np.ndarray, count: int) -> np.ndarray:
 class Change:
     """These rows, and these deletions.
 
-    `state` is the optimizer's, laid out by `rules`; `history` is when each row was last seen, and its
-    usage. Serving needs neither. A full export begins with a change that `replaces` all rows of a shard.
-    `blobs` has the bytes that go with each row, in a table that has any.
+    `weights` have any form of `memory/precision.py`. `state` is the optimizer's, laid out by `rules`;
+    `history` is when each row was last seen, and its usage. Serving needs neither. A full export begins with
+    a change that `replaces` all rows of a shard. `blobs` has the bytes that go with each row, if any do.
     """
 
     table: str
@@ -52,6 +52,13 @@ class Change:
     history: np.ndarray | None = None
     replaces: Shard | None = None
     blobs: Blobs | None = None
+
+    @property
+    def nbytes(self) -> int:
+        arrays = self.ids, self.weights, self.removed, self.state, self.history
+        return sum(each.nbytes for each in arrays if each is not None) + (
+            len(self.blobs.data) if self.blobs else 0
+        )
 
     def within(self, shard: Shard) -> "Change":
         """The part of this change that concerns one shard."""

@@ -11,6 +11,7 @@ from monolith_torch.kernels.counts import MAX_THRESHOLD
 from monolith_torch.kernels.layout import MAX_SEGMENTS, MEAN, SQRTN, SUM
 from monolith_torch.table.codec import record
 from monolith_torch.table.ids import as_ids
+from monolith_torch.table.memory.precision import TRAINABLE
 
 MAX_DIM = 2**16
 EXACT = "statistics"  # the group of tables that hold counts, which half precision would spoil
@@ -53,6 +54,7 @@ class TableConfig:
         segments: The parts of a row, in order. The default is one, named "vector".
         init, init_scale: The initializer of that default segment: see `Segment`.
         seed: By default the module draws one from torch's generator. It is saved with the table.
+        precision: That of the weights: "float32", or "float16" or "bfloat16", which round stochastically.
         mode: How a bag of ids is pooled: "sum", "mean", or "sqrtn" for the sum over the root of its length.
         padding_idx: An id that reads as zeros, never gets a row, and does not count in a mean.
         group: Tables of one group can be given optimizer settings of their own.
@@ -73,6 +75,7 @@ class TableConfig:
     init: str = "normal"
     init_scale: float = 0.01
     seed: int | None = None
+    precision: str = "float32"
     mode: str = "sum"
     padding_idx: int | None = None
     group: str = "default"
@@ -116,6 +119,7 @@ class TableConfig:
             raise InputError(f"admit_probability={self.admit_probability!r} must be above 0 and at most 1")
         _check_whole("min_count", self.min_count, 1, MAX_THRESHOLD)
         _check_whole("sketch_bytes", self.sketch_bytes, 64, 2**36)
+        _check_choice("precision", self.precision, TRAINABLE)
         _check_choice("mode", self.mode, MODES)
         _check_choice("eviction", self.eviction, ("lru", "lfu"))
         _check_choice("hashing", self.hashing, (None, "hash", "qr"))

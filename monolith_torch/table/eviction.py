@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from monolith_torch.kernels import heap
-from monolith_torch.kernels.layout import COUNT_BITS, ID, MAX_COUNT, USAGE
+from monolith_torch.kernels.rows.history import COUNT_BITS, MAX_COUNT
 
 # Under LFU a row's count weighs half for every this many steps that it goes unseen. With no such decay,
 # the favourites of long ago would keep every newcomer out.
@@ -27,40 +27,44 @@ class EvictionQueue:
     def reset(self) -> None:
         self._heap, self._size, self._bound = np.empty((0, 2), np.int64), 0, -1
 
-    def note(self, meta: np.ndarray) -> None:
+    def note(self, ids: np.ndarray, usage: np.ndarray) -> None:
         """Take in rows that are new, or whose entries were stale."""
-        ranks = self._ranks(meta)
+        ranks = self._ranks(usage)
         low = ranks <= self._bound
-        entries = np.column_stack([ranks[low], meta[low, ID]])
+        entries = np.column_stack([ranks[low], ids[low]])
         if self._size + len(entries) > len(self._heap):
             self.reset()
         else:
             heap.push(self._heap, self._size, entries)
             self._size += len(entries)
 
-    def victims(self, most: int, meta: np.ndarray, find: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def victims(
+        self, most: int, ids: np.ndarray, usage: np.ndarray, find: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
         """Ids that are certainly among the `most` lowest. Ask again until enough have gone."""
         if self._size == 0:
-            self._refill(most, meta)
+            self._refill(most, ids, usage)
         entries = np.empty((min(most, self._size), 2), np.int64)
         heap.pop(self._heap, self._size, entries)
         self._size -= len(entries)
         rows = find(entries[:, 1])
-        current = meta.take(rows[rows >= 0], axis=0)
-        unchanged = self._ranks(current) == entries[rows >= 0, 0]
-        self.note(current[~unchanged])
-        return current[unchanged, ID]
+        entries, current = entries[rows >= 0], usage[rows[rows >= 0]]
+        unchanged = self._ranks(current) == entries[:, 0]
+        self.note(entries[~unchanged, 1], current[~unchanged])
+        return entries[unchanged, 1]
 
-    def _refill(self, most: int, meta: np.ndarray) -> None:
-        ranks = self._ranks(meta)
-        last = min(most + len(meta) // _SHARE_QUEUED, len(meta)) - 1
+    def _refill(self, most: int, ids: np.ndarray, usage: np.ndarray) -> None:
+        ranks = self._ranks(usage)
+        last = min(most + len(ids) // _SHARE_QUEUED, len(ids)) - 1
         self._bound = int(np.partition(ranks, last)[last])
         low = np.flatnonzero(ranks <= self._bound)
         self._heap = np.empty((2 * len(low), 2), np.int64)
-        self.note(meta.take(low, axis=0))
+        self.note(ids[low], usage[low])
 
-    def _ranks(self, meta: np.ndarray) -> np.ndarray:
-        steps = meta[:, USAGE] >> COUNT_BITS
-        if self._by_frequency:
-            steps += (LFU_HALF_LIFE * np.log2(np.maximum(meta[:, USAGE] & MAX_COUNT, 1))).astype(np.int64)
-        return steps
+    def _ranks(self, usage: np.ndarray) -> np.ndarray:
+        if not self._by_frequency:
+            return usage >> COUNT_BITS
+        usage = usage.copy()  # from rows that lie far apart
+        return (usage >> COUNT_BITS) + (LFU_HALF_LIFE * np.log2(np.maximum(usage & MAX_COUNT, 1))).astype(
+            np.int64
+        )

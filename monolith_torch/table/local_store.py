@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from monolith_torch.errors import InputError
-from monolith_torch.kernels.layout import ID
-from monolith_torch.table.archive import RowFile, StagedFile, StoredFile, verify_files
+from monolith_torch.table.archive import RowFile, StoredFile, verify_files
 from monolith_torch.table.change import Change, Shard, ShardState
-from monolith_torch.table.config import EXACT, TableConfig
+from monolith_torch.table.config import TableConfig
 from monolith_torch.table.memory.blobs import Blobs
+from monolith_torch.table.saving.staging import StagedRows
 from monolith_torch.table.store import Pulled, Push, Store, TableIds
 from monolith_torch.table.table import Table
 from monolith_torch.table.table_group import TableGroup
@@ -27,7 +27,7 @@ class LocalStore:
         self.shard = shard
         self.tables: dict[str, Table] = {}
         self._groups: dict[tuple[str, ...], TableGroup] = {}
-        self._staged: dict[str, StagedFile] = {}
+        self._staged: dict[str, StagedRows] = {}
         self._lock = threading.RLock()
         self.create(configs or {})
 
@@ -53,6 +53,12 @@ class LocalStore:
                     self.tables[name].reseed(config.seed)
                 else:
                     raise InputError(f"table {name!r} exists already, with other settings")
+
+    def hand_over(self, name: str) -> Table:
+        """For another store to hold too. Its steps take another lock, so staged rows are copied now."""
+        with self._lock:
+            (table := self._table(name)).finish_captures()
+            return table
 
     def pull(self, batches: Sequence[TableIds], training: bool) -> Sequence[Pulled]:
         with self._lock:
@@ -88,7 +94,7 @@ class LocalStore:
 
     def ids(self, table: str) -> np.ndarray:
         with self._lock:
-            return self._table(table).meta[:, ID].copy()
+            return self._table(table).ids()
 
     def stats(self, tables: Sequence[str]) -> dict[str, dict[str, float]]:
         with self._lock:
@@ -97,7 +103,7 @@ class LocalStore:
     def export(self, table: str) -> Iterator[Change | ShardState]:
         with self._lock:
             source = self._table(table)
-            changes = source.export(table, None, weights_only=False)
+            changes = source.export(table)
             return iter([*changes, source.shard_state(table, source.counts.entries(), True)])
 
     def load(self, records: Iterable[Change | ShardState]) -> None:
@@ -117,8 +123,10 @@ class LocalStore:
     def stage(self, consumer: str, name: str, full: bool, precision: str | None) -> None:
         file_name = f"{name}.rows-{self.shard.index}-of-{self.shard.count}.arrow"
         with self._lock:
-            self._staged[consumer] = StagedFile(
-                file_name, self.shard, self._changes(consumer, full, precision)
+            if earlier := self._staged.pop(consumer, None):
+                earlier.cancel()
+            self._staged[consumer] = StagedRows(
+                file_name, self.shard, self.tables, self._lock, consumer, full, precision
             )
 
     def upload(self, consumer: str, folder: str) -> Sequence[RowFile]:
@@ -136,14 +144,6 @@ class LocalStore:
     def verify(self, folder: str, files: Sequence[StoredFile]) -> None:
         verify_files(folder, files)
 
-    def _changes(self, consumer: str, full: bool, precision: str | None) -> Iterator[Change | ShardState]:
-        for name, table in self.tables.items():
-            changed = table.journal.take(consumer, len(table))
-            for change in table.export(name, None if full else changed, weights_only=precision is not None):
-                yield _halved(change) if precision == "float16" and table.config.group != EXACT else change
-            if precision is None:
-                yield table.shard_state(name, *table.counts.take(consumer, full))
-
     def _table(self, name: str) -> Table:
         if name not in self.tables:
             raise InputError(f"there is no table {name!r}; the tables are {', '.join(self.tables)}")
@@ -159,9 +159,3 @@ def copy_recipe(store: Store) -> tuple[Any, ...]:
     """What pickle and `deepcopy` need to make an independent copy of any store, in their own process."""
     configs = dict(store.configs)
     return LocalStore, (configs,), [item for name in configs for item in store.export(name)]
-
-
-def _halved(change: Change) -> Change:
-    if np.abs(change.weights).max(initial=0) > np.finfo(np.float16).max:
-        return change
-    return dataclasses.replace(change, weights=change.weights.astype(np.float16))

@@ -108,13 +108,13 @@ class Store(Protocol):
         """Take in what `export` gave, from any number of shards."""
 
     def stage(self, consumer: str, name: str, full: bool, precision: str | None) -> None:
-        """Have each shard write what changed since `consumer` last asked, to a temporary file of its own.
+        """Have each shard fix what changed since `consumer` last asked, as it is now. This is quick.
 
-        With a `precision`, "float32" or "float16", only weights are written.
+        With a `precision`, only weights are written, and in at most that.
         """
 
     def upload(self, consumer: str, folder: str) -> Sequence[RowFile]:
-        """Have each shard copy its staged file into `folder`. Training may go on meanwhile."""
+        """Have each shard write what it staged, and copy that into `folder`. Training may go on meanwhile."""
 
     def forget(self, consumer: str) -> None:
         """Stop tracking changes for `consumer`."""

@@ -1,97 +1,127 @@
 """One table, or one shard of it: everything that happens to rows outside a pull and a push."""
 
+import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from monolith_torch.errors import InputError
-from monolith_torch.kernels import rows
-from monolith_torch.kernels.layout import COUNT_BITS, ID, MAX_COUNT, META_COLUMNS, NO_CLOCK, SEEN, USAGE
+from monolith_torch.kernels.layout import NO_CLOCK
+from monolith_torch.kernels.rows import history, lookup
 from monolith_torch.table.change import STATE_DROPPED, Change, Shard, ShardState
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.eviction import EvictionQueue
-from monolith_torch.table.journal import Journal
 from monolith_torch.table.memory.blobs import BlobHeap, Blobs
+from monolith_torch.table.memory.precision import FLOAT32, INT8, Precision, precision_of
+from monolith_torch.table.memory.row_layout import RowLayout
 from monolith_torch.table.memory.storage import STATE_SIZES, Storage
+from monolith_torch.table.saving.capture import Capture, RowWriter
+from monolith_torch.table.saving.journal import Journal
 
 logger = logging.getLogger(__name__)
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 2 << 20
+_IDS_AT_ONCE = 1 << 17
 
 
 class Table(Storage):
     """Rows with their policies and their journal. The store that holds it does the locking."""
 
-    def __init__(self, config: TableConfig, shard: Shard) -> None:
+    def __init__(self, config: TableConfig, shard: Shard, served: Precision | None = None) -> None:
         self.shard = shard
-        super().__init__(config)
-        self.journal = Journal(self.header)
+        self.captures: list[Capture] = []
+        super().__init__(config, served)
+        self.journal = Journal(self.header, self.index)
         self._expired = self._evicted = 0
         self._blobs: BlobHeap | None = None
 
     def configure(self, config: TableConfig) -> None:
         super().configure(config)
-        self.cap = None if config.max_rows is None else config.max_rows // self.shard.count
+        self.cap = None if config.max_rows is None or self.is_served else config.max_rows // self.shard.count
         if self.cap == 0:
             raise InputError(
                 f"table {config.name!r}: max_rows={config.max_rows} is less than one for each shard"
             )
         self._queue = EvictionQueue(config.eviction)
 
+    def held_bytes(self) -> int:
+        parts = self.index, self.journal, self.counts, self.sketch, self._blobs
+        return sum(part.nbytes for part in parts if part is not None)
+
+    def reserve(self, incoming: int) -> None:
+        """Make sure that kernels can add `incoming` rows."""
+        self.index.reserve(incoming)
+        self.journal.reserve()
+
     def prepare(self, incoming: int, rules: Sequence[int]) -> None:
         """Get ready for a push of `incoming` ids."""
-        if STATE_DROPPED in self.rules:
+        if self.is_served or STATE_DROPPED in self.rules:
             raise InputError(
                 f"the rows of table {self.config.name!r} come from mt.load, which leaves out the optimizer's "
                 "state and the admission counts. To train on from a run, use "
                 "mt.Trainer(model, warm_start=RUN_DIR)"
             )
         self.reserve(incoming)
-        self.journal.reserve(incoming, len(self))
         if not self.header["sketch_alone"]:
             self.counts.reserve(incoming)
         self.set_rules(
-            [old if new == rows.ANY_RULE else new for old, new in zip(self.rules, rules, strict=True)]
+            [old if new == lookup.ANY_RULE else new for old, new in zip(self.rules, rules, strict=True)]
         )
+
+    def set_rules(self, rules: Sequence[int]) -> None:
+        if tuple(rules) != self.rules:
+            self.finish_captures(only_of_state=True)
+        super().set_rules(rules)
 
     def assign(
         self, ids: np.ndarray, weights: np.ndarray, clock: int | np.ndarray, blobs: Blobs | None = None
     ) -> None:
         """Set weights and any `blobs`, past the admission filter. It counts as a use of the rows."""
-        self._check_fit(Change(self.config.name, ids, weights, blobs=blobs))
-        before = len(self)
-        numbers = self._claim(ids, weights, blobs)
+        change, before = (
+            Change(self.config.name, ids, weights.astype(np.float32, copy=False), blobs=blobs),
+            len(self),
+        )
+        self._check_fit(change)
+        numbers = self._claim(change)
         self.header["step"] += 1
-        meta = self.meta
-        meta[numbers, USAGE] = self.header["step"] << COUNT_BITS | meta[numbers, USAGE] & MAX_COUNT
-        meta[numbers, SEEN] = np.maximum(meta[numbers, SEEN], clock)
+        if not self.is_served:
+            history.note_assignments(self.address, numbers, np.broadcast_to(clock, len(ids)).astype(np.int64))
         self.keep_cap(new_from=before)
+
+    def ids(self) -> np.ndarray:
+        return self.layout.ids(self.rows).copy()
 
     def blobs(self, ids: np.ndarray) -> Blobs | None:
         return self._blobs.get(ids) if self._blobs else None
 
     def remove(self, ids: np.ndarray) -> int:
-        before = len(self)
-        self.held_bytes()
-        present = ids[self.index.find(ids) >= 0]
-        rows.remove(self.address, present)
+        if not len(ids):
+            return 0
+        if self.captures:
+            numbers = self.index.numbers(ids)
+            self.preserve(numbers)
+            # The rows that will fill the gaps.
+            self.preserve(np.arange(max(len(self) - int((numbers >= 0).sum()), 0), len(self)))
+        gaps = self.index.remove(ids)
+        gone = ids[gaps >= 0]
+        self.journal.note_removal(gone, gaps)
+        if self.config.min_count > 1:
+            lookup.forget_counts(self.address, gone)
         if self._blobs:
-            self._blobs.erase(present)
-        self.journal.note(present, len(self))
-        return before - len(self)
+            self._blobs.erase(gone)
+        return len(gone)
 
     def expire(self, clock: int) -> int:
-        if not isinstance(self.config.expire_after, float) or clock == NO_CLOCK:
+        if not isinstance(self.config.expire_after, float) or clock == NO_CLOCK or self.is_served:
             return 0
-        oldest = clock - round(1000 * self.config.expire_after)
-        meta = self.meta
-        stale = np.flatnonzero(meta[:, SEEN] < oldest)
+        ages = np.empty(len(self), np.uint8)
+        history.judge_ages(self.address, max(clock - round(1000 * self.config.expire_after), NO_CLOCK), ages)
         # Rows from before there was a clock have no age, and start to age now.
-        undated = meta[stale, SEEN] == NO_CLOCK
-        meta[stale[undated], SEEN] = clock
-        self.journal.note(meta[stale[undated], ID], len(self))
-        expired = self.remove(meta[stale[~undated], ID])
+        self.preserve(undated := np.flatnonzero(ages == history.UNDATED))
+        history.date(self.address, undated, clock)
+        self.journal.note_changes(undated)
+        expired = self.remove(self.layout.ids(self.rows)[ages == history.STALE])
         self._expired += expired
         return expired
 
@@ -99,55 +129,72 @@ class Table(Storage):
         """Evict down to the cap. Rows from number `new_from` on were added since the last call."""
         if self.cap is None:
             return
-        self._queue.note(self.meta[new_from:])
+        self._queue.note(*self._ids_and_usage(slice(new_from, None)))
         while len(self) > self.cap:
-            self._evicted += self.remove(
-                self._queue.victims(len(self) - self.cap, self.meta, self.index.find)
+            victims = self._queue.victims(
+                len(self) - self.cap, *self._ids_and_usage(slice(None)), self.index.numbers
             )
+            self._evicted += self.remove(victims)
+
+    def capture(
+        self, pending: np.ndarray, copy: Callable[[np.ndarray], None], writer: RowWriter, has_state: bool
+    ) -> Capture:
+        self.captures = [each for each in self.captures if not each.is_done]
+        self.captures.append(Capture(pending, len(self), self._chunk, copy, writer, has_state))
+        return self.captures[-1]
+
+    def preserve(self, numbers: np.ndarray) -> None:
+        """These rows are about to change."""
+        for capture in self.captures:
+            capture.preserve(numbers)
+        self.captures = [each for each in self.captures if not each.is_done]
+
+    def finish_captures(self, only_of_state: bool = False) -> None:
+        for capture in self.captures:
+            if capture.has_state or not only_of_state:
+                capture.finish()
 
     def stats(self) -> dict[str, float]:
-        size = self.held_bytes() + (self._blobs.nbytes if self._blobs else 0)
-        return {"rows": len(self), "bytes": size, "load": self.index.load, **self._totals()}
+        return {"rows": len(self), "bytes": self.held_bytes(), "load": self.index.load, **self._totals()}
 
-    def export(self, name: str, changed: np.ndarray | None, *, weights_only: bool) -> Iterator[Change]:
-        """The `changed` ids, or all rows for None, in chunks of bounded size."""
-        blob_bytes = self._blobs.nbytes // max(len(self), 1) if self._blobs else 0
-        row_bytes = 4 * (self.config.dim + int(self.header["state_dim"])) + 32 + blob_bytes
-        chunk = max(_CHUNK_BYTES // row_bytes, 1)
-        for start in range(0, max(len(self), 1) if changed is None else len(changed), chunk):
-            if changed is None:
-                numbers, removed = np.arange(start, min(start + chunk, len(self))), np.empty(0, np.int64)
-            else:
-                found = self.index.find(changed[start : start + chunk])
-                numbers, removed = found[found >= 0], changed[start : start + chunk][found < 0]
-            meta = self.meta.take(numbers, axis=0)
-            yield Change(
-                name,
-                meta[:, ID].copy(),
-                self.weights.take(numbers, axis=0),
-                removed,
-                state=None if weights_only else self.state.take(numbers, axis=0),
-                rules=None if weights_only else self.rules,
-                history=None if weights_only else meta[:, SEEN:],
-                replaces=self.shard if changed is None and start == 0 else None,
-                blobs=self.blobs(meta[:, ID]),
-            )
+    def copy_out(self, name: str, numbers: np.ndarray, *, weights_only: bool) -> Change:
+        layout, rows = self.layout, self.rows.take(numbers, axis=0)
+        ids, weights = layout.ids(rows).copy(), layout.weights(rows)
+        change = Change(name, ids, weights, blobs=self.blobs(ids))
+        if weights_only:
+            return dataclasses.replace(change, weights=weights.copy())
+        weights = FLOAT32.convert(weights) if layout.precision is INT8 else weights
+        state, histories = layout.state(rows), layout.histories(rows)
+        return dataclasses.replace(change, weights=weights, state=state, rules=self.rules, history=histories)
+
+    def export(self, name: str) -> Iterator[Change]:
+        """All rows, in chunks of bounded size."""
+        for start in range(0, max(len(self), 1), chunk := self._chunk):
+            change = self.copy_out(name, np.arange(start, min(start + chunk, len(self))), weights_only=False)
+            yield dataclasses.replace(change, replaces=self.shard if start == 0 else None)
 
     def apply(self, change: Change) -> None:
         """Take in rows as they were exported. The cap is left to the next sweep or push."""
         self._check_fit(change)
         if change.replaces is not None:
-            ids = self.meta[:, ID].copy()
             self.journal.note_everything()
-            self.remove(ids[change.replaces.owns(ids)])
+            # From the end, so that the rows which fill the gaps have had their turn.
+            for start in reversed(range(0, len(self), _IDS_AT_ONCE)):
+                ids = self.layout.ids(self.rows)[start : start + _IDS_AT_ONCE][::-1].copy()
+                self.remove(ids[change.replaces.owns(ids)])
         self.remove(change.removed)
         if change.rules is not None:
+            if self.is_served:  # a model from `mt.load` is being resumed
+                self.lay_out(RowLayout.for_training(self.config))
+                self.configure(self.config)
+                history.begin_histories(self.address, 0)
             self.set_rules(change.rules)
-        numbers = self._claim(change.ids, change.weights, change.blobs)
+        numbers = self._claim(change)
         if change.state is not None and change.history is not None:
-            self.state[numbers], self.meta[numbers, SEEN:] = change.state, change.history
-            # The journal relies on no row being ahead of its table.
-            self.header["step"] = max(self.header["step"], change.history[:, -1].max(initial=0) >> COUNT_BITS)
+            self.layout.state(self.rows)[numbers] = change.state
+            history.write_histories(self.address, numbers, np.require(change.history, np.int64, ["C", "W"]))
+            steps = change.history[:, history.USAGE].max(initial=0) >> history.COUNT_BITS
+            self.header["step"] = max(self.header["step"], steps)
         self._queue.reset()
 
     def shard_state(self, name: str, counts: np.ndarray, has_all_counts: bool) -> ShardState:
@@ -191,6 +238,15 @@ class Table(Storage):
                 stored[0].table,
             )
 
+    @property
+    def _chunk(self) -> int:
+        blob_bytes = self._blobs.nbytes // max(len(self), 1) if self._blobs else 0
+        return max(_CHUNK_BYTES // (self.layout.stride + blob_bytes), 1)
+
+    def _ids_and_usage(self, numbers: slice) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.rows[numbers]
+        return self.layout.ids(rows), self.layout.usage(rows)
+
     def _totals(self) -> dict[str, int]:
         admission = {name: int(self.header[name]) for name in ("admitted", "refused")}
         return {**admission, "expired": self._expired, "evicted": self._evicted}
@@ -204,9 +260,9 @@ class Table(Storage):
         shapes = {
             "ids": (count,),
             "removed": (change.removed.size,),
-            "weights": (count, self.config.dim),
+            "weights": (count, precision_of(change.weights).width(self.config.dim)),
             "state": (count, sum(self.state_sizes(rules))),
-            "history": (count, META_COLUMNS - SEEN),
+            "history": (count, 2),
         }
         for part, shape in shapes.items():
             array = getattr(change, part)
@@ -214,14 +270,30 @@ class Table(Storage):
                 raise InputError(f"{misfit} {part} of shape {list(array.shape)}: expected {list(shape)}")
         if change.blobs and not change.blobs.fits(count):
             raise InputError(f"table {change.table!r} is given blobs that do not fit its {count:,} rows")
+        if not self.is_served and not (precision := self.layout.precision).holds(change.weights):
+            raise InputError(
+                f"table {change.table!r} is given weights beyond {precision.largest:,}, which is the most "
+                f"that {precision.name} holds: use precision='bfloat16'"
+            )
 
-    def _claim(self, ids: np.ndarray, weights: np.ndarray, blobs: Blobs | None) -> np.ndarray:
-        if blobs:
+    def _claim(self, change: Change) -> np.ndarray:
+        ids, before = change.ids, len(self)
+        if self.captures:
+            self.preserve(self.index.numbers(ids))
+        if (
+            self.is_served
+            and len(ids)
+            and (sent := precision_of(change.weights)) is not self.layout.precision
+        ):
+            # Only float32 holds all others exactly.
+            self.lay_out(dataclasses.replace(self.layout, precision=FLOAT32 if before else sent))
+        if change.blobs:
             self._blobs = self._blobs or BlobHeap()
-            self._blobs.put(ids, blobs)
+            self._blobs.put(ids, change.blobs)
         self.reserve(len(ids))
-        numbers = np.empty(len(ids), np.int64)
-        rows.claim(self.address, ids, numbers)
-        self.weights[numbers] = weights
-        self.journal.note(ids, len(self))
+        numbers = self.index.claim(ids)
+        self.layout.weights(self.rows)[numbers] = self.layout.precision.convert(change.weights)
+        if self.layout.time_bytes:
+            history.begin_histories(self.address, before)
+        self.journal.note_changes(numbers)
         return numbers

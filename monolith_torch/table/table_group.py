@@ -6,11 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from monolith_torch.errors import InputError
-from monolith_torch.kernels import rows, updates
+from monolith_torch.kernels import updates
+from monolith_torch.kernels.rows import lookup
 from monolith_torch.table.memory import buffers
-from monolith_torch.table.store import Pulled, Push, TableIds
+from monolith_torch.table.memory.precision import PRECISIONS
+from monolith_torch.table.store import Pulled, Push, TableIds, Update
 from monolith_torch.table.table import Table
-from monolith_torch.table.threads import spread
+from monolith_torch.table.threads import spread, spread_evenly
+
+_NO_COUNTS = np.empty(0, np.int32)
+_KINDS: dict[int, np.ndarray] = {each.number: np.empty(0, each.lanes) for each in PRECISIONS.values()}
 
 
 class TableGroup:
@@ -26,40 +31,59 @@ class TableGroup:
         self._dims = shapes.pop()
         self._dim = sum(self._dims)
         self._no_first_values = np.empty((0, self._dim), np.float32)
-        # The row numbers of the latest pulls, of which one may be a step ahead, for their pushes to try.
-        self._pulled: deque[tuple[TableIds, np.ndarray]] = deque(maxlen=2)
+        self._scratch = np.empty((len(tables), self._dim), np.float32)
+        # Only the precision of rows that are served can change.
+        self._served = [table for table in tables if table.is_served]
+        self._precisions = {table.layout.precision.number for table in tables if not table.is_served}
+        # What the latest pulls found, of which one may be a step ahead, to spare their pushes the search.
+        self._pulled: deque[tuple[TableIds, np.ndarray, np.ndarray]] = deque(maxlen=2)
 
     def pull(self, batch: TableIds, training: bool) -> Pulled:
-        size = self._checked_size(batch)
+        size, offsets, removals = self._checked_size(batch), batch.offsets, np.full(len(self._tables), -1)
         numbers, out = buffers.empty((size,), np.int64), buffers.empty((size, self._dim), np.float32)
-        spread(rows.pull, batch.offsets, self._addresses, batch.offsets, batch.ids, training, numbers, out)
+        for tables in self._by_precision(offsets):
+            spread_evenly(lookup.pull, offsets, *tables, batch.ids, training, removals, numbers, out)
         if training:
-            self._pulled.append((batch, numbers))
+            self._pulled.append((batch, removals, numbers))
         return Pulled(out, numbers >= 0)
 
     def push(self, push: Push) -> None:
-        size = self._checked_push_size(push)
-        offsets, tables = push.batch.offsets, self._addresses
+        size, offsets = self._checked_push_size(push), push.batch.offsets
         self._prepare(push)
         sizes_before = [len(table) for table in self._capped]
         first_values = self._no_first_values if push.first_values is None else push.first_values
-        guesses = next((numbers for batch, numbers in self._pulled if batch is push.batch), None)
-        numbers = buffers.empty((size,), np.int64) if guesses is None else guesses
-        arguments = push.batch.ids, push.counts, push.missed, first_values, push.clock, guesses is not None
-        spread(rows.begin_push, offsets, tables, offsets, *arguments, numbers)
-        for update in push.updates:
+        found = next((own for batch, *own in self._pulled if batch is push.batch), None)
+        removals, numbers = found or (np.full(len(self._tables), -1), buffers.empty((size,), np.int64))
+        arguments = push.batch.ids, push.counts, push.missed, first_values, self._scratch, removals, numbers
+        kinds = self._by_precision(offsets)
+        for tables in kinds:
+            spread(lookup.begin_push, offsets, *tables, *arguments)
+        for number, table in enumerate(self._tables):
+            if table.captures:
+                table.preserve(numbers[offsets[number] : offsets[number + 1]])
+        # The first update notes the rows' use too, while it has them at hand.
+        counts = push.counts
+        for update in push.updates or [Update(0, np.empty((size, 0), np.float32), updates.SGD, {})]:
             settings = np.array([update.settings.get(name, 0) for name in updates.NAMES], np.float64)
             change = update.gradients, update.segment, sum(self._dims[: update.segment]), settings
-            spread(updates.kernel_for(update.rule), offsets, tables, offsets, numbers, push.missed, *change)
+            for tables in kinds:
+                use = numbers, counts, push.clock, push.missed
+                spread_evenly(updates.kernel_for(update.rule), offsets, *tables, *use, *change)
+            counts = _NO_COUNTS
         for table, before in zip(self._capped, sizes_before, strict=True):
             table.keep_cap(new_from=before)
 
+    def _by_precision(self, offsets: np.ndarray) -> list[tuple[np.ndarray, np.ndarray, int, np.ndarray]]:
+        """The first arguments of each call of a kernel."""
+        numbers = self._precisions.union([table.layout.precision.number for table in self._served])
+        return [(self._addresses, offsets, number, _KINDS[number]) for number in numbers]
+
     def _prepare(self, push: Push) -> None:
-        rules = np.full(len(self._dims), rows.ANY_RULE)
+        rules = np.full(len(self._dims), lookup.ANY_RULE)
         for update in push.updates:
             rules[update.segment] = update.rule
         offsets, unprepared = push.batch.offsets, np.empty(len(self._tables), np.int64)
-        for number in unprepared[: rows.find_unprepared(self._addresses, offsets, rules, unprepared)]:
+        for number in unprepared[: lookup.find_unprepared(self._addresses, offsets, rules, unprepared)]:
             self._tables[number].prepare(int(offsets[number + 1] - offsets[number]), rules.tolist())
 
     def _checked_size(self, batch: TableIds) -> int:

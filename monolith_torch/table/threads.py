@@ -1,4 +1,4 @@
-"""Running a kernel over many tables on several threads. Tables are independent, so results never vary.
+"""Running a kernel on several threads. No two write to one place, so results never vary.
 
 The threads are PyTorch's own OpenMP team, which a pool of ours would have to push off the cores. A process
 without torch uses one thread.
@@ -35,7 +35,18 @@ def work_alone() -> None:
 
 def spread(kernel: Callable[..., None], offsets: np.ndarray, *arguments: Any) -> None:
     """Call a `parallel_kernel` on all tables. Table `t` has `offsets[t + 1] - offsets[t]` ids."""
-    workers, torch = min(len(offsets) - 1, int(offsets[-1]) // _IDS_FOR_A_THREAD), sys.modules.get("torch")
+    _launch(kernel, min(len(offsets) - 1, int(offsets[-1]) // _IDS_FOR_A_THREAD), offsets, arguments)
+
+
+def spread_evenly(kernel: Callable[..., None], offsets: np.ndarray, *arguments: Any) -> None:
+    """The same for a kernel that takes any range of the ids, so that threads can share a table."""
+    _launch(kernel, int(offsets[-1]) // _IDS_FOR_A_THREAD, offsets[-1:], arguments)
+
+
+def _launch(
+    kernel: Callable[..., None], workers: int, offsets: np.ndarray, arguments: tuple[Any, ...]
+) -> None:
+    torch = sys.modules.get("torch")
     may_share = workers > 1 and not _thread.is_alone
     if may_share and torch and (size := torch.get_num_threads()) > 1 and (functions := _openmp()):
         kernel((size, min(workers, size), *functions), offsets, *arguments)

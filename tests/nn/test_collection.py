@@ -182,8 +182,60 @@ def test_printing_shows_each_table_as_it_was_asked_for():
     ]
     assert repr(mt.DynamicEmbeddingCollection(configs)).splitlines() == [
         "DynamicEmbeddingCollection(",
-        "  a: dim=1+18, rows=0, 4.10kB, expire_after='30d'",
-        "  b: dim=2, rows=0, 4.10kB, expire_after='90s'",
+        "  a: dim=1+18, rows=0, 2.05kB, expire_after='30d'",
+        "  b: dim=2, rows=0, 2.05kB, expire_after='90s'",
         ")",
     ]
-    assert repr(mt.DynamicEmbedding(2, max_rows=5)) == "DynamicEmbedding(dim=2, rows=0, 4.10kB, max_rows=5)"
+    assert repr(mt.DynamicEmbedding(2, max_rows=5)) == "DynamicEmbedding(dim=2, rows=0, 2.05kB, max_rows=5)"
+
+
+@pytest.mark.parametrize("shape", [(6,), (3, 2), (0,)])
+@pytest.mark.parametrize("way", ["cat", "sums", "one", "transposed", "and then whole", "twice"])
+def test_features_taken_one_by_one_get_the_gradients_of_the_whole(shape, way):
+    configs = [mt.TableConfig("item", 19, ["shown", "bought"], seed=0), mt.TableConfig("user", 19, seed=0)]
+    inputs = {name: RAW[numbers(*shape, seed=seed)] for seed, name in enumerate(["shown", "bought", "user"])}
+    ours, plain = (mt.DynamicEmbeddingCollection(configs) for _ in range(2))
+    for tables in (ours, plain):
+        vectors = tables(inputs)
+        parts = list(vectors.values() if tables is ours else vectors.stack().unbind(-2))
+        if way == "sums":
+            loss = sum(number * part.sum() for number, part in enumerate(parts, 1))
+        elif way == "transposed":
+            loss = sum(part.transpose(0, -1).contiguous().exp().sum() for part in parts)
+        else:
+            loss = (parts[1] if way == "one" else torch.cat(parts, -1)).exp().sum()
+        if way == "twice":
+            loss.backward(retain_graph=True)
+        step(mt.optim.SGD(tables.parameters()), loss + vectors.stack().sum() if "whole" in way else loss)
+    assert_close(ours.state_dict(), plain.state_dict())
+
+
+def test_a_hook_on_the_whole_sees_the_gradients_of_features():
+    vectors = mt.DynamicEmbeddingCollection([mt.TableConfig("t", 2, ["a", "b"])])(
+        {"a": RAW[:1], "b": RAW[:1]}
+    )
+    (whole := vectors.stack()).retain_grad()
+    vectors["b"].sum().backward()
+    assert whole.grad.tolist() == [[[0, 0], [1, 1]]]
+
+
+@pytest.mark.parametrize("bags", [False, True])
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_threads_that_share_a_table_give_the_result_of_one(bags, precision):
+    def state_after_training(threads):
+        torch.set_num_threads(threads)
+        configs = [mt.TableConfig(name, 3, seed=0, precision=precision, mode="mean") for name in "ab"]
+        tables, random = mt.DynamicEmbeddingCollection(configs), torch.Generator().manual_seed(0)
+        for _ in range(2):
+            ids = (5000 ** torch.rand(20_000, generator=random)).long()
+            ends = torch.randint(20_001, (3000,), generator=random).sort().values
+            offsets = torch.cat([torch.tensor([0, 0]), ends, torch.tensor([20_000] * 2)])
+            vectors = tables({"a": ids[:7], "b": mt.Bags(ids, offsets) if bags else ids})
+            step(mt.optim.Adagrad(tables.parameters()), sum(each.exp().sum() for each in vectors.values()))
+        return tables
+
+    before = torch.get_num_threads()
+    try:
+        assert_same_state(state_after_training(3), state_after_training(1).state_dict())
+    finally:
+        torch.set_num_threads(before)

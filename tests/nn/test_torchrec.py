@@ -150,7 +150,7 @@ def test_first_values_are_distributed_as_init_fn_has_them_in_torchrec(init_fn):
         {"init_fn": lambda weights: weights[0].zero_()},
         {"init_fn": lambda weights: weights.copy_(torch.ones(len(RAW), 4))},
         {"weight_init_min": 0.0},
-        {"data_type": torchrec.DataType.FP16},
+        {"data_type": torchrec.DataType.INT8},
         {"num_embeddings_post_pruning": 3},
         {"need_pos": True},
     ],
@@ -158,6 +158,12 @@ def test_first_values_are_distributed_as_init_fn_has_them_in_torchrec(init_fn):
 def test_a_field_that_cannot_be_honoured_is_refused(field):
     with pytest.raises(mt.InputError, match=f"table 'item'.*{next(iter(field))}"):
         EmbeddingCollection(configs(EmbeddingConfig, **field))
+
+
+def test_a_data_type_of_16_bits_is_the_precision():
+    for name, precision in {"FP16": "float16", "BF16": "bfloat16"}.items():
+        tables = EmbeddingCollection(configs(EmbeddingConfig, data_type=torchrec.DataType[name]))
+        assert tables["item"].config.precision == precision
 
 
 def test_init_rows_takes_the_place_of_init_fn():

@@ -1,4 +1,4 @@
-"""`python -m tests.saved.make NAME run retrieval histories held encoded dump` stores those parts for good.
+"""`python -m tests.saved.make NAME run retrieval histories held narrow encoded dump` stores those for good.
 
 Add a part whenever its format changes, and never remake an old one.
 """
@@ -42,7 +42,7 @@ def make(folder: Path, parts: list[str]) -> None:
     rows.to_csv(folder / "rows.csv", index=False)
     for part in parts:
         makers = {"run": make_run, "retrieval": make_retrieval, "encoded": make_encoded, "dump": make_dump}
-        makers |= {"histories": make_histories, "held": make_held}
+        makers |= {"histories": make_histories, "held": make_held, "narrow": make_narrow}
         makers[part](folder, rows)
 
 
@@ -121,6 +121,23 @@ def make_held(folder: Path, rows: pd.DataFrame) -> None:
     mt.rollback(run, int(mt.versions(run).version[0]))
     shutil.rmtree(run / "tensorboard")
     (folder / "held.json").write_text(json.dumps(expected))
+
+
+def make_narrow(folder: Path, rows: pd.DataFrame) -> None:
+    """Tables in both precisions of 16 bits, and deltas in int8."""
+    data, run = mt.data.frame(rows, features=FEATURES), folder / "narrow"
+    torch.manual_seed(0)
+    table = {"precision": "float16", "init_scale": 0.3, "per_feature": {"name": {"precision": "bfloat16"}}}
+    model = mt.models.DeepFM(data.features, dim=5, hidden=[4], table=table)
+    options = {"sync_every": 1000, "sync_precision": "int8", "snapshots_kept": 1, "progress": False}
+    mt.Trainer(model, batch_size=20, run_dir=run, **options).fit(data)
+    shutil.rmtree(run / "tensorboard")
+    further = trained_further(shutil.copytree(run, folder / "copy"), rows)
+    with mt.load(run, follow=True) as follower:
+        models = {"now": mt.load(run), "deltas": follower, "after_more": mt.load(further)}
+        expected = {name: each.predict(rows).tolist() for name, each in models.items()}
+    shutil.rmtree(further)
+    (folder / "narrow.json").write_text(json.dumps(expected))
 
 
 def top_of(run) -> dict[str, float]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import monolith_torch as mt
 from monolith_torch.data.kafka_dump import pin_dump
@@ -143,3 +144,30 @@ def test_a_stored_run_keeps_the_rules_that_its_ids_were_made_by():
     features = mt.load(Path(__file__).parent / "format_1" / "run").features
     assert features.id_rules == 1
     assert features.replacing(lambda spec: spec).id_rules == 1
+
+
+@for_each("narrow")
+def test_narrow_rows_predict_from_snapshots_and_deltas_and_resume(folder, tmp_path):
+    rows, stored = pd.read_csv(folder / "rows.csv"), json.loads((folder / "narrow.json").read_text())
+    assert mt.load(folder / "narrow").predict(rows) == pytest.approx(stored["now"], abs=1e-5)
+    with mt.load(folder / "narrow", follow=True) as follower:
+        assert follower.predict(rows) == pytest.approx(stored["deltas"], abs=1e-5)
+    run = trained_further(shutil.copytree(folder / "narrow", tmp_path / "run"), rows)
+    # On another processor, a last digit may tip a rounding the other way.
+    assert mt.load(run).predict(rows) == pytest.approx(stored["after_more"], abs=5e-3)
+
+
+@for_each("run")
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_the_run_converts_to_another_precision(folder, tmp_path, precision):
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    old = mt.load(run).model
+    arguments = old.arguments | {"table": old.arguments["table"] | {"precision": precision}}
+    mt.Trainer(mt.models.DeepFM(old.features, **arguments), run_dir=run, resume=True).save()
+    new = mt.load(run).model
+    for name in old.tables:
+        key = f"tables.rows.{name}.weights"
+        assert new.state_dict()[key].equal(old.state_dict()[key].to(getattr(torch, precision)))
+        assert new.tables[name].config.precision == precision
+    rows = pd.read_csv(folder / "rows.csv")
+    assert np.isfinite(mt.load(trained_further(run, rows)).predict(rows)).all()

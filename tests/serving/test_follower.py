@@ -22,6 +22,7 @@ from tests.serving.runs import (
     new_model,
     new_trainer,
     predictions_of,
+    rows_of,
     store_in,
 )
 from tests.waiting import wait_until
@@ -69,7 +70,8 @@ def test_deltas_are_applied_in_place_and_only_once(tmp_path):
 def test_a_replica_holds_weights_alone(tmp_path):
     new_trainer(tmp_path, new_model(**FORGETFUL), sync_every=None).fit(clicks(0))
     for table in store_in(following(tmp_path)).tables.values():
-        assert len(table) and table.state.size == table.sketch.size == len(table.counts) == 0
+        assert len(table) and table.sketch.size == len(table.counts) == 0
+        assert table.rows.shape[1] == 8 + 4 * table.config.dim
 
 
 def test_rows_and_dense_weights_have_separate_intervals(tmp_path):
@@ -91,8 +93,8 @@ def test_running_statistics_stay_exact_in_half_precision(tmp_path):
     features = FEATURES.plus(statistics=[Statistic("views", kind="count", key="tags")])
     trainer = new_trainer(tmp_path, new_model(features), sync_precision="float16", batch_size=4096)
     trainer.fit(clicks(0, 20_001, features))
-    ours, theirs = (store.tables["views.totals"] for store in map(store_in, [following(tmp_path), trainer]))
-    assert theirs.weights.max() > 4096 and sorted(ours.weights.tolist()) == sorted(theirs.weights.tolist())
+    ours, theirs = (rows_of(store_in(each))["views.totals"] for each in [following(tmp_path), trainer])
+    assert np.max(list(theirs.values())) > 4096 and ours == theirs
 
 
 @pytest.mark.parametrize("pattern", ["deltas/*.json", "files/*.arrow", "files/*.dense.safetensors"])

@@ -28,7 +28,6 @@ def test_it_holds_the_rows_with_their_settings_and_no_optimizer_state(saved):
         assert own[f"{key}.state"].numel() == own[f"{key}.counts"].numel() == 0
         assert stats["bytes"] <= expected["bytes"] - whole[f"{key}.state"].nbytes < expected["bytes"]
         assert (stats["admitted"], stats["refused"]) == (expected["admitted"], expected["refused"])
-        assert own[f"{key}.history"].equal(whole[f"{key}.history"])
         assert model.tables.rows.store.configs[name] == trained.tables[name].config
 
 

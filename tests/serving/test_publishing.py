@@ -42,8 +42,8 @@ def test_a_delta_holds_exactly_the_touched_and_the_removed(tmp_path, precision):
     changes = {change.table: change for change in read_changes(training, Shard())}
     for table, rows in after.items():
         change, touched = changes[table], [id for id in rows if rows[id] != before[table].get(id)]
-        assert change.ids.tolist() == touched and change.state is None and change.weights.dtype == precision
-        assert change.weights.tolist() == np.array([rows[id] for id in touched], precision).tolist()
+        assert sorted(change.ids) == touched and change.state is None and change.weights.dtype == precision
+        assert change.weights.tolist() == np.array([rows[id] for id in change.ids], precision).tolist()
 
 
 def test_a_trainer_publishes_before_its_first_step(tmp_path):

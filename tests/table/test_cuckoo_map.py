@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from monolith_torch.errors import InputError
 from monolith_torch.kernels import cuckoo
 from monolith_torch.table import CuckooMap
+from monolith_torch.table.ids import as_ids
+from tests.table.stores import batch_of, make_store
 
 EXTREMES = [0, -1, 1, -(2**63), 2**63 - 1]
 KEYS = {
@@ -21,7 +23,11 @@ KEYS = {
 
 def assert_holds(index, expected):
     keys, values = index.items()
-    assert len(index) == len(keys) == len(expected)  # so no key sits in two slots
+    assert len(index) == len(keys) == len(expected)
+    buckets = index.regions[0].view((int(index.header["bucket_room"][0]), 2, cuckoo.SLOTS), np.uint32)
+    assert sorted(buckets[:, 1][buckets[:, 0] != 0].tolist()) == list(range(len(index)))
+    assert not buckets[int(index.header["used"][0]) :].any()
+    assert not index.regions[1].view((index.room, 2), np.int64)[len(index) :].any()
     assert dict(zip(keys.tolist(), values.tolist(), strict=True)) == expected
     assert index.find(list(expected)).tolist() == list(expected.values())
     assert index.load <= cuckoo.MAX_LOAD
@@ -53,11 +59,33 @@ def test_no_key_is_lost_while_it_doubles_many_times(pattern):
     assert index.load > 0.95 * cuckoo.MAX_LOAD
 
 
+def unmix(bits):
+    """The inverse of `mixing.mix`."""
+    for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+        bits ^= bits >> shift ^ bits >> 2 * shift
+        bits = bits * pow(factor, -1, 2**64) % 2**64
+    return bits
+
+
+@pytest.mark.parametrize("tag", [0, 1, 77, 2**32 - 1])
+def test_keys_that_share_a_tag_are_told_apart(tag):
+    store, index = make_store(dim=1), CuckooMap()
+    index.header["salt"] = store.tables["t"].index.header["salt"] = 0
+    keys = as_ids([unmix(tag << 32 | low) for low in range(12)])
+    index.insert(keys[:10], np.arange(10))
+    buckets = index.regions[0].view((cuckoo.SEGMENT, 2, cuckoo.SLOTS), np.uint32)
+    assert (buckets[:, 0] == max(tag, 1)).sum() == 10
+    assert index.erase(keys[[0, 4, 11]]) == 2
+    assert index.find(keys).tolist() == [-1, 1, 2, 3, -1, 5, 6, 7, 8, 9, -1, -1]
+    store.assign("t", keys[:10], np.arange(1, 11, dtype=np.float32)[:, None], 0)
+    assert store.pull([batch_of(keys)], False)[0].rows.ravel().tolist() == [*range(1, 11), 0, 0]
+
+
 def test_it_grows_a_segment_at_a_time():
     index, sizes = CuckooMap(), []
     for key in range(3000):
         index.insert([key], [key])
-        sizes.append(index.nbytes)
+        sizes.append(index.sizes[0])
     assert set(np.diff(sizes)) == {0, cuckoo.SEGMENT * 64}
 
 

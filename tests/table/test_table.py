@@ -9,7 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monolith_torch.errors import InputError
+from monolith_torch.kernels import updates
 from monolith_torch.kernels.layout import NO_CLOCK
+from monolith_torch.kernels.rows.history import MAX_TIME
+from monolith_torch.table.change import Change
 from monolith_torch.table.config import Segment, TableConfig
 from monolith_torch.table.eviction import LFU_HALF_LIFE
 from tests.table.stores import batch_of, contents, held, make_store, push_for, train
@@ -58,6 +61,44 @@ def test_rows_expire_by_the_time_they_were_last_seen():
     assert store.stats(["t"])["t"]["expired"] == 2
 
 
+@pytest.mark.parametrize("clock", [-MAX_TIME, -1, 0, 2**24 - 1, 1_700_000_000_123, MAX_TIME - 5000])
+@pytest.mark.parametrize(("eviction", "extra_bytes"), [("lru", 20), ("lfu", 24)])
+def test_a_time_is_kept_to_the_millisecond(clock, eviction, extra_bytes):
+    store = make_store(expire_after=1, eviction=eviction)
+    for _ in range(2):
+        train(store, [1] * 3, clock=clock)
+    assert contents(store, parts=["history"])[1] == [[clock, 2 << 24 | 6 * (eviction == "lfu")]]
+    assert store.tables["t"].rows.shape[1] == 2 * 12 + extra_bytes
+    assert [store.expire(["t"], clock + age) for age in (1000, 1001)] == [0, 1]
+
+
+def test_a_cap_or_an_expiry_can_be_added_later():
+    plain, strict = make_store(), make_store(max_rows=2, expire_after=1)
+    for id_ in (3, 1, 4, 2):
+        train(plain, [id_], clock=0)
+    strict.load(plain.export("t"))
+    assert held(strict) == {4, 2}
+    assert [strict.expire(["t"], clock) for clock in (10**6, 10**6 + 1001)] == [0, 2]
+
+
+@pytest.mark.parametrize("rules", [(updates.ADAM, updates.FTRL), (updates.SGD, updates.FTRL)])
+def test_another_optimizer_rewrites_the_rows_in_place_and_keeps_the_rest(rules):
+    store, ids = make_store(0, segments=[Segment("a", 5), Segment("b", 2)], expire_after=1), np.arange(90_000)
+    parts = [np.random.default_rng(0).random((len(ids), width), np.float32) for width in (7, 9)]
+    history = np.column_stack([ids, ids << 24])
+    store.load(
+        [Change("t", ids, parts[0], state=parts[1], rules=(updates.ADAGRAD, updates.FTRL), history=history)]
+    )
+    store.tables["t"].set_rules(rules)
+    store.assign("t", np.array([-1]), np.ones((1, 7), np.float32), 5)
+    weights, state, histories = (
+        np.concatenate([getattr(each, part) for each in store.export("t") if isinstance(each, Change)])
+        for part in ("weights", "state", "history")
+    )
+    assert (weights[:-1] == parts[0]).all() and (histories[:-1] == history).all()
+    assert (state[:-1, -4:] == parts[1][:, -4:]).all() and not state[:, :-4].any() and not state[-1].any()
+
+
 def test_rows_from_before_there_was_a_clock_start_to_age_at_the_first_sweep():
     store = make_store(expire_after=10)
     train(store, [1])
@@ -67,7 +108,7 @@ def test_rows_from_before_there_was_a_clock_start_to_age_at_the_first_sweep():
 @pytest.mark.parametrize("newcomer", [1, 9])
 @pytest.mark.parametrize("way", ["remove", "expire", "evict"])
 def test_a_freed_row_keeps_nothing_of_its_last_owner(way, newcomer):
-    options = {"min_count": 2, "expire_after": 1, "max_rows": 1}
+    options = {"min_count": 2, "expire_after": 1, "max_rows": 1, "eviction": "lfu"}
     store, fresh = make_store(**options), make_store(**options)
     train(store, [1] * 5, clock=7_000)
     if way == "evict":
@@ -115,7 +156,7 @@ def test_rows_survive_growth_from_small_pages_to_huge_ones():
         store.assign("t", ids[start : start + 7000], weights[start : start + 7000], NO_CLOCK)
     assert (store.pull([batch_of(ids)], False)[0].rows == weights).all()
     stats = store.stats(["t"])["t"]
-    assert 24 + 16 < stats["bytes"] / stats["rows"] - 4 * 16 <= 56
+    assert 16 + 8 < stats["bytes"] / stats["rows"] - 4 * 16 <= 27
 
 
 @pytest.mark.parametrize(
@@ -131,6 +172,7 @@ def test_rows_survive_growth_from_small_pages_to_huge_ones():
         {"max_rows": 0},
         {"eviction": "fifo"},
         {"mode": "max"},
+        {"precision": "int8"},
         {"init": "xavier"},
         {"init_scale": math.nan},
         {"hashing": "md5"},

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from monolith_torch.kernels.intrinsics.openmp import parallel_kernel
-from monolith_torch.table.threads import spread
+from monolith_torch.table.threads import spread, spread_evenly
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +37,15 @@ def test_every_table_is_visited_once_in_even_shares(sizes, firsts):
     seen = np.zeros((2, len(sizes)), np.int64)
     spread(visit, np.cumsum([0, *sizes]), *seen, -1)
     assert seen.tolist() == [[1] * len(sizes), firsts]
+
+
+@pytest.mark.parametrize(
+    ("size", "firsts"), [(0, []), (5, [0]), (9001, [0, 4500]), (20_000, [0, 5000, 10_000, 15_000])]
+)
+def test_threads_share_the_ids_of_one_table(size, firsts):
+    seen = np.zeros((2, size), np.int64)
+    spread_evenly(visit, np.array([0, size]), *seen, -1)
+    assert (seen[0] == 1).all() and np.unique(seen[1]).tolist() == firsts
 
 
 @pytest.mark.parametrize("size", [1, 10**6])

@@ -1,7 +1,7 @@
-"""A replica's rows, with no optimizer state. What is admitted, expired or evicted, the trainer decides."""
+"""A replica's rows, as they were sent. What is admitted, expired or evicted, the trainer decides."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -10,19 +10,52 @@ from monolith_torch.errors import InputError
 from monolith_torch.table.change import STATE_DROPPED, Change, Shard, ShardState
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.local_store import LocalStore
+from monolith_torch.table.memory.precision import precision_of
+from monolith_torch.table.memory.region import Region
+from monolith_torch.table.table import Table
+
+_MOST_MOVED = 100  # tables on disk, each of which keeps two files open
 
 
 class ReplicaStore(LocalStore):
     """Its tables come with their first rows, so it needs no model to be filled."""
 
     _is_configured = False
+    _on_disk: Sequence[Region] = ()
 
     @classmethod
-    def of(cls, whole: Snapshot, shard: Shard) -> "ReplicaStore":
-        """One shard's rows of a snapshot or a base."""
+    def of(
+        cls, whole: Snapshot, shard: Shard, make_room: Callable[[], None] = lambda: None
+    ) -> "ReplicaStore":
+        """One shard's rows of a snapshot or a base. `make_room` is called before each piece is taken in."""
+
+        def pieces() -> Iterator[Change | ShardState]:
+            for item in _read(whole, shard):
+                make_room()
+                yield item
+
         store = cls()
-        store.load(_read(whole, shard))
+        store.load(pieces())
         return store
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.held_bytes() for table in self.tables.values())
+
+    def move_rows(self, to_disk: bool) -> None:
+        """Lookups go on meanwhile, but no change may."""
+        for table in sorted(self.tables.values(), key=lambda table: -table.held_bytes())[:_MOST_MOVED]:
+            for region, size in zip(table.index.regions, table.index.sizes, strict=True):
+                if region.is_on_disk != to_disk:
+                    memory = region.copy(size, to_disk)
+                    with self._lock:
+                        region.move_to(memory, to_disk)
+                        table.index.place()
+                    self._on_disk = [each for each in (*self._on_disk, region) if each.is_on_disk]
+
+    def unmap_pages(self) -> None:
+        for region in self._on_disk:
+            region.unmap_pages()
 
     @property
     def dims(self) -> dict[str, int]:
@@ -46,8 +79,10 @@ class ReplicaStore(LocalStore):
         if isinstance(item, ShardState):
             return dataclasses.replace(item, counts=None, sketch=np.empty(0, np.int64))
         if item.table not in self.tables:
-            super().create({item.table: TableConfig(item.table, item.weights.shape[1])})
-        return dataclasses.replace(item, state=np.empty((len(item.ids), 0), np.float32), rules=None)
+            sent = precision_of(item.weights)
+            config = TableConfig(item.table, sent.dim(item.weights.shape[1]))
+            self.tables[item.table] = Table(config, self.shard, served=sent)
+        return dataclasses.replace(item, state=None, rules=None, history=None)
 
 
 def check_tables(dims: Mapping[str, int], configs: Mapping[str, TableConfig]) -> None:

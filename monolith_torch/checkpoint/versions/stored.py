@@ -3,7 +3,7 @@
 import heapq
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -38,8 +38,8 @@ class StoredVersion:
     def read(self, part: str) -> bytes:
         return next(each for each in reversed(self.chain) if part in each.parts).read(part)
 
-    def rows(self, shard: Shard) -> ReplicaStore:
-        store = ReplicaStore.of(self.chain[0], shard)
+    def rows(self, shard: Shard, make_room: Callable[[], None] = lambda: None) -> ReplicaStore:
+        store = ReplicaStore.of(self.chain[0], shard, make_room)
         for delta in self.chain[1:]:
             store.load(read_changes(delta, shard))
         return store

@@ -13,7 +13,7 @@ from monolith_torch.kernels import pooling
 from monolith_torch.nn.lookup.packing import ONE_ID_EACH, Packed
 from monolith_torch.nn.row_parameter import PendingUpdate, RowParameter, accumulate
 from monolith_torch.table.memory import buffers
-from monolith_torch.table.threads import spread
+from monolith_torch.table.threads import spread_evenly
 
 
 @dataclass
@@ -77,7 +77,7 @@ class PooledLookup:
         outputs, column = [], 0
         for dim in dims:
             vectors = buffers.empty((*self._kernel_shape, dim), np.float32)
-            spread(pooling.pool, self.id_offsets, *self._route, rows, column, vectors.reshape(-1, dim))
+            spread_evenly(pooling.pool, self.id_offsets, *self._route, rows, column, vectors.reshape(-1, dim))
             outputs.append(torch.from_numpy(vectors))
             column += dim
         return outputs
@@ -85,8 +85,26 @@ class PooledLookup:
     def unpool(self, gradient: torch.Tensor) -> torch.Tensor:
         dim = gradient.shape[-1]
         flat = gradient.to("cpu", torch.float32).contiguous().numpy().reshape(-1, dim)
+        (places, stride), features = self._route[6:], len(self.packed.shapes)
+        return self._unpool(
+            flat.ctypes.data + 4 * dim * places[:features], np.full(features, stride * dim), dim
+        )
+
+    def unpool_features(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The same from a gradient for each feature, none of which is copied if its rows are contiguous."""
+        dim = gradients[0].shape[-1]
+        flat = [each if each.ndim == 2 else each.reshape(-1, dim) for each in gradients]
+        flat = [each if each.stride(1) == 1 else each.contiguous() for each in flat]
+        addresses, strides = (
+            np.array([each.data_ptr() for each in flat]),
+            np.array([each.stride(0) for each in flat]),
+        )
+        return self._unpool(addresses, strides, dim)
+
+    def _unpool(self, addresses: np.ndarray, strides: np.ndarray, dim: int) -> torch.Tensor:
         by_row = buffers.empty((len(self.touched.counts), dim), np.float32)
-        spread(pooling.unpool, self.id_offsets, *self._route, flat, by_row)
+        arguments = self.id_offsets, addresses, strides, np.empty(len(self.inverse), np.int64), by_row
+        spread_evenly(pooling.unpool, self.id_offsets, *self.route, *arguments)
         return torch.from_numpy(by_row)
 
     def attach(
@@ -95,6 +113,13 @@ class PooledLookup:
         """Make the vectors part of the graph. Outside training their gradient goes nowhere."""
         attached = _Attach.apply(self if training else None, vectors, *parameters)
         return attached if self.packed.weights is None else [self._weigh(each) for each in attached]
+
+    def split(self, attached: torch.Tensor, parameter: RowParameter) -> Sequence[torch.Tensor]:
+        """`attached.unbind(-2)`, whose gradients go straight to the rows if they can, unstacked."""
+        is_plain = attached.is_cpu and attached.dtype == torch.float32 and attached._version == 0
+        if is_plain and getattr(attached.grad_fn, "lookup", None) is self:
+            return _Split.apply(self, attached, parameter)
+        return attached.unbind(-2)
 
     def found(self) -> torch.Tensor:
         """For each bag of a lookup in one table, whether it has ids and all of them have rows."""
@@ -135,15 +160,30 @@ class _Attach(torch.autograd.Function):
         ctx: Any, lookup: PooledLookup | None, vectors: list[torch.Tensor], *parameters: RowParameter
     ) -> Any:
         ctx.lookup, ctx.parameters = lookup, parameters
+        ctx.set_materialize_grads(len(vectors) > 1)  # for a lone segment, `_Split` may have done the work
         return tuple(vectors)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        if ctx.lookup is not None:
+        if ctx.lookup is not None and gradients[0] is not None:
             trained = zip(ctx.parameters, gradients, ctx.needs_input_grad[2:], strict=True)
             by_row = [
                 (parameter, ctx.lookup.unpool(gradient)) for parameter, gradient, needed in trained if needed
             ]
             accumulate(ctx.lookup.touched, by_row)
         return (None,) * (2 + len(gradients))
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lookup: PooledLookup, vectors: torch.Tensor, parameter: RowParameter) -> Any:
+        ctx.lookup, ctx.parameter = lookup, parameter
+        return vectors.unbind(-2)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        if ctx.needs_input_grad[2]:
+            accumulate(ctx.lookup.touched, [(ctx.parameter, ctx.lookup.unpool_features(gradients))])
+        return None, None, None

@@ -15,6 +15,7 @@ from monolith_torch.checkpoint.versions.rows import ReplicaStore, read_changes
 from monolith_torch.checkpoint.versions.stored import Versions
 from monolith_torch.errors import CorruptFileError
 from monolith_torch.io import Location
+from monolith_torch.serving.replica.making_room import Room
 from monolith_torch.serving.replica.version import Version
 from monolith_torch.table.change import Change, Shard
 
@@ -42,10 +43,22 @@ class Follower:
         self._log, self._snapshots = DeltaLog(run_dir), snapshot_log(run_dir)
         self._replica, self._shard = replica, shard
         self._held: Version | None = None
+        self._store: ReplicaStore | None = None
+        self._room = Room(None)
         self._forsaken_base: str | None = None  # its deltas are damaged, and a snapshot has overtaken them
 
     def refresh(self) -> None:
         """Catch up as far as whole files allow, and then raise CorruptFileError if any was damaged."""
+        served = self._store
+        self._room = Room(served)
+        try:
+            self._catch_up()
+        finally:
+            if self._store is served:
+                self._room.take_back()
+            self._room = Room(None)
+
+    def _catch_up(self) -> None:
         if self._pinned is not None:
             if not self._held:
                 stored = self._versions.find(self._pinned)
@@ -82,7 +95,7 @@ class Follower:
         else:
             stored = self._versions.held(hold)
             version = dataclasses.replace(Version.at(stored), lineage=lineage, hold=hold.reason)
-            self._replace(version, stored.rows(self._shard), "run's past")
+            self._replace(version, stored.rows(self._shard, self._room.make), "run's past")
         logger.warning("The run is held at version %s: %s.", hold.version, hold.reason)
 
     def _take_snapshot(self, name: str) -> None:
@@ -134,7 +147,7 @@ class Follower:
         self._replace(version, store, "delta log")
 
     def _load(self, whole: Snapshot) -> tuple[Version, ReplicaStore]:
-        return Version.of(whole), ReplicaStore.of(whole, self._shard)
+        return Version.of(whole), ReplicaStore.of(whole, self._shard, self._room.make)
 
     def _replace(self, version: Version, store: ReplicaStore, source: str) -> None:
         if not version.step and store.tables and not any(map(len, store.tables.values())):
@@ -142,7 +155,7 @@ class Follower:
         if self._pinned is None and not version.hold and self._holds.current() != self._hold:
             return  # it may have been written since a hold began
         self._replica.replace(version, store)
-        self._held = version
+        self._held, self._store = version, store
         logger.info("Loaded version %d, of step %d, from the %s.", version.number, version.step, source)
 
     def _deltas_after(self, version: Version) -> Iterator[tuple[Version, list[Change]]]:

@@ -123,7 +123,7 @@ class RecentVersions:
             if not (states := self._states):
                 return
             newest = states[-1].store
-            room = max(_LEAST_UNDO_BYTES, sum(table.held_bytes() for table in newest.tables.values()))
+            room = max(_LEAST_UNDO_BYTES, newest.nbytes)
             while len(states) > 1 and (
                 states[0].needed_at < time.monotonic() - _KEPT_SECONDS
                 or sum(state.undo.bytes for state in states[:-2] if state.undo) > room

@@ -1,4 +1,4 @@
-"""The map from ids to row numbers."""
+"""Packed rows found by id, as `kernels/cuckoo.py` describes them, and the simplest table of such rows."""
 
 import secrets
 
@@ -10,12 +10,98 @@ from monolith_torch.kernels import cuckoo
 from monolith_torch.table.ids import as_ids
 from monolith_torch.table.memory.region import Region
 
-_BUCKET_BYTES = 16 * cuckoo.SLOTS
+_BUCKET_BYTES = 8 * cuckoo.SLOTS
 # A failed search for a free slot adds segments; these leave it far more than chance ever needs.
 _SPARE_SEGMENTS = 16
 
 
-class CuckooMap:
+class KeyedRows:
+    """Rows of `stride` bytes. Views of them must not outlive a `reserve` or a `claim`."""
+
+    def __init__(self, stride: int) -> None:
+        self.regions = self._buckets, self._rows = Region(), Region()
+        self.header = np.zeros(1, cuckoo.HEADER)
+        # A secret salt means that no set of ids can be chosen to collide. Nothing stored depends on it.
+        self.header[["used", "span", "salt"]] = (cuckoo.SEGMENT, 2 * cuckoo.SEGMENT, secrets.randbits(63))
+        self.header["stride"] = stride
+        self._most_rows = 0
+        self.reserve(1)
+
+    def __len__(self) -> int:
+        return int(self.header["size"][0])
+
+    @property
+    def room(self) -> int:
+        return int(self.header["room"][0])
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.view(int(self.header["stride"][0]))
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """What has been written of the `regions`. Freed rows count, since they are kept for the next ones."""
+        rows = max(self._most_rows, len(self))
+        return int(self.header["used"][0]) * _BUCKET_BYTES, rows * int(self.header["stride"][0])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def load(self) -> float:
+        """The share of the slots that hold an id."""
+        return len(self) / (int(self.header["used"][0]) * cuckoo.SLOTS)
+
+    def view(self, stride: int) -> np.ndarray:
+        return self._rows.view((len(self), stride), np.uint8)
+
+    def numbers(self, ids: np.ndarray) -> np.ndarray:
+        """Each id's row number, or -1."""
+        numbers = np.empty(len(ids), np.int64)
+        cuckoo.find(self.header, ids, numbers)
+        return numbers
+
+    def claim(self, ids: np.ndarray) -> np.ndarray:
+        """Each id's row number. A new row is zeros but for its id."""
+        self.reserve(len(ids))
+        numbers = np.empty(len(ids), np.int64)
+        cuckoo.claim(self.header, ids, numbers)
+        return numbers
+
+    def remove(self, ids: np.ndarray) -> np.ndarray:
+        """The gap that each id left, or -1. In their order, the last row has filled each."""
+        self._most_rows, gaps = max(self._most_rows, len(self)), np.empty(len(ids), np.int64)
+        cuckoo.remove(self.header, ids, gaps)
+        return gaps
+
+    def reserve(self, incoming: int) -> None:
+        """Set address space aside, so that kernels can add this many rows."""
+        if (needed := len(self) + incoming) > cuckoo.MAX_ROWS:
+            raise InputError(f"a table holds at most {cuckoo.MAX_ROWS:,} rows in one process: add servers")
+        if needed > self.room:
+            self._set_room(min(needed * 5 // 4, cuckoo.MAX_ROWS), int(self.header["stride"][0]))
+
+    def widen(self, stride: int) -> None:
+        """Set address space aside for rows of this length."""
+        self._set_room(self.room, stride)
+
+    def place(self) -> None:
+        """Tell the kernels where the regions are."""
+        self.header[["buckets_at", "rows_at"]] = self._buckets.address, self._rows.address
+
+    def _set_room(self, rows: int, stride: int) -> None:
+        needed = max(int(rows / (cuckoo.MAX_LOAD * cuckoo.SLOTS)), int(self.header["used"][0]))
+        buckets = needed + _SPARE_SEGMENTS * cuckoo.SEGMENT
+        try:
+            self._buckets.reserve(buckets * _BUCKET_BYTES)
+            self._rows.reserve(rows * stride)
+        finally:
+            self.place()
+        self.header[["room", "bucket_room"]] = rows, buckets
+
+
+class CuckooMap(KeyedRows):
     """A hash map from 64-bit keys to numbers that are not negative, worked in batches.
 
     >>> rows = CuckooMap()
@@ -25,14 +111,7 @@ class CuckooMap:
     """
 
     def __init__(self) -> None:
-        self._buckets = Region()
-        self.header = np.zeros(1, cuckoo.HEADER)
-        # A secret salt means that no set of keys can be chosen to collide. Nothing stored depends on it.
-        self.header[["used", "span", "salt"]] = (cuckoo.SEGMENT, 2 * cuckoo.SEGMENT, secrets.randbits(63))
-        self.reserve(0)
-
-    def __len__(self) -> int:
-        return int(self.header["size"][0])
+        super().__init__(16)
 
     def __reduce__(self) -> tuple:
         return CuckooMap, (), self.items()
@@ -40,20 +119,11 @@ class CuckooMap:
     def __setstate__(self, items: tuple[np.ndarray, np.ndarray]) -> None:
         self.insert(*items)
 
-    @property
-    def nbytes(self) -> int:
-        return int(self.header["used"][0]) * _BUCKET_BYTES
-
-    @property
-    def load(self) -> float:
-        """The share of the slots that hold a key."""
-        return len(self) / (int(self.header["used"][0]) * cuckoo.SLOTS)
-
     def find(self, keys: ArrayLike) -> np.ndarray:
         """Each key's value, or -1."""
         keys = as_ids(keys)
         values = np.empty(keys.shape, np.int64)
-        cuckoo.find(self.header, keys.reshape(-1), values.reshape(-1))
+        cuckoo.find_values(self.header, keys.reshape(-1), values.reshape(-1))
         return values
 
     def insert(self, keys: ArrayLike, values: ArrayLike) -> None:
@@ -61,24 +131,14 @@ class CuckooMap:
         keys, values = as_ids(keys).reshape(-1), as_ids(values).reshape(-1)
         if len(keys) != len(values) or values.min(initial=0) < 0:
             raise InputError("a cuckoo map needs one value for each key, and none of them negative")
-        self.reserve(len(self) + len(keys))
-        cuckoo.insert(self.header, keys, values)
+        numbers = self.claim(keys)
+        self.rows.view(np.int64)[:, 1][numbers] = values
 
     def erase(self, keys: ArrayLike) -> int:
         """Remove keys, and return how many of them were present."""
-        before = len(self)
-        cuckoo.erase(self.header, as_ids(keys).reshape(-1))
-        return before - len(self)
+        return int((self.remove(as_ids(keys).reshape(-1)) >= 0).sum())
 
     def items(self) -> tuple[np.ndarray, np.ndarray]:
         """All keys and their values, in no order."""
-        buckets = self._buckets.view((int(self.header["used"][0]), 2, cuckoo.SLOTS), np.int64)
-        taken = buckets[:, 1] != 0
-        return buckets[:, 0][taken], buckets[:, 1][taken] - 1
-
-    def reserve(self, keys: int) -> None:
-        """Set address space aside for this many keys in all, so that kernels can grow the map."""
-        needed = max(int(keys / (cuckoo.MAX_LOAD * cuckoo.SLOTS)), int(self.header["used"][0]))
-        room = needed + _SPARE_SEGMENTS * cuckoo.SEGMENT
-        self._buckets.reserve(room * _BUCKET_BYTES)
-        self.header[["buckets_at", "room"]] = (self._buckets.address, max(room, self.header["room"][0]))
+        keys, values = self.rows.view(np.int64).T
+        return keys.copy(), values.copy()

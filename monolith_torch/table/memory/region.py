@@ -9,7 +9,10 @@ import sys
 import numpy as np
 from numpy.typing import DTypeLike
 
+from monolith_torch.io import temporary_file
+
 _HUGE_PAGE = 2 << 20
+_COPY_BYTES, _WRITE_BYTES = 8 << 20, 64 << 10
 _IS_LINUX = sys.platform == "linux"
 # Tables often grow at one pace. If all began on a boundary, one step would wait for a huge page for each.
 _LEADS = itertools.cycle([(turn * 7 % 17) << 16 for turn in range(17)])
@@ -22,7 +25,7 @@ class Region:
     """
 
     def __init__(self) -> None:
-        self._lead, self._is_large = next(_LEADS), False
+        self._lead, self._is_large, self.is_on_disk = next(_LEADS), False, False
         self._adopt(_map(_HUGE_PAGE // 2 + 2 * self._lead, huge=False))
 
     def reserve(self, size: int) -> None:
@@ -36,8 +39,35 @@ class Region:
             # A small region is copied once, so that all of a large one lies on huge pages.
             larger = _map(length, huge=True)
             larger[self._lead : len(self._memory)] = memoryview(self._memory)[self._lead :]
-            self._is_large = True
-            self._adopt(larger)
+            self.move_to(larger, is_on_disk=False)
+
+    def copy(self, size: int, to_disk: bool) -> mmap.mmap:
+        """As much room, with the first `size` bytes. The system keeps a file's pages only as it has room."""
+        length, end = len(self._memory), self._lead + size
+        if not to_disk:
+            memory = _map(length, huge=True)
+            for start in range(0, end, _COPY_BYTES):
+                piece = slice(start, min(start + _COPY_BYTES, end))
+                memory[piece] = memoryview(self._memory)[piece]
+                self.unmap_pages()
+            return memory
+        with temporary_file() as file:
+            # Linux caches a file in pieces as large as its writes, and a lookup would map a whole one.
+            for start in range(0, end, _WRITE_BYTES):
+                file.write(memoryview(self._memory)[start : min(start + _WRITE_BYTES, end)])
+            file.truncate(length)
+            memory = mmap.mmap(file.fileno(), length)
+        memory.madvise(mmap.MADV_RANDOM)
+        return memory
+
+    def move_to(self, memory: mmap.mmap, is_on_disk: bool) -> None:
+        self._is_large, self.is_on_disk = not is_on_disk, is_on_disk
+        self._adopt(memory)
+
+    def unmap_pages(self) -> None:
+        """Pages of a file that were read count as the process's own, and are the last to be given up."""
+        if self.is_on_disk:
+            self._memory.madvise(mmap.MADV_DONTNEED)
 
     def flat(self, count: int, dtype: DTypeLike) -> np.ndarray:
         return np.frombuffer(self._memory, dtype, count, self._lead)

@@ -3,41 +3,48 @@
 import dataclasses
 import hashlib
 import logging
+import threading
 from collections.abc import Sequence
 
 import numpy as np
 
-from monolith_torch.kernels import count_min, layout, updates
+from monolith_torch.kernels import count_min, updates
 from monolith_torch.kernels.hashing import first_values
+from monolith_torch.kernels.layout import HEADER
+from monolith_torch.signals import interrupts_deferred
 from monolith_torch.table.change import STATE_DROPPED
 from monolith_torch.table.config import TableConfig
 from monolith_torch.table.memory.counts import Counts
-from monolith_torch.table.memory.cuckoo_map import CuckooMap
-from monolith_torch.table.memory.region import Region
+from monolith_torch.table.memory.cuckoo_map import KeyedRows
+from monolith_torch.table.memory.precision import Precision
+from monolith_torch.table.memory.row_layout import RowLayout
 
 logger = logging.getLogger(__name__)
 
 STATE_SIZES = updates.STATE_SIZES | {STATE_DROPPED: (0, 0)}
+_CHUNK_BYTES = 4 << 20
 
 
 class Storage:
-    """Owns the arrays that a table's header points to. Views of them must not outlive a `reserve`."""
+    """Owns the arrays that a table's header points to. Views of them must not outlive a `reserve`.
 
-    def __init__(self, config: TableConfig) -> None:
-        self.index = CuckooMap()
-        self._meta, self._weights, self._state = Region(), Region(), Region()
+    With a `served` precision, rows have nothing but their ids and their weights in that.
+    """
+
+    def __init__(self, config: TableConfig, served: Precision | None = None) -> None:
+        layout = RowLayout(config.dim, served, 0, None) if served else RowLayout.for_training(config)
+        self.index = KeyedRows(layout.stride)
         self._sketch = np.empty(0, np.int64)
-        self._most_rows = 0
 
-        headers = np.zeros(1, layout.HEADER)
+        headers = np.zeros(1, HEADER)
         self.address = headers.ctypes.data
         self.header = header = headers[0]
         header["index_at"], header["dim"] = self.index.header.ctypes.data, config.dim
+        self._adopt(layout)
         self.configure(config)
-        self.reserve(1)
 
     def configure(self, config: TableConfig) -> None:
-        """Take settings for rows of the same width, which have no state or admission counts yet."""
+        """Take settings for rows of the same layout, which have no state or admission counts yet."""
         self.config, self._initializers, header = config, _initializers(config), self.header
         self.counts = Counts(config.min_count, config.sketch_bytes)
         header["initializers_at"] = self._initializers.ctypes.data
@@ -49,16 +56,12 @@ class Storage:
         return len(self.index)
 
     @property
-    def meta(self) -> np.ndarray:
-        return self._meta.view((len(self), layout.META_COLUMNS), np.int64)
+    def rows(self) -> np.ndarray:
+        return self.index.rows
 
     @property
-    def weights(self) -> np.ndarray:
-        return self._weights.view((len(self), self.config.dim), np.float32)
-
-    @property
-    def state(self) -> np.ndarray:
-        return self._state.view((len(self), int(self.header["state_dim"])), np.float32)
+    def is_served(self) -> bool:
+        return self.layout.time_bytes is None
 
     @property
     def sketch(self) -> np.ndarray:
@@ -68,17 +71,6 @@ class Storage:
     def rules(self) -> tuple[int, ...]:
         """For each segment, the optimizer rule whose state it holds."""
         return tuple(self.header["rules"][: len(self.config.segments)].tolist())
-
-    def held_bytes(self) -> int:
-        """The memory written so far. That of freed rows counts, since it is kept for the next ones."""
-        self._most_rows = max(self._most_rows, len(self))
-        row_bytes = 8 * layout.META_COLUMNS + 4 * (self.config.dim + int(self.header["state_dim"]))
-        return self._most_rows * row_bytes + self.index.nbytes + self.counts.nbytes + self.sketch.nbytes
-
-    def reserve(self, incoming: int) -> None:
-        """Make sure that kernels can add `incoming` rows."""
-        if len(self) + incoming > self.header["room"]:
-            self._set_room((len(self) + incoming) * 5 // 4)
 
     def reseed(self, seed: int | None) -> None:
         self.config = dataclasses.replace(self.config, seed=seed)
@@ -109,30 +101,50 @@ class Storage:
         if tuple(rules) == old_rules:
             return
         sizes = self.state_sizes(rules)
-        old_state, starts = self.state, np.cumsum([0, *sizes])
-        self._state = Region()
-        self.header["rules"][: len(sizes)], self.header["state_starts"][: len(sizes)] = rules, starts[:-1]
-        self.header["state_dim"] = starts[-1]
-        self._set_room(int(self.header["room"]))
+        starts, kept = np.cumsum([0, *sizes]).tolist(), []
         for number, (segment, size) in enumerate(zip(self.config.segments, sizes, strict=True)):
             if rules[number] == old_rules[number]:
-                kept = old_state[:, old_starts[number] : old_starts[number] + size]
-                self.state[:, starts[number] : starts[number + 1]] = kept
+                kept.append((old_starts[number], starts[number], size))
             elif old_rules[number] not in (updates.SGD, STATE_DROPPED) and len(self):
                 logger.warning(
                     "Table %r has a new kind of optimizer for %r, whose state starts afresh.",
                     self.config.name,
                     segment.name,
                 )
+        with interrupts_deferred(threading.Event(), lambda: False):  # rows half rewritten would be lost
+            self.lay_out(dataclasses.replace(self.layout, state_dim=starts[-1]), kept)
+            self.header["rules"][: len(sizes)], self.header["state_starts"][: len(sizes)] = rules, starts[:-1]
 
-    def _set_room(self, rows: int) -> None:
-        header = self.header
-        self.index.reserve(rows)
-        self._meta.reserve(rows * 8 * layout.META_COLUMNS)
-        self._weights.reserve(rows * 4 * self.config.dim)
-        self._state.reserve(rows * 4 * int(header["state_dim"]))
-        header["meta_at"], header["weights_at"] = self._meta.address, self._weights.address
-        header["state_at"], header["room"] = self._state.address, rows
+    def lay_out(self, new: RowLayout, kept: Sequence[tuple[int, int, int]] = ()) -> None:
+        """Rewrite the rows where they lie. Of their state, each (old start, new start, size) is `kept`."""
+        old, index = self.layout, self.index
+        if new == old and not new.state_dim:
+            return
+        index.widen(new.stride)
+        sources, targets, chunk = (
+            index.view(old.stride),
+            index.view(new.stride),
+            _CHUNK_BYTES // new.stride + 1,
+        )
+        # In the order in which no row is overwritten before it is read.
+        for start in range(0, len(self), chunk)[:: -1 if new.stride > old.stride else 1]:
+            source = sources[start : start + chunk]
+            target = np.zeros((len(source), new.stride), np.uint8)
+            new.ids(target)[:] = old.ids(source)
+            new.weights(target)[:] = new.precision.convert(old.weights(source))
+            for old_start, new_start, size in kept:
+                new.state(target)[:, new_start:][:, :size] = old.state(source)[:, old_start:][:, :size]
+            if new.time_bytes == old.time_bytes:
+                target[:, new.history_start :] = source[:, old.history_start :]
+            targets[start : start + chunk] = target
+        sources.reshape(-1)[targets.size :] = 0
+        self._adopt(new)
+
+    def _adopt(self, layout: RowLayout) -> None:
+        self.layout, header = layout, self.header
+        self.index.header["stride"], header["precision"] = layout.stride, layout.precision.number
+        header["state_start"], header["history_start"] = layout.state_start, layout.history_start
+        header["time_bytes"] = layout.time_bytes or 0
 
 
 def draw_first_values(config: TableConfig, ids: np.ndarray) -> np.ndarray:

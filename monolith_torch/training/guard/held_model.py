@@ -33,7 +33,7 @@ def copy_at(state: RunState, stored: StoredVersion) -> nn.Module | None:
     model = None
     try:
         tables = state.store.stats(list(state.store.configs))
-        size = sum(own["rows"] * (4 * state.store.configs[name].dim + 45) for name, own in tables.items())
+        size = sum(own["rows"] * (4 * state.store.configs[name].dim + 20) for name, own in tables.items())
         if size * state.workers.size > _MEMORY_SHARE * psutil.virtual_memory().available:
             raise MemoryError(f"its rows take {size / 2**30:.1f} GiB in each worker")
         with _Detaching():

@@ -20,10 +20,13 @@ WHOLE_RUNS = {
 TABLES = {
     "find_and_insert": "maps",
     "step": "steps",
+    "by_feature": "steps",
+    "half_precision": "steps",
     "managed_collisions": "steps",
     "wide_rows": "steps",
     "bags": "steps",
     "threads": "steps",
+    "shared_table": "steps",
     "small_batch": "steps",
     "many_tables": "steps",
     "many_rows": "steps",

@@ -1,22 +1,16 @@
 """The comparisons of a training step."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from scripts.benchmarks.speed.contestants import (
-    ADAGRAD,
-    Contestant,
-    Fbgemm,
-    GatherAndScatter,
-    ManagedCollisions,
-    Ours,
-    SparseEmbedding,
-    Workload,
-    raw_ids,
-)
+from scripts.benchmarks.speed.contestants import Fbgemm, GatherAndScatter, ManagedCollisions, SparseEmbedding
+from scripts.benchmarks.speed.release import RELEASE
+from scripts.benchmarks.speed.released_step import released
 from scripts.benchmarks.speed.timing import OURS, Result, in_turn
+from scripts.benchmarks.speed.workload import ADAGRAD, Contestant, Ours, Workload, raw_ids
 
 ROWS = 10_000_000
 ROUNDS = 9
@@ -25,7 +19,12 @@ SKEWS = {"skewed": True, "uniform": False}
 
 
 def race(
-    work: str, ours: Ours, peers: dict[str, tuple[Contestant, float | None]], steps: int, rounds: int = ROUNDS
+    work: str,
+    ours: Ours,
+    peers: dict[str, tuple[Contestant, float | None]],
+    steps: int,
+    rounds: int = ROUNDS,
+    tolerance: float = 1e-3,
 ) -> list[Result]:
     """Train all on the same batches, and check that they end with the same rows."""
     workload = ours.workload
@@ -35,7 +34,7 @@ def race(
     trained = ours.vectors(batches[0][0])
     for peer, _ in peers.values():
         if not isinstance(peer, GatherAndScatter):
-            torch.testing.assert_close(peer.vectors(batches[0][0]), trained, rtol=0, atol=1e-3)
+            torch.testing.assert_close(peer.vectors(batches[0][0]), trained, rtol=0, atol=tolerance)
     return [
         Result(work, name, target, seconds[OURS], seconds[name], workload.ids)
         for name, (_, target) in peers.items()
@@ -46,15 +45,38 @@ def _standard(scale: float, **shape: int) -> dict[str, Workload]:
     return {name: Workload(int(ROWS * scale), skewed, **shape) for name, skewed in SKEWS.items()}
 
 
+def _step_target() -> float:
+    return 3 if "EPYC" in Path("/proc/cpuinfo").read_text() else 2
+
+
 def step(scale: float) -> list[Result]:
     results = []
     for skew, workload in _standard(scale).items():
-        peers = {
-            FBGEMM: (Fbgemm(workload), 2),
-            "sparse `nn.Embedding`": (SparseEmbedding(workload), 4),
-            "a bare gather and scatter": (GatherAndScatter(workload), None),
-        }
-        results += race(f"Step, {skew} ids", Ours(workload), peers, steps=10)
+        with released(asdict(workload)) as release:
+            peers = {
+                FBGEMM: (Fbgemm(workload), _step_target()),
+                RELEASE: (release, 1.3),
+                "sparse `nn.Embedding`": (SparseEmbedding(workload), 4),
+                "a bare gather and scatter": (GatherAndScatter(workload), None),
+            }
+            results += race(f"Step, {skew} ids", Ours(workload), peers, steps=10)
+    return results
+
+
+def by_feature(scale: float) -> list[Result]:
+    results = []
+    for skew, workload in _standard(scale, by_feature=True).items():
+        with released(asdict(workload)) as release:
+            peers = {FBGEMM: (Fbgemm(workload), _step_target()), RELEASE: (release, 1.3)}
+            results += race(f"Feature by feature, {skew}", Ours(workload), peers, steps=10)
+    return results
+
+
+def half_precision(scale: float) -> list[Result]:
+    results = []
+    for skew, workload in _standard(scale).items():
+        ours, peers = Ours(workload, precision="float16"), {"float32": (Ours(workload), None)}
+        results += race(f"float16, {skew}", ours, peers, steps=10, tolerance=0.1)
     return results
 
 
@@ -83,7 +105,7 @@ def wide_rows(scale: float) -> list[Result]:
 
 
 def bags(scale: float) -> list[Result]:
-    return _against_fbgemm("Bags of 20", 1.5, 2, _standard(scale, bag=20))
+    return _against_fbgemm("Bags of 20", 2, 2, _standard(scale, bag=20))
 
 
 def small_batch(scale: float) -> list[Result]:
@@ -96,6 +118,16 @@ def threads(scale: float) -> list[Result]:
         for skew, workload in _standard(scale).items()
         for result in race(
             f"Two threads, {skew}", Ours(workload, 2), {"one thread": (Ours(workload), 1.5)}, 20
+        )
+    ]
+
+
+def shared_table(scale: float) -> list[Result]:
+    return [
+        result
+        for skew, workload in _standard(scale, tables=1, batch=26 * 4096).items()
+        for result in race(
+            f"One table on two threads, {skew}", Ours(workload, 2), {"one thread": (Ours(workload), 1.5)}, 20
         )
     ]
 

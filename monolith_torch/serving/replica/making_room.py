@@ -1,0 +1,34 @@
+"""Reloading without two copies in memory: the rows being served move to the disk, and answer from there."""
+
+import logging
+
+from monolith_torch.checkpoint.versions.rows import ReplicaStore
+
+logger = logging.getLogger(__name__)
+
+LEAST_BYTES = 32 << 20  # a second copy of less is no matter
+
+
+class Room:
+    """For one reload. Nothing moves until new rows arrive, so a damaged file costs the old ones nothing."""
+
+    def __init__(self, served: ReplicaStore | None) -> None:
+        self._served = served if served and served.nbytes >= LEAST_BYTES else None
+        self._has_moved = False
+
+    def make(self) -> None:
+        """Call it as each piece of the new rows arrives."""
+        if self._served is None:
+            return
+        if not self._has_moved:
+            self._has_moved = True
+            try:
+                self._served.move_rows(to_disk=True)
+            except OSError as error:
+                logger.warning("This reload needs memory for two copies of the rows: %s.", error)
+        self._served.unmap_pages()
+
+    def take_back(self) -> None:
+        """The reload has come to nothing."""
+        if self._served and self._has_moved:
+            self._served.move_rows(to_disk=False)

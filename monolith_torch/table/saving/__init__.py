@@ -1,0 +1,1 @@
+"""Which rows have changed, and writing them out while training goes on."""
