@@ -37,6 +37,13 @@ def test__orig_mod_is_the_model_within_a_compiled_one():
     assert torch.compile(model, backend="eager")._orig_mod is model
 
 
+def test__is_zerotensor_tells_a_gradient_without_memory():
+    seen, values = [], torch.ones(2, requires_grad=True) * 2
+    values.register_hook(lambda gradient: seen.append(gradient._is_zerotensor()))
+    values.sgn().sum().backward()
+    assert seen == [True] and not values._is_zerotensor()
+
+
 def test__dynamo_is_the_compiler():
     """tests/cli/test_start.py shows that a run does without it."""
     assert importlib.import_module("torch._dynamo").optimize

@@ -26,8 +26,9 @@ from monolith_torch.kernels.hashing.first_values import draw
 from monolith_torch.kernels.intrinsics.memory import AHEAD, field, prefetch_front
 from monolith_torch.kernels.intrinsics.openmp import parallel_kernel, tables_within
 from monolith_torch.kernels.intrinsics.simd import SIMD_WIDTH, clear, copy, load, store
-from monolith_torch.kernels.layout import index_of, table_at, table_in_turn
+from monolith_torch.kernels.layout import index_of, marks_of, table_at, table_in_turn
 from monolith_torch.kernels.rows.history import begin_history, place_of
+from monolith_torch.kernels.rows.marks import CHANGED
 
 ANY_RULE = -1
 
@@ -141,6 +142,8 @@ def _admit(
         rows[position] = append(index, id_)
         row = view.rows[rows[position]]
         begin_history(row, place_of(table))
+        if table.marks_at:  # now, in case its update never comes
+            marks_of(table)[rows[position]] = CHANGED
         if len(first_values) == 0:
             draw(table, id_, drawn)
         copy(

@@ -30,7 +30,6 @@ class Embeddings(Mapping[str, torch.Tensor]):
 
     def __init__(self, embedded: Sequence[Embedded], places: Mapping[str, tuple[int, int]]) -> None:
         self._embedded, self._places = embedded, places
-        self._was_taken_whole = False
 
     def __len__(self) -> int:
         return len(self._places)
@@ -89,7 +88,7 @@ class Embeddings(Mapping[str, torch.Tensor]):
         if len(chosen) == 1:
             [(fused, vectors)] = chosen.items()
             if self._embedded[fused].lookup.side_by_side and not self._embedded[fused].fused.unpooled:
-                self._was_taken_whole = True
+                self._embedded[fused].lookup.is_taken_whole = True
                 return vectors
         split = {fused: _split(self._embedded[fused], vectors) for fused, vectors in chosen.items()}
         parts = [
@@ -110,9 +109,7 @@ class Embeddings(Mapping[str, torch.Tensor]):
         return [self._features_of(each) for each in self._embedded]
 
     def _features_of(self, embedded: Embedded) -> Sequence[torch.Tensor]:
-        # Whoever holds the whole may have hooked it, and then expects all gradients to pass through it.
-        is_free = not (self._was_taken_whole or torch.compiler.is_compiling())
-        if is_free and embedded.lookup.side_by_side and len(embedded.vectors) == 1:
+        if embedded.lookup.side_by_side and len(embedded.vectors) == 1 and not torch.compiler.is_compiling():
             return embedded.lookup.split(embedded.vectors[0], embedded.fused.parameters[0])
         return _split(embedded, embedded.whole_rows())
 

@@ -95,9 +95,6 @@ def accumulate(touched: PendingUpdate, gradients: Sequence[tuple[RowParameter, t
         if earlier is None or parameter.grad is None:
             parameter.set_gradient(touched, gradient)
             continue
-        if earlier is touched:
-            parameter.set_gradient(touched, parameter.grad + gradient)
-            continue
         # Segments that shared their ids go on sharing them, and so travel in one push.
         if earlier not in unions:
             unions[earlier] = _unite(earlier, touched)

@@ -123,8 +123,7 @@ class LocalStore:
     def stage(self, consumer: str, name: str, full: bool, precision: str | None) -> None:
         file_name = f"{name}.rows-{self.shard.index}-of-{self.shard.count}.arrow"
         with self._lock:
-            if earlier := self._staged.pop(consumer, None):
-                earlier.cancel()
+            self._drop_staged(consumer)
             self._staged[consumer] = StagedRows(
                 file_name, self.shard, self.tables, self._lock, consumer, full, precision
             )
@@ -134,6 +133,7 @@ class LocalStore:
 
     def forget(self, consumer: str) -> None:
         with self._lock:
+            self._drop_staged(consumer)
             for table in self.tables.values():
                 table.journal.forget(consumer)
                 table.counts.forget(consumer)
@@ -143,6 +143,10 @@ class LocalStore:
 
     def verify(self, folder: str, files: Sequence[StoredFile]) -> None:
         verify_files(folder, files)
+
+    def _drop_staged(self, consumer: str) -> None:
+        if staged := self._staged.pop(consumer, None):
+            staged.cancel()
 
     def _table(self, name: str) -> Table:
         if name not in self.tables:

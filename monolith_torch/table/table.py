@@ -83,6 +83,9 @@ class Table(Storage):
             len(self),
         )
         self._check_fit(change)
+        self._check_range(change)
+        if self.is_served:  # or the table would be widened to hold them
+            change = dataclasses.replace(change, weights=self.layout.precision.convert(change.weights))
         numbers = self._claim(change)
         self.header["step"] += 1
         if not self.is_served:
@@ -119,6 +122,10 @@ class Table(Storage):
         history.judge_ages(self.address, max(clock - round(1000 * self.config.expire_after), NO_CLOCK), ages)
         # Rows from before there was a clock have no age, and start to age now.
         self.preserve(undated := np.flatnonzero(ages == history.UNDATED))
+        if len(undated):
+            logger.info(
+                "Table %r: %d rows have no last-seen time, and age from now.", self.config.name, len(undated)
+            )
         history.date(self.address, undated, clock)
         self.journal.note_changes(undated)
         expired = self.remove(self.layout.ids(self.rows)[ages == history.STALE])
@@ -176,6 +183,8 @@ class Table(Storage):
     def apply(self, change: Change) -> None:
         """Take in rows as they were exported. The cap is left to the next sweep or push."""
         self._check_fit(change)
+        if not self.is_served:
+            self._check_range(change)
         if change.replaces is not None:
             self.journal.note_everything()
             # From the end, so that the rows which fill the gaps have had their turn.
@@ -270,10 +279,12 @@ class Table(Storage):
                 raise InputError(f"{misfit} {part} of shape {list(array.shape)}: expected {list(shape)}")
         if change.blobs and not change.blobs.fits(count):
             raise InputError(f"table {change.table!r} is given blobs that do not fit its {count:,} rows")
-        if not self.is_served and not (precision := self.layout.precision).holds(change.weights):
+
+    def _check_range(self, change: Change) -> None:
+        if not (precision := self.layout.precision).holds(change.weights):
             raise InputError(
-                f"table {change.table!r} is given weights beyond {precision.largest:,}, which is the most "
-                f"that {precision.name} holds: use precision='bfloat16'"
+                f"table {change.table!r} is given weights that are not finite, or beyond "
+                f"{precision.largest:,}, where {precision.name} ends. bfloat16 has the range of float32"
             )
 
     def _claim(self, change: Change) -> np.ndarray:

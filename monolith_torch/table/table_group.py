@@ -27,7 +27,7 @@ class TableGroup:
             raise InputError("the tables of one batch must be distinct, and have rows of one shape")
         self._tables = tables
         self._addresses = np.array([table.address for table in tables], np.int64)
-        self._capped = [table for table in tables if table.cap is not None]
+        self._capped = [table for table in tables if table.config.max_rows is not None]
         self._dims = shapes.pop()
         self._dim = sum(self._dims)
         self._no_first_values = np.empty((0, self._dim), np.float32)

@@ -216,6 +216,11 @@ class RunState:
             "trainer": tensor_file.to_bytes(gathered),
         }
 
+    @property
+    def precisions(self) -> dict[str, str]:
+        """Of the tables that are not in float32."""
+        return {name: own.precision for name, own in self.store.configs.items() if own.precision != "float32"}
+
     def summary(self) -> dict[str, Any]:
         return {
             "model": self.recipe().target,
@@ -224,6 +229,7 @@ class RunState:
             "step": self.progress.step,
             "began": self.began,
             "tables": self.store.stats(list(self.store.configs)),
+            **({"precisions": self.precisions} if self.precisions else {}),
             **self.facts(),
             **{
                 key: own for key in ("pinned_step", "resumed_from") if (own := getattr(self, key)) is not None

@@ -91,8 +91,8 @@ def sizing(folder: Path, scale: float) -> None:
             pause = seconds_of(store.stage, "benchmark", name, not files, None)
             upload = seconds_of(lambda: files.extend(store.upload("benchmark", str(folder))))
             print(
-                f"{name} snapshot of {changed:,} rows, {files[-1].size / 1e6:,.0f} MB: pause {pause:.2f} s, "
-                f"upload {upload:.2f} s, {(_peak(server) - held) / 1e6:,.0f} MB more memory at the peak"
+                f"{name} snapshot of {changed:,} rows, {files[-1].size / 1e6:,.0f} MB: pause {pause:.3f} s, "
+                f"writing and upload {upload:.2f} s, {(_peak(server) - held) / 1e6:,.0f} MB more memory"
             )
         table.remove(np.arange(rows))
         seconds = seconds_of(store.verify, str(folder), files) + seconds_of(store.restore, str(folder), files)

@@ -4,9 +4,7 @@ python -m scripts.benchmarks.serving [deltas] [memory] [freshness] [ranking] [--
 """
 
 import argparse
-import ctypes
 import multiprocessing
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -19,11 +17,11 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import torch
-from sklearn.metrics import roc_auc_score
 
 import monolith_torch as mt
 from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.nn.model_tables import store_of
+from scripts.benchmarks.memory.resident import peak_bytes, start_measuring
 from scripts.live.client import Client
 from scripts.live.jobs import Job
 from scripts.live.loop import LiveLoop
@@ -43,16 +41,12 @@ def seconds_of(work: Callable[[], Any]) -> float:
 
 def catch_up(run_dir: Path) -> tuple[float, float, float]:
     """In the replica's process: the seconds, the peak rise of memory in MB, and the memory after."""
-    ctypes.CDLL(None).malloc_trim(0)  # memory that was freed earlier would hide the rise
-    pa.default_memory_pool().release_unused()
-    Path("/proc/self/clear_refs").write_text("5")
-    before = megabytes()
+    before = start_measuring()
     if _followed:
         seconds = seconds_of(_followed["model"].refresh)
     else:
         seconds = seconds_of(lambda: _followed.update(model=mt.load(run_dir, follow=True, poll_every="1h")))
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
-    return seconds, peak - before, megabytes()
+    return seconds, (peak_bytes() - before) / 1e6, megabytes()
 
 
 def megabytes() -> float:
@@ -215,34 +209,16 @@ def synthetic_ranking(folder: Path) -> Iterator[Row]:
 
 
 def movielens(folder: Path, path: Path) -> Iterator[Row]:
-    train, test = mt.data.movielens(path).split_randomly(0.8)
-    options = {
-        "run_dir": folder / "movielens",
-        "sync_every": "1s",
-        "sync_precision": "float16",
-        "progress": False,
-    }
-    mt.Trainer(mt.models.DeepFM(train.features), **options).fit(train)
-    rows = pa.concat_tables(test.raw())
-    labels = test.features.encode(rows)[test.features.labels[0]]
-    exact, halved = (
-        roc_auc_score(labels, mt.load(options["run_dir"], follow=follow).predict(rows))
-        for follow in (False, True)
-    )
-    yield (
-        "MovieLens AUC from float16 deltas",
-        f"{halved:.7f}",
-        f"float32: {exact:.7f}",
-        f"{halved / exact:.6f}",
-    )
-    yield from ranking(options["run_dir"], {"user_id": 196, "movie_id": list(range(1, 501))})
+    data = mt.data.movielens(path)
+    mt.Trainer(mt.models.DeepFM(data.features), progress=False).fit(data).save(folder / "movielens")
+    yield from ranking(folder / "movielens", {"user_id": 196, "movie_id": list(range(1, 501))})
 
 
 def main() -> None:
     parts = {"deltas": deltas, "memory": memory, "freshness": freshness, "ranking": synthetic_ranking}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--movielens", type=Path, help="rank on this file, and measure float16 on it")
+    parser.add_argument("--movielens", type=Path, help="rank on this file")
     arguments = parser.parse_args()
     if arguments.movielens:
         parts["ranking"] = lambda folder: movielens(folder, arguments.movielens)

@@ -210,13 +210,27 @@ def test_features_taken_one_by_one_get_the_gradients_of_the_whole(shape, way):
     assert_close(ours.state_dict(), plain.state_dict())
 
 
-def test_a_hook_on_the_whole_sees_the_gradients_of_features():
-    vectors = mt.DynamicEmbeddingCollection([mt.TableConfig("t", 2, ["a", "b"])])(
-        {"a": RAW[:1], "b": RAW[:1]}
-    )
-    (whole := vectors.stack()).retain_grad()
-    vectors["b"].sum().backward()
-    assert whole.grad.tolist() == [[[0, 0], [1, 1]]]
+@pytest.mark.parametrize("is_whole_first", [False, True])
+def test_whoever_takes_the_whole_sees_the_gradients_of_features(is_whole_first):
+    tables = mt.DynamicEmbeddingCollection([mt.TableConfig("t", 2, ["a", "b"])])
+    vectors = tables({"a": RAW[:1], "b": RAW[:1]})
+    whole, one = (vectors.stack(), vectors["b"]) if is_whole_first else (vectors["b"], vectors.stack())[::-1]
+    assert torch.autograd.grad(one.sum(), whole)[0].tolist() == [[[0, 0], [1, 1]]]
+    assert all(parameter.grad is None for parameter in tables.parameters())
+
+
+@pytest.mark.parametrize(
+    ("loss", "moved"),
+    [
+        (lambda a, b: a.sgn() * b, [0, -1]),
+        (lambda a, b: (torch.complex(a, b).conj() * (1 + 2j)).real, [-1, -2]),
+    ],
+)
+def test_a_gradient_that_torch_has_not_written_out_is_read_rightly(loss, moved):
+    config = mt.TableConfig("t", 1, ["a", "b"], init="constant", init_scale=1)
+    tables = mt.DynamicEmbeddingCollection([config])
+    step(mt.optim.SGD(tables.parameters(), lr=1), loss(*tables({"a": RAW[:1], "b": RAW[1:2]}).values()).sum())
+    assert (tables["t"].read(RAW[:2]).ravel() - 1).tolist() == moved
 
 
 @pytest.mark.parametrize("bags", [False, True])

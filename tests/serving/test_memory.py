@@ -4,7 +4,9 @@ import errno
 
 import numpy as np
 import pytest
+import torch
 
+import monolith_torch as mt
 from monolith_torch.checkpoint.versions.rows import ReplicaStore
 from monolith_torch.errors import CorruptFileError
 from monolith_torch.serving.replica import making_room
@@ -106,3 +108,25 @@ def test_without_room_on_disk_it_reloads_in_memory(reloading, monkeypatch, caplo
     predictor.refresh()
     assert_mirrors(predictor, trainer)
     assert "two copies" in caplog.text
+
+
+def test_a_loaded_model_keeps_its_precision_and_once_it_trains_again_its_cap(tmp_path):
+    trainer = new_trainer(tmp_path, new_model(precision="float16", max_rows=30)).fit(clicks(0))
+    model = mt.load(tmp_path).model
+    model.tables["user"].assign([777], np.full((1, 5), 0.1))
+    assert model.state_dict()["tables.rows.user.weights"].dtype == torch.float16
+    again = mt.Trainer(model, progress=False)
+    again.evaluate(clicks(1))
+    model.load_state_dict(trainer.model.state_dict())
+    assert len(again.fit(clicks(1)).model.tables["item"]) == 30
+
+
+def test_resuming_a_finished_run_in_another_precision_converts_it(tmp_path):
+    newest = []
+    for precision in ("float32", "bfloat16", "bfloat16"):
+        new_trainer(tmp_path, new_model(precision=precision), resume=True, sync_every=None).fit(clicks(0))
+        assert mt.load(tmp_path).model.state_dict()["tables.rows.user.weights"].dtype == getattr(
+            torch, precision
+        )
+        newest.append(mt.versions(tmp_path).version.max())
+    assert newest[0] < newest[1] == newest[2]

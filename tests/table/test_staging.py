@@ -1,7 +1,9 @@
 """A staged file is of one moment, whatever happens to the table while it is written."""
 
 import errno
+import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from monolith_torch.table.archive import StagedFile
 from monolith_torch.table.change import Change
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.saving import staging
-from tests.table.stores import contents, make_store, train
+from tests.table.stores import contents, held, make_store, train
 
 ACTIONS = ["train", "train", "assign", "remove", "expire", "load", "rules", "advance", "snapshots", "deltas"]
 HISTORIES = st.lists(
@@ -118,14 +120,34 @@ def test_an_interrupted_copy_gives_no_file_with_rows_missing(tmp_path, monkeypat
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    store = make_store()
+    store, follower = make_store(), make_store()
     train(store, np.arange(100))
+    store.stage("deltas", "1", True, "float32")
+    follower.restore(str(tmp_path), store.upload("deltas", str(tmp_path)))
     store.stage("snapshots", "0", True, None)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(table.Table, "copy_out", interrupt)
-        train(store, [50])
+        train(store, [50, 1000])
     with pytest.raises(InterruptedError):
         store.upload("snapshots", str(tmp_path))
+    store.stage("deltas", "2", False, "float32")
+    follower.restore(str(tmp_path), store.upload("deltas", str(tmp_path)))
+    assert 1000 in held(follower) == held(store)
+
+
+@pytest.mark.parametrize("ending", ["upload", "forget"])
+def test_what_was_staged_is_freed_without_the_garbage_collector(tmp_path, ending):
+    store = make_store(min_count=2)
+    train(store, np.arange(100).repeat(2))
+    store.stage("snapshots", "0", True, None)
+    pending = weakref.ref(store.tables["t"].captures[0].pending)
+    gc.disable()
+    try:
+        store.upload("snapshots", str(tmp_path)) if ending == "upload" else store.forget("snapshots")
+        train(store, [1])
+        assert pending() is None
+    finally:
+        gc.enable()
 
 
 def test_a_table_that_moves_to_another_store_is_copied_first(tmp_path):

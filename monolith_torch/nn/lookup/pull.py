@@ -30,6 +30,7 @@ class PooledLookup:
     id_offsets: np.ndarray
     inverse: np.ndarray
     touched: PendingUpdate
+    is_taken_whole: bool = False
 
     def __post_init__(self) -> None:
         packed, features = self.packed, len(self.packed.shapes)
@@ -93,7 +94,9 @@ class PooledLookup:
     def unpool_features(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
         """The same from a gradient for each feature, none of which is copied if its rows are contiguous."""
         dim = gradients[0].shape[-1]
-        flat = [each if each.ndim == 2 else each.reshape(-1, dim) for each in gradients]
+        # Torch may leave zeros unwritten, and a sign to be flipped later.
+        flat = [torch.zeros_like(each) if each._is_zerotensor() else each.resolve_neg() for each in gradients]
+        flat = [each if each.ndim == 2 else each.reshape(-1, dim) for each in flat]
         flat = [each if each.stride(1) == 1 else each.contiguous() for each in flat]
         addresses, strides = (
             np.array([each.data_ptr() for each in flat]),
@@ -117,7 +120,7 @@ class PooledLookup:
     def split(self, attached: torch.Tensor, parameter: RowParameter) -> Sequence[torch.Tensor]:
         """`attached.unbind(-2)`, whose gradients go straight to the rows if they can, unstacked."""
         is_plain = attached.is_cpu and attached.dtype == torch.float32 and attached._version == 0
-        if is_plain and getattr(attached.grad_fn, "lookup", None) is self:
+        if is_plain and not self.is_taken_whole and getattr(attached.grad_fn, "lookup", None) is self:
             return _Split.apply(self, attached, parameter)
         return attached.unbind(-2)
 
@@ -182,8 +185,9 @@ class _Split(torch.autograd.Function):
         return vectors.unbind(-2)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        if ctx.lookup.is_taken_whole:  # whoever holds it expects all gradients to pass through it
+            return None, torch.stack(gradients, dim=-2), None
         if ctx.needs_input_grad[2]:
             accumulate(ctx.lookup.touched, [(ctx.parameter, ctx.lookup.unpool_features(gradients))])
         return None, None, None

@@ -39,7 +39,6 @@ class StagedRows:
         self._writing = threading.Lock()
         self._error: Exception | None = None
         self._captures: list[Capture] = []
-        self._openings: dict[str, dict[str, Any]] = {}  # what each table's first record is to say besides
         self._states: list[ShardState] = []
         try:
             for key, table in tables.items():
@@ -69,6 +68,7 @@ class StagedRows:
         self.fail(InterruptedError(f"{self._file.name} was given up"))
         self._write_down_to(0)
         self._file.close()
+        self._captures, self._states = [], []  # or they would wait for the cycle collector
 
     def keep_up(self) -> None:
         if self._added - self._written > _MOST_WAITING_BYTES:
@@ -84,11 +84,13 @@ class StagedRows:
 
     def _begin(self, key: str, table: Table, consumer: str, full: bool, precision: Precision | None) -> None:
         pending, removed = table.journal.take(consumer, full)
-        self._openings[key] = {"replaces": table.shard} if removed is None else {"removed": removed}
+        # What the table's first record says besides its rows.
+        opening: dict[str, Any] = {"replaces": table.shard} if removed is None else {"removed": removed}
 
         def copy(numbers: np.ndarray) -> None:
             change = table.copy_out(key, numbers, weights_only=precision is not None)
-            change = dataclasses.replace(change, **self._openings.pop(key, {}))
+            change = dataclasses.replace(change, **opening)
+            opening.clear()
             self._waiting.append((change.nbytes, change, None if table.config.group == EXACT else precision))
             self._added += change.nbytes
 
@@ -96,7 +98,7 @@ class StagedRows:
         self._captures.append(capture)
         while not capture.is_done and self._added < _AT_ONCE_BYTES:
             capture.advance()
-        if key in self._openings and (removed is None or len(removed)):
+        if opening and (removed is None or len(removed)):
             copy(np.empty(0, np.int64))
         if precision is None:
             self._states.append(table.shard_state(key, *table.counts.take(consumer, full)))

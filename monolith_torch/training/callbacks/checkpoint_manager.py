@@ -82,6 +82,8 @@ class CheckpointManager:
         self._saved = _place(
             {"ledger": state.progress.state_dict(), "callbacks": state.callbacks.state_dict()}
         )
+        if snapshot.summary.get("precisions", {}) != state.precisions:
+            self._saved = None  # the rows have been converted, so there is something to save
         self.start_over()
         loaded()
         if resume == "model":
