@@ -5,7 +5,7 @@ never zero, so zeroed memory is an empty bucket. The id is stored only in its ro
 slot is a guess until the row confirms it.
 
 The tag alone names an id's two buckets, so the map grows and makes room without reading a row. A search
-asks for both at once, which is faster than to read the second only after a miss.
+asks for both at once, since to read the second only after a miss is no faster.
 
 The map grows by linear hashing. `used` buckets exist, with `span / 2 <= used < span` for a power of two
 `span`. A hash names bucket `hash % span` or, where that does not exist yet, the one `span / 2` below it.
