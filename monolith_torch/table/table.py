@@ -46,8 +46,9 @@ class Table(Storage):
         self._queue = EvictionQueue(config.eviction)
 
     def held_bytes(self) -> int:
-        parts = self.index, self.journal, self.counts, self.sketch, self._blobs
-        return sum(part.nbytes for part in parts if part is not None)
+        """With the journal's marks even before there are any, so that saving does not change it."""
+        parts = self.index, self.counts, self.sketch, self._blobs
+        return (0 if self.is_served else len(self)) + sum(part.nbytes for part in parts if part is not None)
 
     def reserve(self, incoming: int) -> None:
         """Make sure that kernels can add `incoming` rows."""

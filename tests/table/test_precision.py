@@ -67,7 +67,14 @@ def test_steps_far_below_the_spacing_add_up(precision, start):
     assert (moved.T.corrcoef() - torch.eye(17)).abs().max() < 0.1
 
 
-@pytest.mark.parametrize("rule", ["SGD", "Adagrad", "RowWiseAdagrad", "Adam", "FTRL"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "SGD",
+        "Adagrad",
+        *(pytest.param(rule, marks=pytest.mark.slow) for rule in ("RowWiseAdagrad", "Adam", "FTRL")),
+    ],
+)
 def test_float16_follows_float32_under_every_rule_beside_it_in_one_call(rule):
     segments = [mt.Segment("linear", 1), mt.Segment("vector", 18, init_scale=0.1)]
     configs = [mt.TableConfig(name, segments=segments, precision=name) for name in ("float32", "float16")]

@@ -156,7 +156,7 @@ def test_rows_survive_growth_from_small_pages_to_huge_ones():
         store.assign("t", ids[start : start + 7000], weights[start : start + 7000], NO_CLOCK)
     assert (store.pull([batch_of(ids)], False)[0].rows == weights).all()
     stats = store.stats(["t"])["t"]
-    assert 16 + 8 < stats["bytes"] / stats["rows"] - 4 * 16 <= 27
+    assert 16 + 8 < stats["bytes"] / stats["rows"] - 4 * 16 <= 28
 
 
 @pytest.mark.parametrize(

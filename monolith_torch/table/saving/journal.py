@@ -49,10 +49,6 @@ class Journal:
         self._consumers: dict[str, _Consumer] = {}  # the last to have asked comes last
         self._region: Region | None = None
 
-    @property
-    def nbytes(self) -> int:
-        return len(self._index) if self._region else 0
-
     def reserve(self) -> None:
         """Have a mark for each row that there is room for, if anybody follows."""
         if not self._consumers:
