@@ -48,6 +48,7 @@ def test_it_is_stored_without_outputs(notebook):
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
 
 
+@pytest.mark.slow
 def test_it_runs_and_shows_what_it_says(name, notebook, data_folder, tmp_path, monkeypatch):
     """Without the real data it runs on stand-ins, of which the text claims nothing."""
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
