@@ -79,10 +79,8 @@ class Table(Storage):
         self, ids: np.ndarray, weights: np.ndarray, clock: int | np.ndarray, blobs: Blobs | None = None
     ) -> None:
         """Set weights and any `blobs`, past the admission filter. It counts as a use of the rows."""
-        change, before = (
-            Change(self.config.name, ids, weights.astype(np.float32, copy=False), blobs=blobs),
-            len(self),
-        )
+        before = len(self)
+        change = Change(self.config.name, ids, weights.astype(np.float32, copy=False), blobs=blobs)
         self._check_fit(change)
         self._check_range(change)
         if self.is_served:  # or the table would be widened to hold them
@@ -122,13 +120,13 @@ class Table(Storage):
         ages = np.empty(len(self), np.uint8)
         history.judge_ages(self.address, max(clock - round(1000 * self.config.expire_after), NO_CLOCK), ages)
         # Rows from before there was a clock have no age, and start to age now.
-        self.preserve(undated := np.flatnonzero(ages == history.UNDATED))
-        if len(undated):
+        if len(undated := np.flatnonzero(ages == history.UNDATED)):
             logger.info(
                 "Table %r: %d rows have no last-seen time, and age from now.", self.config.name, len(undated)
             )
-        history.date(self.address, undated, clock)
-        self.journal.note_changes(undated)
+            self.preserve(undated)
+            history.date(self.address, undated, clock)
+            self.journal.note_changes(undated)
         expired = self.remove(self.layout.ids(self.rows)[ages == history.STALE])
         self._expired += expired
         return expired

@@ -9,6 +9,8 @@ from monolith_torch.table.config import TableConfig
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.store import Push, TableIds, Update
 
+EDITS = ["train", "train", "assign", "remove", "expire"]
+
 
 def make_store(dim=3, **options):
     return LocalStore({"t": TableConfig("t", dim, **options)})
@@ -29,6 +31,19 @@ def push_for(store, ids, clock=NO_CLOCK):
 
 def train(store, ids, clock=NO_CLOCK):
     store.push([push_for(store, ids, clock)])
+
+
+def edit(store, action, ids, step):
+    """Do one of the `EDITS`, a second after the step before."""
+    ids, clock = np.array(ids, np.int64), 1000 * step
+    if action == "train":
+        train(store, ids, clock)
+    elif action == "assign":
+        store.assign("t", ids, np.full((len(ids), 3), step, np.float32), clock)
+    elif action == "remove":
+        store.remove("t", ids)
+    else:
+        store.expire(["t"], clock)
 
 
 def held(store):

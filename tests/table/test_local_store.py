@@ -12,9 +12,9 @@ from monolith_torch.table import codec
 from monolith_torch.table.change import Change, Shard
 from monolith_torch.table.config import EXACT, TableConfig
 from monolith_torch.table.local_store import LocalStore
-from tests.table.stores import batch_of, contents, held, make_store, push_for, train
+from tests.table.stores import EDITS, batch_of, contents, edit, held, make_store, push_for, train
 
-ACTIONS = st.sampled_from(["train", "train", "assign", "remove", "expire", "snapshot", "delta"])
+ACTIONS = st.sampled_from([*EDITS, "snapshot", "delta"])
 HISTORIES = st.lists(st.tuples(ACTIONS, st.lists(st.integers(0, 50), max_size=15)), max_size=30)
 
 
@@ -38,15 +38,8 @@ def test_two_consumers_each_rebuild_the_table_from_their_own_changes(tmp_path_fa
     store = make_store(min_count=2, max_rows=25, expire_after=6)
     follower, restored, files = make_store(), LocalStore(store.configs), []
     for step, (action, ids) in enumerate([*history, ("delta", []), ("snapshot", [])]):
-        ids = np.array(ids, np.int64)
-        if action == "train":
-            train(store, ids, clock=1000 * step)
-        elif action == "assign":
-            store.assign("t", ids, np.full((len(ids), 3), step, np.float32), 1000 * step)
-        elif action == "remove":
-            store.remove("t", ids)
-        elif action == "expire":
-            store.expire(["t"], 1000 * step)
+        if action in EDITS:
+            edit(store, action, ids, step)
         elif action == "snapshot":
             files += save(store, folder, str(step))
         else:

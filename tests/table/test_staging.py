@@ -16,9 +16,9 @@ from monolith_torch.table.archive import StagedFile
 from monolith_torch.table.change import Change
 from monolith_torch.table.local_store import LocalStore
 from monolith_torch.table.saving import staging
-from tests.table.stores import contents, held, make_store, train
+from tests.table.stores import EDITS, contents, edit, held, make_store, train
 
-ACTIONS = ["train", "train", "assign", "remove", "expire", "load", "rules", "advance", "snapshots", "deltas"]
+ACTIONS = [*EDITS, "load", "rules", "advance", "snapshots", "deltas"]
 HISTORIES = st.lists(
     st.tuples(st.sampled_from(ACTIONS), st.lists(st.integers(0, 60), max_size=15)), max_size=40
 )
@@ -45,15 +45,8 @@ def test_files_hold_the_table_as_it_was_when_they_were_staged(tmp_path_factory, 
     for step, (action, ids) in enumerate(
         [*((name, []) for name in parts), *history, *((name, []) for name in 2 * [*parts])]
     ):
-        ids = np.array(ids, np.int64)
-        if action == "train":
-            train(store, ids, clock=1000 * step)
-        elif action == "assign":
-            store.assign("t", ids, np.full((len(ids), 3), step, np.float32), 1000 * step)
-        elif action == "remove":
-            store.remove("t", ids)
-        elif action == "expire":
-            store.expire(["t"], 1000 * step)
+        if action in EDITS:
+            edit(store, action, ids, step)
         elif action == "load":
             store.load(first)
         elif action == "rules":

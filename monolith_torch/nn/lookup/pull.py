@@ -98,10 +98,8 @@ class PooledLookup:
         flat = [torch.zeros_like(each) if each._is_zerotensor() else each.resolve_neg() for each in gradients]
         flat = [each if each.ndim == 2 else each.reshape(-1, dim) for each in flat]
         flat = [each if each.stride(1) == 1 else each.contiguous() for each in flat]
-        addresses, strides = (
-            np.array([each.data_ptr() for each in flat]),
-            np.array([each.stride(0) for each in flat]),
-        )
+        addresses = np.array([each.data_ptr() for each in flat])
+        strides = np.array([each.stride(0) for each in flat])
         return self._unpool(addresses, strides, dim)
 
     def _unpool(self, addresses: np.ndarray, strides: np.ndarray, dim: int) -> torch.Tensor:

@@ -13,11 +13,12 @@ class Room:
     """For one reload. Nothing moves until new rows arrive, so a damaged file costs the old ones nothing."""
 
     def __init__(self, served: ReplicaStore | None) -> None:
-        self._served = served if served and served.nbytes >= LEAST_BYTES else None
-        self._has_moved = False
+        self._served, self._has_moved = served, False
 
     def make(self) -> None:
         """Call it as each piece of the new rows arrives."""
+        if self._served and not self._has_moved and self._served.nbytes < LEAST_BYTES:
+            self._served = None
         if self._served is None:
             return
         if not self._has_moved:
