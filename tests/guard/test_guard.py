@@ -13,6 +13,7 @@ import monolith_torch as mt
 from monolith_torch.features import Label
 from monolith_torch.features.batch import Batch
 from monolith_torch.tasks import Tasks
+from monolith_torch.training.guard.guard import Guard
 from monolith_torch.training.guard.monitor import Monitor, Seen
 from monolith_torch.training.workers import WorkerGroup
 from scripts.benchmarks.operating.played import FAULTS, Played
@@ -179,8 +180,10 @@ def test_the_guard_still_watches_after_going_back_to_a_promoted_version(tmp_path
     assert [day(flipped(rows(55, 70))), day(FAULTS["all-zero labels"](rows(70, 75)))] == [False, True]
 
 
-def test_a_young_held_model_does_not_make_good_data_look_bad(tmp_path):
+@pytest.mark.parametrize("review_at", [103, 106], ids=["within the burst", "after it"])
+def test_a_young_held_model_does_not_make_good_data_look_bad(tmp_path, monkeypatch, review_at):
     """It also keeps a tensor of its last step, as a model with an auxiliary loss may."""
+    monkeypatch.setattr(Guard, "is_due", lambda guard, step: guard.keeper.has_news or step == review_at)
 
     class Keeping(mt.models.DeepFM):
         def forward(self, batch):

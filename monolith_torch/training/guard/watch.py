@@ -51,6 +51,11 @@ class Watch:
 
     def take_usual(self, stored: dict[str, Any], figures: slice) -> None:
         self._state[:EVIDENCE, figures] = stored["state"].numpy()[:EVIDENCE, figures]
+        # A figure with too few readings is not judged, so its evidence would never fall. It is dropped if
+        # another figure shows the break, and so can tell when that is over.
+        is_young = self._state[COUNT] < LEAST_READINGS
+        if self._state[EVIDENCE, ~is_young].any():
+            self._state[EVIDENCE, is_young] = 0
 
     def forget(self, figures: Sequence[int] | None = None) -> None:
         """Take whatever comes next for normal, in these figures or in all."""
