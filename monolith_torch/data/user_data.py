@@ -56,19 +56,51 @@ def files(
     missing: Sequence[str] = (),
     skip_bad_rows: bool = False,
 ) -> Dataset:
-    """CSV, TSV, JSON Lines or Parquet: a file, a folder, a glob or a list of them, local or at a URL.
+    """Load a data set from CSV, TSV, JSON Lines or Parquet files.
 
-    Name the columns, or pass `features`. The output of `encode` needs neither.
+    Name the columns to use, or pass `features`. The output of `encode` needs neither, because its files
+    store their features. The suffix of a file selects its format and compression.
 
     Args:
-        names: The columns of a file that has no header.
-        delimiter, skip_rows: What splits a line, and the lines above the table. Both are found unless given.
-        quote: The mark around a field, or None if quotes are plain text. "auto" is the double quote, but
-            none in a TSV whose lines are rows only that way.
-        escape: What comes before a quote within a field: by default another quote.
-        decimal, thousands, units: How numbers are written as text, as in "1.234,5 kg".
-        missing: Text that stands for no value, in any column.
-        skip_bad_rows: Whether to pass over, and count, rows that would be errors.
+        path: The data to read: a file, a folder, a glob or a list of them, local or at a URL.
+        labels: The columns to predict. A plain name is a binary label that is 0 or 1 in every row. A `Label`,
+            or a dict of its arguments, describes any other.
+        ids: The categorical features, such as the user and the item. Each is a column name, a spec such as
+            `Bag`, or a dict of a spec's arguments with its `kind`.
+        numbers: The numeric features, such as a price. Each is a column name, a spec such as `Number` or
+            `Vector`, or a dict of a spec's arguments.
+        timestamp: The column with the time of each row.
+        time_format: How the timestamp is written, if it is not ISO 8601 or unix time. It is a `strptime`
+            pattern such as `%y%m%d%H`, `spreadsheet` for day numbers, or `seconds` from any origin.
+        statistics: Running statistics to use as features, such as each item's click rate. Each is a
+            `Statistic` or a dict of its arguments.
+        weight: The column with the weight of each example.
+        group: The id column, such as the user, within which grouped metrics such as `gauc` are computed.
+        delay: How long after its timestamp an event becomes visible to histories and statistics. It is in
+            seconds, or text such as `1h`.
+        features: All the features as one `Features` object, or a dict of its arguments. It replaces the
+            arguments from `labels` to `delay`.
+        names: The column names, for a file that has no header. With `skip_rows=1` they replace a header.
+        delimiter: The text between the fields of a line, detected by default.
+        quote: The character that encloses a field, or none if quotes are plain text. `auto` is the double
+            quote, except in a TSV file whose lines only parse as rows without quoting.
+        escape: The character that escapes a quote inside a field, by default a second quote.
+        skip_rows: The number of lines to skip at the start of each file, detected by default.
+        encoding: The text encoding of the files, such as `cp1252`.
+        decimal: The decimal separator in numbers, a point or a comma.
+        thousands: The thousands separator in numbers, such as a comma or a space.
+        units: Units to strip from numbers, such as `kg` or `$`. Nothing is converted.
+        missing: Texts that stand for a missing value in any column, such as `unknown`.
+        skip_bad_rows: Whether to skip and count malformed rows instead of raising an error. It is still an
+            error if more than two rows, and more than about 1% of them, are bad.
+
+    Returns:
+        The rows of all the files. A folder's files come in natural order: `day_2` before `day_10`.
+
+    Raises:
+        InputError: If there are no files or rows, an argument is invalid, a column is absent or a value is
+            bad. Parquet is read in place, so a bad value in it is reported only when its rows are used.
+        StorageError: If the files cannot be read from their storage.
     """
     paths = [os.fspath(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
     if not paths:
@@ -109,7 +141,36 @@ def frame(
     delay: Duration | None = None,
     features: Features | Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """A pandas DataFrame, a mapping of columns, or anything that Arrow takes as a table."""
+    """Make a data set from a table in memory.
+
+    Args:
+        data: A pandas DataFrame, a mapping from column names to values, or anything that `pyarrow.table`
+            accepts.
+        labels: The columns to predict. A plain name is a binary label that is 0 or 1 in every row. A `Label`,
+            or a dict of its arguments, describes any other.
+        ids: The categorical features, such as the user and the item. Each is a column name, a spec such as
+            `Bag`, or a dict of a spec's arguments with its `kind`.
+        numbers: The numeric features, such as a price. Each is a column name, a spec such as `Number` or
+            `Vector`, or a dict of a spec's arguments.
+        timestamp: The column with the time of each row.
+        time_format: How the timestamp is written, if it is not ISO 8601 or unix time. It is a `strptime`
+            pattern such as `%y%m%d%H`, `spreadsheet` for day numbers, or `seconds` from any origin.
+        statistics: Running statistics to use as features, such as each item's click rate. Each is a
+            `Statistic` or a dict of its arguments.
+        weight: The column with the weight of each example.
+        group: The id column, such as the user, within which grouped metrics such as `gauc` are computed.
+        delay: How long after its timestamp an event becomes visible to histories and statistics. It is in
+            seconds, or text such as `1h`.
+        features: All the features as one `Features` object, or a dict of its arguments. It replaces the
+            arguments from `labels` to `delay`.
+
+    Returns:
+        The rows, in their order.
+
+    Raises:
+        InputError: If there are no rows, an argument is invalid, the columns differ in length, a column is
+            absent or a value is bad.
+    """
     chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format, weight, group, delay)
     loader, name = Loader(chosen or Features()), "the frame"
     if isinstance(data, Mapping) or hasattr(data, "iloc"):

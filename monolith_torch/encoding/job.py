@@ -35,11 +35,24 @@ def encode(
     format: str = "parquet",
     master: str | None = None,
 ) -> EncodingReport:
-    """Number every feature value that comes at least `min_count` times, and write the rows as those numbers.
+    """Give each feature value a one-hot index, and write the rows with those indices in place of their ids.
 
-    `output` is a new or empty folder, or that of a job which did not finish. `engine` is "local" or "spark",
-    with the same result; `master` is Spark's, for when no session is active. `format` is "parquet", which
-    `data.files` reads, or "libsvm".
+    Args:
+        dataset: The rows to encode, with their features. Histories and statistics are not supported.
+        output: The folder to write, local or at a URL. It must be new, empty or left by an unfinished job.
+        min_count: The number of times that a value must occur to be kept in the index and the rows.
+        engine: Where the job runs: `local` or `spark`. Both write the same bytes.
+        format: The format of the output: `parquet` or `libsvm`. `mt.data.files` reads the Parquet output.
+            LibSVM needs exactly one label, present in every row, and no example weights.
+        master: The Spark master URL, by default all local cores. An active Spark session takes precedence.
+
+    Returns:
+        The counts of each feature and the size of the index.
+
+    Raises:
+        InputError: If an argument is invalid, the data is empty or has a bad value, `output` holds other
+            files, or a later job has started on the same folder.
+        StorageError: If the input cannot be read or the output cannot be written.
     """
     _check(dataset, min_count, engine, format)
     with output_folder(output) as folder, tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:

@@ -64,14 +64,25 @@ def movielens(
     drop_ratings: Sequence[float] = (),
     group: str | None = None,
 ) -> Dataset:
-    """A zip, a folder, the ratings file itself, or a name such as "ml-1m" to download.
+    """Load the ratings of any MovieLens release.
+
+    The features are `user_id` and `movie_id`, and the timestamp is `timestamp`.
 
     Args:
-        side_features: True adds the movie's genres and, where the release has them, the user's gender, age
-            and occupation. A list names any of these, and "zip".
-        labels: "liked" is a rating of 3.5 or more, and "rating" is the rating as a regression. A `Label` may
-            read either column.
-        drop_ratings: Rows with these ratings are left out, such as the lukewarm `[3]`.
+        path: A MovieLens zip, folder or ratings file, or the name of a release to download, such as `ml-1m`.
+        side_features: Whether to add MovieLens's genres and, if present, the user's gender, age and
+            occupation. A list selects among `genres`, `gender`, `age`, `occupation` and `zip`.
+        labels: What to predict: `liked` is a rating of 3.5 or more, and `rating` is a regression. A `Label`
+            may read either column.
+        drop_ratings: The MovieLens ratings whose rows are left out, such as `[3]`.
+        group: The id column, such as `user_id`, within which grouped metrics such as `gauc` are computed.
+
+    Returns:
+        One row for each rating, in the order of the file.
+
+    Raises:
+        InputError: If the ratings cannot be found or downloaded, a rating is not between 0 and 5, or the
+            release lacks a requested side feature.
     """
     ratings, files = _release(path)
     if not isinstance(drop_ratings, list | tuple) or not all(map(is_finite, drop_ratings)):

@@ -106,7 +106,22 @@ class _Impressions(Block):
 def synthetic(
     rows: int = 500_000, *, seed: int = 0, days: float = 14.0, world: World | None = None
 ) -> Dataset:
-    """`rows` impressions over `days`, made as they are read. `seed` is that of the default world."""
+    """Generate a synthetic click stream. Rows are generated as they are read, so no file is needed.
+
+    The features are `user_id`, `item_id` and `price`, the label is `click`, and the timestamp is `timestamp`.
+
+    Args:
+        rows: The number of synthetic impressions to generate.
+        seed: The random seed of the synthetic stream. It is ignored if `world` is given.
+        days: The number of days over which the synthetic impressions are spread.
+        world: The simulated users and items, by default `World(seed=seed)`.
+
+    Returns:
+        The impressions, evenly spaced and in time order.
+
+    Raises:
+        InputError: If `rows` or `days` is not positive.
+    """
     if rows < 1 or not days > 0:
         raise InputError(f"a synthetic stream needs rows and days above 0, not {rows} and {days}")
     name, world = "synthetic click stream", world or World(seed=seed)

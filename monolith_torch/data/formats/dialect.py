@@ -14,7 +14,24 @@ SKIP_ADVICE = "data.skip_bad_rows=true passes over such rows"
 
 @dataclass(frozen=True)
 class Dialect:
-    """The options of `mt.data.files`. A `delimiter` or `skip_rows` of None is left to DuckDB to find."""
+    """How a file is written: the parsing options of `mt.data.files`.
+
+    Args:
+        names: The column names, for a file that has no header. With `skip_rows=1` they replace a header.
+        delimiter: The text between the fields of a line, detected by default.
+        quote: The character that encloses a field, or none if quotes are plain text. `auto` is the double
+            quote, except in a TSV file whose lines only parse as rows without quoting.
+        escape: The character that escapes a quote inside a field, by default a second quote.
+        skip_rows: The number of lines to skip at the start of each file, detected by default.
+        encoding: The text encoding of the files, such as `cp1252`.
+        decimal: The decimal separator in numbers, a point or a comma.
+        thousands: The thousands separator in numbers, such as a comma or a space.
+        units: Units to strip from numbers, such as `kg` or `$`. Nothing is converted.
+        missing: Texts that stand for a missing value in any column, such as `unknown`.
+        skip_bad_rows: Whether to skip and count malformed rows instead of raising an error. It is still an
+            error if more than two rows, and more than about 1% of them, are bad.
+        is_fixed: Whether the reader has no parsing options, so that error messages must not suggest any.
+    """
 
     names: Sequence[str] | None = None
     delimiter: str | None = None
@@ -27,7 +44,6 @@ class Dialect:
     units: Sequence[str] = ()
     missing: Sequence[str] = ()
     skip_bad_rows: bool = False
-    # Whether the user has no settings for it, so that errors must not advise any.
     is_fixed: bool = False
 
     def __post_init__(self) -> None:
