@@ -29,6 +29,13 @@ _BLOCK_ROWS = 10_000
 
 @dataclass
 class SimulateCounts:
+    """What one call of `simulate` wrote.
+
+    Args:
+        requests: Records written to the feature log.
+        actions: Records written to the action log.
+    """
+
     requests: int = 0
     actions: int = 0
 
@@ -46,13 +53,31 @@ def simulate(
     kafka: Options = None,
     stop: threading.Event | None = None,
 ) -> SimulateCounts:
-    """Write `data`, in time order, to two topics or two files of JSON Lines.
+    """Play a data set in time order as a log of requests and a log of delayed actions.
 
-    An action happens up to `delay` after its request, and is written up to `disorder` before or after its
-    turn. `actions` names the action of each column that labels read: by default the column's own name, but
-    "click" for MovieLens and Criteo. `speed` is the seconds of the data that pass in a second; None plays as
-    fast as it can. Once `stop` is set there are no more requests, and the actions of those so far are written
-    at once.
+    Each row becomes a request, and each column that a label reads becomes an action, so `join` gives the
+    labels back. Data without timestamps gets 1,000 requests a second.
+
+    Args:
+        data: The data set to play.
+        feature_log: The topic or JSON Lines file that receives the requests.
+        action_log: The topic or JSON Lines file that receives the actions.
+        actions: The name of the action for each column that a label reads. The default is the column's
+            name, or `click` for the single binary label of MovieLens and Criteo.
+        delay: The longest time from a request to its action. Most delays are much shorter.
+        disorder: How much earlier or later than its timestamp an action may be written.
+        speed: How many seconds of the data are played in one second. By default it plays as fast as it can.
+        seed: The seed of the delays, which is also the prefix of every `request_id`.
+        kafka: Settings for the kafka-python clients, such as `security_protocol`.
+        stop: An event that ends the requests once it is set. Pending actions are then written at once.
+
+    Returns:
+        The numbers of requests and actions written.
+
+    Raises:
+        InputError: A setting is invalid, a topic does not exist, or a feature reads a column named
+            `request_id` or `timestamp`.
+        TransientError: No broker can be reached at the start, or the file system is unavailable.
     """
     columns = label_columns(data.features.label_specs)
     labels = [column.name for column in columns]

@@ -17,7 +17,20 @@ _SECONDS_FOR_A_TRAINER = 10
 
 
 def versions(run_dir: Location) -> "pd.DataFrame":
-    """A row for each version that can be loaded, oldest first, with the guard's figures as of then."""
+    """List the versions of a run that can be loaded: its snapshots and its deltas.
+
+    Args:
+        run_dir: The run's folder or URL.
+
+    Returns:
+        One row for each version, oldest first. The columns are `version` (int), `kind` (`snapshot` or
+            `delta`), `time` (ISO 8601 text), `step`, `examples`, `pause_seconds` (how long training
+            paused to save it), the guard's metrics at that time, `bytes` and `note`. The note is `served`
+            for the version that a held run serves, `held back` for one saved during a hold, or empty.
+
+    Raises:
+        InputError: The folder holds no saved model.
+    """
     import pandas as pd
 
     hold, found = Holds(run_dir).current(), list(Versions(run_dir).newest_first())[::-1]
@@ -43,11 +56,25 @@ def versions(run_dir: Location) -> "pd.DataFrame":
 
 
 def rollback(run_dir: Location, to: int | None = None, *, skip: bool | int = False) -> int:
-    """Take the servers back to version `to`, by default the one that the run is held at. Returns that.
+    """Return a run's servers and its trainer to an earlier version.
 
-    The trainer goes back too, now or when it is resumed, and reads its topic again from there. `skip` leaves
-    out the stretches that the guard found bad or, if it found none, all that has been read since. A version
-    as `skip` leaves out what was read between the two.
+    The servers switch at once. The trainer returns to its last snapshot up to that version, immediately if
+    it is running and otherwise when it is resumed. An online trainer reads its topic again from there.
+
+    Args:
+        run_dir: The run's folder or URL.
+        to: The version to return to, as `inspect` lists it. If the run is held, the default is the version
+            being served.
+        skip: Whether the trainer skips the bad examples when it reads its topic again. True skips the
+            ranges that the guard found bad or, if it found none, everything read since `to`. A later
+            version's number skips what was read between the two versions.
+
+    Returns:
+        The number of the version that is now served.
+
+    Raises:
+        InputError: `to` is omitted and the run is not held, the version is missing or damaged, no snapshot
+            is as old as it, or `skip` is invalid.
     """
     holds, stored, name = Holds(run_dir), Versions(run_dir), os.fspath(run_dir)
     while True:
@@ -75,7 +102,17 @@ def rollback(run_dir: Location, to: int | None = None, *, skip: bool | int = Fal
 
 
 def promote(run_dir: Location) -> None:
-    """End a hold: the newest model is served, and the guard learns anew the figures that were out of line."""
+    """End a run's hold, so that its newest model is served.
+
+    The guard accepts the current data as normal and learns new baselines for it. The call waits up to 10
+    seconds for a running trainer to publish its model, and otherwise promotes the newest snapshot.
+
+    Args:
+        run_dir: The run's folder or URL.
+
+    Raises:
+        InputError: The run is not held, or its hold changed during the call.
+    """
     holds = Holds(run_dir)
     if not (hold := holds.current()).is_on:
         raise InputError(f"{os.fspath(run_dir)} is not held, so its newest model is served already")

@@ -9,7 +9,27 @@ from monolith_torch.errors import InputError
 
 @dataclass
 class ServerOptions:
-    """It serves `run_dir`, or else what `shards` hold. docs/serving.md describes the rest."""
+    """The settings of a model server. Exactly one of `run_dir` and `shards` must be given.
+
+    Args:
+        run_dir: The folder or URL of the run to serve. It may be finished, training or not yet started.
+        host: The address to listen on.
+        port: The port to listen on, or 0 for any free port.
+        model_name: The model's name in the routes, as in `/v1/models/NAME:predict`.
+        token: A bearer token that requests for predictions, metadata and metrics must send.
+        feature_log: A topic or JSON Lines file that receives every scored row that has a `request_id`.
+        trust: Whether to import the code that the run names, which a model class of your own needs.
+        poll_every: How often to check the run for a new version, in seconds or as a time such as `1s`.
+        max_body_mb: The largest request body, in MB.
+        max_batch: The most rows in one request.
+        index: How a retrieval model's catalogue is searched: `exact` or `approximate`.
+        ranker: The folder or URL of a ranking model's run, which reorders the retrieved candidates.
+        ranker_label: The ranker's label to sort by, if it has several.
+        candidates: How many items are retrieved for the ranker, for each query.
+        version: A fixed version to serve. By default the server follows the run.
+        shards: The `host:port` addresses of the serving shards that hold the model, in place of `run_dir`.
+        kafka: Settings for the kafka-python client of the feature log, such as `security_protocol`.
+    """
 
     run_dir: str | None = None
     host: str = "127.0.0.1"

@@ -36,7 +36,14 @@ _WITNESSES = 15
 
 @dataclass
 class DumpCounts:
-    """What one run added."""
+    """What one call of `dump` added to its folder.
+
+    Args:
+        records: Records written.
+        malformed: Records skipped because they were unreadable or did not fit the schema.
+        files: Parquet files written.
+        commits: Commits made.
+    """
 
     records: int = 0
     malformed: int = 0
@@ -60,11 +67,34 @@ def dump(
     drain: bool = False,
     stop: threading.Event | None = None,
 ) -> DumpCounts:
-    """Copy the topic `input` into the folder `output`, going on from where the last run there ended.
+    """Copy a Kafka topic into a folder of Parquet files, each record exactly once.
 
-    Files go in a folder for each hour, date, month or year (`partition_by`) of the field `timestamp`, in UTC.
-    A commit comes after `interval` or `max_records`, and when `stop` is set or, with `drain`, the topic has
-    been read to its end. The job answers Prometheus at `metrics_port`.
+    The job continues from the last commit in `output`. It commits after `interval`, after `max_records` or
+    64 MB of records, and when it ends. A second job on the same folder stops the first.
+
+    Args:
+        input: The topic to read, as `kafka://host:port/topic`.
+        output: The folder to write to, as a path or URL. It must be new, empty or a dump of the same topic.
+        partition_by: The period that each subfolder covers, in UTC: `hour`, `date`, `month` or `year`.
+        timestamp: The field that holds a record's time. A record without it is malformed.
+        time_format: How timestamps are written, if not as unix seconds, milliseconds or ISO 8601. It takes
+            the same values as in `mt.data.files`.
+        interval: The longest time between commits while records arrive.
+        max_records: The most records in one commit.
+        dead_letter: A topic or JSON Lines file that receives the malformed records.
+        metrics_host: The address on which Prometheus metrics are served.
+        metrics_port: The port on which Prometheus metrics are served. By default there are none.
+        kafka: Settings for the kafka-python clients, such as `security_protocol`.
+        drain: Whether to stop at the end of the topic instead of waiting for more records.
+        stop: An event that makes the job commit and return once it is set.
+
+    Returns:
+        The numbers of records, malformed records, files and commits that this call added.
+
+    Raises:
+        InputError: A setting is invalid, the topic does not exist, its first records are all unreadable,
+            `output` holds other files, or another job has started on `output`.
+        TransientError: No broker can be reached at the start, or the file system is unavailable.
     """
     topic, seconds, stop = Topic.parse(input), to_seconds(interval, "interval"), stop or threading.Event()
     if partition_by not in TIME_UNITS:

@@ -50,27 +50,60 @@ def join(
     drain: bool = False,
     stop: threading.Event | None = None,
 ) -> JoinCounts:
-    """Give each request one example, labelled by its actions within `window`.
+    """Join a log of requests with a log of user actions by `request_id`, and write labelled examples.
 
-    With `emit="early"` the request leaves at once, and again whenever an action changes its labels.
+    Each request becomes one example, labelled by the actions that happen within `window` of it. The logs
+    are two Kafka topics or two sets of files. Topics are joined exactly once, until `stop` is set or, with
+    `drain`, until both have been read to the end. Files are joined completely and may be in any order.
 
-    `labels` are those of `mt.data.files`, and an action fills the column that has its name: with 1, or with
-    its `value` where a label reads a number or a class. By action, `combine` says how several values become
-    one ("sum", "max" or "last"), and `no_action` what a request without one gets. Numbers are summed, from 0.
-    A class is the last, or missing.
+    Args:
+        feature_log: The topic or files of requests, each with a `request_id`, a `timestamp` and features.
+            Files are a file, folder or glob of JSON Lines, Parquet or CSV.
+        action_log: The topic or files of actions, each with a `request_id`, a `timestamp` and an `action`.
+        output: The topic, file or folder that receives the examples. A join of topics needs a topic on the
+            same brokers.
+        window: How long after a request an action still counts for it.
+        emit: When an example is written: `window` when its window closes, or `early` at once. An early
+            example is written again, as a revision, whenever an action changes its labels.
+        time_format: How timestamps are written, if not as unix seconds, milliseconds or ISO 8601. It takes
+            the same values as in `mt.data.files`.
+        labels: The labels to fill, written as for training. An action fills the column that has its name:
+            with 1, or with its `value` if the label reads a number or a class.
+        combine: For each action with a value, how several values become one: `sum`, `max` or `last`. By
+            default numbers are summed and the last class is used.
+        no_action: For each action with a value, the value of a request that had no such action. By default
+            it is 0, or missing for a multi-class label.
+        negative_rate: The fraction of negative examples to keep. Each example records the rate, and
+            training corrects for it.
+        seed: The seed of negative sampling.
+        grace: How far out of order the records of a topic may be. The default is a tenth of `window`, and
+            at most a minute.
+        idle_timeout: How long a partition may have no new records before event time moves on without it.
+            The default is half of `window`, and at most a minute.
+        max_silence: How long a whole topic may have no new records before event time moves on without it.
+            By default the join waits indefinitely.
+        dead_letter: A topic or JSON Lines file that receives late, orphaned and malformed records.
+        memory_mb: The memory for waiting records, in MB, beyond which they are kept on disk.
+        state_dir: The local folder for records that do not fit in memory. The default is the system's
+            temporary folder.
+        from_beginning: Whether to start even though the consumer group's offsets do not match the topics.
+            That is so when `output` has records but the group has no offsets, or an input was recreated.
+        custom_partitioner: Whether to trust that both topics put equal keys in equal partitions. Set it if
+            the producers use a partitioner other than that of Java, librdkafka or Sarama.
+        metrics_host: The address on which Prometheus metrics are served.
+        metrics_port: The port on which a join of topics serves Prometheus metrics. By default there are none.
+        kafka: Settings for the kafka-python clients, such as `security_protocol`.
+        drain: Whether to stop at the end of both topics and close every window. Set it only if no more
+            records will arrive.
+        stop: An event that ends the job once it is set. A join of topics commits first.
 
-    The logs are two topics, or two files. `grace` is how far out of order a topic may be (a tenth of the
-    window, at most a minute), and `idle_timeout` how long a partition must sit at its end before it follows
-    the others (half the window, at most a minute). A whole topic that is silent holds event time back, for
-    `max_silence` if that is given. Requests past `memory_mb` wait on disk, under `state_dir`. Topics are
-    joined until `stop` is set or, with `drain`, until they are read to their ends, which then closes every
-    window.
+    Returns:
+        The numbers of records that this call read, and what became of them.
 
-    `time_format` says how timestamps are written, as for `mt.data.files`. A joiner of topics answers
-    Prometheus at `metrics_port`.
-
-    Two checks guard topics. `from_beginning` lets a group that has no offsets start although `output` has
-    been written to. `custom_partitioner` lets keys lie where no common client would put them.
+    Raises:
+        InputError: A setting is invalid, a log does not exist, the two topics are partitioned differently,
+            or the consumer group's offsets do not match the topics.
+        TransientError: No broker can be reached at the start, or the file system is unavailable.
     """
     labeller = Labeller(labels, combine, no_action)
     spec = JoinSpec(to_seconds(window, "window"), labeller, negative_rate, seed, time_format, emit)

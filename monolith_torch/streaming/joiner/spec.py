@@ -26,9 +26,20 @@ Outcome = frozenset[Observation]
 
 @dataclass
 class JoinCounts:
-    """Records read, and what became of them. `ignored` are actions that are not among the labels.
+    """The records that one call of `join` read, and what became of them.
 
-    `held_seconds` is how long a silent topic has kept windows from closing.
+    Args:
+        requests: Requests read.
+        actions: Actions read.
+        examples: Examples written, including revisions.
+        positives: Examples with a binary label of 1.
+        sampled_out: Negative examples that sampling dropped.
+        duplicates: Repeated requests and actions.
+        ignored: Actions that no label reads.
+        late: Actions outside their request's window, and records that arrived after their window had closed.
+        orphaned: Actions whose request was not found.
+        malformed: Records that could not be read.
+        held_seconds: How long a silent topic kept windows from closing.
     """
 
     requests: int = 0
