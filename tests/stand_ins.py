@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import monolith_torch as mt
-from scripts.benchmarks.speed.criteo_file import write_criteo_file
+from tests.criteo_file import write_criteo_file
 
 
 def write_stand_ins(folder):

@@ -27,6 +27,11 @@ from monolith_torch.cli.messages import one_line, show_logs
 from monolith_torch.errors import InputError, MissingExtraError
 from monolith_torch.signals import INTERRUPTED, interrupted_by_signals
 
+_STREAM_COMMANDS = {
+    "join": "Join features and actions into labelled examples",
+    "dump": "Copy a topic of examples into Parquet files",
+    "simulate": "Play a data set as traffic, into two topics or files",
+}
 COMMANDS = {
     "train": "Train a model on files, on a Kafka topic, or on both",
     "predict": "Score a file with a trained model",
@@ -36,9 +41,7 @@ COMMANDS = {
     "inspect": "Describe a run and its versions, and check its files",
     "rollback": "Take a run's servers and its trainer back to an earlier version",
     "promote": "End a hold, and serve a run's newest model",
-    "join": "Join features and actions into labelled examples",
-    "dump": "Copy a topic of examples into Parquet files",
-    "simulate": "Play a data set as traffic, into two topics or files",
+    **_STREAM_COMMANDS,
     "encode": "Count features, index them, and write the samples as numbers",
 }
 
@@ -105,7 +108,8 @@ def config_class(name: str) -> Any:
 
 
 def _command(name: str) -> ModuleType:
-    return import_module(f"{__package__}.commands.{name}")
+    folder = "commands.streams" if name in _STREAM_COMMANDS else "commands"
+    return import_module(f"{__package__}.{folder}.{name}")
 
 
 def _run(name: str, arguments: Sequence[str]) -> None:

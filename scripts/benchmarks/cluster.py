@@ -2,7 +2,7 @@
 
 GOMP_SPINCOUNT=3000 python -m scripts.benchmarks.cluster [speed] [idle] [sizing] [--scale 1.0]
 
-The variable is what `cluster=local` gives its workers. scripts/fault_drill.py measures recovery.
+The variable is what `cluster=local` gives its workers. tests/fault_drill.py measures recovery.
 """
 
 import argparse
@@ -17,8 +17,8 @@ import torch
 
 import monolith_torch as mt
 from monolith_torch.table.archive import RowFile
-from scripts.benchmarks.speed.criteo_file import write_criteo_file
 from scripts.benchmarks.speed.timing import seconds_of
+from tests.criteo_file import write_criteo_file
 
 TRANSPORTS = ("rpc", "flight")
 NETWORKS = {4096: (256, 128), 1024: (64, 32)}  # by batch size; the second is the default

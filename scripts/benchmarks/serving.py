@@ -20,13 +20,13 @@ import torch
 
 import monolith_torch as mt
 from monolith_torch.data.kafka.sink import open_sink
+from monolith_torch.live.client import Client
+from monolith_torch.live.jobs import Job
+from monolith_torch.live.loop import LiveLoop
+from monolith_torch.live.service import HOST, free_port
+from monolith_torch.live.users import Users, begin_world, click
 from monolith_torch.nn.model_tables import store_of
 from scripts.benchmarks.memory.resident import peak_bytes, start_measuring
-from scripts.live.client import Client
-from scripts.live.jobs import Job
-from scripts.live.loop import LiveLoop
-from scripts.live.users import Users, begin_world, click
-from scripts.services.service import HOST, free_port
 
 Row = tuple[str, str, str, str]
 

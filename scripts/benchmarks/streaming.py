@@ -24,9 +24,10 @@ from kafka import KafkaConsumer, KafkaProducer
 import monolith_torch as mt
 from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.data.kafka.topic import Topic
+from monolith_torch.live.topics import create_topics
 from monolith_torch.streaming import join, simulate
 from scripts.services.install import KAFKA, install_jars
-from scripts.services.kafka import Kafka, create_topics
+from scripts.services.kafka import Kafka
 
 # The bare loops get the settings that make ours fast.
 PRODUCER = {"linger_ms": 10, "batch_size": 256 * 1024, "metrics_enabled": False}

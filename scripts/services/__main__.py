@@ -8,11 +8,12 @@ from pathlib import Path
 
 import psutil
 
+from monolith_torch.live.service import Service
+from monolith_torch.live.topics import create_topics
 from scripts.services.hdfs import HdfsCluster
 from scripts.services.install import HADOOP, KAFKA, install_jars
-from scripts.services.kafka import Kafka, create_topics
+from scripts.services.kafka import Kafka
 from scripts.services.s3 import S3Server, client_environment
-from scripts.services.service import Service
 
 STATE = Path(__file__).parents[2] / ".services"
 TOPICS = ("features", "actions", "examples", "dead-letters")

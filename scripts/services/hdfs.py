@@ -7,8 +7,8 @@ from xml.sax.saxutils import escape
 
 import requests
 
-from scripts.services.install import HADOOP, class_path
-from scripts.services.service import HOST, JAVA, Service, free_port
+from monolith_torch.live.service import HOST, Service, free_port
+from scripts.services.install import HADOOP, JAVA, class_path
 
 LOGGING = """\
 log4j.rootLogger=WARN,console

@@ -20,6 +20,7 @@ KAFKA, HADOOP, FLINK_KAFKA = _JARS / "kafka", _JARS / "hdfs", _JARS / "flink-kaf
 # The release that the connector in pom.xml is built for.
 FLINK_VERSION = "2.2.1"
 FLINK = CACHE / f"flink-{FLINK_VERSION}"
+JAVA = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
 
 
 def install_jars(folder: Path) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from kafka import KafkaAdminClient
 from kafka.errors import KafkaError
 
-from scripts.services.install import KAFKA, class_path
-from scripts.services.service import HOST, JAVA, Service, free_port, is_listening
+from monolith_torch.live.service import HOST, Service, free_port, is_listening
+from scripts.services.install import JAVA, KAFKA, class_path
 
 _CLUSTER_ID = "bW9ub2xpdGgtdG9yY2gtMQ"
 
@@ -116,15 +116,3 @@ class Kafka(Service):
                 return len(admin.describe_cluster()["brokers"]) == len(self._ports)
         except KafkaError:
             return False
-
-
-def create_topics(
-    address: str, *names: str, partitions: int = 1, configs: Mapping[str, str] | None = None
-) -> list[str]:
-    """Create those of the topics that are missing, with a copy on each broker, and return the URL of each."""
-    with closing(KafkaAdminClient(bootstrap_servers=address)) as admin:
-        if missing := set(names) - set(admin.list_topics()):
-            copies = address.count(",") + 1
-            layout = {"num_partitions": partitions, "replication_factor": copies, "configs": configs or {}}
-            admin.create_topics(dict.fromkeys(missing, layout), wait_for_metadata=True)
-    return [f"kafka://{address}/{name}" for name in names]

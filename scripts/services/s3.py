@@ -6,7 +6,7 @@ from pathlib import Path
 
 import requests
 
-from scripts.services.service import HOST, Service, free_port, is_listening
+from monolith_torch.live.service import HOST, Service, free_port, is_listening
 
 
 class S3Server(Service):

@@ -7,9 +7,9 @@ import pytest
 import monolith_torch as mt
 from monolith_torch.checkpoint.snapshots import require_snapshot
 from monolith_torch.training.step import TrainStep
-from scripts.fault_drill import SETTINGS, Drill, Fault
 from tests.cli.commands import train
 from tests.cli.test_signals import files_in
+from tests.fault_drill import SETTINGS, Drill, Fault
 from tests.training.runs import assert_same_weights
 
 SYNTHETIC = ("data=synthetic", "data.rows=3000", "batch_size=256")

@@ -11,9 +11,9 @@ from monolith_torch.data.kafka.source import KafkaSource
 from monolith_torch.data.source import Share
 from monolith_torch.errors import InputError, TransientError
 from monolith_torch.features import Features
-from scripts.services.kafka import create_topics
-from scripts.services.noida import Noida
-from scripts.services.service import free_port
+from monolith_torch.live.noida import Noida
+from monolith_torch.live.service import free_port
+from monolith_torch.live.topics import create_topics
 from tests.streaming.topics import committed, end_offset, offsets, send, split
 from tests.waiting import wait_until
 

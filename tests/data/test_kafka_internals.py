@@ -19,10 +19,11 @@ from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.data.source import Share
 from monolith_torch.errors import InputError, TransientError
 from monolith_torch.features import Features
+from monolith_torch.live.noida import Noida
+from monolith_torch.live.service import free_port
+from monolith_torch.live.topics import create_topics
 from monolith_torch.streaming import dump
-from scripts.services.kafka import Kafka, create_topics
-from scripts.services.noida import Noida
-from scripts.services.service import free_port
+from scripts.services.kafka import Kafka
 from tests.streaming.jobs import call
 from tests.streaming.tally import check_trained_once, examples, tallying
 from tests.streaming.topics import read, send, split

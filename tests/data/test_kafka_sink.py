@@ -6,8 +6,8 @@ import pytest
 
 from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.errors import InputError, TransientError
-from scripts.services.kafka import create_topics
-from scripts.services.noida import Noida
+from monolith_torch.live.noida import Noida
+from monolith_torch.live.topics import create_topics
 from tests.streaming.topics import read_messages
 
 

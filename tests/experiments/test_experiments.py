@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import monolith_torch as mt
-from scripts.experiments.collisions import collisions
-from scripts.experiments.config import configure
-from scripts.experiments.online import failure, sync
-from scripts.experiments.results import Results
-from scripts.experiments.runner import run
-from scripts.experiments.trial import Trial, TrialResult
+from monolith_torch.cli.commands.experiment import configure
+from monolith_torch.cli.experiments.collisions import collisions
+from monolith_torch.cli.experiments.online import failure, sync
+from monolith_torch.cli.experiments.results import Results
+from monolith_torch.cli.experiments.runner import run
+from monolith_torch.cli.experiments.trial import Trial, TrialResult
 from tests.cli.commands import train
 
 SMALL = ["data=synthetic", "data.rows=6000"]

@@ -14,7 +14,7 @@ import torch.multiprocessing
 
 import monolith_torch as mt
 from monolith_torch.io import StoragePath
-from scripts.benchmarks.operating.played import FAULTS
+from tests.guard.played import FAULTS
 from tests.guard.runs import FEATURES, history, played, rows, trainer_of
 
 

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 import monolith_torch as mt
 from monolith_torch.checkpoint.versions.holds import Holds
 from monolith_torch.data.datasets.synthetic import World
-from scripts.benchmarks.operating.played import Played, raw_rows
+from tests.guard.played import Played, raw_rows
 
 DATA = mt.data.synthetic(200_000, world=World(users=100, items=50, new_items_a_day=0, drift_days=1e9))
 FEATURES, HISTORY = DATA.features, 20_000

@@ -16,8 +16,8 @@ from monolith_torch.tasks import Tasks
 from monolith_torch.training.guard.guard import Guard
 from monolith_torch.training.guard.monitor import Monitor, Seen
 from monolith_torch.training.workers import WorkerGroup
-from scripts.benchmarks.operating.played import FAULTS, Played
 from tests.cli import commands
+from tests.guard.played import FAULTS, Played
 from tests.guard.runs import (
     FEATURES,
     HISTORY,

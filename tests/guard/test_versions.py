@@ -14,7 +14,7 @@ from monolith_torch.checkpoint.snapshots import snapshot_log
 from monolith_torch.checkpoint.versions.holds import HELD, Holds
 from monolith_torch.errors import CorruptFileError, RolledBackError
 from monolith_torch.training import run_state
-from scripts.benchmarks.operating.played import FAULTS
+from tests.guard.played import FAULTS
 from tests.guard.runs import (
     HISTORY,
     Each,

@@ -13,7 +13,7 @@ import monolith_torch as mt
 from monolith_torch.ps.config import ClusterConfig
 from monolith_torch.ps.launch.plan import LaunchPlan
 from monolith_torch.ps.transport.flight import Credentials
-from scripts.fault_drill import SETTINGS, TRAIN, Drill
+from tests.fault_drill import SETTINGS, TRAIN, Drill
 from tests.ps.processes import listeners
 from tests.ps.servers import calling
 

@@ -1,4 +1,4 @@
-"""Seeded kills. `python -m scripts.fault_drill` makes any number more."""
+"""Seeded kills. `python -m tests.fault_drill` makes any number more."""
 
 import re
 import signal
@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from monolith_torch.checkpoint.snapshots import require_snapshot
-from scripts.fault_drill import Fault, run_with, saved_state, seeded_faults
+from tests.fault_drill import Fault, run_with, saved_state, seeded_faults
 
 pytestmark = pytest.mark.slow
 

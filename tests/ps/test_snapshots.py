@@ -10,7 +10,7 @@ import monolith_torch as mt
 from monolith_torch.checkpoint.snapshots import require_snapshot
 from monolith_torch.errors import CorruptFileError
 from monolith_torch.nn.model_tables import attach
-from scripts.fault_drill import saved_state
+from tests.fault_drill import saved_state
 from tests.ps.servers import new_shards, sharded
 
 HISTORY, TEST = mt.data.synthetic(6000).split_by_time(0.8)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from monolith_torch.checkpoint.snapshots import require_snapshot
-from scripts.fault_drill import SETTINGS, Drill, Fault
+from tests.fault_drill import SETTINGS, Drill, Fault
 from tests.ps.processes import has_ended, listening_addresses
 from tests.waiting import wait_until
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from monolith_torch.checkpoint.snapshots import require_snapshot
-from scripts.fault_drill import SETTINGS, Drill, Fault, saved_state
+from tests.fault_drill import SETTINGS, Drill, Fault, saved_state
 from tests.ps.processes import has_ended
 from tests.waiting import wait_until
 

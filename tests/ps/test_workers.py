@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from scripts.fault_drill import TRAIN, Drill, Fault, saved_state
 from tests.devices import needs_gpus
+from tests.fault_drill import TRAIN, Drill, Fault, saved_state
 from tests.streaming.topics import send
 
 pytestmark = pytest.mark.slow

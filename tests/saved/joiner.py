@@ -7,7 +7,8 @@ from pathlib import Path
 
 from kafka import KafkaConsumer, TopicPartition
 
-from scripts.services.kafka import Kafka, create_topics
+from monolith_torch.live.topics import create_topics
+from scripts.services.kafka import Kafka
 from tests.streaming.cases import action, request
 from tests.streaming.jobs import running
 from tests.streaming.topics import read, send

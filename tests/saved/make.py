@@ -15,9 +15,9 @@ import torch
 import monolith_torch as mt
 from monolith_torch.encoding import encode
 from monolith_torch.features import Bag, Cross, History, QuantileBuckets, Statistic
+from monolith_torch.live.noida import Noida
+from monolith_torch.live.topics import create_topics
 from monolith_torch.streaming import dump, join, simulate
-from scripts.services.kafka import create_topics
-from scripts.services.noida import Noida
 from tests.streaming.topics import send
 
 FEATURES = mt.Features(

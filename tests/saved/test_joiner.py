@@ -7,8 +7,8 @@ import pytest
 from kafka import KafkaConsumer, TopicPartition
 from kafka.structs import OffsetAndMetadata
 
+from monolith_torch.live.noida import Noida
 from monolith_torch.streaming import join
-from scripts.services.noida import Noida
 from tests.saved.joiner import GROUP, LABELS, prepare
 from tests.streaming.topics import administer, read
 

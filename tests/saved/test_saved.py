@@ -15,11 +15,11 @@ import monolith_torch as mt
 from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.encoding import FeatureIndex
 from monolith_torch.features.batch import Batch
+from monolith_torch.live.noida import Noida
+from monolith_torch.live.topics import create_topics
 from monolith_torch.streaming import dump
 from monolith_torch.training.loop import Loop
 from monolith_torch.training.progress.past_keeper import PastKeeper
-from scripts.services.kafka import create_topics
-from scripts.services.noida import Noida
 from tests.saved.make import FEATURES, top_of, trained_further
 from tests.streaming.topics import send
 from tests.training.runs import weights_of

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from scripts.services.kafka import Kafka, create_topics
-from scripts.services.noida import Noida
+from monolith_torch.live.noida import Noida
+from monolith_torch.live.topics import create_topics
+from scripts.services.kafka import Kafka
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import threading
 from contextlib import contextmanager, suppress
 from urllib.parse import unquote
 
-from scripts.services.service import HOST
+from monolith_torch.live.service import HOST
 
 _REQUEST = re.compile(rb"(GET|HEAD|PUT|POST|DELETE) (\S+) HTTP/1.1\r\n")
 _DENIED = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"

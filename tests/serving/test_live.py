@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from scripts.live.faults import plan_faults
-from scripts.live.loop import ROLES
+from monolith_torch.live.faults import plan_faults
+from monolith_torch.live.loop import ROLES
 
 
 def test_faults_are_seeded_and_reach_every_role():

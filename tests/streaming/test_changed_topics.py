@@ -14,8 +14,8 @@ from kafka.structs import OffsetAndMetadata
 from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.errors import InputError, TransientError
+from monolith_torch.live.topics import create_topics
 from monolith_torch.streaming import dump, join
-from scripts.services.kafka import create_topics
 from tests.streaming.cases import action, request
 from tests.streaming.jobs import call
 from tests.streaming.joiners import (

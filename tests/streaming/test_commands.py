@@ -2,7 +2,7 @@
 
 import pytest
 
-from scripts.services.service import free_port
+from monolith_torch.live.service import free_port
 from tests.streaming.jobs import call
 from tests.streaming.tally import tallying
 

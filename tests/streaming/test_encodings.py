@@ -18,8 +18,8 @@ from kafka import KafkaProducer
 
 from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.errors import InputError, TransientError
+from monolith_torch.live.service import free_port
 from monolith_torch.streaming import dump, join
-from scripts.services.service import free_port
 from tests.streaming.cases import T, action, request, to_line
 from tests.streaming.jobs import call
 from tests.streaming.joiners import group_of, in_a_thread, joining, labels, new_topics

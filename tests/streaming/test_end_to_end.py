@@ -13,7 +13,7 @@ import pytest
 import monolith_torch as mt
 from monolith_torch.data.kafka_dump import pin_dump
 from monolith_torch.io import StoragePath
-from scripts.services.kafka import create_topics
+from monolith_torch.live.topics import create_topics
 from tests.streaming.jobs import run, running
 from tests.streaming.tally import check_trained_once, metrics_of, saved_examples, tallying
 from tests.streaming.topics import committed, end_offset, read

@@ -13,7 +13,7 @@ import pytest
 import monolith_torch as mt
 from monolith_torch.data.formats.listing import list_files
 from monolith_torch.data.kafka_dump import pin_dump
-from scripts.services.kafka import create_topics
+from monolith_torch.live.topics import create_topics
 from tests.streaming.cases import action, example, request
 from tests.streaming.jobs import run, running
 from tests.streaming.tally import check_trained_once, saved_examples, tallying

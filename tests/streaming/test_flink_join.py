@@ -11,10 +11,10 @@ import httpx
 import pytest
 from kafka import TopicPartition
 
+from monolith_torch.live.service import free_port
+from monolith_torch.live.topics import create_topics
 from monolith_torch.streaming import join
 from scripts.services.install import FLINK, FLINK_KAFKA, KAFKA
-from scripts.services.kafka import create_topics
-from scripts.services.service import free_port
 from tests.streaming import cases, value_cases
 from tests.streaming.cases import action, example, read_lines, request, write_lines
 from tests.streaming.topics import (
@@ -31,7 +31,7 @@ from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "flink_join.py"
+SCRIPT = Path(__file__).parents[2] / "monolith_torch/streaming/flink/flink_join.py"
 LOGS = ("feature_log", "action_log")
 TOPICS = (*LOGS, "output", "dead_letter")
 NO_RESTARTS = ("--flink", "restart-strategy.type=none")

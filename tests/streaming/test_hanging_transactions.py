@@ -9,9 +9,10 @@ from kafka.producer import transaction_manager
 from kafka.structs import OffsetAndMetadata
 
 from monolith_torch.errors import InputError
+from monolith_torch.live.topics import create_topics
 from monolith_torch.streaming import join
 from monolith_torch.streaming.joiner.topics import offsets, topic_join
-from scripts.services.kafka import Kafka, create_topics
+from scripts.services.kafka import Kafka
 from tests.streaming.cases import action, request
 from tests.streaming.joiners import group_of, labels, new_topics
 from tests.streaming.topics import administer, end_offset, read, send, split

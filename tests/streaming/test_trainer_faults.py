@@ -7,8 +7,8 @@ import uuid
 
 import pytest
 
+from monolith_torch.live.topics import create_topics
 from monolith_torch.streaming import dump
-from scripts.services.kafka import create_topics
 from tests.streaming.jobs import call, running
 from tests.streaming.tally import check_trained_once, examples, saved_examples, tallying
 from tests.streaming.topics import send

@@ -6,7 +6,7 @@ from functools import wraps
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.errors import RetriableError, UnknownBrokerIdError
 
-from scripts.services.kafka import create_topics
+from monolith_torch.live.topics import create_topics
 from tests.waiting import wait_until
 
 

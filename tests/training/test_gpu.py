@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import monolith_torch as mt
-from scripts.fault_drill import TRAIN
 from tests.devices import needs_gpus
+from tests.fault_drill import TRAIN
 from tests.training.runs import deepfm, stream, trainer_of
 
 pytestmark = [pytest.mark.gpu, needs_gpus(1)]

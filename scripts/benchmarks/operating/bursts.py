@@ -23,11 +23,12 @@ import monolith_torch as mt
 from monolith_torch.checkpoint import tensor_file
 from monolith_torch.checkpoint.snapshots import require_snapshot
 from monolith_torch.data.datasets.synthetic import World
-from scripts.benchmarks.operating.played import FAULTS, raw_rows
-from scripts.live.client import Client
-from scripts.live.jobs import Job
-from scripts.services.kafka import Kafka, create_topics
-from scripts.services.service import HOST, free_port
+from monolith_torch.live.client import Client
+from monolith_torch.live.jobs import Job
+from monolith_torch.live.service import HOST, free_port
+from monolith_torch.live.topics import create_topics
+from scripts.services.kafka import Kafka
+from tests.guard.played import FAULTS, raw_rows
 
 _HISTORY, _PROBE, _PARTITIONS = 300_000, 10_000, 2
 _TICK, _BEFORE, _BURST, _AFTER_COMMAND, _PATIENCE = 0.2, 5, 15, 3, 150

@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 import monolith_torch as mt
-from scripts.benchmarks.operating.played import Played, raw_rows
+from tests.guard.played import Played, raw_rows
 
 _TURN = 32  # steps, as between two reviews
 

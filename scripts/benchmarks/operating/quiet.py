@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 import monolith_torch as mt
-from scripts.benchmarks.operating.played import Played, raw_rows
+from tests.guard.played import Played, raw_rows
 
 
 class Alarms(logging.Handler):

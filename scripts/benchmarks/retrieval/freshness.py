@@ -15,7 +15,8 @@ import pandas as pd
 from kafka import KafkaProducer
 
 import monolith_torch as mt
-from scripts.services.kafka import Kafka, create_topics
+from monolith_torch.live.topics import create_topics
+from scripts.services.kafka import Kafka
 
 COMMAND = [sys.executable, "-m", "monolith_torch"]
 USERS, ITEMS, TASTES = 2000, 5000, 10

@@ -18,9 +18,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 import monolith_torch as mt
 from monolith_torch.models.fast.precision import allowing_bfloat16
 from scripts.benchmarks.speed.contestants import fused_tables
-from scripts.benchmarks.speed.criteo_file import CATEGORIES, COUNTS, write_criteo_file
 from scripts.benchmarks.speed.timing import OURS, Result
 from scripts.benchmarks.speed.workload import ADAGRAD
+from tests.criteo_file import CATEGORIES, COUNTS, write_criteo_file
 
 BATCH = 4096
 DIM = 16

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from scripts.benchmarks.speed import release
-from scripts.benchmarks.speed.criteo_file import write_criteo_file
 from scripts.benchmarks.speed.timing import Result, in_turn
+from tests.criteo_file import write_criteo_file
 
 _ONE, _DEFAULT, _PAIR = "the same with `threads=1`", "default", "pair"
 _WARM_UP = "data=synthetic", "data.rows=3000", "batch_size=1024"

@@ -13,9 +13,10 @@ import orjson
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 
 import monolith_torch as mt
+from monolith_torch.live.topics import create_topics
 from scripts.benchmarks.speed.timing import OURS, Result, in_turn
 from scripts.services.install import KAFKA, install_jars
-from scripts.services.kafka import Kafka, create_topics
+from scripts.services.kafka import Kafka
 
 BARE = "a bare kafka-python consumer"
 _TOPIC, _PARTITIONS = "examples", 4

@@ -17,9 +17,9 @@ import orjson
 import pyarrow as pa
 
 import monolith_torch as mt
-from scripts.benchmarks.speed.criteo_file import write_criteo_file
 from scripts.benchmarks.speed.release import OUR_TREE, RELEASE, finish, release_tree, start
 from scripts.benchmarks.speed.timing import OURS, Result, in_turn
+from tests.criteo_file import write_criteo_file
 
 CLIENTS, CANDIDATES = 16, 50
 _TRAINED_ROWS, _ROUNDS = 20_000, 5

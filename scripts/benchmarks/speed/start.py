@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from scripts.benchmarks.speed.criteo_file import write_criteo_file
 from scripts.benchmarks.speed.release import OUR_TREE, RELEASE, release_tree, start
 from scripts.benchmarks.speed.timing import OURS, Result, in_turn, seconds_of
+from tests.criteo_file import write_criteo_file
 
 PYTORCH = "`nn.Embedding` and Adam"
 _PROGRAMS = {

@@ -17,8 +17,8 @@ from pyarrow import csv
 from sklearn.metrics import roc_auc_score
 
 from scripts.benchmarks.speed import release
-from scripts.benchmarks.speed.criteo_file import CATEGORIES, COUNTS, write_criteo_file
 from scripts.benchmarks.speed.timing import Result, in_turn, seconds_of
+from tests.criteo_file import CATEGORIES, COUNTS, write_criteo_file
 
 PEER = "Vowpal Wabbit"
 _MODELS = {"lr": ("Logistic regression", 2), "deepfm": ("DeepFM", 0.8)}

@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import BinaryIO
 
-from scripts.services.service import HOST, Service, free_port, is_listening
+from monolith_torch.live.service import HOST, Service, free_port, is_listening
 
 _FETCH = b"\0\1"
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import psutil
 
-from scripts.live.client import Client
-from scripts.live.jobs import Job
+from monolith_torch.live.client import Client
+from monolith_torch.live.jobs import Job
+from monolith_torch.live.noida import Noida
+from monolith_torch.live.service import HOST, free_port
+from monolith_torch.live.topics import create_topics
 from scripts.services.install import KAFKA, install_jars
-from scripts.services.kafka import Kafka, create_topics
-from scripts.services.noida import Noida
-from scripts.services.service import HOST, free_port
+from scripts.services.kafka import Kafka
 
 ROLES = ("joiner", "trainer", "worker", "parameter server", "model server")
 

@@ -1,6 +1,6 @@
 """Kill a cluster's processes at seeded moments, and compare the result with an undisturbed run.
 
-python -m scripts.fault_drill [--kills 20] [--seed 0] [cluster.transport=rpc ...]
+python -m tests.fault_drill [--kills 20] [--seed 0] [cluster.transport=rpc ...]
 
 The first worker reports each step and each stage of a snapshot, and waits for the drill's answer. So a kill
 lands where it was meant to, however loaded the machine is.
@@ -110,7 +110,7 @@ class Drill:
 
     def start(self, *settings: str, command: Sequence[str] = TRAIN) -> subprocess.Popen[bytes]:
         """Start a command in a process group of its own, so that it can be sent a terminal's Ctrl-C."""
-        model = "model._target_=scripts.fault_drill.reporting_deepfm"
+        model = "model._target_=tests.fault_drill.reporting_deepfm"
         environment = {_SOCKET: self._listener.getsockname(), "TMPDIR": self._scratch.name}
         with (self.folder / "log").open("ab") as log:
             process = subprocess.Popen(

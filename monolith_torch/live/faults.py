@@ -3,7 +3,7 @@
 import random
 from collections import deque
 
-from scripts.live.loop import ROLES
+from monolith_torch.live.loop import ROLES
 
 
 def plan_faults(count: int, seconds: float, seed: int) -> deque[tuple[float, str]]:

@@ -6,15 +6,15 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from monolith_torch.cli.commands.experiment import configure
+from monolith_torch.cli.experiments.collisions import collisions
+from monolith_torch.cli.experiments.online import failure, sync
+from monolith_torch.cli.experiments.results import Results
+from monolith_torch.cli.experiments.trial import Trial, TrialResult, size_of
 from monolith_torch.cli.settings import checked, given
 from monolith_torch.data import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.training import schedules
-from scripts.experiments.collisions import collisions
-from scripts.experiments.config import configure
-from scripts.experiments.online import failure, sync
-from scripts.experiments.results import Results
-from scripts.experiments.trial import Trial, TrialResult, size_of
 
 
 def schedule(trial: Trial) -> TrialResult:

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import monolith_torch as mt
 from monolith_torch.data.datasets.synthetic import World
 from monolith_torch.data.kafka.sink import Sink
+from monolith_torch.live.client import Client
 from monolith_torch.serving.predictor import Predictor
-from scripts.live.client import Client
 
 _DAY = 86_400
 _DRIFT_SECONDS = 900  # for tastes to come full circle

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 import monolith_torch as mt
-from scripts.live.client import Client
-from scripts.live.loop import LiveLoop
-from scripts.live.usage import Usage, clock
-from scripts.live.users import SHOWN, Impressions, Users
+from monolith_torch.live.client import Client
+from monolith_torch.live.loop import LiveLoop
+from monolith_torch.live.usage import Usage, clock
+from monolith_torch.live.users import SHOWN, Impressions, Users
 
 _TICK_SECONDS = 0.1
 _HEADER = " time  impressions  clicked  served AUC  frozen AUC  version  staleness"

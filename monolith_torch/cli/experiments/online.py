@@ -7,10 +7,10 @@ import numpy as np
 
 import monolith_torch as mt
 from monolith_torch.checkpoint.saved_model import dense_to_bytes, load_dense
+from monolith_torch.cli.experiments.trial import Trial, TrialResult
 from monolith_torch.data import Dataset
 from monolith_torch.metrics.figures import mean_of
 from monolith_torch.serving.live_predictor import LivePredictor
-from scripts.experiments.trial import Trial, TrialResult
 
 
 def sync(trial: Trial, *, rows_every: int | None, dense_every: int | None) -> TrialResult:

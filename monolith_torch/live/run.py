@@ -17,10 +17,10 @@ import torch
 import monolith_torch as mt
 from monolith_torch.data.kafka.sink import open_sink
 from monolith_torch.durations import to_seconds
-from scripts.live.faults import plan_faults
-from scripts.live.loop import LiveLoop
-from scripts.live.session import Session
-from scripts.live.users import Users, begin_world
+from monolith_torch.live.faults import plan_faults
+from monolith_torch.live.loop import LiveLoop
+from monolith_torch.live.session import Session
+from monolith_torch.live.users import Users, begin_world
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Self
 
 HOST = "127.0.0.1"
-JAVA = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
 
 
 class Service(ABC):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from monolith_torch.cli.experiments.trial import Trial, TrialResult, size_of
 from monolith_torch.data import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Id, Lookup
-from scripts.experiments.trial import Trial, TrialResult, size_of
 
 
 def collisions(

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from monolith_torch.cli.commands.experiment import ExperimentsConfig
 from monolith_torch.cli.sections.model import build_model
 from monolith_torch.data import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.training.trainer import Trainer
-from scripts.experiments.config import ExperimentsConfig
 
 
 @dataclass(frozen=True)

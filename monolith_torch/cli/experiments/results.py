@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scripts.experiments.trial import TrialResult
+from monolith_torch.cli.experiments.trial import TrialResult
 
 _KEYS = ["variant", "column", "seed"]
 

@@ -1,0 +1,1 @@
+"""The commands that write, join and copy streams."""
