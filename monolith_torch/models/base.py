@@ -1,4 +1,4 @@
-"""What the built-in models share: the tables of the id features, and the way from a batch to its vectors."""
+"""The base class of the built-in models: their embedding tables, and the lookup of a batch."""
 
 import dataclasses
 import functools
@@ -32,49 +32,57 @@ from monolith_torch.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
-# The places along one axis of a tensor: a width, a slice or a width for each name, or a list of those.
+# The layout of one axis of a tensor: a width, a slice or width for each name, or a list of those.
 Axis = int | Mapping[Any, slice | int] | Sequence[int | Mapping[Any, slice | int]]
 WeightLayout = Mapping[str, Sequence[Axis | None] | Sequence[str]]
 
-# Adagrad's first step is as long for a faint gradient as for a strong one, which leaves noise in every vector
-# for a model to learn by heart. From a sum above 0, the early steps follow the gradient's size. They are
-# short until the dense weights have grown, so those need a higher rate to go with it.
+# From an accumulator of 0, Adagrad's first step is as large for a tiny gradient as for a strong one. That
+# leaves noise in every embedding, which the model then memorizes. From a positive accumulator, early steps
+# are proportional to the gradient. They stay small until the dense weights have grown, so those need a higher
+# learning rate to match.
 DAMPED_ADAGRAD = {"name": "adagrad", "lr": 0.1, "initial_accumulator_value": 0.1}
 _FEW_VECTORS = 8
 NO_IDS = Ragged(np.empty(0, np.int64), np.zeros(1, np.int64))
 
 
 class Model(nn.Module):
-    """A base for ranking models: a lookup, `embed`, and then a function of tensors, `forward_dense`.
+    """The base class of ranking models: an embedding lookup, followed by a function of tensors.
 
-    A subclass defines `forward_dense`, or else a `forward(batch)` that calls `embed`.
+    A subclass defines either `forward_dense`, which takes what `dense_inputs` returns, or a `forward(batch)`
+    that calls `embed`. Each label's base rate is added to what `forward` returns. The arguments of a
+    subclass's constructor are recorded, so that `mt.load` can build it again.
 
     Args:
-        features: Each id feature has rows in the table that it names, and each statistic in its own.
-            Each field of a history is a sequence, such as "recent.item".
-        dim: The length of each id's vector, or None for none.
+        features: The features and labels, usually `data.features`. Each id feature and statistic gets an
+            embedding table, unless it shares one. Each field of a history is a sequence feature with a name
+            such as "recent.item".
+        dim: The embedding dimension, or None for first-order weights alone.
         linear: Whether each id also has a first-order weight for each output.
-        table: Options of `TableConfig` for all tables, and under "per_feature" for single ones, which may
-            also have a `dim`: `{"min_count": 2, "per_feature": {"user_id": {"dim": 32}}}`.
-        without_vectors: Features that have first-order weights alone.
-        unpooled: Sequences and histories that keep a vector for each position.
+        table: Options of `TableConfig` for all tables. The key "per_feature" holds options for single
+            features, which may include `dim`: `{"min_count": 2, "per_feature": {"user_id": {"dim": 32}}}`.
+        without_vectors: Features that have first-order weights and no embedding.
+        unpooled: Sequences and histories that keep an embedding for each position.
 
     Attributes:
-        vector_dims: The dimension of each pooled feature that has a vector, in the order of `vectors`.
-        input_layout: The columns of `torch.cat([vectors, numbers], dim=1)` that each feature has.
+        features: The features that the model reads, including any that it has added.
+        tasks: The `Tasks` of the labels. The output has `tasks.width` columns.
+        tables: The `DynamicEmbeddingCollection` that holds the embeddings.
+        vector_dims: The dimension of each pooled feature that has an embedding, in the order of `vectors`.
+        input_layout: Each feature's slice of the columns of `torch.cat([vectors, numbers], dim=1)`.
         input_width: The number of those columns.
-        output_layout: The columns of the output that each label has.
+        output_layout: Each label's slice of the output's columns.
 
-    Each label's base rate is added to what `forward` returns. The arguments of a subclass's constructor are
-    remembered, so that `mt.load` can build it again.
+    Raises:
+        InputError: The features have no label, a table option is invalid, or `unpooled` names a feature that
+            is not a sequence or a history.
     """
 
-    # By the parts of the trainer's `optimizer`. An `initial_accumulator_value` is in one example's gradients.
+    # Keyed like the trainer's `optimizer`. `initial_accumulator_value` is in units of one example's gradient.
     optimizer_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     is_retrieval: ClassVar[bool] = False
     arguments: dict[str, Any] | None
     forward_dense: Callable[..., Any]  # takes what `dense_inputs` gives, by name, and nothing but tensors
-    sums_sequences: torch.Tensor  # as weights of format 1 were trained to
+    sums_sequences: torch.Tensor  # True for weights of format 1, which were trained with summed sequences
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -149,18 +157,31 @@ class Model(nn.Module):
         self.output_layout = dict(zip(self.tasks.names, self.tasks.columns, strict=True))
 
     def forward(self, batch: Batch) -> Any:
+        """Computes the outputs for a batch, including each label's base rate.
+
+        Args:
+            batch: The examples, encoded by `self.features`.
+
+        Returns:
+            Logits, or values for a regression label, as float32 `[batch, tasks.width]`.
+        """
         return self.forward_dense(**self.dense_inputs(batch))
 
     def embed(self, batch: Batch) -> tuple[Embeddings, torch.Tensor]:
-        """The rows of each feature, and the standardized numbers as [batch, features.number_width].
+        """Looks up a batch's embeddings and standardizes its numeric features.
 
-        Of the rows, `.stack("vector")` is [batch, vector_count, dim] if all have one dimension,
-        `.concat("vector")` is [batch, sum of vector_dims], and `.sequence(name)` gives an unpooled feature.
+        Args:
+            batch: The examples, encoded by `self.features`.
+
+        Returns:
+            The `Embeddings` by feature name, and the numeric features as float32
+                `[batch, features.number_width]`. The embeddings have the segment "vector" and, with
+                `linear=True`, the segment "linear".
         """
         return self.tables(self.ids_of(batch)), self.standardize(batch.numbers)
 
     def ids_of(self, batch: Batch) -> Mapping[str, Bags]:
-        """What the tables look up: the batch's ids, each statistic's bucket and each history's fields."""
+        """Returns the ids to look up: the batch's own, each statistic's bucket and each history's fields."""
         if self.past is None:
             return batch.ids
         past = self.past_of(batch)
@@ -176,7 +197,17 @@ class Model(nn.Module):
         return past.prepared[self][1]
 
     def past_of(self, batch: Batch) -> Recalled:
-        """The batch's histories and statistics: those that a trainer gave it, or else the stored ones."""
+        """Returns a batch's histories and statistics.
+
+        Args:
+            batch: The examples.
+
+        Returns:
+            Those that the trainer or `batches_of` attached to the batch, or else the model's stored ones.
+
+        Raises:
+            InputError: A model with histories is being trained on a batch that has none attached.
+        """
         if batch.past or self.past is None:
             return batch.past or Recalled({}, {})
         if self.training and batch.labels is not None and torch.is_grad_enabled():
@@ -186,14 +217,35 @@ class Model(nn.Module):
         return self.past(batch)
 
     def batches_of(self, data: Dataset, batch_size: int = 1024) -> Iterable[Batch]:
-        """For a loop of your own: those of `data`, each with its past. In `train` mode that takes them in."""
+        """Iterates over a data set with histories and statistics attached, for a training loop of your own.
+
+        In training mode, the data's events are also added to the model's stored histories and statistics.
+
+        Args:
+            data: The data set, which is encoded by the model's features.
+            batch_size: The number of examples in a batch.
+
+        Returns:
+            The batches, in the data set's order.
+        """
         data = data.with_features(self.features)
         return data.batches(batch_size) if self.past is None else self.past.batches(data, batch_size)
 
     def embed_history(self, batch: Batch, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-        """A history's events as [batch, length, width], with the newest last, and their mask.
+        """Looks up the embeddings of a history's events.
 
-        An event is the vectors of its fields side by side: those of `of`, and then the time since.
+        An event is the concatenated embeddings of its fields: those in `of`, and then the time since it.
+
+        Args:
+            batch: The examples.
+            name: The history's name.
+
+        Returns:
+            The events as float32 `[batch, length, width_of(name)]` with the newest last, and a bool
+                `[batch, length]` that is True where there is an event.
+
+        Raises:
+            InputError: The model has no such history.
         """
         if name not in self._history_fields:
             raise InputError(
@@ -207,16 +259,27 @@ class Model(nn.Module):
         return vectors, events.mask.to(vectors.device)
 
     def width_of(self, name: str) -> int:
-        """Of a vector of this feature, or of an event of this history."""
+        """Returns the dimension of a feature's embedding, or of one event of a history.
+
+        Args:
+            name: The name of an id feature, a statistic or a history.
+
+        Raises:
+            KeyError: The model has no such feature.
+        """
         return sum(self._dims_of(name).values())
 
     def dense_inputs(self, batch: Batch) -> dict[str, Any]:
-        """What `embed` finds, as the arguments of `forward_dense`.
+        """Calls `embed` and returns the keyword arguments of `forward_dense`.
 
-        vectors     [batch, sum of vector_dims]
-        numbers     [batch, features.number_width]
-        linear      [batch, table_count, tasks.width], if the model has first-order weights
-        sequences   for each unpooled feature, if there are any, [batch, length, dim] and its mask
+        Args:
+            batch: The examples, encoded by `self.features`.
+
+        Returns:
+            A dict of float32 tensors. `vectors` is the concatenated pooled embeddings,
+                `[batch, sum of vector_dims]`. `numbers` is `[batch, features.number_width]`, standardized.
+                With `linear=True`, `linear` is `[batch, pooled features, tasks.width]`. With `unpooled`,
+                `sequences` maps each of those names to a pair: `[batch, length, width]` and its bool mask.
         """
         rows, numbers = self.embed(batch)
         vectors = rows.concat("vector") if self.vector_count else numbers[:, :0]
@@ -233,7 +296,7 @@ class Model(nn.Module):
         return {each: self._feature_dims[each] for each in self._history_fields.get(name, [name])}
 
     def _look_up(self, bags: Mapping[str, Ragged]) -> Embeddings:
-        """The features that are left out get no rows."""
+        """Looks up only the features in `bags`."""
         return self.tables({**dict.fromkeys(self._feature_dims, NO_IDS), **bags})
 
     def _sequence(self, rows: Embeddings, name: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -249,9 +312,10 @@ class Model(nn.Module):
         )
 
     def _default_optimizers(self) -> Mapping[str, Mapping[str, Any]]:
-        """`optimizer_defaults` for this model's features.
+        """Returns `optimizer_defaults`, adjusted for the number of embeddings.
 
-        The noise in the vectors adds up, so with many the damped rate falls. Their first steps stay as long.
+        The embeddings' noise adds up, so the damped learning rate falls when there are many. The accumulator
+        falls with it, so that the first steps keep their size.
         """
         if self.optimizer_defaults.get("rows") is not DAMPED_ADAGRAD:
             return self.optimizer_defaults
@@ -261,21 +325,35 @@ class Model(nn.Module):
         return {**self.optimizer_defaults, "rows": rows}
 
     def weight_layout(self) -> WeightLayout:
-        """Which weights belong to which feature or label, so that a warm start can carry them over.
+        """Describes which weights belong to which feature or label.
 
-        For a `Linear` or a `Sequential` of them, its outputs and its inputs; for a tensor, each of its axes;
-        for a `ModuleList` or `ModuleDict`, the name that owns each item. See docs/retraining.md.
+        Override it so that a warm start can copy the weights when features or labels have changed.
+
+        Returns:
+            A mapping from attribute paths to layouts. A `Linear`, or a `Sequential` of them, has the axes of
+                its outputs and inputs. A tensor has an axis for each dimension. A `ModuleList` or
+                `ModuleDict` has the feature or label that owns each item. An axis is None if it does not
+                depend on the features. Otherwise it maps names to slices or widths, as `input_layout` does,
+                or is a list of such mappings and plain widths.
         """
         return {}
 
     def prepare_warm_start(self, old: Self, kept: Collection[str]) -> None:
-        """Where other features give other layers, bring `old`, which is then thrown away, to this form."""
+        """Is called before a warm start copies weights from `old`.
+
+        Override it, and call `super()`, if the model's structure depends on its features.
+
+        Args:
+            old: The model that was loaded. Convert it in place to this model's structure. It is then
+                discarded.
+            kept: The names of the features that are carried over from `old`.
+        """
         for module in self.modules():
             if isinstance(module, Gains):
                 module.silence_all_but(kept)
 
     def _pool_sequences(self) -> None:
-        # A sum of 50 vectors would drown the other features.
+        # A plain sum of 50 embeddings would dominate the other features.
         self.tables.rows.pool_by(dict.fromkeys(self._sequences, "sum" if self.sums_sequences else "sqrtn"))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -286,7 +364,7 @@ class Model(nn.Module):
 
 
 def _with_base_rate(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Not a hook, which a direct call of `forward` would pass by."""
+    """Wraps `forward`. A hook would be skipped by a direct call of `forward`."""
 
     @functools.wraps(forward)
     def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:

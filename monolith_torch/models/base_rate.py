@@ -1,4 +1,4 @@
-"""Keeping a model's predictions at the level, and in the units, of each label."""
+"""Keeps a model's predictions at each label's base rate, and in its units."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,9 +21,9 @@ class _Part(NamedTuple):
 
 
 class Move(NamedTuple):
-    """What one step has done to a `BaseRate`. Each has an element for each output."""
+    """How one step has changed a `BaseRate`. Each field has an element for each output."""
 
-    offset: torch.Tensor  # as it was
+    offset: torch.Tensor  # before the step
     scale: torch.Tensor  # that this step's outputs were in
     moved: torch.Tensor
     for_loss: torch.Tensor  # the part of `moved` that the loss is to see
@@ -54,13 +54,13 @@ class BaseRate(nn.Module):
         self.leave_to_the_loss(())
 
     def leave_to_the_loss(self, labels: Collection[str]) -> None:
-        """These labels have a loss of the user's own, whose best prediction need not be the mean."""
+        """Marks labels that have a custom loss, whose best prediction need not be the mean."""
         follows = np.array([task.fits_mean and task.name not in labels for task in self.tasks])
         for baseline, places, _ in self._parts:
             baseline.follows[:] = follows[places]
 
     def take_as_trained(self, outputs: torch.Tensor) -> None:
-        """A mask of the outputs that a plain module has learned already."""
+        """Marks, by a mask, the outputs that a plain module has already learned."""
         self._is_trained = outputs
         for baseline, _, columns in self._parts:
             baseline.is_trained = outputs.numpy()[columns]
@@ -76,7 +76,7 @@ class BaseRate(nn.Module):
         return logits
 
     def added_to(self, returned: Any, batch: Batch) -> Any:
-        """For what a `forward` returned, a tensor or named outputs. Anything else is left as it is."""
+        """Applies this to what `forward` returned, if that is a tensor or named outputs."""
 
         def fits(outputs: Any, width: int) -> bool:
             shape = (len(batch), width)
@@ -91,7 +91,7 @@ class BaseRate(nn.Module):
         return returned
 
     def totals(self, logits: torch.Tensor | None, batch: Batch | None) -> torch.Tensor:
-        """What `learn` takes, to be summed over the workers."""
+        """Returns the sums that `learn` takes, to be added up over the workers first."""
         totals = np.zeros((6, self.tasks.width))
         if logits is not None and batch is not None and batch.labels is not None:
             outputs, labels = logits.detach().cpu().double().numpy(), batch.labels.numpy(force=True)
@@ -203,7 +203,7 @@ def trained_state(labels: int, counts: np.ndarray | None = None) -> torch.Tensor
 
 @contextmanager
 def held(base_rates: Sequence[BaseRate]) -> Iterator[None]:
-    """Within this they learn only when told to."""
+    """Stops the base rates from learning in `forward`. They then learn only by calls of `learn`."""
     for each in base_rates:
         each._is_held = True
     try:

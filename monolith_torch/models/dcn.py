@@ -8,14 +8,24 @@ from torch import nn
 
 from monolith_torch.features import Features
 from monolith_torch.models.base import DAMPED_ADAGRAD, Model, WeightLayout
-from monolith_torch.models.layers import output_axis, perceptron
+from monolith_torch.models.layers import mlp, output_axis
 from monolith_torch.models.table_options import TableOptions
 
 
 class DCNv2(Model):
-    """Cross layers, each raising the order of interactions by one, beside a perceptron.
+    """DCN-V2 (Wang et al., 2021): cross layers in parallel with an MLP.
 
-    A `rank` factors each cross layer's square matrix into two thin ones; None keeps it whole.
+    Args:
+        features: The features and labels to train on, usually `data.features`.
+        dim: The embedding dimension of each id feature.
+        hidden: The sizes of the MLP's hidden layers.
+        cross_layers: The number of cross layers. Each raises the order of feature interactions by one.
+        rank: The rank of each cross layer's low-rank matrix, or None for full matrices. A matrix is also kept
+            full if it is at most twice as wide as this.
+        table: Options for the embedding tables. They are those of `TableConfig`, as described in `Model`.
+
+    Raises:
+        InputError: The features have no label, or a layer size or a table option is invalid.
     """
 
     optimizer_defaults: ClassVar = {"rows": DAMPED_ADAGRAD, "dense": {"name": "adam", "lr": 0.005}}
@@ -33,7 +43,7 @@ class DCNv2(Model):
         super().__init__(features, dim, table=table)
         width, self._rank = self.input_width, rank
         self.crosses = nn.ModuleList(_square(width, rank) for _ in range(cross_layers))
-        self.deep = perceptron(width, hidden)
+        self.deep = mlp(width, hidden)
         self.output = nn.Linear(width + [width, *hidden][-1], self.tasks.width)
 
     def forward_dense(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
@@ -51,7 +61,7 @@ class DCNv2(Model):
         }
 
     def prepare_warm_start(self, old: Self, kept: Collection[str]) -> None:
-        """A matrix is factored only if it is wide, so other features may give it the other form."""
+        """Converts the cross layers of `old`, since the input width decides whether they are low-rank."""
         super().prepare_warm_start(old, kept)
         if self._rank is None or self._rank != old._rank:
             return
@@ -70,7 +80,7 @@ class DCNv2(Model):
         for place, cross in enumerate(self.crosses):
             stored = len(state_dict.get(f"{prefix}crosses.{place}.0.weight", ()))
             if isinstance(cross, nn.Sequential) and self._rank and self._rank <= stored <= 2 * self._rank:
-                _set_rank(cross, stored)  # which a warm start may have raised
+                _set_rank(cross, stored)  # a warm start may have raised the rank
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -81,7 +91,7 @@ def _square(width: int, rank: int | None) -> nn.Module:
 
 
 def _factored(whole: nn.Linear, least_rank: int) -> nn.Sequential:
-    """Two layers that compute just what the one did."""
+    """Returns two layers that together compute exactly what `whole` did."""
     width = whole.in_features
     first = nn.Linear(width, max(width, least_rank), bias=False)
     first.weight.data[:width] = torch.eye(width)

@@ -10,12 +10,22 @@ from monolith_torch.features import Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.base import DAMPED_ADAGRAD, Model, WeightLayout
 from monolith_torch.models.fast.factorization import factorized
-from monolith_torch.models.layers import FirstOrder, Gains, Perceptron, Projection, Scale, perceptron
+from monolith_torch.models.layers import MLP, FirstOrder, Gains, Projection, Scale, mlp
 from monolith_torch.models.table_options import TableOptions
 
 
 class DeepFM(Model):
-    """A factorization machine and a perceptron over the same vectors."""
+    """DeepFM (Guo et al., 2017): a factorization machine and an MLP that share their embeddings.
+
+    Args:
+        features: The features and labels to train on, usually `data.features`.
+        dim: The embedding dimension of each id feature.
+        hidden: The sizes of the MLP's hidden layers.
+        table: Options for the embedding tables. They are those of `TableConfig`, as described in `Model`.
+
+    Raises:
+        InputError: The features have no label, or a layer size or a table option is invalid.
+    """
 
     optimizer_defaults: ClassVar = {"rows": DAMPED_ADAGRAD, "dense": {"name": "adam", "lr": 0.003}}
 
@@ -31,13 +41,13 @@ class DeepFM(Model):
         numbers, labels = features.number_width, self.tasks.width
         self.first_order = FirstOrder(self.table_count, numbers, labels)
         self.pair_scale = Scale(self.vector_count, 2)
-        self.deep = perceptron(self.input_width, hidden, labels)
+        self.deep = mlp(self.input_width, hidden, labels)
         self.projection = Projection(self.vector_dims, dim)
         self.gains = Gains(self.tables)
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        if type(self.deep) is not Perceptron or type(next(iter(self.deep), None)) is not nn.Linear:
-            return super().forward(batch)  # another layer may change its input, which the kernel keeps
+        if type(self.deep) is not MLP or type(next(iter(self.deep), None)) is not nn.Linear:
+            return super().forward(batch)  # a custom first layer may modify the kernel's saved input
         kind = self.deep.input_type(len(batch))
         passed_by = self.projection, self.gains, self.pair_scale
         if fused := factorized(self, DeepFM, batch, passed_by, self.pair_scale, kind):

@@ -1,4 +1,4 @@
-"""The Deep Interest Network (Zhou et al., 2018): what is on offer decides which past events matter."""
+"""The Deep Interest Network (Zhou et al., 2018): the candidate item decides which past events matter."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,16 +15,16 @@ from monolith_torch.models.base import DAMPED_ADAGRAD, Model, WeightLayout
 from monolith_torch.models.fast.attention import PulledRows
 from monolith_torch.models.fast.stock import computes_as, is_stock
 from monolith_torch.models.fast.tensors import suit_kernels
-from monolith_torch.models.layers import FirstOrder, Projection, perceptron
+from monolith_torch.models.layers import FirstOrder, Projection, mlp
 from monolith_torch.models.table_options import TableOptions
 from monolith_torch.nn.collection import DynamicEmbeddingCollection
 from monolith_torch.nn.rows import Rows
 
 
 class Attention(nn.Module):
-    """Each head weighs an event by its place, and by the product of a query with the sum of its fields.
+    """Each head scores an event by its position, and by a query's dot product with the sum of its fields.
 
-    A head may also attend to nothing, so that a short history says less than a long one.
+    A head can also attend to nothing, so that a short history has less effect than a long one.
     """
 
     def __init__(self, inputs: int, fields: Mapping[str, int], dim: int, length: int, heads: int) -> None:
@@ -38,16 +38,28 @@ class Attention(nn.Module):
         return self.query(inputs).unflatten(1, (len(self.places), -1))
 
     def forward(self, inputs: torch.Tensor, events: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        """[batch, inputs], [batch, length, width] and its mask give [batch, heads * dim]."""
+        """Maps `[batch, inputs]`, `[batch, length, width]` and the mask to `[batch, heads * dim]`."""
         events = self.projection(events.flatten(0, 1)).sum(dim=1).unflatten(0, mask.shape)
         scores = (self.queries(inputs) @ events.mT + self.places).masked_fill(~mask[:, None], -torch.inf)
         return (nn.functional.pad(scores, (0, 1)).softmax(dim=2)[:, :, :-1] @ events).flatten(1)
 
 
 class DIN(Model):
-    """A perceptron on the features, and on what those attend to in each history and sequence.
+    """The Deep Interest Network (Zhou et al., 2018): attention over each history and sequence, then an MLP.
 
-    With neither, it keeps each user's last `length` items and labels.
+    If the features have no history and no sequence, the model adds a history of each user's items and labels.
+
+    Args:
+        features: The features and labels to train on, usually `data.features`.
+        dim: The embedding dimension of each id feature.
+        heads: The number of attention heads.
+        hidden: The sizes of the MLP's hidden layers.
+        length: The number of events in the history that is added if the features have none.
+        table: Options for the embedding tables. They are those of `TableConfig`, as described in `Model`.
+
+    Raises:
+        InputError: The features have no label, an argument is invalid, or a history must be added and the
+            user and item features cannot be identified by their names.
     """
 
     optimizer_defaults: ClassVar = {"rows": DAMPED_ADAGRAD, "dense": {"name": "adam", "lr": 0.003}}
@@ -76,9 +88,7 @@ class DIN(Model):
             for name in names
         )
         self.first_order = FirstOrder(self.table_count, features.number_width, self.tasks.width)
-        self.deep = perceptron(
-            self.input_width + sum(self.interest_widths.values()), hidden, self.tasks.width
-        )
+        self.deep = mlp(self.input_width + sum(self.interest_widths.values()), hidden, self.tasks.width)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         if not self._suits_kernels(batch):

@@ -9,14 +9,26 @@ from torch import nn
 
 from monolith_torch.features import Features
 from monolith_torch.models.base import Axis, Model, WeightLayout
-from monolith_torch.models.layers import Projection, perceptron
+from monolith_torch.models.layers import Projection, mlp
 from monolith_torch.models.table_options import TableOptions
 
 
 class DLRM(Model):
-    """A perceptron turns the numbers into one more vector; another reads the dot products of all pairs.
+    """DLRM (Naumov et al., 2019): an MLP over the dot products of all pairs of embeddings.
 
-    Where there are no numbers, that vector is a learned constant.
+    A bottom MLP turns the numeric features into one more embedding. With no numeric features, that embedding
+    is a learned constant.
+
+    Args:
+        features: The features and labels to train on, usually `data.features`.
+        dim: The embedding dimension of each id feature.
+        bottom: The hidden layer sizes of the MLP over the numeric features. A layer of size `dim` follows
+            them.
+        hidden: The hidden layer sizes of the MLP over the dot products.
+        table: Options for the embedding tables. They are those of `TableConfig`, as described in `Model`.
+
+    Raises:
+        InputError: The features have no label, or a layer size or a table option is invalid.
     """
 
     pairs: torch.Tensor
@@ -32,10 +44,10 @@ class DLRM(Model):
     ) -> None:
         super().__init__(features, dim, table=table)
         count = self.vector_count + 1
-        self.bottom = perceptron(max(features.number_width, 1), [*bottom, dim])
+        self.bottom = mlp(max(features.number_width, 1), [*bottom, dim])
         first, second = torch.triu_indices(count, count, offset=1)
         self.register_buffer("pairs", first * count + second, persistent=False)
-        self.top = perceptron(dim + len(self.pairs), hidden, self.tasks.width)
+        self.top = mlp(dim + len(self.pairs), hidden, self.tasks.width)
         self.projection = Projection(self.vector_dims, dim)
 
     def forward_dense(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
@@ -56,4 +68,4 @@ class DLRM(Model):
         super().prepare_warm_start(old, kept)
         if self.features.numbers and not old.features.numbers:
             first: Any = old.bottom[0]
-            first.bias.data += first.weight.data[:, 0]  # of the constant
+            first.bias.data += first.weight.data[:, 0]  # the old input was the constant 1

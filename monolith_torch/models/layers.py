@@ -13,11 +13,11 @@ from monolith_torch.nn.collection import DynamicEmbeddingCollection
 _FEW_FEATURES = 6
 
 
-class Perceptron(nn.Sequential):
-    """In a trainer's step, large hidden layers may work in bfloat16. The weights and the result do not."""
+class MLP(nn.Sequential):
+    """An MLP whose large hidden layers may run in bfloat16 in a trainer's step. It returns float32."""
 
     def input_type(self, rows: int) -> torch.dtype:
-        """The type that it takes so many rows in. Given that, it need not convert them."""
+        """Returns the dtype that it computes in for this many rows, to spare the caller a conversion."""
         first = next(iter(self), None)
         is_large = type(first) is nn.Linear and len(self) > 1 and gains_by_bfloat16(rows, first.weight)
         return torch.bfloat16 if is_large else torch.float32
@@ -32,28 +32,28 @@ class Perceptron(nn.Sequential):
         return self[-1](inputs.float()) if hidden < len(self) else inputs.float()
 
 
-def perceptron(inputs: int, hidden: Sequence[int], outputs: int | None = None) -> Perceptron:
-    """Linear layers with a ReLU after each hidden one, and then a plain one of size `outputs`."""
+def mlp(inputs: int, hidden: Sequence[int], outputs: int | None = None) -> MLP:
+    """Builds linear layers with a ReLU after each hidden one, and a last one of size `outputs`, if given."""
     if not isinstance(hidden, Sequence) or not all(isinstance(size, int) and size > 0 for size in hidden):
         raise InputError(f"hidden layers are a list of sizes, such as [64, 32], not {hidden!r}")
     sizes = [inputs, *hidden]
     layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))]
-    return Perceptron(*layers, *([] if outputs is None else [nn.Linear(sizes[-1], outputs)]))
+    return MLP(*layers, *([] if outputs is None else [nn.Linear(sizes[-1], outputs)]))
 
 
 def output_axis(layers: nn.Sequential, inputs: Mapping[str, slice]) -> Mapping[str, slice] | int:
-    """The columns that a perceptron of hidden layers gives. With none, they are its inputs."""
+    """Returns the layout of an MLP's outputs, which is that of its inputs if it has no layers."""
     sizes = [layer.out_features for layer in layers if isinstance(layer, nn.Linear)]
     return sizes[-1] if sizes else inputs
 
 
 class Projection(nn.Module):
-    """Brings the vectors of all features to one dimension, for dot products. Those that have it stay."""
+    """Projects each feature's embedding to `dim`, for dot products. Those of that dimension are unchanged."""
 
     def __init__(self, dims: Mapping[str, int], dim: int) -> None:
         super().__init__()
         self.dims, self.dim = list(dims.values()), dim
-        # By name, so that a matrix stays with its feature when others are added. Torch takes no dot in one.
+        # Keyed by name, so that a matrix stays with its feature when others are added. Keys may have no dots.
         self.keys = [f"of_{name}".replace("%", "%25").replace(".", "%2E") for name in dims]
         sized = zip(self.keys, self.dims, strict=True)
         self.projected = [name for name, own in dims.items() if own != dim]
@@ -72,10 +72,10 @@ class Projection(nn.Module):
 
 
 class Gains(nn.Module):
-    """A learned factor for each feature that shares its table, in sums that weigh all features alike.
+    """A learned factor for each feature that shares its table, for sums that weigh all features alike.
 
-    An item that is on offer need not count as one in a history does. And a feature that a warm start adds to
-    a trained table has no other way to begin with no effect.
+    A candidate item need not count the same as that item in a history. The factor also lets a feature that a
+    warm start adds to a trained table begin with no effect.
     """
 
     places: torch.Tensor
@@ -93,7 +93,7 @@ class Gains(nn.Module):
         self.weight = nn.Parameter(torch.ones(len(places))) if places else None
 
     def forward(self, fields: torch.Tensor) -> torch.Tensor:
-        """[batch, features, any]."""
+        """Scales `[batch, features, any]` along its second axis."""
         if self.weight is None:
             return fields
         return fields * self.weight.new_ones(fields.shape[1]).index_put((self.places,), self.weight)[:, None]
@@ -104,10 +104,11 @@ class Gains(nn.Module):
 
 
 class Scale(nn.Module):
-    """Shrinks a sum that grows with the number of features to the size that it has with a few.
+    """Shrinks a sum over many features to the size that it would have with a few.
 
     The row optimizers move each weight by about the same amount, whether its feature matters or not. So a sum
-    of first-order weights grows as the root of that number, and one over pairs as its square.
+    of first-order weights grows as the square root of the number of features, and a sum over pairs as its
+    square.
     """
 
     factor: torch.Tensor

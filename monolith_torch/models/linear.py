@@ -1,4 +1,4 @@
-"""The models that lean on first-order weights, trained by FTRL."""
+"""The models that rely on first-order weights, which FTRL trains."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -9,7 +9,7 @@ from monolith_torch.features import Cross, Features
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.base import Model, WeightLayout
 from monolith_torch.models.fast.factorization import factorized
-from monolith_torch.models.layers import FirstOrder, Gains, perceptron
+from monolith_torch.models.layers import FirstOrder, Gains, mlp
 from monolith_torch.models.table_options import TableOptions
 
 # Gradients are means over a batch, so beta is far below the 1 that suits single examples.
@@ -17,9 +17,19 @@ _FTRL = {"name": "ftrl", "lr": 0.1, "beta": 1e-3}
 
 
 class LogisticRegression(Model):
-    """One weight for each id and each number (McMahan et al., 2013). Crosses give it interactions."""
+    """Logistic regression with a weight for each id and numeric feature (McMahan et al., 2013).
 
-    # With no perceptron to help them, these weights have further to go than those of Wide&Deep.
+    By default the ids' weights are trained by FTRL. Add `Cross` features to give it interactions.
+
+    Args:
+        features: The features and labels to train on, usually `data.features`.
+        table: Options for the embedding tables. They are those of `TableConfig`, as described in `Model`.
+
+    Raises:
+        InputError: The features have no label, or a table option is invalid.
+    """
+
+    # With no MLP to help them, these weights have further to go than those of Wide&Deep.
     optimizer_defaults: ClassVar = {"linear": _FTRL | {"lr": 0.2}, "dense": {"name": "adam", "lr": 0.005}}
 
     def __init__(self, features: Features, *, table: TableOptions = None) -> None:
@@ -37,11 +47,21 @@ class LogisticRegression(Model):
         return self.first_order(self.gains(linear), numbers)
 
     def weight_layout(self) -> WeightLayout:
-        return {}
+        return {}  # not redundant: a warm start treats a class that defines this as fully described
 
 
 class WideAndDeep(Model):
-    """Logistic regression on all features, and a perceptron on all but the crosses (Cheng et al., 2016)."""
+    """Wide & Deep (Cheng et al., 2016): a linear model on all features, and an MLP on all but the crosses.
+
+    Args:
+        features: The features and labels to train on, usually `data.features`.
+        dim: The embedding dimension of each id feature.
+        hidden: The sizes of the MLP's hidden layers.
+        table: Options for the embedding tables. They are those of `TableConfig`, as described in `Model`.
+
+    Raises:
+        InputError: The features have no label, or a layer size or a table option is invalid.
+    """
 
     optimizer_defaults: ClassVar = {"linear": _FTRL}
 
@@ -60,7 +80,7 @@ class WideAndDeep(Model):
         )
         numbers, labels = features.number_width, self.tasks.width
         self.wide = FirstOrder(self.table_count, numbers, labels)
-        self.deep = perceptron(self.input_width, hidden, labels)
+        self.deep = mlp(self.input_width, hidden, labels)
         self.gains = Gains(self.tables)
 
     def forward_dense(

@@ -1,4 +1,4 @@
-"""Reading the dense weights of format 1 so that they predict, and go on training, as they were saved to."""
+"""Converts the dense weights of format 1, so that they predict and continue to train as before."""
 
 import dataclasses
 from typing import Any
@@ -11,7 +11,7 @@ from monolith_torch.models.layers import Scale
 
 
 def from_bare_totals(model: Any, state: dict[str, Any], prefix: str) -> None:
-    """Statistics that were stored as totals alone count from the time at which the run stood."""
+    """Converts statistics that were stored as totals alone. They are dated at the run's clock."""
     old, new = f"{prefix}statistics.", f"{prefix}past."
     if f"{old}rows.clock" not in state or model.past is None:
         return

@@ -9,14 +9,26 @@ from torch import nn
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.models.base import Model, WeightLayout
-from monolith_torch.models.layers import output_axis, perceptron
+from monolith_torch.models.layers import mlp, output_axis
 from monolith_torch.models.table_options import TableOptions
 
 
 class MMoE(Model):
-    """`experts` perceptrons of `hidden` layers. Each task mixes them by a gate of its own, for its `tower`.
+    """Multi-gate mixture of experts (Ma et al., 2018), for several labels.
 
-    Tasks that disagree can so lean on different experts, where `MultiTower` makes them share everything.
+    Each label mixes the experts' outputs with its own gate and passes the result to its own tower. Labels
+    that conflict can therefore use different experts, whereas in `MultiTower` they share all lower layers.
+
+    Args:
+        features: The features and labels to train on, usually `data.features`.
+        dim: The embedding dimension of each id feature.
+        experts: The number of expert MLPs.
+        hidden: The layer sizes of each expert.
+        tower: The hidden layer sizes of each label's tower.
+        table: Options for the embedding tables. They are those of `TableConfig`, as described in `Model`.
+
+    Raises:
+        InputError: The features have no label, or a layer size or a table option is invalid.
     """
 
     def __init__(
@@ -33,11 +45,9 @@ class MMoE(Model):
         if not isinstance(experts, int) or experts < 1:
             raise InputError(f"experts is their number, at least 1, not {experts!r}")
         width = self.input_width
-        self.experts = nn.ModuleList(perceptron(width, hidden) for _ in range(experts))
+        self.experts = nn.ModuleList(mlp(width, hidden) for _ in range(experts))
         self.gates = nn.ModuleList(nn.Linear(width, experts, bias=False) for _ in self.tasks)
-        self.towers = nn.ModuleList(
-            perceptron([width, *hidden][-1], tower, task.width) for task in self.tasks
-        )
+        self.towers = nn.ModuleList(mlp([width, *hidden][-1], tower, task.width) for task in self.tasks)
 
     def forward_dense(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
         inputs = torch.cat([vectors, numbers], dim=1)

@@ -7,12 +7,23 @@ from torch import nn
 
 from monolith_torch.features import Features
 from monolith_torch.models.base import Model, WeightLayout
-from monolith_torch.models.layers import output_axis, perceptron
+from monolith_torch.models.layers import mlp, output_axis
 from monolith_torch.models.table_options import TableOptions
 
 
 class MultiTower(Model):
-    """The labels share the vectors and the `hidden` layers. Above those, each has a `tower` of its own."""
+    """A shared-bottom model for several labels: shared embeddings and layers, then a tower for each label.
+
+    Args:
+        features: The features and labels to train on, usually `data.features`.
+        dim: The embedding dimension of each id feature.
+        hidden: The sizes of the layers that all labels share.
+        tower: The hidden layer sizes of each label's tower.
+        table: Options for the embedding tables. They are those of `TableConfig`, as described in `Model`.
+
+    Raises:
+        InputError: The features have no label, or a layer size or a table option is invalid.
+    """
 
     def __init__(
         self,
@@ -25,10 +36,8 @@ class MultiTower(Model):
     ) -> None:
         super().__init__(features, dim, table=table)
         width = self.input_width
-        self.shared = perceptron(width, hidden)
-        self.towers = nn.ModuleList(
-            perceptron([width, *hidden][-1], tower, task.width) for task in self.tasks
-        )
+        self.shared = mlp(width, hidden)
+        self.towers = nn.ModuleList(mlp([width, *hidden][-1], tower, task.width) for task in self.tasks)
 
     def forward_dense(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
         shared = self.shared(torch.cat([vectors, numbers], dim=1))

@@ -1,4 +1,4 @@
-"""Bringing numbers of any scale to about mean 0 and deviation 1."""
+"""Scales numeric features of any magnitude to about mean 0 and standard deviation 1."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,20 +22,22 @@ from monolith_torch.models.fast.tensors import suit_kernels
 
 
 class Standardize(nn.Module):
-    """Draws long tails in by asinh, and then scales by a running mean and variance, also in a batch of one.
+    """Compresses long tails with `asinh`, and then scales by a running mean and variance.
 
-    These follow about the latest quarter of training, and an outlier counts only as far as a fence. So wrong
-    values, scattered or in a burst, leave the scale of the others alone. The fence stands around the values
-    that are not 0, or a column that is mostly missing would consist of outliers.
+    The running statistics cover about the latest quarter of training, and work with a batch of one. Outliers
+    are clipped to a fence before they count, so bad values, scattered or in a burst, do not change the scale
+    of the others. The fence is placed around the nonzero values, or every value of a mostly missing column
+    would be an outlier.
 
-    `parts` are the sizes of the features. Each entry of a vector is then divided by the fourth root of its
-    size: at full scale hundreds of them drown the ids, and under the square root they are learned slowly.
+    `parts` are the sizes of the features. Each entry of a vector feature is also divided by the fourth root
+    of its size: at full scale, hundreds of entries dominate the ids, and under the square root they are
+    learned slowly.
     """
 
     count: torch.Tensor
     mean: torch.Tensor
     variance: torch.Tensor
-    nonzero: torch.Tensor  # their share, mean and variance
+    nonzero: torch.Tensor  # the fraction, mean and variance of the nonzero values
     shrinkage: torch.Tensor | None
 
     def __init__(self, size: int, parts: Sequence[int] = ()) -> None:
@@ -63,11 +65,8 @@ class Standardize(nn.Module):
         return scaled.clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)
 
     def _fused(self, numbers: torch.Tensor, learns: bool) -> torch.Tensor:
-        values, mean, variance = (
-            np.arcsinh(numbers.numpy(), order="C"),
-            self.mean.numpy(),
-            self.variance.numpy(),
-        )
+        values = np.arcsinh(numbers.numpy(), order="C")
+        mean, variance = self.mean.numpy(), self.variance.numpy()
         if learns:
             scratch = np.empty((5, len(mean)), np.float32)
             take_in(values, self.count.numpy(), self.nonzero.numpy(), mean, variance, scratch)

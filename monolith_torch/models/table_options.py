@@ -14,7 +14,7 @@ _OPTIONS = [field.name for field in dataclasses.fields(TableConfig) if field.nam
 
 
 class TablePlan:
-    """`tables` names the table of each feature. What is said of a feature holds for its table, but `mode`."""
+    """Resolves the options by table. A feature's options apply to its whole table, except for `mode`."""
 
     def __init__(
         self, options: TableOptions, tables: Mapping[str, str], histories: Sequence[str] = ()
@@ -38,7 +38,7 @@ class TablePlan:
     def configs(
         self, dim: int | None, without_vectors: Collection[str], more: Sequence[Segment]
     ) -> list[TableConfig]:
-        """A row is a vector, of `dim` unless its table says otherwise, and then the `more` segments."""
+        """A row is an embedding, of size `dim` unless its table sets another, then the `more` segments."""
         members: dict[str, list[str]] = {}
         for feature, table in self._tables.items():
             members.setdefault(table, []).append(feature)

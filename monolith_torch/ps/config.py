@@ -23,22 +23,30 @@ _CHOICES = {
 
 @dataclass(kw_only=True)
 class ClusterConfig:
-    """See docs/cluster.md.
+    """The settings of a cluster of workers and parameter servers.
 
     Args:
-        launcher: Who starts the processes: nobody ("none"), this command ("local") or "torchrun".
+        launcher: What starts the processes: "none" (train in one process), "local" (this command) or
+            "torchrun".
         servers: The number of parameter servers. Under torchrun they are the last ranks.
-        workers: The number of workers. Under torchrun it is not set: every other rank is one.
-        transport: "flight", or "rpc", which runs whatever anyone who reaches its ports sends.
-        recovery: After a server's death, everything returns to the last snapshot ("replay"), or only that
-            server does ("shard").
-        max_restarts: The run fails when more processes than this die within an hour.
-        timeout: How long a process waits for another.
-        role: Under torchrun, makes this process a "server" or a "worker", whatever its rank.
-        address: Under torchrun, where this host listens. By default on loopback or, with several hosts,
-            where it reaches torchrun from.
-        token_file, tls_certificate, tls_key: Files that secure the Flight transport.
-        insecure: Lets a cluster that reaches beyond this host do without a token.
+        workers: The number of workers. Leave it out under torchrun, where every rank that is not a server is
+            a worker.
+        transport: How workers call servers: "flight" (Arrow Flight) or "rpc" (PyTorch RPC, unauthenticated).
+            With "rpc", anyone who can reach its ports can run code.
+        recovery: What returns to the last snapshot when a server dies: everything ("replay") or that server
+            ("shard").
+        max_restarts: The number of process restarts within an hour beyond which the run fails.
+        timeout: How long a process waits for another, such as "30m".
+        role: Under torchrun, makes this process a "server" or a "worker" regardless of its rank.
+        address: Under torchrun, the address that this host listens on. The default is loopback or, with
+            several hosts, the address from which it reaches torchrun.
+        token_file: A file with the secret token that authenticates Flight calls, the same on all hosts.
+        tls_certificate: A certificate file, issued to "monolith-torch", that turns on TLS for Flight.
+        tls_key: The file with the private key of `tls_certificate`.
+        insecure: Allows a cluster that listens beyond loopback to run without a token.
+
+    Raises:
+        InputError: A setting is out of range, or does not apply to the launcher or the transport.
     """
 
     launcher: str = "none"

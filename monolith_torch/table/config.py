@@ -1,4 +1,4 @@
-"""What a table is: the shape of its rows, and the rules by which it gains and loses them."""
+"""The settings of a table: the shape of its rows, and the rules for admitting and removing them."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -23,10 +23,16 @@ _INITIALIZERS = ("normal", "uniform", "constant", "zeros")
 @record("Segment")
 @dataclass(frozen=True)
 class Segment:
-    """A named part of a row, with an initializer and an optimizer of its own.
+    """A named part of a table's rows, with its own initializer and optimizer.
 
-    `init` is "normal" (deviation `init_scale`), "uniform" (within `init_scale` of zero), "constant"
-    (`init_scale` itself) or "zeros".
+    Args:
+        name: The name by which optimizers and reads select this part, such as "vector" or "linear".
+        dim: The number of values, from 1 to 65,536.
+        init: The initializer: "normal", "uniform", "constant" or "zeros".
+        init_scale: The standard deviation for "normal", the bound for "uniform", or the value for "constant".
+
+    Raises:
+        InputError: An argument is out of range.
     """
 
     name: str
@@ -45,26 +51,43 @@ class Segment:
 @record("TableConfig")
 @dataclass(frozen=True)
 class TableConfig:
-    """One table. By default every id is admitted at once, nothing expires and there is no cap.
+    """The settings of one embedding table.
+
+    A table has a row for each id: its embedding and its optimizer state. By default every id gets a row when
+    it is first trained, and rows are never removed.
 
     Args:
-        name: With `seed`, decides the rows' first values.
-        dim: The length of a row. Leave it out when giving `segments`.
-        features: The inputs that look ids up here. The default is one, named as the table is.
-        segments: The parts of a row, in order. The default is one, named "vector".
-        init, init_scale: The initializer of that default segment: see `Segment`.
-        seed: By default the module draws one from torch's generator. It is saved with the table.
-        precision: That of the weights: "float32", or "float16" or "bfloat16", which round stochastically.
-        mode: How a bag of ids is pooled: "sum", "mean", or "sqrtn" for the sum over the root of its length.
+        name: The table's name. Together with `seed` and the id, it determines a row's initial values.
+        dim: The embedding dimension. Leave it out if you give `segments`.
+        features: The names of the inputs that look up ids in this table. The default is the table's own name.
+        segments: The parts of an embedding, in order, and at most 8. The default is one, named "vector".
+        init: How embeddings are initialized: "normal", "uniform", "constant" or "zeros". It is ignored if you
+            give `segments`.
+        init_scale: The standard deviation, bound or constant value that `init` uses.
+        seed: The seed of the initial values. By default it is drawn from torch's generator. It is saved with
+            the table.
+        precision: The type that embeddings are stored in: "float32", "float16" or "bfloat16". The 16-bit
+            types use stochastic rounding.
+        mode: How the embeddings of a bag of ids are pooled: "sum", "mean" or "sqrtn". "sqrtn" divides the sum
+            by the square root of the bag's length.
         padding_idx: An id that reads as zeros, never gets a row, and does not count in a mean.
-        group: Tables of one group can be given optimizer settings of their own.
-        min_count: An id gets a row once it has occurred this often.
-        admit_probability: The chance that an occurrence, past `min_count`, earns the row.
-        sketch_bytes: The most memory in which ids without a row are counted. Only what they need is taken.
-        expire_after: A row unseen for longer than this, in event time, is removed by the next sweep.
-        max_rows: The cap, kept by evicting the least recently ("lru") or frequently ("lfu") used rows.
-        hashing, buckets: For comparison only, let ids collide: "hash" keeps `buckets` rows, and "qr" sums
-            a quotient's row and a remainder's.
+        group: A name under which tables can be given their own optimizer settings.
+        min_count: The number of times that an id must occur in training before it gets a row.
+        admit_probability: The probability that an occurrence gives an id its row, once it has reached
+            `min_count`.
+        sketch_bytes: The memory limit, in bytes, for counting ids that have no row yet. Memory is allocated
+            only as it is needed.
+        expire_after: How long a row may go untrained before it is removed, in event time, such as "30d".
+            Seconds or a `timedelta` work too.
+        max_rows: The maximum number of rows, beyond which rows are evicted.
+        eviction: Which rows to evict at `max_rows`: least recently ("lru") or least frequently ("lfu")
+            trained.
+        hashing: Makes ids share rows, as a baseline for comparison: "hash" or "qr". "hash" is the hashing
+            trick, and "qr" sums the rows of an id's quotient and remainder.
+        buckets: The number of hash buckets with `hashing="hash"`, or the divisor with `hashing="qr"`.
+
+    Raises:
+        InputError: An argument is out of range, or contradicts another.
     """
 
     name: str

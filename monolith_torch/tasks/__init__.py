@@ -1,4 +1,4 @@
-"""What a model is asked to do with each label: its outputs, its loss and its prediction."""
+"""Tasks, which define a model's outputs, loss and prediction for each kind of label."""
 
 from monolith_torch.tasks.kinds import Binary, Multiclass, Regression, Retrieval
 from monolith_torch.tasks.task import Task

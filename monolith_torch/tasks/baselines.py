@@ -11,16 +11,17 @@ from monolith_torch.kernels.dense.rates import ENOUGH
 STATE_ROWS = 6
 
 _FIRST_EVIDENCE = 5.0  # in nats
-_FENCE = 10.0  # deviations
+_FENCE = 10.0  # standard deviations
 _ABSURD = 1e4
 
 
 class Baseline:
-    """Leaves the outputs as they are.
+    """The baseline that leaves the outputs unchanged, and the interface of the others.
 
-    `follows` says for each column whether the loss is least at the mean. Only then may the model's errors
-    move the offset. Under any other loss that would undo what the optimizer has done. `is_trained` marks
-    the columns that a model had learned before it met this baseline, which must not be started again.
+    `follows` says for each column whether predicting the mean minimizes the loss. Only then may the model's
+    errors move the offset: under any other loss, that would undo what the optimizer has done. `is_trained`
+    marks the columns that a model had learned before it got this baseline, which must not be initialized
+    again.
     """
 
     is_columnwise = False  # whether one of these can serve several tasks at once
@@ -39,7 +40,7 @@ class Baseline:
         return np.ones(len(self.follows))
 
     def totals(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """[4, width], from [n, width] and two of [n, tasks]. A missing target is 0, and has the weight 0."""
+        """Sums `[n, width]` and two of `[n, tasks]` to `[4, width]`. Missing targets are 0, with weight 0."""
         return np.zeros((4, outputs.shape[1]))
 
     def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -47,19 +48,20 @@ class Baseline:
         return 0 * examples, 0 * examples
 
     def errors(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """How far out each output lies, in units in which 50 is wild. It is positive only if wrong."""
+        """Measures how extreme each output is, where 50 suggests divergence. It is positive only if wrong."""
         return np.zeros(targets.shape)
 
 
 class Rate(Baseline):
-    """An offset of two parts, for a label of 0 and 1.
+    """The offset of a binary label, which has two parts.
 
-    The start makes a young model predict as many positives as it has seen, which an optimizer would need
-    thousands of steps for. It follows the model's errors, so it also cancels what random first weights add.
+    The start makes a new model predict as many positives as it has seen, which would take an optimizer
+    thousands of steps. It follows the model's errors, so it also cancels the effect of random initial
+    weights.
 
-    The correction takes the recent mean prediction to the long-run rate, since an optimizer chases the luck
-    of its last few dozen positives. It counts only as far as it has been predicting better, so a rate that
-    really moves turns it off. The loss never sees it.
+    The correction moves the recent mean prediction to the long-run rate, since an optimizer overreacts to its
+    last few dozen positives. It is weighted by how much better it has been predicting, so it turns itself off
+    when the rate really changes. The loss never sees it.
     """
 
     is_columnwise = True
@@ -106,10 +108,8 @@ class ClassRates(Baseline):
 
     def learn(self, totals: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         counts, (seen, predicted, *_) = self.state[0] + 0.5, totals
-        seen, predicted = (
-            np.maximum(seen, 0.5 - counts),
-            np.maximum(predicted, 0.25 - counts),
-        )  # for revisions
+        # Revisions subtract, and must not make a count negative.
+        seen, predicted = np.maximum(seen, 0.5 - counts), np.maximum(predicted, 0.25 - counts)
         expected = counts + np.where(self.follows, predicted, seen.sum() * counts / counts.sum())
         start = np.log((counts + seen) / expected) * (counts.min() < ENOUGH)
         start *= self.follows | ~self.is_trained
@@ -123,10 +123,10 @@ class ClassRates(Baseline):
 
 
 class Moments(Baseline):
-    """The mean and the deviation of a number, so that the model's layers work at about 0 and 1.
+    """The mean and standard deviation of a regression label, so that the model's layers work at unit scale.
 
-    After the first examples the offset rests, and the scale only grows, and slowly. So one wrong value leaves
-    the predictions alone, and a label that grows for good is still followed.
+    After the first examples the offset is fixed, and the scale can only grow, slowly. So one bad value does
+    not change the predictions, and a label that grows permanently is still followed.
     """
 
     is_columnwise = is_scaled = True
@@ -153,9 +153,8 @@ class Moments(Baseline):
         (added, first, second, raw), (weight, count, mean, variance, scale, offset) = totals, self.state
         is_young, whole = count < ENOUGH, np.where(weight + added > 0, weight + added, np.nan)
         reach, moved = np.where(is_young, np.inf, _FENCE * scale), np.where(added > 0, added, examples)
-        step = (
-            first.clip(-moved * reach, moved * reach) / whole
-        )  # a revision moves the sums, and adds no weight
+        # A revision changes the sums, and adds no weight.
+        step = first.clip(-moved * reach, moved * reach) / whole
         variance = ((weight * variance + second.clip(max=moved * reach**2)) / whole - step**2).clip(min=0)
         varies = variance > (3e-8 * (mean + step)) ** 2  # by more than rounding
         scale = np.where(varies, np.sqrt(variance), scale).clip(min=np.where(is_young, 0, scale))
@@ -168,7 +167,7 @@ class Moments(Baseline):
 
     def errors(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         size, miss = np.abs(outputs - self.center) / self.scale, np.abs(outputs - targets) / self.scale
-        # An outlying target that the model has not foreseen is no sign of anything.
+        # An outlier among the targets does not mean that the model has diverged.
         return np.where(miss > size / 2, size, -size.clip(max=_ABSURD)) + 0 * targets
 
 

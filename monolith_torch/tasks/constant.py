@@ -16,7 +16,7 @@ from monolith_torch.tasks.task_list import Tasks
 
 
 class BestConstant(nn.Module):
-    """For each label, the one output that has the least loss on `data`: a base rate, a mean, class shares."""
+    """Predicts, for each label, the constant with the least loss on `data`, such as a base rate or a mean."""
 
     outputs: torch.Tensor
 

@@ -27,7 +27,7 @@ from monolith_torch.tasks.task_list import Tasks
 
 MetricsByLabel = dict[str, dict[str, Metric]]
 
-# Batches wait until there are this many outputs or batches, so that a step pays for no metric.
+# Batches are buffered up to this many outputs or batches, so that most steps compute no metric.
 _FOLD_OUTPUTS, _FOLD_BATCHES = 1 << 20, 4096
 _RUNNING_METRICS, _RUNNING_ROWS = 2, 32_768
 _MOST_REQUESTS, _REQUEST_OUTPUTS = 1 << 21, 1 << 23
@@ -35,7 +35,7 @@ _SCORING_ROWS, _SCORING_OUTPUTS = 8192, 1 << 24
 
 
 class Evaluation:
-    """Each label has its task's metrics, or the first `defaults` of them, and the `metrics` that suit it."""
+    """Accumulates each task's default metrics (the first `defaults`, if given) and those in `metrics`."""
 
     def __init__(
         self, tasks: Tasks, metrics: Iterable[MetricChoice] = (), *, defaults: int | None = None
@@ -52,7 +52,7 @@ class Evaluation:
     def of_steps(
         cls, tasks: Tasks, metrics: Iterable[MetricChoice] = (), defaults: int | None = None
     ) -> Self:
-        """For what training steps return. One of retrieval has not searched the catalogue, and has a loss."""
+        """For the outputs of training steps. For retrieval, these give only a loss."""
         evaluation = cls(tasks, metrics, defaults=defaults)
         if tasks.features.sides:
             evaluation.metrics = {tasks.names[0]: {SoftmaxLoss.name: SoftmaxLoss()}}
@@ -60,14 +60,14 @@ class Evaluation:
 
     @classmethod
     def running(cls, tasks: Tasks) -> Self:
-        """For a progress bar: the first few metrics of each label, over the latest examples at each look."""
+        """For a progress bar: the first few metrics of each label, over the most recent examples."""
         running = cls.of_steps(tasks, defaults=_RUNNING_METRICS)
         running._rows_kept, running.open_requests = _RUNNING_ROWS, OpenRequests(_RUNNING_ROWS, forgets=True)
         return running
 
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
-        """The workers' parts as one, to be computed. They stay as they are."""
+        """Returns the workers' evaluations combined, without changing their results."""
         whole = copy.deepcopy(parts[0])
         for part in parts[1:]:
             part._fold()
@@ -75,7 +75,7 @@ class Evaluation:
         return whole
 
     def add(self, outputs: torch.Tensor, batch: Batch) -> None:
-        """The model's [B, tasks.width] for a batch that has labels. For retrieval, NaN passes a row over."""
+        """Adds the `[batch, tasks.width]` outputs for a labelled batch. For retrieval, NaN skips a row."""
         if self.tasks.features.sides:
             labels, groups = (
                 outputs[:, :1].where(outputs[:, :1].isnan(), 1),
@@ -96,11 +96,11 @@ class Evaluation:
             self._fold()
 
     def compute(self) -> Figures:
-        """A figure that does not exist, such as the AUC of one class, is None."""
+        """Returns each label's metrics. One that is undefined, such as the AUC of a single class, is None."""
         return computed(self.closed().metrics)
 
     def closed(self) -> Self:
-        """With all examples in its `metrics`, those too whose labels may yet be revised."""
+        """Returns an evaluation whose `metrics` include the examples whose labels may still be revised."""
         self._fold()
         if not self.open_requests:
             return self
@@ -110,11 +110,11 @@ class Evaluation:
         return whole
 
     def result(self) -> dict[str, Any]:
-        """The figures as users see them."""
+        """Returns the metrics as users see them: nested by label only if there are several."""
         return nested_if_several(self.compute())
 
     def __getstate__(self) -> dict[str, Any]:
-        """What travels between workers is the metrics alone: a task may hold a loss that cannot."""
+        """Leaves out the tasks, which may hold a loss that cannot be pickled for another worker."""
         self._fold()
         return {name: value for name, value in vars(self).items() if name != "tasks"}
 
@@ -124,25 +124,19 @@ class Evaluation:
         self.open_requests.merge(other.open_requests)
 
     def _note_revisions(self, batch: Batch, own: Revisions) -> None:
-        """Their place among all examples, and each one's request, number, time and if it replaces any."""
+        """Records the batch's position, and each example's request, revision, time and if it replaces one."""
         replaces, labels = np.zeros(len(batch), bool), self.tasks.features.label_specs
         if (earlier := batch.replaced()) is not None:
             replaces = are_counted(earlier, labels).numpy(force=True)
         times = np.zeros(len(batch)) if batch.timestamps is None else batch.timestamps
-        # An id may come again, after its window.
+        # A request id may be reused after its window, so the time is mixed in.
         requests = np.where(
             own.requests < 0, -1, own.requests.astype(np.int64) ^ draws(times.view(np.int64), 0)
         )
-        self._revised.append(
-            (
-                self.examples,
-                np.stack([requests, own.numbers, times, replaces], dtype=np.int64, casting="unsafe"),
-            )
-        )
-        self._rows_kept, self.open_requests.window = (
-            math.inf,
-            max(self.open_requests.window, own.windows.max()),
-        )
+        columns = np.stack([requests, own.numbers, times, replaces], dtype=np.int64, casting="unsafe")
+        self._revised.append((self.examples, columns))
+        self._rows_kept = math.inf
+        self.open_requests.window = max(self.open_requests.window, own.windows.max())
 
     def _segments_of(self, rows: np.ndarray) -> np.ndarray:
         """`rows` are places among all examples that were added."""
@@ -227,7 +221,7 @@ def computed(metrics: MetricsByLabel) -> Figures:
 
 
 def suits(metric: Metric, task: Task) -> bool:
-    """A task of the user's is also of the kinds that it is derived from."""
+    """Whether a metric applies to a task. A custom task also has the kinds of its base classes."""
     kinds = [metric.kinds] if isinstance(metric.kinds, str) else metric.kinds
     return kinds is None or any(getattr(each, "kind", None) in kinds for each in type(task).__mro__)
 

@@ -10,7 +10,11 @@ from monolith_torch.tasks.task import Task
 
 
 class Binary(Task):
-    """The output is a logit, and the prediction the chance of a 1."""
+    """Binary classification, with log loss. The output is a logit, and the prediction the probability of a 1.
+
+    Args:
+        label: A label of the kind "binary".
+    """
 
     kind, baseline, fits_mean = BINARY, Rate, True
     default_metrics = ("auc", "logloss", "ne", "calibration", "gauc")
@@ -22,12 +26,16 @@ class Binary(Task):
         return outputs[:, 0].sigmoid()
 
     def after_sampling(self, outputs: torch.Tensor, negative_rates: torch.Tensor) -> torch.Tensor | None:
-        """Keeping a share of the negatives divides the odds by that share."""
+        """Keeping a fraction of the negatives divides the odds by that fraction."""
         return outputs - negative_rates.log()[:, None] if self.fits_mean and self.label.is_binary else None
 
 
 class Regression(Task):
-    """The output is the prediction, in the label's own units."""
+    """Regression, with squared error. The output is the prediction, in the label's own units.
+
+    Args:
+        label: A label of the kind "regression".
+    """
 
     kind, baseline, fits_mean = REGRESSION, Moments, True
     default_metrics = ("rmse", "mae")
@@ -40,7 +48,13 @@ class Regression(Task):
 
 
 class Multiclass(Task):
-    """There is a logit for each of `label.classes`, and the prediction is the chance of each."""
+    """Multi-class classification, with cross entropy.
+
+    There is a logit for each of `label.classes`, and the prediction is the probability of each.
+
+    Args:
+        label: A label of the kind "multiclass".
+    """
 
     kind, baseline, fits_mean = MULTICLASS, ClassRates, True
     default_metrics = ("accuracy", "logloss")
@@ -57,9 +71,12 @@ class Multiclass(Task):
 
 
 class Retrieval(Task):
-    """The outputs are logits for some items, and the target is the positive's. The prediction is a score.
+    """The task of a retrieval model: cross entropy over candidate items. The prediction is a score.
 
-    No label names this kind: it is the task of a model whose features have `sides`.
+    Retrieval models create it themselves, and a `Label` cannot have this kind.
+
+    Args:
+        label: A placeholder that names the positives.
     """
 
     kind = RETRIEVAL

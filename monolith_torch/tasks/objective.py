@@ -1,4 +1,4 @@
-"""The one number that a step makes smaller."""
+"""The total loss that a training step minimizes."""
 
 import copy
 import inspect
@@ -19,7 +19,8 @@ from monolith_torch.tasks.task_list import Tasks
 Loss = Callable[..., torch.Tensor]
 Losses = Loss | Mapping[str, Loss] | None
 
-# A regression's loss is 1 at this many misses by one deviation. It is then about as steep as a click's.
+# A regression's loss is scaled so that this many errors of one standard deviation add up to 1. Its gradients
+# are then about as large as those of a binary label.
 _MISSES = 8
 
 

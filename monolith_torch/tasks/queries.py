@@ -1,4 +1,4 @@
-"""Telling which rows of a batch ask the same."""
+"""Identifies the rows of a batch that have the same query."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Scoring each request once where it comes in several examples: by its first score, and its last labels."""
+"""Scores a request that arrives as several revisions only once: by its first score and its last labels."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ _SEED = 0x5E71
 
 @dataclass(frozen=True)
 class RequestScores:
-    """Examples of one label. A request lacks its beginning where its first one here `replaces` another."""
+    """The examples of one label. If a request's first example `replaces` another, its start was not seen."""
 
     scored: Scored
     segments: np.ndarray
@@ -30,7 +30,7 @@ class RequestScores:
         return RequestScores(**{name: each[rows] for name, each in vars(self).items()})
 
     def plus(self, other: "RequestScores") -> "RequestScores":
-        """With one row for each request."""
+        """Combines two of these, with one row for each request."""
         own, theirs = vars(self), vars(other)
         scored = Scored(**_joined(vars(self.scored), vars(other.scored)))
         whole = RequestScores(scored, **_joined({k: own[k] for k in own if k != "scored"}, theirs))
@@ -41,14 +41,14 @@ class RequestScores:
         return replace(whole[first], scored=scored, lasts=whole.lasts[last])
 
     def draws(self) -> np.ndarray:
-        """From 0 to 1, and the same for a request on every worker."""
+        """Returns a pseudo-random number from 0 to 1 for each request, the same on every worker."""
         return draws(self.requests, _SEED) / 2**53
 
 
 class OpenRequests:
-    """Any request may yet be revised. Past `most` of them, a sample of whole requests stands for the rest.
+    """The requests that may still be revised. Beyond `most`, a uniform sample of them stands for the rest.
 
-    One that `forgets` has only those of the last two windows.
+    With `forgets`, only the requests of the last two join windows are kept.
     """
 
     def __init__(self, most: int, *, forgets: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Figures for each value of a column."""
+"""Metrics for each value of a column."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -29,14 +29,23 @@ _EVERYTHING = Share()
 
 
 class SegmentFigures(dict[Any, dict[str, Any]]):
-    """Each segment's number of `examples` and its figures. `overall` has the figures of all together."""
+    """A dict from each value of a column to its number of `examples` and its metrics.
+
+    Args:
+        segments: The metrics of each value.
+        overall: The metrics of all examples together, which is also an attribute.
+    """
 
     def __init__(self, segments: Mapping[Any, dict[str, Any]], overall: dict[str, Any]) -> None:
         super().__init__(segments)
         self.overall = overall
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each segment. With several labels, the columns have names such as `click.auc`."""
+        """Converts the metrics to a DataFrame.
+
+        Returns:
+            A row for each value. With several labels, the columns have names such as `click.auc`.
+        """
         import pandas as pd
 
         return pd.json_normalize(list(self.values())).set_axis(pd.Index(list(self), object, name="segment"))
@@ -101,9 +110,9 @@ def evaluation_of(
 
 
 def _segments(data: Dataset, by: str) -> tuple[list[Any], np.ndarray, list[int]]:
-    """The values of a column, the place among them of each loaded row's, and how many of the rows have each.
+    """Returns a column's distinct values, each loaded row's index among them, and their counts.
 
-    A new order keeps only the columns that features read, so this one is read where the rows were loaded.
+    A reordered data set keeps only the columns that features read, so this column is read from the source.
     """
     if not isinstance(by, str):
         raise InputError(f"by={by!r} must be the name of one column")
@@ -132,7 +141,7 @@ def _segments(data: Dataset, by: str) -> tuple[list[Any], np.ndarray, list[int]]
             names += [name] * (len(places) - len(names))
             if len(places) > MOST_SEGMENTS:
                 raise InputError(
-                    f"by={by} has over {MOST_SEGMENTS:,} values: give a coarser column or, for a figure "
+                    f"by={by} has over {MOST_SEGMENTS:,} values: give a coarser column or, for a metric "
                     "within users, name them as the `group`"
                 )
         own[is_used] = np.array(found)[distinct.indices.to_numpy()]

@@ -1,4 +1,4 @@
-"""The interface of a task, and the register of its kinds."""
+"""The interface of a task, and the registry of task kinds."""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -15,7 +15,21 @@ _KINDS: dict[str, type["Task"]] = {}
 
 
 class Task(ABC):
-    """One label's part of a model. A subclass that sets `kind` is what `Label(kind=...)` then means."""
+    """Defines the outputs, the loss and the prediction for one label.
+
+    A subclass that sets `kind` is registered under that name, and `Label(kind=...)` selects it. It must
+    define `loss` and `predict`.
+
+    Args:
+        label: The label that this task trains.
+
+    Attributes:
+        kind: The name under which the class is registered. Defining a second class with the same kind raises
+            `InputError`.
+        default_metrics: The names of the metrics that are always reported for this task.
+        label: The `Label`.
+        name: The label's name.
+    """
 
     kind: ClassVar[str]
     baseline: ClassVar[type[Baseline]] = Baseline  # where its outputs start, and in what units
@@ -25,7 +39,7 @@ class Task(ABC):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         own = vars(cls).keys()
-        # What a parent has said of its own loss and outputs does not hold for others.
+        # A parent's baseline and `fits_mean` do not hold for another loss or other outputs.
         if "loss" in own and "fits_mean" not in own:
             cls.fits_mean = False
         if own & {"predict", "width"} and "baseline" not in own:
@@ -46,25 +60,40 @@ class Task(ABC):
 
     @property
     def width(self) -> int:
-        """How many columns of the model's output are this task's."""
+        """The number of columns that this task has in the model's output."""
         return 1
 
     @abstractmethod
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """[n, width] and [n] give [n]. The rows are those that have the label."""
+        """Computes the loss of each example, before any weighting.
+
+        Args:
+            outputs: The model's outputs for the examples that have this label, as `[n, width]`.
+            targets: Their targets, as floats of shape `[n]`. A class is given as its index.
+
+        Returns:
+            The losses, as `[n]`.
+        """
 
     @abstractmethod
     def predict(self, outputs: torch.Tensor) -> torch.Tensor:
-        """[n, width] gives [n] or [n, width]."""
+        """Converts the model's outputs to predictions.
+
+        Args:
+            outputs: This task's columns of the output, as `[n, width]`.
+
+        Returns:
+            The predictions, as `[n]` or `[n, width]`.
+        """
 
     def loss_arguments(
         self, outputs: torch.Tensor, targets: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """As PyTorch's losses take them: one column as [n], and classes as int64."""
+        """Returns the arguments of a custom loss: a single output as `[n]`, and classes as int64."""
         return outputs.squeeze(1), targets if self.label.classes is None else targets.long()
 
     def after_sampling(self, outputs: torch.Tensor, negative_rates: torch.Tensor) -> torch.Tensor | None:
-        """The outputs for data whose negatives were sampled, or None to weight the examples instead."""
+        """Returns the outputs corrected for negative sampling, or None to weight the examples instead."""
         return None
 
 
@@ -88,6 +117,6 @@ def task_of(label: Label) -> Task:
     if label.kind not in _KINDS:
         raise InputError(
             f"label {label.name!r}: there is no task of the kind {label.kind!r}, only {', '.join(_KINDS)}. "
-            "If it is a task of your own, import its class first or, for a run that you trust, say trust=true"
+            "If it is a task of your own, import its class first or, for a run that you trust, set trust=true"
         )
     return _KINDS[label.kind](label)

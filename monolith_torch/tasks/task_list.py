@@ -16,12 +16,26 @@ from monolith_torch.tasks.task import Task, task_of
 
 
 class Tasks(Sequence[Task]):
-    """A task for each label. A model's output is [B, width]: each task's `columns`, side by side.
+    """The tasks of a model: a sequence with one for each label, indexed by position or by name.
 
-    >>> size = {"name": "size", "kind": "multiclass", "classes": ["S", "L"]}
-    >>> tasks = Tasks(Features(["user"], labels=["click", size]))
-    >>> tasks.width, tasks.predict(torch.zeros(1, 3))
-    (3, {'click': tensor([0.5000]), 'size': tensor([[0.5000, 0.5000]])})
+    A model's output is `[batch, width]`, with each task's columns in the order of the labels.
+
+    Args:
+        features: The features whose labels are to be predicted.
+
+    Attributes:
+        names: The labels' names.
+        width: The number of columns of the output.
+        columns: Each task's slice of those columns.
+
+    Raises:
+        InputError: No task is registered for a label's kind.
+
+    Examples:
+        >>> size = {"name": "size", "kind": "multiclass", "classes": ["S", "L"]}
+        >>> tasks = Tasks(Features(["user"], labels=["click", size]))
+        >>> tasks.width, tasks.predict(torch.zeros(1, 3))
+        (3, {'click': tensor([0.5000]), 'size': tensor([[0.5000, 0.5000]])})
     """
 
     def __init__(self, features: Features) -> None:
@@ -40,7 +54,7 @@ class Tasks(Sequence[Task]):
         return len(self._tasks)
 
     def __getitem__(self, key: Any) -> Any:
-        """By place or by name."""
+        """Returns a task by its position or its label's name."""
         return (
             dict(zip(self.names, self._tasks, strict=True))[key] if isinstance(key, str) else self._tasks[key]
         )
@@ -49,16 +63,31 @@ class Tasks(Sequence[Task]):
         return f"Tasks({', '.join(map(repr, self))})"
 
     def split(self, outputs: torch.Tensor) -> dict[str, torch.Tensor]:
-        """[B, task.width] for each label."""
+        """Splits a model's output by label.
+
+        Args:
+            outputs: The output, as `[batch, width]`.
+
+        Returns:
+            A view of shape `[batch, task.width]` for each label's name.
+        """
         return {name: outputs[:, columns] for name, columns in zip(self.names, self.columns, strict=True)}
 
     def predict(self, outputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Converts a model's output to each label's predictions.
+
+        Args:
+            outputs: The output, as `[batch, width]`.
+
+        Returns:
+            For each label's name, `[batch]` or, for a multi-class label, `[batch, classes]`.
+        """
         return {
             task.name: task.predict(own) for task, own in zip(self, self.split(outputs).values(), strict=True)
         }
 
     def are_positive(self, batch: Batch) -> np.ndarray:
-        """For retrieval: the rows that have an item, a weight above 0 and, if there is a label, a 1."""
+        """For retrieval, returns a mask of the rows with an item, a weight above 0 and, if labelled, a 1."""
         sides = self.features.sides
         assert sides is not None
         are = batch.ragged(sides.item).lengths > 0
@@ -73,6 +102,6 @@ class Tasks(Sequence[Task]):
         return are if batch.weights is None else are & (batch.weights.numpy(force=True) > 0)
 
     def example_weights(self, batch: Batch) -> torch.Tensor:
-        """[B]: the user's weight, times the number of examples that each stands for after sampling."""
+        """Returns `[batch]`: each example's weight, times the number that it represents after sampling."""
         weights = sampling_weights(batch, self.features.label_specs)
         return weights if batch.weights is None else weights * batch.weights

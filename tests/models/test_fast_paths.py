@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import monolith_torch as mt
 from monolith_torch.features import Bag, Sequence, Statistic
 from monolith_torch.models.fast import factorization, precision
-from monolith_torch.models.layers import perceptron
+from monolith_torch.models.layers import mlp
 from monolith_torch.models.standardize import Standardize
 from tests.models.test_models import shop
 from tests.training.runs import trainer_of, weights_of
@@ -193,7 +193,7 @@ def test_layers_that_are_recomputed_for_their_gradient_keep_their_precision(bflo
 
 def test_a_part_of_a_perceptron_still_runs(bfloat16_always):
     with precision.allowing_bfloat16(True):
-        assert perceptron(4, [8, 3], 1)[:2](torch.ones(5, 4)).dtype == torch.float32
+        assert mlp(4, [8, 3], 1)[:2](torch.ones(5, 4)).dtype == torch.float32
 
 
 def test_the_standardizing_kernel_follows_the_plain_one():

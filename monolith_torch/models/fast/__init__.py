@@ -1,1 +1,1 @@
-"""Quicker ways to what plain PyTorch computes, for a model on the CPU."""
+"""Fused CPU kernels that compute the same as the models' plain PyTorch code."""

@@ -16,7 +16,7 @@ from monolith_torch.table.memory import buffers
 
 
 class PulledRows:
-    """For a lookup whose rows are a vector and first-order weights."""
+    """The distinct rows of one lookup, each an embedding followed by first-order weights."""
 
     def __init__(self, pulled: DistinctRows) -> None:
         self._fused, self._lookup = pulled.fused, pulled.lookup

@@ -86,10 +86,8 @@ class _Factorization(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         lookup, is_trained, parameters, numbers, saved, scales = ctx.kept
-        _, (of_logits, of_inputs) = (
-            ctx.saved_tensors,
-            map(as_array, gradients),
-        )  # it checks that none was changed
+        _ = ctx.saved_tensors  # reading them makes autograd check that none was modified in place
+        of_logits, of_inputs = map(as_array, gradients)
         outputs, rows = of_logits.shape[1], len(lookup.touched.counts)
         of_weight, of_bias = np.empty((outputs, numbers.shape[1]), np.float32), np.empty(outputs, np.float32)
         of_pairs = np.zeros(len(numbers), np.float32)

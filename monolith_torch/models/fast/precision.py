@@ -1,4 +1,4 @@
-"""When a matrix product is made in bfloat16: in a trainer's step, if the processor is quicker at that."""
+"""Decides when a matrix product runs in bfloat16: in a trainer's step, on a CPU that is faster at it."""
 
 import functools
 from collections.abc import Iterator
@@ -29,5 +29,5 @@ def gains_by_bfloat16(rows: int, weight: torch.Tensor) -> bool:
 
 @functools.cache
 def has_bfloat16() -> bool:
-    """Instructions for it, that is. Other processors emulate it, more slowly than they do float32."""
+    """Whether the CPU has bfloat16 instructions. Emulating them is slower than float32."""
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()

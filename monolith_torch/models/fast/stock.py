@@ -8,7 +8,7 @@ _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS
 
 
 def computes_as(model: nn.Module, owner: type) -> bool:
-    """With no override, and no hook on all modules."""
+    """Whether `model` overrides none of `owner`'s computation, and no global module hook is set."""
     is_own = (
         name in vars(model) or getattr(type(model), name) is not getattr(owner, name) for name in _METHODS
     )

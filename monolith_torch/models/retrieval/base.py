@@ -21,37 +21,43 @@ from monolith_torch.nn.model_tables import have_rows
 from monolith_torch.nn.retrieval.candidates import draw_candidates
 from monolith_torch.nn.retrieval.catalogue import Catalogue, Sightings
 
-MOST_NEGATIVES = 1 << 14  # of either kind: a step's memory is its rows times its negatives
+MOST_NEGATIVES = 1 << 14  # in-batch or sampled: a step's memory is rows times negatives
 
 Vectors = Mapping[str, torch.Tensor]
 
 
 class Contrast(NamedTuple):
-    """The `rows` of a batch that are positives, their `logits` for some items, and which item is theirs."""
+    """The inputs of a retrieval model's cross-entropy loss.
+
+    Args:
+        rows: The indices of the batch's positive rows, as int64 `[positives]`.
+        logits: Their logits for the step's candidate items, as `[positives, candidates]`.
+        targets: The index of each row's own item among the candidates, as int64 `[positives]`.
+    """
 
     rows: torch.Tensor
     logits: torch.Tensor
     targets: torch.Tensor
 
 
-class Asking(NamedTuple):
-    """The ids that one side of some rows looks up, and what makes `vectors` of theirs and of all numbers.
+class TowerInput(NamedTuple):
+    """What one tower needs: the ids to look up, and a function from embeddings and numbers to its output.
 
-    A row is known if one of its `telling` features has a vector, and wherever `are_known` says so.
+    A row counts as known if one of its `identifying` features has an embedding, or if `are_known` says so.
     """
 
     bags: dict[str, Ragged]
     vectors: Callable[[Vectors, torch.Tensor], torch.Tensor]
-    telling: list[str]
+    identifying: list[str]
     are_known: np.ndarray | bool
 
 
 class RetrievalModel(Model):
-    """An item's score for a query is its popularity, plus the product of what the two towers make of them.
+    """The base of retrieval models: a score is the item's log popularity plus the towers' dot product.
 
-    Popularity is counted, so it follows a trend at once, and an untrained model recommends by it alone.
-    A tower is a module that takes the vector of each id feature of its side, by name, and that side's
-    standardized numbers. It gives [n, dim].
+    Popularity is counted and not learned, so it follows a trend at once, and an untrained model recommends by
+    popularity alone. A tower is a module that takes its side's embeddings, by feature name, and that side's
+    standardized numeric features. It returns `[n, dim]`.
     """
 
     is_retrieval = True
@@ -88,12 +94,17 @@ class RetrievalModel(Model):
         self.catalogue = Catalogue(self.features, self.tables.rows.configs[self.item_table])
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        """[batch, 1]: the score of each row's item for its query."""
+        """Scores each row's item for that row's query.
+
+        Args:
+            batch: Examples with the features of both sides.
+
+        Returns:
+            The scores, as float32 `[batch, 1]`. They are not probabilities.
+        """
         asking = self._ask(batch := self._with_past(batch))
-        rows, numbers = (
-            self._look_up(self._bags(batch, self.item_dims) | asking.bags),
-            self.standardize(batch.numbers),
-        )
+        rows = self._look_up(self._bags(batch, self.item_dims) | asking.bags)
+        numbers = self.standardize(batch.numbers)
         queries = asking.vectors(rows, numbers)
         items = self._tower(self.item_tower, self.features.item_side, rows, numbers)
         ids = batch.ragged(self.sides.item).firsts(NO_GROUP)
@@ -101,11 +112,27 @@ class RetrievalModel(Model):
         return ((queries * items).sum(dim=1) + popularity.to(items))[:, None]
 
     def query_vectors(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        """For a batch that has at least the query's features: [batch, dim], and which queries are known."""
+        """Runs the query tower.
+
+        Args:
+            batch: Examples with at least the query's features.
+
+        Returns:
+            The tower's outputs as `[batch, dim]`, and a bool `[batch]` that is True where the model knows
+                anything about the query.
+        """
         return self._side(self.features.query_side, batch, self._ask(self._with_past(batch)))
 
     def item_vectors(self, ids: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-        """The same for items of the catalogue. One is known if any of its features has a row or a number."""
+        """Runs the item tower on items of the catalogue.
+
+        Args:
+            ids: The items' encoded ids, as int64 `[n]`.
+
+        Returns:
+            The tower's outputs as `[n, dim]`, and a bool `[n]` that is True where any feature of the item has
+                an embedding or a nonzero value.
+        """
         side = self.features.item_side
         if not self.sides.item_features:
             encoded = pa.table({self.sides.item: Ragged(ids, np.arange(len(ids) + 1)).to_arrow()})
@@ -113,18 +140,30 @@ class RetrievalModel(Model):
             encoded = side.encode(self.catalogue.raw(ids), labelled=False)
         batch = self._with_past(Batch.from_arrow(side, encoded).to(device_of(self)))
         bags, tower = self._bags(batch, self.item_dims), partial(self._tower, self.item_tower, side)
-        return self._side(side, batch, Asking(bags, tower, list(bags), False))
+        return self._side(side, batch, TowerInput(bags, tower, list(bags), False))
 
     def contrast(self, batch: Batch) -> Contrast:
-        """For training: cross entropy on it estimates that over the whole catalogue.
+        """Computes the logits of the sampled softmax, for a training loop of your own.
 
-        A positive meets each distinct item of other users' rows, and `negatives` more from earlier steps.
+        Each positive is compared with the distinct items in other users' rows, and with `negatives` items
+        from earlier steps. The cross entropy of these logits estimates that over the whole catalogue.
+
+        Args:
+            batch: A batch of `data.with_features(model.features)`.
+
+        Returns:
+            A named tuple. Its `logits` are `[positives, candidates]`, its `targets` are int64 `[positives]`,
+                and its `rows` are the positives' indices in the batch.
+
+        Raises:
+            InputError: The batch has more than 16,384 rows.
         """
         if len(batch) > MOST_NEGATIVES:
             raise InputError(f"a retrieval model's batch_size is at most {MOST_NEGATIVES:,}")
         rows = np.flatnonzero(self.tasks.are_positive(batch))
         users = batch.ragged(self.sides.user) if self.sides.user else None
-        # The stored statistics of an item may be later ones than those of the batch, and would mark it out.
+        # A sampled item's stored statistics may be newer than the batch's, which would reveal it as a
+        # negative.
         count = 0 if self.features.item_statistics else self.negatives
         drawn = draw_candidates(self.catalogue, batch.ragged(self.sides.item), users, rows, count)
         # A user whose row is no positive has nothing to learn, and gets no row.
@@ -140,7 +179,14 @@ class RetrievalModel(Model):
         return Contrast(asking, logits, drawn.targets.to(logits.device))
 
     def sightings(self, batch: Batch) -> Sightings:
-        """What the catalogue is to learn of a batch."""
+        """Collects what the catalogue records about a batch: its items, their columns, times and positives.
+
+        Args:
+            batch: The batch that was just trained on.
+
+        Returns:
+            The argument for `take_in`.
+        """
         items, times = batch.ragged(self.sides.item), batch.timestamps
         rows = items.rows
         columns = {name: values.take(rows) for name, values in batch.item_columns.items()}
@@ -148,7 +194,15 @@ class RetrievalModel(Model):
         return Sightings(len(batch), items.ids, self.tasks.are_positive(batch)[rows], times, columns)
 
     def take_in(self, seen: Sightings, owns: Callable[[np.ndarray], np.ndarray] | None = None) -> None:
-        """After the optimizer's step. An item that has no features but its id must first have a row."""
+        """Updates the catalogue's items and counts. Call it after the optimizer's step.
+
+        If the model has no `item_features`, an item enters the catalogue only once it has an embedding.
+
+        Args:
+            seen: What `sightings` returned.
+            owns: With several workers, a function from int64 ids to a bool mask of those that this worker
+                writes. By default it writes all.
+        """
 
         def admits(ids: np.ndarray) -> np.ndarray:
             own = np.ones(len(ids), bool) if owns is None else owns(ids)
@@ -159,9 +213,13 @@ class RetrievalModel(Model):
         self.catalogue.update(seen, admits)
 
     def add_items(self, items: Any) -> None:
-        """Put items into the catalogue, or change their features, without any event of theirs.
+        """Adds items that have had no events to the catalogue, or updates the features of existing ones.
 
-        `items` has the columns of the item's side, as a data set or anything that `predict` takes.
+        Args:
+            items: The item's id and feature columns, as a `Dataset` or in any form that `predict` takes.
+
+        Raises:
+            InputError: The model has no `item_features`, or a column is missing or has an invalid value.
         """
         side = self.features.item_side
         if not self.sides.item_features:
@@ -173,14 +231,14 @@ class RetrievalModel(Model):
             kept = {name: values.take(ids.rows) for name, values in kept.items()}
             self.take_in(Sightings(0, ids.ids, np.zeros(len(ids.ids), bool), np.zeros(len(ids.ids)), kept))
 
-    def _ask(self, batch: Batch) -> Asking:
-        """For a batch that has at least the query's features, and its past."""
+    def _ask(self, batch: Batch) -> TowerInput:
+        """Prepares the query tower's input, from a batch with the query's features and its `past`."""
         bags = self._bags(batch, self.query_dims)
 
         def queries(vectors: Vectors, numbers: torch.Tensor) -> torch.Tensor:
             return self._tower(self.query_tower, self.features.query_side, vectors, numbers)
 
-        return Asking(bags, queries, list(bags), False)
+        return TowerInput(bags, queries, list(bags), False)
 
     def _with_past(self, batch: Batch) -> Batch:
         return batch if self.past is None else dataclasses.replace(batch, past=self.past_of(batch))
@@ -193,8 +251,8 @@ class RetrievalModel(Model):
             )
         return {name: own[name] for name in names}
 
-    def _side(self, side: Features, batch: Batch, asking: Asking) -> tuple[torch.Tensor, torch.Tensor]:
-        """These ids count as no occurrence, and these numbers move no mean."""
+    def _side(self, side: Features, batch: Batch, asking: TowerInput) -> tuple[torch.Tensor, torch.Tensor]:
+        """Runs one tower without counting its ids for admission or updating the standardization."""
         vectors = self._look_up(asking.bags)
         vectors.leave_uncounted()
         numbers, places = batch.numbers, self.features.number_places
@@ -204,11 +262,10 @@ class RetrievalModel(Model):
                 numbers[:, places[name]] = batch.numbers[:, place]
         with torch.no_grad():
             standardized = self.standardize(numbers)
-        telling = [vectors[name] for name in asking.telling if name not in self._statistics]
-        are_known = torch.cat([*telling, self._numbers_of(side, numbers)], dim=1).any(dim=1)
-        return asking.vectors(vectors, standardized), are_known | torch.as_tensor(asking.are_known).to(
-            are_known
-        )
+        identifying = [vectors[name] for name in asking.identifying if name not in self._statistics]
+        are_known = torch.cat([*identifying, self._numbers_of(side, numbers)], dim=1).any(dim=1)
+        are_known = are_known | torch.as_tensor(asking.are_known).to(are_known)
+        return asking.vectors(vectors, standardized), are_known
 
     def _tower(self, tower: Any, side: Features, vectors: Vectors, numbers: torch.Tensor) -> torch.Tensor:
         names = self.item_dims if tower is self.item_tower else self.query_dims

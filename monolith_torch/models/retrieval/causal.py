@@ -9,12 +9,12 @@ from torch.utils.checkpoint import checkpoint
 from monolith_torch.features.ragged import offsets_of
 
 _EVENTS_AT_ONCE = 1 << 13
-_EVENTS_KEPT = 1 << 16  # past these, a backward pass works their layers out again
-_PADDING = 1 << 9  # as many empty places cost about as much as one more call
+_EVENTS_KEPT = 1 << 16  # beyond this, activations are recomputed in the backward pass
+_PADDING = 1 << 9  # this many padded positions cost about as much as one more call
 
 
 class QuickDropout(nn.Dropout):
-    """It draws four numbers at a time. On a CPU, drawing each alone takes a sixth of a transformer's step."""
+    """Draws four random values at once. On a CPU, PyTorch's dropout takes a sixth of a transformer's step."""
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         if not (self.training and self.p and values.is_cpu):
@@ -50,7 +50,7 @@ class CausalEncoder(nn.Module):
         )
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
-        """[windows, events, dim] gives the same. Padding goes at the end, where nothing sees it."""
+        """Keeps the shape `[windows, events, dim]`. Padding goes at the end, where nothing attends to it."""
         return self.blocks(self.dropout(windows + self.places[: windows.shape[1]]))
 
     def at(

@@ -18,7 +18,7 @@ from monolith_torch.features.specs import is_finite
 from monolith_torch.kernels.timelines.events import find_windows
 from monolith_torch.models.base import WeightLayout
 from monolith_torch.models.layers import Projection
-from monolith_torch.models.retrieval.base import Asking, RetrievalModel, Vectors
+from monolith_torch.models.retrieval.base import RetrievalModel, TowerInput, Vectors
 from monolith_torch.models.retrieval.causal import CausalEncoder
 from monolith_torch.models.retrieval.two_tower import Tower
 from monolith_torch.models.table_options import TableOptions
@@ -26,10 +26,35 @@ from monolith_torch.nn.model_tables import have_rows
 
 
 class SASRec(RetrievalModel):
-    """Recommends what comes next. docs/histories.md has examples, and `TwoTower` the other arguments.
+    """SASRec (Kang and McAuley, 2018): next-item retrieval by a causal transformer over a user's history.
 
-    It reads the features' first history. With none, it keeps each user's last `length` positives. It has no
-    vector for the user, and adds what any other feature of the query says.
+    It reads the first history in the features. If there is none, it adds one of each user's positives. The
+    user's id has no embedding, and any other query features are added to the transformer's output. It has the
+    same methods and catalogue as `TwoTower`.
+
+    Args:
+        features: The features and labels to train on, usually `data.features`.
+        dim: The dimension of the embeddings and of the transformer.
+        item: The id feature to recommend. The default is the one with a name such as "item" or "movie_id".
+        item_features: The other features that describe the item. Lookups, crosses and statistics of these are
+            added automatically. All remaining features belong to the query.
+        query_features: Query features that may be predictable from the item in the data. Training otherwise
+            rejects such a feature as leakage, so list only those known before the item is chosen.
+        user: The id feature that identifies the user. The default is the one with a name such as "user_id",
+            or the query's only id.
+        label: The binary label whose positives are trained on, if there are several. With no labels, every
+            row is a positive.
+        length: The number of events in the history that is added if the features have none.
+        blocks: The number of transformer blocks.
+        heads: The number of attention heads, which must divide `dim`.
+        dropout: The dropout probability in the transformer.
+        negatives: The number of items from earlier steps that each step samples as negatives. They are added
+            to the in-batch negatives. At most 16,384.
+        table: Options for the embedding tables. They are those of `TableConfig`, as described in `Model`.
+
+    Raises:
+        InputError: The item, user or label cannot be identified, a feature reads both the item and the query,
+            or an argument is invalid.
     """
 
     optimizer_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -87,12 +112,12 @@ class SASRec(RetrievalModel):
         }
 
     def known_by(self) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
-        """What tells whether a user is known, who has a history and no vector."""
+        """Returns, by feature, a function that says which ids are known: users have a history, not a row."""
         assert self.past is not None
         user, spec = str(self.sides.user), self._layout.spec
         return {user: partial(have_rows, self.past.rows, f"{spec.name}.events")} if spec.key == user else {}
 
-    def _ask(self, batch: Batch) -> Asking:
+    def _ask(self, batch: Batch) -> TowerInput:
         """Rows whose histories overlap share a window, so that each of its positions has a loss."""
         assert batch.past is not None
         events, others = batch.past.histories[self._layout.spec.name], super()._ask(batch)
@@ -108,11 +133,11 @@ class SASRec(RetrievalModel):
                 0, torch.from_numpy(rows).to(outputs.device), outputs
             )
 
-        return Asking(others.bags | bags, queries, others.telling, events.lengths > 0)
+        return TowerInput(others.bags | bags, queries, others.identifying, events.lengths > 0)
 
 
 def _windows(events: Events, may_cut: bool) -> tuple[Events, np.ndarray]:
-    """Spans that cover the rows' last events, the longest first, and which of them each row has."""
+    """Returns spans that cover the rows' last events, longest first, and the index of each row's span."""
     order = np.flatnonzero(events.lengths)
     order = order[np.argsort(-events.spans[order, 1], kind="stable")]
     spans, owners = np.empty_like(events.spans), np.zeros(len(events.spans), np.int64)

@@ -11,18 +11,19 @@ from monolith_torch.features import Features
 from monolith_torch.features.sides import find_sides
 from monolith_torch.features.specs import is_finite
 from monolith_torch.models.base import WeightLayout
-from monolith_torch.models.layers import Projection, perceptron
+from monolith_torch.models.layers import Projection, mlp
 from monolith_torch.models.retrieval.base import RetrievalModel, Vectors
 from monolith_torch.models.table_options import TableOptions
 
-_WITHOUT_ID = 0.1  # the share of rows
+_WITHOUT_ID = 0.1  # the fraction of training rows in which a tower's own id is dropped
 
 
 class Tower(nn.Module):
-    """The sum of a side's vectors, of a linear map of its numbers, and of any `hidden` layers' output.
+    """Sums a side's embeddings, a linear map of its numeric features, and the output of any `hidden` layers.
 
-    A long sum is drawn in to `length`. A short one stays short, so that what has hardly been trained has
-    hardly any say. In training some rows go without `own_id`, so that the other features can stand alone.
+    The sum's norm is softly limited to `length`. A small sum stays small, so that barely trained ids have
+    little effect. In training, `own_id` is dropped from some rows, so that the other features work without
+    it.
     """
 
     def __init__(
@@ -39,9 +40,9 @@ class Tower(nn.Module):
         self.dims, self.numbers, self.length = dims, numbers, length
         self.own_id = own_id if len(dims) > 1 or numbers else None
         self.projection, self.weight = Projection(dims, dim), nn.Parameter(torch.zeros(dim, width))
-        self.hidden = perceptron(sum(dims.values()) + width, hidden, dim) if hidden else None
+        self.hidden = mlp(sum(dims.values()) + width, hidden, dim) if hidden else None
         for parameter in self.hidden[-1].parameters() if self.hidden else ():
-            nn.init.zeros_(parameter)  # or it would drown the first vectors
+            nn.init.zeros_(parameter)  # or random outputs would dominate the initial embeddings
 
     def forward(self, vectors: Vectors, numbers: torch.Tensor) -> torch.Tensor:
         if self.training and self.own_id:
@@ -55,16 +56,33 @@ class Tower(nn.Module):
 
 
 class TwoTower(RetrievalModel):
-    """Recommends items from its catalogue. docs/retrieval.md has examples.
+    """A two-tower retrieval model, which recommends items from its catalogue: the items that it has seen.
+
+    An item's score is the log of its recent popularity plus the dot product of the two towers' outputs. The
+    model is trained by a sampled softmax. A subclass may replace `query_tower` and `item_tower`, but not
+    `forward`.
 
     Args:
-        item: The id feature to recommend. By default the one with a name such as "item" or "movie_id".
-        item_features: The others that tell of the item. Lookups by these are the item's too.
-        query_features: Any that follow from the item in the data, and yet are known before it is chosen.
-        user: The id feature that says whose row it is. By default the one with such a name, or the only one.
-        label: The binary label whose positives to learn from, if there are several.
-        temperature: The towers can move a score by at most its inverse.
-        negatives: How many items of earlier steps a step samples, beside those of its own rows.
+        features: The features and labels to train on, usually `data.features`.
+        dim: The dimension of the embeddings and of both towers' outputs.
+        item: The id feature to recommend. The default is the one with a name such as "item" or "movie_id".
+        item_features: The other features that describe the item. Lookups, crosses and statistics of these are
+            added automatically. All remaining features belong to the query.
+        query_features: Query features that may be predictable from the item in the data. Training otherwise
+            rejects such a feature as leakage, so list only those known before the item is chosen.
+        user: The id feature that identifies the user. The default is the one with a name such as "user_id",
+            or the query's only id.
+        label: The binary label whose positives are trained on, if there are several. With no labels, every
+            row is a positive.
+        hidden: The hidden layer sizes of an MLP in each tower, whose output is added to the embeddings' sum.
+        temperature: The softmax temperature. The towers can change a score by at most its inverse.
+        negatives: The number of items from earlier steps that each step samples as negatives. They are added
+            to the in-batch negatives. At most 16,384.
+        table: Options for the embedding tables. They are those of `TableConfig`, as described in `Model`.
+
+    Raises:
+        InputError: The item, user or label cannot be identified, a feature reads both the item and the query,
+            or an argument is invalid.
     """
 
     optimizer_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
