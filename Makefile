@@ -13,7 +13,7 @@ quick_tests_in = OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(abspath $1)/kernels $1/bin/
 # The tests start hundreds of processes, and none should compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-gpu test-oldest test-newest lint bench live services services-stop
+.PHONY: help demo test test-slow test-gpu test-oldest test-newest lint docs bench live services services-stop
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -46,11 +46,14 @@ lint: .venv/dev ## ruff, mypy and the import layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/dev ## Build the manual and the API reference
+	$(BIN)/mkdocs build --strict
+
 bench: .venv/bench ## Measure speed against the peers, and rewrite docs/performance.md
 	$(BIN)/python -m scripts.benchmarks.speed
 
 live: .venv/dev ## The whole loop on this machine, until Ctrl-C
-	$(BIN)/python -m scripts.live
+	$(BIN)/monolith-torch live
 
 services: .venv/dev ## Start Apache Kafka, HDFS and S3 on loopback
 	$(BIN)/python -m scripts.services start
@@ -83,7 +86,7 @@ $(VERSIONS)/uv/bin/uv:
 
 $(VERSIONS)/oldest/ready: pyproject.toml $(VERSIONS)/uv/bin/uv
 	$(PYTHON) -m venv --clear $(@D)
-	$(UV) pip compile --python $(@D) pyproject.toml $(addprefix --extra ,registry delta hdfs s3 serve) \
+	$(UV) pip compile --python $(@D) pyproject.toml $(addprefix --extra ,registry delta hdfs s3 serve live) \
 		--resolution lowest-direct --no-deps --output-file $(@D)/floors.txt
 	$(UV) pip install --python $(@D) --constraint $(@D)/floors.txt --editable '.[dev]'
 	$(@D)/bin/python scripts/install_torchrec.py --constraint $(@D)/floors.txt

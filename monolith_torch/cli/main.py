@@ -31,6 +31,8 @@ _STREAM_COMMANDS = {
     "join": "Join features and actions into labelled examples",
     "dump": "Copy a topic of examples into Parquet files",
     "simulate": "Play a data set as traffic, into two topics or files",
+    "flink": "Write the join as a PyFlink job",
+    "live": "Run the whole loop on this machine, with simulated users",
 }
 COMMANDS = {
     "train": "Train a model on files, on a Kafka topic, or on both",
@@ -41,6 +43,7 @@ COMMANDS = {
     "inspect": "Describe a run and its versions, and check its files",
     "rollback": "Take a run's servers and its trainer back to an earlier version",
     "promote": "End a hold, and serve a run's newest model",
+    "experiment": "Repeat one of the paper's experiments, or compare variants of your own",
     **_STREAM_COMMANDS,
     "encode": "Count features, index them, and write the samples as numbers",
 }
