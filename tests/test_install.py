@@ -80,10 +80,18 @@ def test_with_no_folder_for_a_cache_kernels_are_compiled_and_kept_nowhere(tmp_pa
     assert not list(tmp_path.rglob("*.nbi"))
 
 
+@pytest.fixture
+def installed(tmp_path):
+    """A wheel, and the folder that it is installed in."""
+    pip("install", "--no-compile", "--target", tmp_path / "site", built := wheel(tmp_path))
+    return built, tmp_path / "site"
+
+
 @pytest.mark.slow  # it compiles its own kernels
-def test_a_wheel_and_git_install_the_same_package_and_it_trains_even_zipped_with_no_cache(tmp_path):
-    site, from_git, built = tmp_path / "site", tmp_path / "from_git", wheel(tmp_path)
-    pip("install", "--no-compile", "--target", site, built)
+def test_a_wheel_and_git_install_the_same_package_and_it_trains_even_zipped_with_no_cache(
+    installed, tmp_path
+):
+    (built, site), from_git = installed, tmp_path / "from_git"
     pip("install", "--no-compile", "--target", from_git, f"git+{ROOT.as_uri()}")
     assert package_files(site) == package_files(from_git)
     command = site / "bin/monolith-torch", *TRAIN
@@ -92,3 +100,20 @@ def test_a_wheel_and_git_install_the_same_package_and_it_trains_even_zipped_with
         built.rename(tmp_path / "package.zip"), tmp_path, NO_HOME, *command
     )
     assert json.loads((tmp_path / "run/metrics.json").read_text())["examples"] == 4000
+
+
+@pytest.mark.slow  # so does this
+def test_a_wheel_has_the_experiments_the_live_loop_and_the_flink_job(installed, tmp_path):
+    _, site = installed
+
+    def run(*arguments):
+        run_python(site, tmp_path, tmp_path / "home", site / "bin/monolith-torch", *arguments)
+
+    run("flink")
+    assert (tmp_path / "flink_join.py").read_bytes() == next(site.rglob("flink_join.py")).read_bytes()
+    small = "data=synthetic", "data.rows=3000", "schedule.slices=2", "seeds=[0]"
+    run("experiment", "experiment=stale_dense", *small, "run_dir=results")
+    assert "| dense never | 0." in (tmp_path / "results/table.md").read_text(encoding="utf-8")
+    # Its status is 0 only if the server ends up with the trainer's predictions.
+    run("live", "duration=2s", "rate=100", "work_dir=loop")
+    assert list(tmp_path.glob("loop/run/sync/deltas/*.json"))

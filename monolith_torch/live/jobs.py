@@ -31,8 +31,8 @@ class Job:
         if self.process.poll() is None:
             return
         if not self._was_killed:
-            last_words = "\n".join(self.log.read_text().splitlines()[-30:])
-            raise RuntimeError(f"the {self.name} ended with status {self.process.returncode}:\n{last_words}")
+            tail = "\n".join(self.log.read_text().splitlines()[-10:])
+            raise ChildProcessError(f"the {self.name} ended with status {self.process.returncode}:\n{tail}")
         self._was_killed = False
         self._start()
 

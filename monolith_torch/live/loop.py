@@ -12,9 +12,7 @@ from monolith_torch.live.client import Client
 from monolith_torch.live.jobs import Job
 from monolith_torch.live.noida import Noida
 from monolith_torch.live.service import HOST, free_port
-from monolith_torch.live.topics import create_topics
-from scripts.services.install import KAFKA, install_jars
-from scripts.services.kafka import Kafka
+from monolith_torch.live.topics import temporary_topics
 
 ROLES = ("joiner", "trainer", "worker", "parameter server", "model server")
 
@@ -29,11 +27,15 @@ class LiveLoop:
     """The trainer is the `train` command, which has a worker and a parameter server under it."""
 
     def __init__(
-        self, folder: Path, stack: ExitStack, training: Sequence[str], apache_kafka: bool, is_early: bool
+        self, folder: Path, stack: ExitStack, training: Sequence[str], broker: str | None, is_early: bool
     ) -> None:
-        self.run_dir, self.port = folder / "run", free_port()
-        self.broker = stack.enter_context((Kafka if apache_kafka else Noida)(folder / "kafka"))
-        features, self.action_log, examples = create_topics(self.broker.address, *_TOPICS, configs=_RETENTION)
+        self._folder, self.run_dir, self.port = folder, folder / "run", free_port()
+        self._own_broker: Noida | None = None
+        if not broker:
+            self._own_broker = stack.enter_context(Noida(folder / "kafka"))
+            broker = self._own_broker.address
+        topics = temporary_topics(broker, *_TOPICS, configs=_RETENTION)
+        features, self.action_log, examples = stack.enter_context(topics)
         commands = {
             "joiner": [
                 *("join", f"feature_log={features}", f"action_log={self.action_log}", f"output={examples}"),
@@ -55,17 +57,19 @@ class LiveLoop:
         for name, arguments in commands.items():
             self.jobs[name] = Job(name, folder, *arguments)
             stack.callback(self.jobs[name].stop)
+        self._trainer_log = self.jobs["trainer"].log
 
     @classmethod
     @contextmanager
     def running(
-        cls, folder: Path, training: Sequence[str], *, apache_kafka: bool = False, is_early: bool = False
+        cls, folder: Path, training: Sequence[str], *, broker: str | None = None, is_early: bool = False
     ) -> Iterator["LiveLoop"]:
-        """The block begins once history is learned and served. `training` names the data and the model."""
-        if apache_kafka:
-            install_jars(KAFKA)
+        """The block begins once history is learned and served.
+
+        `training` has the keys that name the data and the model. Without a `broker`, noida-db is started.
+        """
         with ExitStack() as stack:
-            loop = cls(folder, stack, training, apache_kafka, is_early)
+            loop = cls(folder, stack, training, broker, is_early)
             loop.wait_until((loop.run_dir / "metrics.json").exists, "the pass over history")
             with closing(loop.connect()) as client:
                 loop.wait_until(client.is_ready, "the model server")
@@ -78,7 +82,7 @@ class LiveLoop:
     @property
     def alarms(self) -> int:
         """How often the guard has held the server."""
-        return (self.run_dir.parent / "trainer.log").read_text().count("The guard holds")
+        return self._trainer_log.read_text().count("The guard holds")
 
     def connect(self) -> Client:
         return Client(HOST, self.port)
@@ -86,14 +90,21 @@ class LiveLoop:
     def processes(self) -> dict[str, psutil.Process]:
         """Those that are alive now, by role."""
         found = {name: job.process for name, job in self.jobs.items() if job.process.poll() is None}
-        found["broker"] = psutil.Process(self.broker.processes[-1].pid)
+        if self._own_broker:
+            found["broker"] = psutil.Process(self._own_broker.processes[-1].pid)
         if "trainer" in found:
             family = {child.pid: child for child in found["trainer"].children(recursive=True)}
             for role, name in _IN_THE_TRAINERS_LOG.items():
-                pids = re.findall(rf"Started {name} \(pid (\d+)\)", self.jobs["trainer"].log.read_text())
+                pids = re.findall(rf"Started {name} \(pid (\d+)\)", self._trainer_log.read_text())
                 if pids and int(pids[-1]) in family:
                     found[role] = family[int(pids[-1])]
         return found
+
+    def folders(self) -> dict[str, Path]:
+        """The folders that the loop fills, by what they hold."""
+        found = {name: self.run_dir / name for name in ("snapshots", "sync")}
+        found |= {"whole run": self.run_dir, "temporary": self._folder / "tmp"}
+        return found | ({"topics": self._own_broker.folder} if self._own_broker else {})
 
     def kill(self, role: str) -> bool:
         """`kill -9`, unless that process is down already."""
@@ -112,5 +123,5 @@ class LiveLoop:
         while not is_done():
             self.revive()
             if time.monotonic() > deadline:
-                raise RuntimeError(f"gave up waiting for {what}")
+                raise TimeoutError(f"gave up waiting for {what}")
             time.sleep(0.1)

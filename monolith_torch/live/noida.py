@@ -1,5 +1,6 @@
 """noida-db: a broker that speaks Kafka's protocol and installs with pip, for where there is no Java."""
 
+import os
 import socket
 import socketserver
 import threading
@@ -33,7 +34,8 @@ class Noida(Service):
     def _launch(self) -> None:
         # The binary itself: killing its `noida-db` wrapper would leave it running.
         program, own_port = Path(str(files("noida_db") / "noida-db")), free_port()
-        program.chmod(0o755)
+        if not os.access(program, os.X_OK):
+            program.chmod(0o755)
         options = ["--only", "kafka", "--host", HOST, "--kafka-port", str(own_port)]
         self._spawn("kafka", program, "start", *options, "--data-dir", self.folder / "data")
         self._wait_until(lambda: is_listening(own_port))

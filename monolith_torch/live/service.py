@@ -1,4 +1,4 @@
-"""What the local services share: processes on loopback, with their data and logs in one folder."""
+"""A server that runs as child processes on loopback, with its data and logs in one folder."""
 
 import socket
 import subprocess
@@ -55,7 +55,7 @@ class Service(ABC):
         deadline = time.monotonic() + seconds
         while not is_ready():
             if time.monotonic() > deadline or any(process.poll() for process in self.processes):
-                raise RuntimeError(f"{type(self).__name__} did not start: see the logs in {self.folder}")
+                raise ChildProcessError(f"{type(self).__name__} did not start: see the logs in {self.folder}")
             time.sleep(0.05)
 
 

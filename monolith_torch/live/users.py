@@ -10,8 +10,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-import monolith_torch as mt
-from monolith_torch.data.datasets.synthetic import World
+from monolith_torch.data.datasets.synthetic import World, synthetic
 from monolith_torch.data.kafka.sink import Sink
 from monolith_torch.live.client import Client
 from monolith_torch.serving.predictor import Predictor
@@ -33,10 +32,8 @@ def begin_world(folder: Path, seed: int) -> tuple[World, list[str]]:
         drift_days=_DRIFT_SECONDS / _DAY,
         start=time.time() - _HISTORY_SECONDS,
     )
-    history, path = (
-        mt.data.synthetic(_HISTORY_ROWS, days=_HISTORY_SECONDS / _DAY, world=world),
-        folder / "history.parquet",
-    )
+    history = synthetic(_HISTORY_ROWS, days=_HISTORY_SECONDS / _DAY, world=world)
+    path = folder / "history.parquet"
     pq.write_table(pa.concat_tables(history.raw()), path)
     return world, [
         *(f"data.path={path}", "data.ids=[user_id,item_id]", "data.numbers=[price]", "data.labels=[click]"),
@@ -51,7 +48,7 @@ class Impressions(NamedTuple):
 
 
 class Users:
-    """`frozen` is only asked what it would have said."""
+    """They see what the server ranks. `frozen` only scores the same impressions, for comparison."""
 
     def __init__(self, world: World, client: Client, actions: Sink, frozen: Predictor) -> None:
         self._world, self._client, self._actions, self._frozen = world, client, actions, frozen
@@ -67,10 +64,8 @@ class Users:
         places = np.hstack([ranked[:, :_BEST], random.permuted(ranked[:, _BEST:], axis=1)[:, :_RANDOM]])
         rows = (places + _CANDIDATES * np.arange(count)[:, None]).ravel()
 
-        shown, ids = (
-            {name: column[rows] for name, column in candidates.items()},
-            [uuid.uuid4().hex for _ in rows],
-        )
+        shown = {name: column[rows] for name, column in candidates.items()}
+        ids = [uuid.uuid4().hex for _ in rows]
         served = self._client.predict(shown | {"request_id": ids})
         clicks = random.random(len(rows)) < world.click_probability(users[rows], items[rows], now)
         for row in np.flatnonzero(clicks):

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ from monolith_torch.live.service import HOST, free_port
 from monolith_torch.live.users import Users, begin_world, click
 from monolith_torch.nn.model_tables import store_of
 from scripts.benchmarks.memory.resident import peak_bytes, start_measuring
+from scripts.services.install import KAFKA, install_jars
+from scripts.services.kafka import Kafka
 
 Row = tuple[str, str, str, str]
 
@@ -134,13 +136,16 @@ def freshness(folder: Path, clicks: int = 300, *, is_early: bool = False) -> Ite
     Its prediction has changed once it differs from that of a user who never came, in the same request.
     With an early join its request has lowered it already. It clicks after that, and half must be made up.
     """
+    if is_early:
+        install_jars(KAFKA)
     world, training = begin_world(folder, seed=0)
     random, item = np.random.default_rng(0), {"item_id": 0, "price": 10.0}
     waiting: dict[str, tuple[float, float]] = {}  # when each clicked, and the gap that it must rise above
     shown: list[str] = []
     delays: list[float] = []
     with (
-        LiveLoop.running(folder, training, apache_kafka=is_early, is_early=is_early) as loop,
+        Kafka(folder / "kafka") if is_early else nullcontext() as kafka,
+        LiveLoop.running(folder, training, broker=kafka and kafka.address, is_early=is_early) as loop,
         closing(loop.connect()) as client,
         open_sink(loop.action_log) as actions,
     ):

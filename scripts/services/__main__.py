@@ -71,7 +71,7 @@ def main() -> None:
     try:
         for name in [arguments.name] if arguments.name else SERVICES:
             start(name) if arguments.command == "start" else stop(name)
-    except RuntimeError as error:
+    except (ChildProcessError, RuntimeError) as error:
         sys.exit(str(error))
 
 

@@ -1,43 +1,80 @@
 from importlib.resources import files
+from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import monolith_torch as mt
-from monolith_torch.cli.commands.experiment import configure
+from monolith_torch.cli.experiments import runner
 from monolith_torch.cli.experiments.collisions import collisions
 from monolith_torch.cli.experiments.online import failure, sync
 from monolith_torch.cli.experiments.results import Results
-from monolith_torch.cli.experiments.runner import run
-from monolith_torch.cli.experiments.trial import Trial, TrialResult
-from tests.cli.commands import train
+from monolith_torch.cli.experiments.trial import ExperimentTrial, TrialResult
+from monolith_torch.cli.experiments.variants import variants_of
+from monolith_torch.io import StoragePath
+from tests.cli.commands import run, train
 
 SMALL = ["data=synthetic", "data.rows=6000"]
 EXPERIMENTS = sorted(file.name[:-5] for file in (files("monolith_torch.configs") / "experiment").iterdir())
+
+
+def configure(arguments):
+    """The config that the command would run."""
+    with mock.patch.object(runner, "run_experiment") as run_experiment:
+        run("experiment", *arguments)
+    return run_experiment.call_args.args[0]
 
 
 @pytest.fixture
 def trial(tmp_path_factory):
     def make(*overrides):
         config = configure([*SMALL, "run_dir=unused", *overrides])
-        return Trial(config, config.data.load(), 0, tmp_path_factory.mktemp("trial"))
+        return ExperimentTrial(config, config.data.load(), 0, tmp_path_factory.mktemp("trial"))
 
     return make
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_override_of_an_experiment_is_a_key(name):
-    arguments = [f"experiment={name}", "run_dir=unused"]
-    config = configure(arguments)
-    overrides = " ".join([*config.variants.values(), *config.columns.values()]).split()
-    assert configure([*arguments, *overrides]) != config
+    variants = variants_of(configure([f"experiment={name}", "run_dir=unused"]))
+    assert len(set(map(repr, variants.values()))) == len(variants) > 1
+
+
+def test_a_users_own_experiment_may_choose_their_own_model_and_keeps_the_keys_given(tmp_path):
+    for group, content in {
+        "experiment": "# @package _global_\nvariants: {mine: model=own}",
+        "model": "_target_: monolith_torch.models.LogisticRegression",
+    }.items():
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "own.yaml").write_text(content)
+    keys = ["experiment=own", *SMALL, "seeds=[0]", "table.max_rows=50", f"run_dir={tmp_path}/results"]
+    run("experiment", *keys, "--config-dir", str(tmp_path))
+    (result,) = pd.read_csv(tmp_path / "results/trials.csv").itertuples()
+    assert result.variant == "mine" and 0 < result.rows <= 100
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ([], "experiment=NAME; there are clicks, collisions"),
+        (["experiment=models", "seeds=[]"], "seeds"),
+        (["experiment=models", "protocol.name=sink"], "protocol.name=sink"),
+        (["experiment=models", "+variants.last='model=nope'"], "model/nope"),
+    ],
+)
+def test_a_mistake_is_named_before_any_trial(tmp_path, capsys, arguments, named):
+    with pytest.raises(SystemExit):
+        run("experiment", *SMALL, f"run_dir={tmp_path}/results", *arguments)
+    assert named in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
 def test_a_trial_is_what_train_does(tmp_path):
-    results = run(["experiment=models", *SMALL, "seeds=[1]", f"run_dir={tmp_path}/models (1)"])
+    run("experiment", "experiment=models", *SMALL, "seeds=[1]", f"run_dir={tmp_path}/models (1)")
+    aucs = pd.read_csv(tmp_path / "models (1)/trials.csv", index_col="variant")["auc"]
     metrics = train(tmp_path / "train", *SMALL, "model=dcn", "seed=1", "batch_size=1024")
-    assert results.trials.loc[("DCNv2", "", 1), "auc"] == pytest.approx(metrics["test"]["auc"], abs=1e-6)
-    assert results.trials["auc"].nunique() == 6
+    assert aucs["DCNv2"] == pytest.approx(metrics["test"]["auc"], abs=1e-6)
+    assert aucs.nunique() == 6
     assert {file.name for file in (tmp_path / "models (1)").iterdir()} == {
         "table.md",
         "trials.csv",
@@ -50,11 +87,11 @@ def test_hashing_merges_the_share_asked_for_and_baselines_keep_to_their_room(tri
     (rows,) = made.data.raw()
     users, items = (len(np.unique(rows[name])) for name in ("user_id", "item_id"))
     hashed = collisions(made, table="md5", merged=[0.0773, 0.0286])
-    assert 1 - hashed.figures["user_id keys"] / users == pytest.approx(0.0773, abs=0.001)
-    assert 1 - hashed.figures["item_id keys"] / items == pytest.approx(0.0286, abs=0.001)
+    assert 1 - hashed.metrics["user_id keys"] / users == pytest.approx(0.0773, abs=0.001)
+    assert 1 - hashed.metrics["item_id keys"] / items == pytest.approx(0.0286, abs=0.001)
     assert len(hashed.curve) == 2
     for table in ("collisionless", "md5", "qr"):
-        kept = collisions(made, table=table, rows_per_id=0.2).figures["rows"]
+        kept = collisions(made, table=table, rows_per_id=0.2).metrics["rows"]
         assert 0.18 * (users + items) < kept <= 0.2 * (users + items) + 1
 
 
@@ -102,7 +139,7 @@ def test_the_table_pairs_seeds_and_keeps_the_order_of_variants(tmp_path):
         (variant, "", seed): TrialResult(auc, {"rows": 1000 + 2 * seed}, [auc, None], "slice")
         for (variant, seed), auc in aucs.items()
     }
-    Results("title", outcomes).save(tmp_path)
+    Results("title", outcomes).save(StoragePath(tmp_path))
     assert (tmp_path / "table.md").read_text(encoding="utf-8").splitlines() == [
         "|  | AUC | change | rows |",
         "| --- | --- | --- | --- |",

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from monolith_torch.cli.experiments.trial import Trial, TrialResult, size_of
+from monolith_torch.cli.experiments.trial import ExperimentTrial, TrialResult, size_of
 from monolith_torch.data import Dataset
 from monolith_torch.errors import InputError
 from monolith_torch.features import Id, Lookup
 
 
 def collisions(
-    trial: Trial,
+    trial: ExperimentTrial,
     *,
     table: str = "collisionless",
     rows_per_id: float | None = None,
@@ -21,8 +21,8 @@ def collisions(
 ) -> TrialResult:
     """`table` is "collisionless", "md5" or "qr", and has room for `rows_per_id` rows for each distinct id.
 
-    For "md5", `merged` can instead give the share of each feature's ids that are lost to collisions.
-    The outcome's AUC is that of the best epoch.
+    For "md5", `merged` can instead give the fraction of each feature's ids that are lost to collisions.
+    The result's AUC is that of the best epoch.
     """
     data, schedule = trial.data, trial.config.schedule
     plain = data.features.ids
@@ -32,7 +32,7 @@ def collisions(
         raise InputError(f"protocol.table={table} must be collisionless, md5 or qr")
     if table != "collisionless" and rows_per_id is None and not (table == "md5" and merged):
         raise InputError(f"protocol.table={table} needs a size: protocol.rows_per_id")
-    specs, options, told_apart = [], {}, {}
+    specs, options, key_counts = [], {}, {}
     for place, (spec, ids) in enumerate(zip(plain, _distinct_ids(data), strict=True)):
         room = None if rows_per_id is None else max(2, round(rows_per_id * len(ids)))
         if table == "collisionless":
@@ -45,7 +45,7 @@ def collisions(
             keys, own = hashes % (room or buckets_that_merge(hashes, merged[place])), {}
         lookup = Lookup(f"{spec.name}_key", key=spec.column, table_key="id", value="key")
         specs.append(lookup.filled({"id": ids, "key": keys}))
-        options[lookup.name], told_apart[f"{spec.name} keys"] = own, len(np.unique(keys))
+        options[lookup.name], key_counts[f"{spec.name} keys"] = own, len(np.unique(keys))
 
     train, test = data.split_randomly(1 - schedule.holdout, trial.seed)
     trainer = trial.trainer(dataclasses.replace(data.features, ids=specs), per_feature=options)
@@ -54,7 +54,7 @@ def collisions(
         trainer.fit(train, shuffle=schedule.shuffle).evaluate(test)["auc"] for _ in range(schedule.epochs)
     ]
     return TrialResult(
-        max(curve), {"first epoch": curve[0], **told_apart, **size_of(trainer)}, curve, "epoch"
+        max(curve), {"first epoch": curve[0], **key_counts, **size_of(trainer)}, curve, "epoch"
     )
 
 
@@ -64,13 +64,13 @@ def md5(ids: np.ndarray, seed: int) -> np.ndarray:
     return np.array([int.from_bytes(digest[:7]) for digest in digests])
 
 
-def buckets_that_merge(hashes: np.ndarray, share: float) -> int:
-    """The size of table that comes closest to losing this share of the ids."""
-    if not 0 < share < 0.5:
-        raise InputError(f"protocol.merged={share} must be above 0 and below 0.5")
+def buckets_that_merge(hashes: np.ndarray, fraction: float) -> int:
+    """The size of table that comes closest to losing this fraction of the ids."""
+    if not 0 < fraction < 0.5:
+        raise InputError(f"protocol.merged={fraction} must be above 0 and below 0.5")
     # n ids in m buckets lose about n / 2m of their number, and fewer as the table fills.
-    candidates = np.linspace(0.55, 1.1, 200) * len(hashes) / (2 * share)
-    wanted = len(hashes) * (1 - share)
+    candidates = np.linspace(0.55, 1.1, 200) * len(hashes) / (2 * fraction)
+    wanted = len(hashes) * (1 - fraction)
     return min(candidates.astype(int).tolist(), key=lambda size: abs(len(np.unique(hashes % size)) - wanted))
 
 

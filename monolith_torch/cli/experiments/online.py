@@ -5,21 +5,23 @@ import signal
 
 import numpy as np
 
-import monolith_torch as mt
 from monolith_torch.checkpoint.saved_model import dense_to_bytes, load_dense
-from monolith_torch.cli.experiments.trial import Trial, TrialResult
+from monolith_torch.cli.experiments.trial import ExperimentTrial, TrialResult
 from monolith_torch.data import Dataset
+from monolith_torch.metrics import Auc, Scored
 from monolith_torch.metrics.figures import mean_of
+from monolith_torch.ps.local import local_cluster
 from monolith_torch.serving.live_predictor import LivePredictor
+from monolith_torch.serving.load import load
 
 
-def sync(trial: Trial, *, rows_every: int | None, dense_every: int | None) -> TrialResult:
+def sync(trial: ExperimentTrial, *, rows_every: int | None, dense_every: int | None) -> TrialResult:
     """A replica that follows the delta log does the scoring, and catches up every so many slices."""
     history, slices = _history_and_slices(trial)
     trainer = trial.trainer(run_dir=trial.folder, snapshot_every=None).fit(history)
     trainer.sync()
     curve, dense = [], dense_to_bytes(trainer.model)
-    with mt.load(trial.folder, trust=True, follow=True, poll_every="30d") as replica:
+    with load(trial.folder, trust=True, follow=True, poll_every="30d") as replica:
         for number, part in enumerate(slices, start=1):
             curve.append(_served_auc(replica, part))
             if rows_every:
@@ -33,7 +35,7 @@ def sync(trial: Trial, *, rows_every: int | None, dense_every: int | None) -> Tr
     return TrialResult(mean_of(curve), {}, curve, "slice")
 
 
-def failure(trial: Trial, *, servers: int | None = None) -> TrialResult:
+def failure(trial: ExperimentTrial, *, servers: int | None = None) -> TrialResult:
     """The one snapshot is of the history. Half way through the stream, one of the `servers` is killed.
 
     The AUC is that of the slices from then on.
@@ -51,7 +53,7 @@ def failure(trial: Trial, *, servers: int | None = None) -> TrialResult:
     if servers is None:
         curve = replay(slices)
     else:
-        with mt.local_cluster(trainer.model, servers, recovery="shard") as cluster:
+        with local_cluster(trainer.model, servers, recovery="shard") as cluster:
             trainer.save(trial.folder)
             curve = replay(slices[:half])
             os.kill(cluster.pids[0], signal.SIGKILL)
@@ -60,7 +62,7 @@ def failure(trial: Trial, *, servers: int | None = None) -> TrialResult:
     return TrialResult(mean_of(after), {"next 5 slices": mean_of(after[:5])}, curve, "slice")
 
 
-def _history_and_slices(trial: Trial) -> tuple[Dataset, list[Dataset]]:
+def _history_and_slices(trial: ExperimentTrial) -> tuple[Dataset, list[Dataset]]:
     schedule = trial.config.schedule
     history, stream = trial.sampled(trial.data).split_by_time(schedule.history or 5 / 7)
     return history, stream.slices(schedule.slices)
@@ -68,8 +70,11 @@ def _history_and_slices(trial: Trial) -> tuple[Dataset, list[Dataset]]:
 
 def _served_auc(replica: LivePredictor, data: Dataset) -> float | None:
     (label,) = data.features.labels
-    auc = mt.metrics.Auc()
+    auc = Auc()
     for chunk in data.read(1 << 16):
-        chances, labels = replica.predict_encoded(chunk.examples)[:, 0], chunk.examples[label].to_numpy()
-        auc.update(mt.metrics.Scored(chances, chances, labels, np.ones(len(labels))))
+        probabilities, labels = (
+            replica.predict_encoded(chunk.examples)[:, 0],
+            chunk.examples[label].to_numpy(),
+        )
+        auc.update(Scored(probabilities, probabilities, labels, np.ones(len(labels))))
     return auc.compute()

@@ -1,13 +1,13 @@
 """An experiment's outcomes as a Markdown table, a plot and CSV files."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from monolith_torch.cli.experiments.trial import TrialResult
+from monolith_torch.io import StoragePath
 
 _KEYS = ["variant", "column", "seed"]
 
@@ -18,13 +18,13 @@ class Results:
     def __init__(self, title: str, outcomes: Mapping[tuple[str, str, int], TrialResult]) -> None:
         self.title = title
         index = pd.MultiIndex.from_tuples(list(outcomes), names=_KEYS)
-        self.trials = pd.DataFrame([{"auc": each.auc, **each.figures} for each in outcomes.values()], index)
+        self.trials = pd.DataFrame([{"auc": each.auc, **each.metrics} for each in outcomes.values()], index)
         self._unit = next(iter(outcomes.values())).unit
         points = [(*key, *point) for key, each in outcomes.items() for point in enumerate(each.curve, 1)]
         self.curves = pd.DataFrame(points, columns=[*_KEYS, self._unit, "auc"]).astype({"auc": float})
 
     def table(self) -> str:
-        """Means over seeds, ± their deviation. A change is from the first variant, seed by seed."""
+        """Means over seeds, ± their standard deviation. A change is from the first variant, seed by seed."""
         auc = self.trials["auc"]
         cells = auc.groupby(["variant", "column"], sort=False).agg(_spread)
         variants, columns = (auc.index.unique(level) for level in ("variant", "column"))
@@ -38,21 +38,22 @@ class Results:
         lines = [["", *table.columns], ["---"] * (len(table.columns) + 1), *table.fillna("").itertuples()]
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
-    def save(self, folder: Path) -> None:
-        (folder / "table.md").write_text(self.table() + "\n", encoding="utf-8")
-        self.trials.to_csv(folder / "trials.csv")
+    def save(self, folder: StoragePath) -> None:
+        (folder / "table.md").write_bytes(f"{self.table()}\n".encode())
+        (folder / "trials.csv").write_bytes(self.trials.to_csv().encode())
         figure = Figure(figsize=(8, 4), layout="constrained")
         ax = figure.add_subplot()
         if self.curves.empty:
             self._plot_trials(ax)
         else:
-            self.curves.to_csv(folder / "curves.csv", index=False)
+            (folder / "curves.csv").write_bytes(self.curves.to_csv(index=False).encode())
             self._plot_curves(ax)
         ax.set_title(self.title, parse_math=False)
         ax.grid(alpha=0.3)
         if ax.get_legend_handles_labels()[0]:
             figure.legend(loc="outside right upper")
-        figure.savefig(folder / "plot.png", dpi=100)
+        with (folder / "plot.png").create() as file:
+            figure.savefig(file, format="png", dpi=100)
 
     def _plot_trials(self, ax: Axes) -> None:
         for column, trials in self.trials.reset_index().groupby("column", sort=False):
@@ -66,7 +67,7 @@ class Results:
             # Slices differ from each other far more than variants do.
             first = curves.groupby(["seed", unit])["auc"].transform("first")
             curves = curves.assign(auc=curves["auc"] - first)
-            label = f"AUC less that of '{curves['variant'].iloc[0]}'"
+            label = f"AUC minus that of '{curves['variant'].iloc[0]}'"
         for cell, points in curves.groupby(["variant", "column"], sort=False):
             auc = points.groupby(unit)["auc"].agg(["mean", "min", "max"])
             ax.plot(auc["mean"], label=", ".join(filter(None, cell)))

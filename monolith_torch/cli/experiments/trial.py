@@ -1,4 +1,4 @@
-"""One variant with one seed, and what comes of it."""
+"""One variant with one seed, and its result."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from monolith_torch.cli.commands.experiment import ExperimentsConfig
+from monolith_torch.cli.commands.experiment import ExperimentConfig
 from monolith_torch.cli.sections.model import build_model
 from monolith_torch.data import Dataset
 from monolith_torch.errors import InputError
@@ -17,19 +17,19 @@ from monolith_torch.training.trainer import Trainer
 
 @dataclass(frozen=True)
 class TrialResult:
-    """`figures` go into the table beside `auc`. `curve` is the AUC by `unit`, such as "epoch"."""
+    """`metrics` go into the table beside `auc`. `curve` is the AUC by `unit`, such as "epoch"."""
 
     auc: float
-    figures: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
     curve: list[float | None] = field(default_factory=list)
     unit: str = ""
 
 
 @dataclass(frozen=True)
-class Trial:
+class ExperimentTrial:
     """`folder` is empty, and lasts as long as the trial."""
 
-    config: ExperimentsConfig
+    config: ExperimentConfig
     data: Dataset
     seed: int
     folder: Path

@@ -133,7 +133,7 @@ def is_among(value: Any, choices: list[Any]) -> bool:
     )
 
 
-class Labeller:
+class ActionLabeller:
     """That of monolith_torch.streaming, for labels as dicts. An action fills the column of its name."""
 
     def __init__(
@@ -213,7 +213,7 @@ class Labeller:
         return False
 
 
-def read_event(data: bytes, labeller: Labeller | None, time_format: str | None, is_first: bool) -> Row:
+def read_event(data: bytes, labeller: ActionLabeller | None, time_format: str | None, is_first: bool) -> Row:
     """Actions have a `labeller`."""
 
     def refuse(text: str) -> None:
@@ -254,7 +254,7 @@ def read_event(data: bytes, labeller: Labeller | None, time_format: str | None, 
 class ReadEvents(FlatMapFunction):
     """The event of each record. Before the first sound one goes an empty event: the log can be read."""
 
-    def __init__(self, labeller: Labeller | None, time_format: str | None) -> None:
+    def __init__(self, labeller: ActionLabeller | None, time_format: str | None) -> None:
         self.labeller, self.time_format, self.is_readable = labeller, time_format, False
 
     def flat_map(self, row: Row) -> Iterator[Row]:
@@ -609,14 +609,14 @@ def newest_checkpoint(folder: str) -> str | None:
     return max(complete(root), default=(0, None))[1] if files.exists(root) else None
 
 
-class Topic(NamedTuple):
+class TopicState(NamedTuple):
     id: str | None = None
     partitions: int | None = None
     # Whether the group has read it, which Flink tells the brokers at each checkpoint.
     has_offsets: bool = False
 
 
-def ask_brokers(url: str, settings: argparse.Namespace) -> Topic:
+def ask_brokers(url: str, settings: argparse.Namespace) -> TopicState:
     jvm = get_gateway().jvm
     servers, topic = split_topic(url)
     properties = jvm.java.util.Properties()
@@ -630,9 +630,9 @@ def ask_brokers(url: str, settings: argparse.Namespace) -> Topic:
     except Py4JJavaError as error:
         # The machine that submits a job may lack the cluster's route to the brokers, or its certificates.
         print(f"Could not ask whether this job has read {url} before: {error.java_exception}", flush=True)
-        return Topic()
+        return TopicState()
     has_offsets = any(partition.topic() == topic for partition in offsets)
-    return Topic(found[topic].topicId().toString(), len(found[topic].partitions()), has_offsets)
+    return TopicState(found[topic].topicId().toString(), len(found[topic].partitions()), has_offsets)
 
 
 def keep_topic_id(folder: str, url: str, topic_id: str, is_resumed: bool) -> None:
@@ -651,7 +651,7 @@ def keep_topic_id(folder: str, url: str, topic_id: str, is_resumed: bool) -> Non
 
 
 def recovery(
-    configured: TableConfig, topics: dict[str, Topic], settings: argparse.Namespace
+    configured: TableConfig, topics: dict[str, TopicState], settings: argparse.Namespace
 ) -> dict[str, str]:
     """Settings to keep checkpoints and go on from the newest. Starting afresh would repeat every example."""
     if not (base := configured.get(CHECKPOINTS, "")):
@@ -759,7 +759,7 @@ def explain(error: Any) -> str:
     return "\n".join([f"The job failed: {text}", *(ADVICE[sign] for sign in ADVICE if sign in text)])
 
 
-class Parser(argparse.ArgumentParser):
+class ArgumentFileParser(argparse.ArgumentParser):
     def convert_arg_line_to_args(self, arg_line: str) -> list[str]:
         """Also takes `--kafka NAME=VALUE`, which argparse would refuse by quoting it, password and all."""
         line = arg_line.strip()
@@ -784,7 +784,7 @@ def parse_arguments() -> argparse.Namespace:
             return json.loads(text)
         return text
 
-    parser = Parser(
+    parser = ArgumentFileParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, fromfile_prefix_chars="@"
     )
     for name in "--feature-log", "--action-log", "--output":
@@ -813,7 +813,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--negative-rate: no label is binary, so there are no negatives")
     try:
         no_action = {name: json_or_text(text) for name, text in settings.no_action}
-        settings.labeller = Labeller(settings.labels, dict(settings.combine), no_action)
+        settings.labeller = ActionLabeller(settings.labels, dict(settings.combine), no_action)
     except ValueError as error:
         parser.error(f"--labels, --combine and --no-action: {error}")
     if settings.grace is None:

@@ -7,19 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-import monolith_torch as mt
 from monolith_torch.live.client import Client
 from monolith_torch.live.loop import LiveLoop
 from monolith_torch.live.usage import Usage, clock
 from monolith_torch.live.users import SHOWN, Impressions, Users
+from monolith_torch.metrics import Auc, Scored
+from monolith_torch.serving.load import load
 
 _TICK_SECONDS = 0.1
 _HEADER = " time  impressions  clicked  served AUC  frozen AUC  version  staleness"
 
 
-class Session:
-    def __init__(self, loop: LiveLoop, client: Client, users: Users, folder: Path) -> None:
-        self._loop, self._client, self._users, self._folder = loop, client, users, folder
+class Traffic:
+    def __init__(self, loop: LiveLoop, client: Client, users: Users) -> None:
+        self._loop, self._client, self._users = loop, client, users
         self._recent: list[Impressions] = []
         self._aucs: list[tuple[float, float]] = []
         self._is_server_down = False
@@ -55,7 +56,7 @@ class Session:
         loop.wait_until(lambda: len(self._deltas() - before) > 1, "the trainer to be up")
         loop.jobs.pop("trainer").stop()
         probe = {"user_id": np.arange(1000), "item_id": np.arange(1000) % 200, "price": 10.0}
-        expected = mt.load(loop.run_dir).predict(probe)
+        expected = load(loop.run_dir).predict(probe)
 
         def agrees() -> bool:
             return self._client.is_ready() and np.array_equal(self._client.predict(probe), expected)
@@ -79,13 +80,7 @@ class Session:
 
     def _report(self, now: float) -> None:
         loop, (recent, self._recent) = self._loop, (self._recent, [])
-        folders = {name: loop.run_dir / name for name in ("snapshots", "sync")}
-        folders |= {
-            "whole run": loop.run_dir,
-            "temporary": self._folder / "tmp",
-            "topics": loop.broker.folder,
-        }
-        self.usage.sample(now, loop.processes(), folders)
+        self.usage.sample(now, loop.processes(), loop.folders())
         line = f"{clock(now):>5}  {sum(len(each.clicks) for each in recent):>11,}"
         if len({clicked for each in recent for clicked in each.clicks.tolist()}) == 2:  # or there is no AUC
             clicks, served, frozen = (np.concatenate(part) for part in zip(*recent, strict=True))
@@ -99,6 +94,6 @@ class Session:
 
 
 def _auc(clicks: np.ndarray, probabilities: np.ndarray) -> float:
-    auc = mt.metrics.Auc()
-    auc.update(mt.metrics.Scored(probabilities, probabilities, clicks, np.ones(len(clicks))))
+    auc = Auc()
+    auc.update(Scored(probabilities, probabilities, clicks, np.ones(len(clicks))))
     return auc.compute()
