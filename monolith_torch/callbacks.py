@@ -1,4 +1,4 @@
-"""Hooks into the training loop. docs/callbacks.md describes them."""
+"""Hooks into the training loop, and the built-in learning rate scheduler."""
 
 from monolith_torch.training.callbacks.callback import Callback, Epoch, Stage, Step
 from monolith_torch.training.callbacks.lr_scheduler import LRScheduler

@@ -2,7 +2,10 @@
 
 
 class InputError(ValueError):
-    """A file, record, argument or setting is wrong. The message names it and the cause."""
+    """A file, record, argument or setting is invalid. The message names it and the cause.
+
+    Retrying does not help until the input is corrected.
+    """
 
 
 class CorruptFileError(InputError):
@@ -14,15 +17,15 @@ class TakenOverError(InputError):
 
 
 class RolledBackError(InputError):
-    """The run was rolled back further than its trainer can go without being resumed."""
+    """The run was rolled back to a version that its trainer can reach only by being resumed."""
 
 
 class TransientError(OSError):
-    """A broker or a file system cannot be used just now. The same call may work later."""
+    """A Kafka broker or a file system is temporarily unavailable. The same call may succeed later."""
 
 
 class StorageError(OSError):
-    """A file system has refused or failed for good. The message names the place and the cause."""
+    """A file system has denied access or failed permanently. The message names the path and the cause."""
 
 
 class MissingExtraError(ImportError):

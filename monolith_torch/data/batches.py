@@ -1,4 +1,4 @@
-"""A data set as tensors, for a training loop that is not ours."""
+"""A data set as tensors, for a user's own training loop."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Batches:
-    """Every loop gives all the batches, as over a `DataLoader`. `next` keeps a place of its own."""
+    """An iterable of batches. Each `for` loop starts at the first, and `next` keeps its own position."""
 
     def __init__(self, data: "Dataset", batch_size: int) -> None:
         check_batch_size(batch_size)

@@ -1,4 +1,4 @@
-"""A finite sequence of examples, and the ways to cut and reorder it."""
+"""A finite sequence of examples, and the ways to split and reorder it."""
 
 import dataclasses
 import math
@@ -48,10 +48,21 @@ _TIME = "\0time"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Examples and the features to read from them. Every method leaves the data set as it is.
+    """A finite sequence of rows, and the features to read from them. `len(data)` is the number of rows.
 
-    Nothing is held in memory beyond a few blocks. A cut costs nothing; a new order is written to a
-    temporary file.
+    Get one from a reader such as `mt.data.files`, and not from the constructor. It is immutable: its methods
+    return new data sets. Files are read a few blocks at a time, so they need not fit in memory. Slicing
+    copies nothing, while reordering or sampling writes the rows to a temporary file. Any method that reads
+    rows raises `InputError` for a bad value, with its file, row and column.
+
+    Args:
+        name: The name of the data in messages and plots.
+        kind: The reader that loaded it: `files`, `movielens`, `criteo` or `synthetic`.
+        features: The features and labels to read from each row.
+        blocks: The underlying rows, in an internal form.
+        span: The rows of `blocks` that belong to this data set.
+        is_shuffled: Whether the rows have been shuffled.
+        gives_source_rows: Whether `read` adds each example's index among the rows that were first loaded.
     """
 
     name: str
@@ -61,7 +72,7 @@ class Dataset:
     span: range
     is_shuffled: bool = False
     gives_source_rows: bool = False
-    is_encoded: ClassVar[bool] = False  # whether its blocks hold examples, and no raw values
+    is_encoded: ClassVar[bool] = False  # whether its blocks hold encoded examples instead of raw values
 
     @classmethod
     def of(cls, name: str, kind: str, features: Features, blocks: Blocks) -> "Dataset":
@@ -76,11 +87,12 @@ class Dataset:
 
     @property
     def title(self) -> str:
-        """For a plot: the name without its folders."""
+        """The name without its folders, for a plot."""
         return posixpath.basename(self.name.rstrip("/"))
 
     @property
     def rows(self) -> int:
+        """The number of rows, which equals `len(data)`."""
         return len(self)
 
     @property
@@ -90,20 +102,48 @@ class Dataset:
     def read(
         self, batch_size: BatchSize, position: Position | None = None, share: Share = _EVERYTHING
     ) -> Iterator[Chunk]:
-        """The encoded examples of `share` that lie past `position`. Only the last chunk can be short."""
+        """Read the encoded examples in batches, as Arrow tables. This is what a trainer calls.
+
+        Args:
+            batch_size: The number of examples in a chunk, or a function that computes it from the number of
+                examples read so far.
+            position: Where to resume: the `position` dicts of the chunks already consumed, merged in order.
+                By default, reading starts at the first row.
+            share: The part that this worker reads, as its `index` among `count` workers. By default, all.
+
+        Returns:
+            An iterator of chunks. Each has `examples`, as `Features.encode` returns them, and the `position`
+                that it reaches. Only the last chunk can be smaller than `batch_size`.
+
+        Raises:
+            InputError: If `batch_size` is below 1.
+        """
         check_batch_size(batch_size)
         encode = self._with_source_rows if self.gives_source_rows else self.encode
         splits = unread_splits(self.windows(), len(self), dict(position or {}), share, encode)
         return full_chunks(splits, batch_size)
 
     def batches(self, batch_size: int = 1024) -> Batches:
-        """The examples as tensors, for a loop of your own. Each loop over them starts from the first."""
+        """Return the examples as tensors, for a training loop of your own.
+
+        Args:
+            batch_size: The number of examples in each batch. The last batch may be smaller.
+
+        Returns:
+            An iterable of `Batch` objects, in the order of the rows. Like a `DataLoader`, it has a length
+                and can be iterated once for each epoch.
+
+        Raises:
+            InputError: If `batch_size` is below 1.
+        """
         return Batches(self, batch_size)
 
     def to_frame(self) -> "pd.DataFrame":
-        """All rows in memory: the features' columns as they were read, and the labels as they are trained on.
+        """Load all the rows into a pandas DataFrame.
 
-        A column that a label is derived from stays as it was read, also if it has that label's name.
+        Returns:
+            The columns in use. Feature columns are as they were read, and labels are as they are trained on.
+                A column from which a label is derived stays as it was read, even if it has the label's name.
         """
         parts, labels = [], self.features.label_specs
         sources = {label.column for label in labels if label.column != label.name or label.is_derived}
@@ -118,15 +158,30 @@ class Dataset:
         return whole.to_pandas(integer_object_nulls=True)
 
     def head(self, rows: int = 5) -> "Dataset":
+        """Return the first rows.
+
+        Args:
+            rows: The maximum number of rows to keep.
+
+        Returns:
+            A data set of those rows. Call `to_frame` on it to see them.
+
+        Raises:
+            InputError: If `rows` is below 1.
+        """
         if rows < 1:
             raise InputError(f"the head of a data set has at least 1 row, not {rows}")
         return self._cut(rows)[0]
 
     def acknowledge(self, position: Position) -> None:
-        """Files need not hear of checkpoints."""
+        """Do nothing. Only a stream needs to know that a position has been checkpointed."""
 
     def raw(self) -> Iterator[pa.Table]:
-        """The columns that the features, labels and timestamp read, block by block."""
+        """Read the rows without encoding them.
+
+        Returns:
+            An iterator of Arrow tables of at most 65,536 rows, with the columns in use.
+        """
         return map(self._raw, self.windows())
 
     def windows(self) -> Iterator[Window]:
@@ -136,30 +191,63 @@ class Dataset:
         return self._encode(window, self._raw(window))
 
     def source(self) -> "Dataset":
-        """All the rows that these were loaded with."""
+        """Return all the rows that were loaded together with these, in their original order."""
         source = lineage_of(self.blocks).source
         return dataclasses.replace(self, blocks=source, span=range(len(source)), is_shuffled=False)
 
     def with_source_rows(self) -> "Dataset":
-        """Its examples have their numbers in the `source`, in the column `SOURCE_ROW`."""
+        """Return a copy whose examples have their index in `source()` as the column `SOURCE_ROW`."""
         return dataclasses.replace(self, gives_source_rows=True)
 
     def narrowed(self) -> "Dataset":
-        """With no more features than histories and statistics record."""
+        """Return a copy with only the features that histories and statistics record."""
         return dataclasses.replace(self, features=self.features.past.recorded)
 
     def split_by_time(self, fraction: float) -> tuple["Dataset", "Dataset"]:
-        """The earliest `fraction` of the rows and the rest, in time order. Ties keep the file's order."""
+        """Split the rows into an earlier and a later part.
+
+        Rows with equal times, and data with no timestamp, keep their current order.
+
+        Args:
+            fraction: The fraction of the rows that goes to the earlier part.
+
+        Returns:
+            The earlier and the later part, both in time order.
+
+        Raises:
+            InputError: If `fraction` is not between 0 and 1, or either part would be empty.
+        """
         size = self._first_size(fraction)
         return self.in_time_order()._cut(size)
 
     def split_randomly(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """A random `fraction` of the rows and the rest, both in random order."""
+        """Split the rows into two random parts.
+
+        Args:
+            fraction: The fraction of the rows that goes to the first part.
+            seed: The random seed.
+
+        Returns:
+            The two parts, both in random order.
+
+        Raises:
+            InputError: If `fraction` is not between 0 and 1, or either part would be empty.
+        """
         size = self._first_size(fraction)
         return self.shuffled(seed)._cut(size)
 
     def split_last(self, key: str) -> tuple["Dataset", "Dataset"]:
-        """All but the last row of each id of the feature `key`, and those rows, both in time order."""
+        """Hold out the last row of each id, as in leave-one-out evaluation.
+
+        Args:
+            key: The name of an id feature, such as the user. Rows in which it is missing are not held out.
+
+        Returns:
+            The other rows and the held-out rows, both in time order.
+
+        Raises:
+            InputError: If `key` is not an id feature.
+        """
         ordered = self.in_time_order()
         parts = [(ordered._keys(encoded, key), requests_of(encoded)) for *_, encoded in ordered._checked()]
         ids, requests = map(np.concatenate, zip(*parts, strict=True))
@@ -171,7 +259,11 @@ class Dataset:
         return ordered._where(~is_last), ordered._where(is_last)
 
     def in_time_order(self) -> "Dataset":
-        """The rows sorted by their timestamp, or as they are if there is none."""
+        """Sort the rows by their timestamp. The sort is stable.
+
+        Returns:
+            The sorted data set, or this one if it is already sorted or has no timestamp.
+        """
         if (timestamp := self.features.timestamp) is None:
             return self
         latest = -math.inf
@@ -186,7 +278,14 @@ class Dataset:
         return self
 
     def shuffled(self, seed: int = 0) -> "Dataset":
-        """The revisions of a request stay together."""
+        """Shuffle the rows. The revisions of one request, from `join emit=early`, stay together.
+
+        Args:
+            seed: The random seed.
+
+        Returns:
+            The same rows in random order.
+        """
 
         def keys(numbers: np.ndarray, encoded: pa.Table) -> np.ndarray:
             requests = requests_of(encoded).astype(np.int64)
@@ -198,7 +297,17 @@ class Dataset:
         )
 
     def loosely_shuffled(self, seed: int = 0) -> "Dataset":
-        """In time order, but with each row put off by up to half of all rows. With no time, shuffled."""
+        """Shuffle the rows while keeping them roughly in time order.
+
+        Each row moves later by a random distance of up to half the length of the data set. Without a
+        timestamp, this is the same as `shuffled`.
+
+        Args:
+            seed: The random seed.
+
+        Returns:
+            The same rows in the new order.
+        """
         if self.features.timestamp is None:
             return self.shuffled(seed)
         ordered, reach = self.in_time_order(), len(self) / 2 / 2**64
@@ -207,7 +316,7 @@ class Dataset:
         return dataclasses.replace(mixed, is_shuffled=True)
 
     def shuffled_by(self, key: str, seed: int = 0) -> "Dataset":
-        """The ids of the feature `key` in a random order, each with its rows together and in time order."""
+        """Shuffle the ids of the feature `key`, and keep each id's rows together and in time order."""
         timestamp = str(self.features.timestamp)
         keyed = (
             (
@@ -222,14 +331,37 @@ class Dataset:
         )
 
     def slices(self, count: int) -> list["Dataset"]:
-        """`count` consecutive parts, equal to within a row."""
+        """Cut the rows into consecutive parts whose sizes differ by at most one.
+
+        Args:
+            count: The number of parts.
+
+        Returns:
+            The parts, in order.
+
+        Raises:
+            InputError: If `count` is below 1 or above the number of rows.
+        """
         if not 1 <= count <= len(self):
             raise InputError(f"{self.name}: {len(self)} rows cannot be cut into {count} slices")
         cuts = [len(self) * part // count for part in range(count + 1)]
         return [dataclasses.replace(self, span=self.span[start:stop]) for start, stop in pairwise(cuts)]
 
     def sample_negatives(self, rate: float, seed: int = 0) -> "Dataset":
-        """Keep `rate` of the rows in which no binary label is 1, and record it for the loss to correct."""
+        """Downsample the negative examples, which are the rows in which no binary label is 1.
+
+        Each row records the rate in its `negative_rate` column, and the loss corrects for it.
+
+        Args:
+            rate: The probability of keeping each negative example, above 0 and at most 1.
+            seed: The random seed.
+
+        Returns:
+            All the positive examples and the sampled negative ones, in their current order.
+
+        Raises:
+            InputError: If `rate` is out of range, or is below 1 and the data has no binary label.
+        """
         check_rate(rate)
         flags = [label.name for label in self.features.label_specs if label.is_binary]
         if rate < 1 and not flags:
@@ -237,7 +369,7 @@ class Dataset:
 
         def kept() -> Iterator[tuple[pa.Table, np.ndarray]]:
             for numbers, raw, encoded in self._traced():
-                # Not the shuffle's hashes, or one seed would make the two decide alike.
+                # `~` gives other hashes than the shuffle's, which would correlate under the same seed.
                 keep = keep_negatives(~numbers, rate, seed)
                 rates, requests = encoded[NEGATIVE_RATE].to_numpy() * np.float32(rate), requests_of(encoded)
                 keep = np.where(requests < 0, keep, are_lucky(requests, rates) | are_revised(encoded))
@@ -249,7 +381,19 @@ class Dataset:
         return self if rate == 1 else self._rewritten(thinned(kept()), f"sampled at {rate} with seed {seed}")
 
     def with_features(self, features: Features) -> "Dataset":
-        """The same rows under other features. Call it before reordering, which drops the unread columns."""
+        """Read the same rows with other features.
+
+        Call it before reordering or sampling, because those keep only the columns in use.
+
+        Args:
+            features: The new features. Their side tables are loaded now.
+
+        Returns:
+            The same rows with these features.
+
+        Raises:
+            InputError: If a column is absent, a side table cannot be read, or the first rows are invalid.
+        """
         changed = dataclasses.replace(self, features=with_side_tables(features))
         next(changed._first_window()._checked(), None)
         report_keys(
@@ -258,9 +402,15 @@ class Dataset:
         return changed
 
     def fitted(self) -> "Dataset":
-        """The same rows, with the boundaries of their quantile buckets. Call it on the training rows only.
+        """Fit the boundaries of any `QuantileBuckets` features on a sample of up to about a million rows.
 
-        Give the result's features to the other rows with `with_features`.
+        Call it on the training rows only, and pass the result's features to `with_features` for the others.
+
+        Returns:
+            The same rows with fitted features, or this data set if there is nothing to fit.
+
+        Raises:
+            InputError: If a column to fit has no values.
         """
         unfitted = [spec for spec in self.features.ids if is_unfitted(spec)]
         if not unfitted:
@@ -310,7 +460,7 @@ class Dataset:
         return values
 
     def _checked(self) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:
-        """Row numbers, raw rows and their encoding: an error can name a row only before it has moved."""
+        """Yield row indices, raw rows and their encoding. Checking before a reorder lets errors name rows."""
         trial = dataclasses.replace(self, features=checkable(self.features))
 
         def check(window: Window) -> tuple[np.ndarray, pa.Table, pa.Table]:
@@ -320,7 +470,7 @@ class Dataset:
         return map_heavy_ahead(check, self.windows(), lambda window: window.is_light)
 
     def _traced(self) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:
-        """As `_checked`, with the rows' origins as one more raw column."""
+        """As `_checked`, with the rows' origins (see `lineage`) as one more raw column."""
         lineage = lineage_of(self.blocks)
         for numbers, raw, encoded in self._checked():
             if len(numbers):

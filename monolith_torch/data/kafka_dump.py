@@ -23,7 +23,14 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class PinnedDump:
-    """`files` hold exactly the records of `topic` that lie before `position`. There may be none yet."""
+    """A dump as it was at one commit. Its files hold exactly the records that come before `position`.
+
+    Args:
+        number: The number of the commit's manifest.
+        topic: The name of the topic that was dumped.
+        files: The URLs of the Parquet files, oldest first. There may be none.
+        position: The next offset of each partition. Pass it as `start` to `Trainer.fit_online`.
+    """
 
     number: int
     topic: str
@@ -32,7 +39,22 @@ class PinnedDump:
 
 
 def pin_dump(url: Location, number: int | None = None) -> PinnedDump | None:
-    """The dump at `url` as of manifest `number`, or of its latest. None where `url` is not a dump."""
+    """Get the files of a dump and the Kafka offsets at which they end, as of one commit.
+
+    A dump is the Parquet copy of a topic that `dump` writes. Train on its files and then on the topic from
+    its position, and each record is used exactly once.
+
+    Args:
+        url: The folder of the dump, local or at a URL.
+        number: The commit to read, counting from 1. By default, the latest.
+
+    Returns:
+        The dump's `number`, `topic`, `files` and `position`, or None if `url` holds no dump.
+
+    Raises:
+        InputError: If the commit's manifest is missing or damaged.
+        StorageError: If the folder cannot be read from its storage.
+    """
     manifests = Manifests(url)
     number = number or manifests.latest()
     if not number:

@@ -23,7 +23,12 @@ def size_after(batch_size: BatchSize, examples: int) -> int:
 
 @dataclass(frozen=True)
 class Share:
-    """The part of a source that one of several workers reads."""
+    """The part of a source that one of several workers reads.
+
+    Args:
+        index: The number of this worker, from 0.
+        count: The number of workers.
+    """
 
     index: int = 0
     count: int = 1
@@ -31,11 +36,12 @@ class Share:
 
 @dataclass(frozen=True)
 class Chunk:
-    """One step's examples, as `Features.encode` returns them.
+    """The examples of one training step. An idle stream yields empty chunks, so its reader never blocks long.
 
-    `position` holds the splits or partitions that the chunk advances, as they stand once it has been
-    trained on. A stream with nothing to read yields empty chunks, so that its reader stays in control.
-    `lag` is the number of a stream's records that are still unread.
+    Args:
+        examples: The examples, as `Features.encode` returns them.
+        position: The position after this chunk, for the splits or partitions that it advances.
+        lag: For a stream, the number of records that are still unread.
     """
 
     examples: pa.Table

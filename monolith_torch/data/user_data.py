@@ -91,8 +91,8 @@ def files(
         thousands: The thousands separator in numbers, such as a comma or a space.
         units: Units to strip from numbers, such as `kg` or `$`. Nothing is converted.
         missing: Texts that stand for a missing value in any column, such as `unknown`.
-        skip_bad_rows: Whether to skip and count malformed rows instead of raising an error. It is still an
-            error if more than two rows, and more than about 1% of them, are bad.
+        skip_bad_rows: Whether to skip and count malformed rows instead of raising an error. The log names
+            the first one. A quote that is left open is still an error.
 
     Returns:
         The rows of all the files. A folder's files come in natural order: `day_2` before `day_10`.

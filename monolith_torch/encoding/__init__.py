@@ -1,4 +1,4 @@
-"""One-hot numbers for features at the scale of 100 million, on one machine or on Spark."""
+"""One-hot encoding for vocabularies of around 100 million values, on one machine or on Spark."""
 
 from monolith_torch.encoding.index import FeatureIndex
 from monolith_torch.encoding.job import encode

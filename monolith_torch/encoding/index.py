@@ -16,7 +16,7 @@ from monolith_torch.kernels import sorted_index
 
 INDEX_FILE = "_index.npy"
 
-# Measured by scripts/benchmarks/encoding.py: the cache wins while it stays in the processor's own.
+# Measured by scripts/benchmarks/encoding.py: `HotCache` is faster only while it fits the CPU's cache.
 MOST_CACHED_VALUES = 8_192
 _CACHE_ROWS_A_VALUE = 8
 
@@ -26,14 +26,14 @@ def _salt(feature: str) -> int:
 
 
 def _read_only(values: ArrayLike, dtype: type) -> np.ndarray:
-    """One type for a kernel's argument, so that it is compiled once."""
+    """Return a flat read-only view. Numba would compile a kernel again for a writable array."""
     view: np.ndarray = np.ascontiguousarray(values, dtype).reshape(-1).view()
     view.flags.writeable = False
     return view
 
 
 def feature_keys(feature: str, ids: ArrayLike) -> np.ndarray:
-    """What the index knows the ids of a feature by. Two ids of one feature never share a key."""
+    """Hash a feature's ids to keys of the index. Two ids of one feature never have the same key."""
     ids = _read_only(ids, np.int64)
     keys = np.empty(len(ids), np.uint64)
     sorted_index.feature_keys(_salt(feature), ids, keys)
@@ -41,7 +41,7 @@ def feature_keys(feature: str, ids: ArrayLike) -> np.ndarray:
 
 
 def write_index(path: Path, parts: Iterable[np.ndarray]) -> None:
-    """Write rising parts as one .npy file, holding only one part at a time."""
+    """Write sorted, consecutive parts as one .npy file, with only one part in memory at a time."""
     with path.open("wb") as file:
 
         def write_header(size: int) -> None:
@@ -57,11 +57,18 @@ def write_index(path: Path, parts: Iterable[np.ndarray]) -> None:
 
 
 class FeatureIndex:
-    """Finds the one-hot numbers of ids.
+    """The vocabulary that `encode` builds, which maps feature values to their one-hot indices.
 
-    >>> index = FeatureIndex(np.sort(feature_keys("user", [7, 8])))
-    >>> sorted(index.positions("user", [7, "8", "08"]).tolist())
-    [-1, 0, 1]
+    Load one with `FeatureIndex.open`. `len(index)` is the number of values in it.
+
+    Args:
+        keys: The hashes of the values, as a sorted uint64 array of shape `[size]`. A value's one-hot index
+            is the position of its hash.
+
+    Examples:
+        >>> index = FeatureIndex(np.sort(feature_keys("user", [7, 8])))
+        >>> sorted(index.positions("user", [7, "8", "08"]).tolist())
+        [-1, 0, 1]
     """
 
     def __init__(self, keys: np.ndarray) -> None:
@@ -71,7 +78,17 @@ class FeatureIndex:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "FeatureIndex":
-        """Memory-map the index in a local folder that `encode` wrote, or the file itself."""
+        """Memory-map an index that `encode` wrote.
+
+        Args:
+            path: The output folder of `encode`, or its `_index.npy`. It must be on a local disk.
+
+        Returns:
+            The index.
+
+        Raises:
+            InputError: If the file is missing, is damaged or is not an index.
+        """
         file = Path(path).expanduser()
         file = file / INDEX_FILE if file.is_dir() else file
         try:
@@ -90,14 +107,26 @@ class FeatureIndex:
         return self.keys.nbytes + self._directory.nbytes
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """The position of each key, or -1."""
+        """Return the position of each key from `feature_keys`, or -1 if it is not in the index."""
         keys = _read_only(keys, np.uint64)
         positions = np.empty(len(keys), np.int64)
         sorted_index.find(self.keys, self._directory, keys, positions)
         return positions
 
     def positions(self, feature: str, ids: ArrayLike) -> np.ndarray:
-        """The one-hot number of each id, integer or text. It is -1 where dropped, unseen or missing."""
+        """Look up the one-hot indices of a feature's values.
+
+        Args:
+            feature: The name of the feature, or the name of its table if it shares one.
+            ids: The values, as integers or text, of shape `[count]`.
+
+        Returns:
+            An int64 array of shape `[count]`. It has -1 for a value that is missing, was never seen or was
+                dropped by `min_count`.
+
+        Raises:
+            BadValueError: If a value is not a single id, such as a float with a fraction.
+        """
         raw = tabulate({feature: ids}, [feature], {feature}, {})
         positions = np.full(len(raw), -1, np.int64)
         # The keys alone do not say under which rules they were made.
@@ -110,7 +139,7 @@ class FeatureIndex:
 
 
 class HotCache:
-    """The short cut for a feature with few values: straight from an id to its position."""
+    """A direct cache from id to position, for a feature with few distinct values."""
 
     def __init__(self, index: FeatureIndex, feature: str, values: int) -> None:
         self._index, self._salt = index, _salt(feature)

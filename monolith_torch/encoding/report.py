@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class FeatureCounts:
-    """`hit_rate` is the share of lookups that the short cut answered, or None where it was not taken."""
+    """The counts of one id feature in an `EncodingReport`.
+
+    Args:
+        occurrences: The total number of its ids in all rows.
+        distinct: The number of distinct ids.
+        kept: The number of distinct ids that occur at least `min_count` times.
+        hit_rate: The fraction of its lookups that the cache answered. It is None for a feature that has no
+            cache, which is used for up to 8,192 distinct ids.
+    """
 
     occurrences: int
     distinct: int
@@ -15,7 +23,16 @@ class FeatureCounts:
 
 @dataclass(frozen=True)
 class EncodingReport:
-    """`expected_collisions` is how many pairs of distinct values can be expected to share a 64-bit hash."""
+    """The summary that `encode` returns. Print it to get a table.
+
+    Args:
+        rows: The number of rows written.
+        min_count: The number of times that a value had to occur to be kept.
+        index_size: The number of values in the index, which is the width of the one-hot encoding.
+        index_bytes: The size of the index file in bytes.
+        expected_collisions: The expected number of pairs of distinct values with the same 64-bit hash.
+        features: For each id feature, its `occurrences`, `distinct` and `kept` counts and its `hit_rate`.
+    """
 
     rows: int
     min_count: int

@@ -1,4 +1,4 @@
-"""What a model sees of a row: the feature specs, and the one pipeline that runs them."""
+"""Feature and label specs, and the pipeline that encodes raw rows with them."""
 
 from monolith_torch.features.buckets import Buckets, LogBuckets, QuantileBuckets
 from monolith_torch.features.columns.ids import read_bags, read_ids

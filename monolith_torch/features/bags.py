@@ -1,4 +1,4 @@
-"""Any number of ids for each example."""
+"""The ids of a batch as tensors, with any number of ids for each example."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
@@ -14,14 +14,16 @@ from monolith_torch.features.ragged import Ragged, offsets_of
 class Bags:
     """The ids of one feature for a batch. Example `i` has `ids[offsets[i] : offsets[i + 1]]`.
 
-    A missing value is an empty bag:
+    A missing value is an empty bag. Three examples with the id 7, no id, and the ids 3 and 4 have
+    `ids=[7, 3, 4]` and `offsets=[0, 1, 1, 3]`. `len(bags)` is the number of examples.
 
-        examples   7    (missing)    3, 4
-        ids        [7, 3, 4]
-        offsets    [0, 1, 1, 3]
-
-    `weights`, one for each id, scale the vectors before they are summed. A sequence has `positions`: how far
-    each id stands from the end. Empty items count, so "3||4" has the positions [2, 0].
+    Args:
+        ids: The ids of all the examples, concatenated. It is an int64 tensor of shape `[total]`.
+        offsets: Where each example starts in `ids`, followed by `total`. It is an int64 tensor of shape
+            `[batch + 1]`.
+        weights: Optional factors that scale the embeddings before they are summed, of shape `[total]`.
+        positions: For a sequence, the distance of each id from the end, as int64 of shape `[total]`. Empty
+            items count, so `3||4` has the positions `[2, 0]`.
     """
 
     ids: torch.Tensor
@@ -34,10 +36,10 @@ class Bags:
 
 
 class PackedBags(MutableMapping[str, Bags]):
-    """The `Bags` of several features, laid end to end, which is how tables take them.
+    """The `Bags` of several features in shared arrays, which is the form that a table lookup takes.
 
-    Feature `f` has `ids[starts[f] : starts[f + 1]]`, and an equal share of the bags that `offsets` bounds.
-    Once a feature has been taken out, and so may have been changed, this is no more than a dict.
+    Feature `f` has `ids[starts[f] : starts[f + 1]]`, and the `f`-th run of `size` bags in `offsets`. Once an
+    item has been accessed, the caller may have changed it, so from then on this behaves as a plain dict.
     """
 
     def __init__(
@@ -49,12 +51,12 @@ class PackedBags(MutableMapping[str, Bags]):
         self.names, self.positions = names, positions
         self.ids, self.offsets, self.starts, self.has_one_each = lists
         self.size = (len(self.offsets) - 1) // max(len(names), 1)
-        self.prepared: dict[Any, Any] = {}  # what each module has worked out ahead of its lookup
+        self.prepared: dict[Any, Any] = {}  # each module's cache of work done before its lookup
         self._bags: dict[str, Bags] | None = None
 
     @classmethod
     def of(cls, features: Mapping[str, Ragged]) -> "PackedBags":
-        """They must have as many rows each."""
+        """Pack features that all have the same number of rows."""
         parts = features.values()
         starts = offsets_of(np.array([len(part.ids) for part in parts]))
         ends = (part.offsets[1:] + start for part, start in zip(parts, starts, strict=False))

@@ -22,23 +22,27 @@ from monolith_torch.features.ragged import Ragged, one_array
 
 @dataclass(frozen=True)
 class Batch:
-    """B examples.
+    """A batch of encoded examples, which a model's `forward` takes. `len(batch)` is their number.
 
-    ids              the bags of each id feature, in the order of `Features.id_names`, always on the CPU
-    numbers          [B, features.number_width]: a column for each number, and `size` for each vector
-    labels           [B, len(features.labels)]: a class as its index, and NaN where a row lacks the label
-    negative_rates   [B]: the share of negative examples that sampling kept
-    timestamps       [B], in unix seconds
-    amounts          [B] for each column that a statistic sums
-    weights          [B], if the features name a `weight`
-    groups           int64 [B], if they name a `group`, on the CPU; `pipeline.NO_GROUP` where a row has none
-    item_columns     for retrieval, the raw values that the catalogue keeps of each row's item
-    label_delays     [B]: the seconds that each took to be joined, if a history or a statistic needs them
-    given_histories  those that rows have brought with them
-    revisions        what each replaces, if any is from `join emit=early`
-    past             what was known before each, once that has been looked up
+    Examples without labels have `ids` and `numbers`, and may have timestamps and histories.
 
-    Examples without labels have ids and numbers, and perhaps times and histories.
+    Args:
+        ids: The `Bags` of each id feature, in the order of `Features.id_names`. They stay on the CPU.
+        numbers: The numeric features, as float32 of shape `[batch, features.number_width]`.
+        labels: The targets, as float32 of shape `[batch, len(features.labels)]`. A class is its index, and
+            a missing label is NaN.
+        negative_rates: The fraction of negative examples that sampling kept, as float32 of shape `[batch]`.
+        timestamps: The unix seconds of each example, as a float64 NumPy array of shape `[batch]`.
+        amounts: The values of each column that a statistic sums, as float32 of shape `[batch]`.
+        weights: The example weights, as float32 of shape `[batch]`, if the features name a `weight`.
+        groups: The group ids, as int64 of shape `[batch]` on the CPU, if the features name a `group`. A row
+            without a group has the smallest int64.
+        item_columns: For retrieval, the raw values that the catalogue stores for each row's item.
+        label_delays: The seconds that each example waited for its labels, as a float64 NumPy array of shape
+            `[batch]`, if there is a history or a statistic.
+        given_histories: The histories that rows supplied themselves, by name, in an internal form.
+        past: The histories and statistics of each example, once the model has looked them up.
+        revisions: The earlier example that each one replaces, if any comes from `join emit=early`.
     """
 
     ids: MutableMapping[str, Bags]
@@ -57,7 +61,15 @@ class Batch:
 
     @classmethod
     def from_arrow(cls, features: Features, examples: pa.Table) -> "Batch":
-        """Copy what `features.encode` returned, or any rows of it."""
+        """Copy encoded examples into tensors.
+
+        Args:
+            features: The features that encoded the examples.
+            examples: The result of `features.encode`, or any rows of it.
+
+        Returns:
+            The batch, on the CPU. Its `labels` is None if the examples were encoded without labels.
+        """
 
         def vector(name: str) -> torch.Tensor:
             return torch.from_numpy(examples.column(name).to_numpy().copy())
@@ -65,7 +77,7 @@ class Batch:
         present, names, sequences = set(examples.column_names), features.id_names, features.sequences
         labels = features.labels if present.issuperset(features.labels) else ()
         for name in labels:
-            if (column := examples.column(name)).null_count:  # as pandas makes of a missing label's NaN
+            if (column := examples.column(name)).null_count:  # pandas turns NaN into null
                 examples = examples.drop_columns(name).append_column(name, column.fill_null(np.nan))
         numbers = [(name, place.stop - place.start) for name, place in features.number_places.items()]
         columns = EncodedColumns(
@@ -99,7 +111,10 @@ class Batch:
         return dataclasses.replace(batch, revisions=Revisions.of(examples, batch.labels.numpy(), amounts))
 
     def replaced(self) -> "Batch | None":
-        """The examples that revisions take off, in their places. The other rows have no sampling weight."""
+        """Return the earlier examples that this batch's revisions replace, row for row, or None if none.
+
+        Rows that replace nothing get a sampling weight of 0.
+        """
         if (own := self.revisions) is None or own.are_replaced or not own.numbers.any():
             return None
         labels, amounts = (
@@ -114,7 +129,7 @@ class Batch:
         )
 
     def ragged(self, name: str) -> Ragged:
-        """One id feature, as NumPy arrays."""
+        """Return one id feature as NumPy arrays."""
         if isinstance(self.ids, PackedBags) and self.ids.is_packed:
             return self.ids.ragged(name)
         bags = self.ids[name]
@@ -122,7 +137,7 @@ class Batch:
         return Ragged(bags.ids.numpy(), bags.offsets.numpy(), positions)
 
     def take(self, rows: np.ndarray) -> "Batch":
-        """The features of these rows."""
+        """Return the model's inputs for the given rows, without labels or weights."""
         ids = {name: as_bags(self.ragged(name).take(rows)) for name in self.ids}
         return Batch(
             ids,
@@ -137,12 +152,19 @@ class Batch:
 
     @property
     def is_sampled(self) -> bool:
-        """Whether negatives may have been left out. On a GPU, finding out would cost more than it saves."""
+        """Whether negatives may have been sampled. On a GPU it is assumed, to avoid a synchronization."""
         rates = self.negative_rates
         return rates is not None and not (rates.is_cpu and (rates.numpy(force=True) == 1).all())
 
     def to(self, device: torch.device | str) -> "Batch":
-        """Move the floats. Ids stay on the host, where the tables are."""
+        """Move the float tensors to a device. Ids and groups stay on the CPU, where the tables are.
+
+        Args:
+            device: The target device.
+
+        Returns:
+            A batch on that device. This batch is not changed.
+        """
         if self.numbers.device == device:
             return self
         return dataclasses.replace(

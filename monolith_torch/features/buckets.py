@@ -1,4 +1,4 @@
-"""Numbers as ids, so that a model can learn any shape of response to them. A missing number has no bucket."""
+"""Bucketized numbers, from which a model can learn any shape of response. A missing value has no bucket."""
 
 import dataclasses
 from dataclasses import KW_ONLY, dataclass
@@ -17,7 +17,20 @@ def _between(boundaries: tuple[float, ...], values: np.ndarray) -> Ragged:
 
 @dataclass(frozen=True)
 class Buckets(ColumnSpec, IdSpec):
-    """The number of `boundaries` that the value has reached: with (18, 65), 17 is 0, 18 is 1 and 70 is 2."""
+    """A number bucketized at fixed boundaries. Its id is the count of boundaries that the value has reached.
+
+    With `boundaries=(18, 65)`, 17 has the id 0, 18 has 1 and 70 has 2. A missing value has no id.
+
+    Args:
+        name: The name of the feature.
+        column: The column to read, by default `name`.
+        table: The embedding table for its ids, by default `name`. Features that name the same table share
+            their embeddings.
+        boundaries: One or more finite numbers in increasing order.
+
+    Raises:
+        InputError: If an argument is invalid.
+    """
 
     kind = "buckets"
 
@@ -35,7 +48,20 @@ class Buckets(ColumnSpec, IdSpec):
 
 @dataclass(frozen=True)
 class LogBuckets(ColumnSpec, IdSpec):
-    """`floor(log(1 + |value|, base))`, with the value's sign. In base 2: 0 is 0, 1-2 is 1, 3-6 is 2."""
+    """A number bucketized on a log scale. Its id is `floor(log(1 + abs(x), base))`, with the sign of `x`.
+
+    In base 2, 0 has the id 0, 1 and 2 have 1, and 3 to 6 have 2. A missing value has no id.
+
+    Args:
+        name: The name of the feature.
+        column: The column to read, by default `name`.
+        table: The embedding table for its ids, by default `name`. Features that name the same table share
+            their embeddings.
+        base: The base of the logarithm, above 1.
+
+    Raises:
+        InputError: If an argument is invalid.
+    """
 
     kind = "log_buckets"
 
@@ -55,7 +81,22 @@ class LogBuckets(ColumnSpec, IdSpec):
 
 @dataclass(frozen=True)
 class QuantileBuckets(ColumnSpec, IdSpec):
-    """Up to `count` equally full buckets. `Dataset.fitted` finds the boundaries, on the training data."""
+    """A number bucketized at its quantiles, so that the buckets are about equally full.
+
+    A trainer fits the boundaries on its first training data. In a loop of your own, call `Dataset.fitted`.
+    A very common value gets its own bucket, and a missing value has no id.
+
+    Args:
+        name: The name of the feature.
+        column: The column to read, by default `name`.
+        table: The embedding table for its ids, by default `name`. Features that name the same table share
+            their embeddings.
+        count: The maximum number of buckets, from 2 to 10,000.
+        boundaries: The fitted boundaries in increasing order, or None before fitting.
+
+    Raises:
+        InputError: If an argument is invalid.
+    """
 
     kind = "quantile_buckets"
 
@@ -70,7 +111,7 @@ class QuantileBuckets(ColumnSpec, IdSpec):
             self._set("boundaries", self._rising(self.boundaries))
 
     def fitted(self, sample: np.ndarray) -> "QuantileBuckets":
-        """The same feature with boundaries for `sample`, in which NaN is a missing value."""
+        """Return a copy with boundaries fitted on `sample`, in which NaN is a missing value."""
         sample = np.sort(sample[~np.isnan(sample)])
         self._require(len(sample) > 0, f"column {self.column!r} has no values to take quantiles of")
         last_of_each = sample[(np.arange(1, self.count) * len(sample) - 1) // self.count]

@@ -47,7 +47,19 @@ class DerivedSpec(IdSpec):
 
 @dataclass(frozen=True)
 class Cross(DerivedSpec):
-    """One id for each combination of the ids `of` two or more features; none where one is missing."""
+    """A feature cross, with one id for each combination of the ids of two or more features.
+
+    A row has no id if any part is missing. A row with more than 10,000 combinations is rejected.
+
+    Args:
+        name: The name of the feature.
+        of: The names of the parts. Each is an id feature listed earlier, or else a column of single ids.
+        table: The embedding table for its ids, by default `name`. Features that name the same table share
+            their embeddings.
+
+    Raises:
+        InputError: If an argument is invalid.
+    """
 
     kind = "cross"
 
@@ -75,7 +87,7 @@ class Cross(DerivedSpec):
 
 
 def crossed(left: Ragged, right: Ragged, lengths: np.ndarray) -> Ragged:
-    """An id for each pair, in the rows whose `lengths` are their number of pairs and not 0."""
+    """Hash each pair of ids in a row. `lengths` is each row's number of pairs, or 0 to skip the row."""
     from monolith_torch.kernels.hashing.crosses import cross
 
     offsets = offsets_of(lengths)
@@ -87,15 +99,39 @@ def crossed(left: Ragged, right: Ragged, lengths: np.ndarray) -> Ragged:
 
 @dataclass(frozen=True)
 class Lookup(DerivedSpec):
-    """What a side table says of the feature `key`, such as the genres of a movie. An unknown key has no ids.
+    """A feature joined from a side table by a key, such as the genres of a movie.
 
-    `value` is the column of the table to read, or a feature of it such as `Bag("genres")`; `table_key` is
-    the table's column of keys. They default to `name` and `key`. A data set reads the table from `path`;
-    `filled` takes one from memory. Its contents are saved with the model, so serving needs no file.
+    A data set reads the side table from `path`, and `filled` takes one from memory. The contents are saved
+    with the model, so serving needs no file. An unknown key gives no ids. If `value` is a `Number` or a
+    `Vector`, the lookup is numeric: it gives the mean over the row's known keys, or zeros.
 
-    If the value is a number or a vector, so is the lookup: the mean over the known keys, or zeros.
+    The arguments from `names` on are the parsing options of `mt.data.files`. Where they are not given,
+    numbers are parsed as in the main data, whose encoding, delimiter and quoting are tried as a fallback.
 
-    The settings from `names` on say how the file is written, as in `mt.data.files`.
+    Args:
+        name: The name of the feature.
+        table: The embedding table for its ids, by default `name`. Features that name the same table share
+            their embeddings.
+        key: The id feature to look up. It is listed earlier, or else is a column of single ids.
+        path: The file, folder or glob of the side table, in any format that `mt.data.files` reads.
+        table_key: The side table's column of keys, by default `key`. Its values must not repeat.
+        value: The side table's column to read, by default `name`, or a feature of its columns such as
+            `Bag("genres")`.
+        contents: The loaded side table. A data set or `filled` sets it.
+        names: The column names, for a file that has no header.
+        delimiter: The text between the fields of a line.
+        quote: The character that encloses a field, or None if quotes are plain text.
+        escape: The character that escapes a quote inside a field.
+        skip_rows: The number of lines to skip at the start of each file.
+        encoding: The text encoding of the file.
+        decimal: The decimal separator in numbers.
+        thousands: The thousands separator in numbers.
+        units: Units to strip from numbers.
+        missing: Texts that stand for a missing value.
+        skip_bad_rows: Whether to skip malformed rows instead of raising an error.
+
+    Raises:
+        InputError: If an argument is invalid.
     """
 
     kind = "lookup"
@@ -136,17 +172,17 @@ class Lookup(DerivedSpec):
 
     @property
     def size(self) -> int:
-        """Of a lookup of numbers."""
+        """The number of floats for each row, if the lookup is numeric."""
         return self.value.size
 
     @property
     def side_columns(self) -> tuple[ColumnSpec, ...]:
-        """What is read of the side table."""
+        """The specs that read the side table's key and value columns."""
         return (Id(self.table_key), *self.value.reads())
 
     @property
     def reading_options(self) -> dict[str, Any]:
-        """Those that were given."""
+        """The parsing options that the user has set."""
         options = (each for each in dataclasses.fields(Lookup) if each.name in READING_OPTIONS)
         return {e.name: getattr(self, e.name) for e in options if getattr(self, e.name) != e.default}
 
@@ -154,7 +190,18 @@ class Lookup(DerivedSpec):
         return earlier.get(self.key) or self.value.sequence_length({})
 
     def filled(self, table: Any, id_rules: int = ID_RULES) -> "Lookup":
-        """The same feature with the contents of a DataFrame, an Arrow table or a mapping of columns."""
+        """Return a copy of this feature that holds a side table from memory.
+
+        Args:
+            table: A DataFrame, an Arrow table, a mapping of columns or a list of records.
+            id_rules: The version of the rules that turn text into ids. It must match `Features.id_rules`.
+
+        Returns:
+            The lookup with its `contents` set.
+
+        Raises:
+            InputError: If a column is absent, a value is bad, a key repeats or the table has no keys.
+        """
         read = self.side_columns
         raw = tabulate(table, [spec.column for spec in read], id_columns(read), delimiters(read))
         columns = RawColumns(raw, id_rules)

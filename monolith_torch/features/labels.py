@@ -1,4 +1,4 @@
-"""How a column becomes a target. What a model then does with the target is its task's business."""
+"""How a column becomes a target. The label's task, in `tasks`, defines the loss and the prediction."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,16 +20,21 @@ MOST_CLASSES = 100_000
 
 @dataclass(frozen=True)
 class Label:
-    """What to predict. docs/tasks.md has examples.
+    """A target to predict, and how it is computed from a column.
 
     Args:
+        name: The name of the label in predictions and metrics.
         column: The column to read, by default `name`.
-        kind: "binary", "regression", "multiclass", or the kind of a task of your own.
-        at_least, one_of: The label is 1 where the column reaches this number, or has one of these values.
-        classes: The values of a multi-class label, in the order of the model's outputs.
-        given: A binary label, listed earlier. This one is trained and scored only where that one is 1.
-        weight: What its loss is multiplied by.
-        optional: Whether a row may lack it. Such a row then counts for the other labels alone.
+        kind: `binary`, `regression`, `multiclass`, or the kind of a task of your own.
+        at_least: Makes a binary label that is 1 where the column is at least this number.
+        one_of: Makes a binary label that is 1 where the column has one of these values.
+        classes: The values of a multi-class label, from 2 to 100,000, in the order of the model's outputs.
+        given: A binary label listed earlier. This label is trained and scored only where that one is 1.
+        weight: The factor by which its loss is multiplied.
+        optional: Whether a row may lack this label. Such a row counts only for the other labels.
+
+    Raises:
+        InputError: If an argument is invalid, or more than one of `at_least`, `one_of` and `classes` is set.
     """
 
     name: str
@@ -68,7 +73,7 @@ class Label:
 
     @classmethod
     def of(cls, entry: "str | Mapping[str, Any] | Label") -> "Label":
-        """A plain name is 0 or 1 in every row."""
+        """Convert a name or a dict to a `Label`. A plain name is a binary label that every row must have."""
         if isinstance(entry, Label):
             return entry
         if isinstance(entry, str) and entry:
@@ -83,7 +88,7 @@ class Label:
         return cls(**entry)
 
     def to_plain(self) -> str | dict[str, Any]:
-        """What `of` takes: the name alone, or the settings that are not the default."""
+        """Return what `of` takes: the name alone, or a dict of the settings that are not the default."""
         if self == Label.of(self.name):
             return self.name
         default = vars(Label(self.name))
@@ -97,7 +102,7 @@ class Label:
 
     @property
     def is_derived(self) -> bool:
-        """Whether it is the answer to a question about its column."""
+        """Whether `at_least` or `one_of` computes it from its column."""
         return self.at_least is not None or self.one_of is not None
 
     @property
@@ -110,7 +115,7 @@ class Label:
         return any(isinstance(value, str) for value in self.classes or self.one_of or ())
 
     def encode(self, columns: RawColumns, applies: np.ndarray | None = None) -> np.ndarray:
-        """Float32 targets, a class as its index. NaN where it is missing, and outside the mask `applies`."""
+        """Return float32 targets, with a class as its index. They are NaN if missing or outside `applies`."""
         if self.classes is not None:
             targets = read_choices(columns, self.column, self.classes)
             outside = targets < 0 if applies is None else (targets < 0) & applies
@@ -133,7 +138,7 @@ class Label:
         return (targets if applies is None else np.where(applies, targets, np.nan)).astype(np.float32)
 
     def decode(self, targets: np.ndarray) -> pa.Array:
-        """What `encode` gave as a column that `decoded()` reads: a class by its value, and null for NaN."""
+        """Convert targets back to a column, with a class as its value and null for NaN."""
         values = pa.array(targets, from_pandas=True)
         if self.classes is None:
             return values.cast(pa.int8()) if self.is_binary else values
@@ -142,6 +147,7 @@ class Label:
         return classes.take(values.cast(pa.int32()))
 
     def decoded(self) -> "Label":
+        """Return the label that reads the column that `decode` gives."""
         return dataclasses.replace(self, column=self.name, at_least=None, one_of=None)
 
     def _values(self, setting: str) -> tuple[Any, ...] | None:
@@ -163,7 +169,7 @@ class Label:
 
 
 def _reaches(numbers: np.ndarray, threshold: float) -> np.ndarray:
-    """A column in single precision holds 4.1 as a little less, which must count too."""
+    """Compare with the threshold. A float32 column stores 4.1 as slightly less, which must count too."""
     with np.errstate(over="ignore"):
         rounded = float(np.float32(threshold))
     return (numbers >= threshold) | ((numbers == rounded) & (threshold % 1 != 0))

@@ -47,7 +47,7 @@ from monolith_torch.features.specs import (
 Entries = Iterable[str | Mapping[str, Any] | Spec]
 Labels = Iterable[str | Mapping[str, Any] | Label]
 
-# What encoded examples call these two, apart from any feature of the same column.
+# Column names in encoded examples. The prefix keeps them apart from a feature that reads the same column.
 WEIGHT, GROUP = "example:weight", "example:group"
 NO_GROUP = np.iinfo(np.int64).min
 
@@ -61,20 +61,42 @@ def _listed(entries: Any) -> list[Any]:
 
 @dataclass(frozen=True, init=False, repr=False)
 class Features:
-    """What a model reads from each row, and what it predicts.
+    """The features that a model reads from each row, and the labels that it predicts.
 
-    An entry is a column's name, a spec such as `Bag("genres")`, or a spec as a dict. `time_format` says how
-    the timestamp is written: a pattern such as "%y%m%d%H", "spreadsheet" or "seconds". `weight` names a
-    column that says how much each example counts, and `group` one of ids, such as the user, for `gauc`.
-    An event counts for histories and statistics from `delay` after its time.
+    The same pipeline encodes rows in training, prediction and serving, and it is saved with the model.
+    Each feature is given as a column name, a spec such as `Bag("genres")`, or a dict of a spec's arguments
+    with its `kind`. The attributes `ids`, `numbers`, `statistics` and `histories` hold the resulting specs.
+    The attribute `labels` holds the labels' names, and `label_specs` a `Label` for each.
 
-    `labels` holds the labels' names, and `label_specs` a `Label` for each. `histories` are those among `ids`.
-    `id_rules` is the version of the rules by which text becomes an id: a saved model keeps those that it was
-    trained under. A retrieval model fills in `sides`, and its query's side knows the `whole`.
+    Args:
+        ids: The categorical features, and any histories.
+        numbers: The numeric features.
+        labels: The targets. A plain name is a binary label that is 0 or 1 in every row. A `Label`, or a dict
+            of its arguments, describes any other.
+        timestamp: The column with the time of each row.
+        statistics: The running statistics, each a `Statistic` or a dict of its arguments.
+        time_format: How the timestamp is written, if it is not ISO 8601 or unix time. It is a `strptime`
+            pattern such as `%y%m%d%H`, `spreadsheet` for day numbers, or `seconds` from any origin.
+        weight: The column with the weight of each example.
+        group: The id column, such as the user, within which grouped metrics such as `gauc` are computed.
+        delay: How long after its timestamp an event becomes visible to histories and statistics. It is in
+            seconds, or text such as `1h`.
+        histories: `History` features. Listing them in `ids` has the same effect.
+        label_specs: The `Label` that a plain name in `labels` stands for, if one has that name.
+        id_rules: The version of the rules that turn text into ids. A saved model keeps the version that it
+            was trained with.
+        sides: For retrieval, which features describe the item and which the query. The model sets it.
+        whole: For retrieval, the full features of which these are the query's side. It is set internally.
 
-    >>> features = Features(ids=["user", {"kind": "bag", "name": "tags"}], labels=["click"])
-    >>> features.encode(features.tabulate({"user": 7, "tags": ["1|2", None]}), labelled=False).to_pydict()
-    {'user': [[7], [7]], 'tags': [[1, 2], []]}
+    Raises:
+        InputError: If there is no feature, an entry is invalid, a name is used twice, or a feature reads a
+            label's column.
+
+    Examples:
+        >>> features = Features(ids=["user", {"kind": "bag", "name": "tags"}], labels=["click"])
+        >>> raw = features.tabulate({"user": 7, "tags": ["1|2", None]})
+        >>> features.encode(raw, labelled=False).to_pydict()
+        {'user': [[7], [7]], 'tags': [[1, 2], []]}
     """
 
     ids: tuple[IdSpec, ...]
@@ -110,15 +132,15 @@ class Features:
         sides: Sides | Mapping[str, Any] | None = None,
         whole: "Features | None" = None,
     ) -> None:
-        """`label_specs` say what names in `labels` stand for, so that `dataclasses.replace` keeps them."""
         fields = vars(self)
         specs = [to_spec(entry, "ids") for entry in (*_listed(histories), *_listed(ids))]
         fields["histories"] = tuple(spec for spec in specs if isinstance(spec, History))
         specs = [spec for spec in specs if not isinstance(spec, History)]
         specs += [to_spec(entry, "numbers") for entry in _listed(numbers)]
-        # A lookup of numbers is among the numbers, wherever it was listed.
+        # A numeric lookup goes in `numbers`, even if it was listed in `ids`.
         fields["ids"] = tuple(spec for spec in specs if not gives_numbers(spec))
         fields["numbers"] = tuple(filter(gives_numbers, specs))
+        # `dataclasses.replace` passes the labels as names, and their specs in `label_specs`.
         known = {spec.name: spec for spec in label_specs}
         entries = (known.get(entry, entry) if isinstance(entry, str) else entry for entry in _listed(labels))
         fields["label_specs"] = tuple(map(Label.of, entries))
@@ -131,7 +153,7 @@ class Features:
         check_features(self, [NEGATIVE_RATE, WEIGHT, GROUP, REVISIONS])
 
     def __repr__(self) -> str:
-        """A plain column goes by its name, as it would be given."""
+        """Show a feature with default settings by its name alone."""
 
         def brief(entries: Any) -> Any:
             if not isinstance(entries, tuple):
@@ -148,10 +170,12 @@ class Features:
 
     @cached_property
     def past(self) -> PastPlan:
+        """The plan of the histories and statistics. It is false if there are none."""
         return self.whole.past if self.whole else PastPlan(self)
 
     @cached_property
     def id_names(self) -> tuple[str, ...]:
+        """The names of the id features, in order. Histories and statistics are not among them."""
         return tuple(spec.name for spec in self.ids)
 
     @cached_property
@@ -160,22 +184,23 @@ class Features:
 
     @cached_property
     def number_places(self) -> dict[str, slice]:
-        """The columns of `Batch.numbers` that each number or vector has."""
+        """The slice of the columns of `Batch.numbers` that each numeric feature occupies, by name."""
         ends = accumulate(spec.size for spec in self.numbers)
         return {spec.name: slice(end - spec.size, end) for spec, end in zip(self.numbers, ends, strict=True)}
 
     @cached_property
     def number_width(self) -> int:
+        """The number of columns of `Batch.numbers`: the sum of the sizes of the numeric features."""
         return sum(spec.size for spec in self.numbers)
 
     @cached_property
     def tables(self) -> dict[str, str]:
-        """The table of each id feature."""
+        """The name of the embedding table of each id feature, by the feature's name."""
         return {spec.name: spec.table or spec.name for spec in self.ids}
 
     @cached_property
     def sequences(self) -> dict[str, int]:
-        """The length of each id feature that keeps an order."""
+        """The maximum length of each id feature that is a sequence, by the feature's name."""
         lengths: dict[str, int] = {}
         for spec in self.ids:
             if length := spec.sequence_length(lengths):
@@ -189,7 +214,7 @@ class Features:
 
     @cached_property
     def column_specs(self) -> tuple[ColumnSpec, ...]:
-        """Every reading of a raw column, with those that crosses and lookups make on their own."""
+        """The specs that read raw columns, including those that crosses and lookups use implicitly."""
         specs: tuple[IdSpec | NumberSpec, ...] = (*self.ids, *self.numbers)
         return tuple(
             read
@@ -200,7 +225,7 @@ class Features:
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
-        """The raw columns that prediction needs."""
+        """The names of the raw columns that prediction needs."""
         return tuple(dict.fromkeys(spec.column for spec in self.column_specs))
 
     @cached_property
@@ -212,7 +237,7 @@ class Features:
         )
 
     def readable_columns(self, labelled: bool = True) -> tuple[str, ...]:
-        """The raw columns that are needed, and then those that are read if they are there."""
+        """Return the required raw columns, followed by the optional ones."""
         filled = [*(spec.column for spec in self.label_specs), *self.amounts, *filter(None, [self.weight])]
         joined = (NEGATIVE_RATE, *revision_columns(filled))
         needed = (*self.labelled_columns, *joined) if labelled else self.columns
@@ -226,7 +251,7 @@ class Features:
 
     @cached_property
     def delimiters(self) -> dict[str, str]:
-        """What splits the text of each raw column of bags, of vectors or of a history's fields."""
+        """The delimiter of each raw column of bags, of vectors or of a history's fields."""
         given = {name: own for each in self.past.given.values() for name, own in each.delimiters.items()}
         return given | delimiters(self.column_specs)
 
@@ -242,7 +267,7 @@ class Features:
 
     @cached_property
     def item_statistics(self) -> list[str]:
-        """For retrieval: those of the item's side."""
+        """For retrieval, the names of the statistics whose key is a feature of the item."""
         return [s.name for s in self.statistics if self.sides and s.keys[0] in self.item_side.id_names]
 
     @cached_property
@@ -251,7 +276,7 @@ class Features:
         return self.sides.query_side(self)
 
     def replacing(self, change: Callable[[Any], Any]) -> "Features":
-        """These features with `change` applied to each of `ids` and `numbers`."""
+        """Return a copy with `change` applied to each spec in `ids` and `numbers`."""
         ids, numbers = (tuple(map(change, specs)) for specs in (self.ids, self.numbers))
         return dataclasses.replace(self, ids=ids, numbers=numbers)
 
@@ -263,7 +288,20 @@ class Features:
         statistics: Entries = (),
         delay: Duration | None = None,
     ) -> "Features":
-        """These features, and then more."""
+        """Return a copy with more features added after the existing ones.
+
+        Args:
+            ids: The categorical features or histories to add.
+            numbers: The numeric features to add.
+            statistics: The statistics to add.
+            delay: A new `delay`. By default the current one is kept.
+
+        Returns:
+            The combined features.
+
+        Raises:
+            InputError: If an entry is invalid or a name is used twice.
+        """
         return dataclasses.replace(
             self,
             ids=(*self.ids, *_listed(ids)),
@@ -273,6 +311,11 @@ class Features:
         )
 
     def to_json(self) -> dict[str, Any]:
+        """Describe these features as plain data, which `from_json` reads back.
+
+        Returns:
+            A dict that `json.dumps` accepts. It has only a digest of each side table: see `arrays`.
+        """
         return {
             "format": _FORMAT,
             "ids": [to_plain(spec) for spec in self.ids],
@@ -287,7 +330,7 @@ class Features:
         }
 
     def agrees_with(self, saved: "Features") -> bool:
-        """Whether these are the features that `saved` were made from, by a model or an earlier version."""
+        """Return whether `saved` are these features, but for what a model or an earlier release filled in."""
         own, other = ({**each.to_json(), "id_rules": []} for each in (self, saved))
         for entry in (*own["ids"], *other["ids"]):
             entry.pop("padding", None)
@@ -298,7 +341,11 @@ class Features:
         return own == other
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """The side tables, which are too bulky for `to_json`."""
+        """Return the contents of the side tables, which `to_json` leaves out.
+
+        Returns:
+            NumPy arrays by name, to pass to `from_json`. The dict is empty if no lookup is loaded.
+        """
         tables = {
             s.name: s.contents for s in (*self.ids, *self.numbers) if isinstance(s, Lookup) and s.contents
         }
@@ -308,6 +355,19 @@ class Features:
     def from_json(
         cls, plain: Mapping[str, Any], arrays: Mapping[str, np.ndarray] | None = None
     ) -> "Features":
+        """Rebuild features from plain data.
+
+        Args:
+            plain: The result of `to_json`, or a dict of the constructor's arguments.
+            arrays: The result of `arrays`. It is required if `plain` has a loaded side table.
+
+        Returns:
+            The features.
+
+        Raises:
+            InputError: If the format or a setting is unknown, a side table is missing from `arrays` or has
+                changed, or the class of a custom feature has not been imported.
+        """
         settings: dict[str, Any] = {"id_rules": 1, **plain} if "format" in plain else dict(plain)
         if (version := settings.pop("format", _FORMAT)) != _FORMAT:
             raise InputError(f"the features are saved in format {version}, and this version reads {_FORMAT}")
@@ -321,19 +381,37 @@ class Features:
         return cls(**settings)
 
     def tabulate(self, data: Any) -> pa.Table:
-        """The raw columns of an Arrow table, a DataFrame, a mapping of columns or a list of records.
+        """Convert data in memory to the Arrow table of raw columns that `encode` takes.
 
-        In a mapping, a scalar stands for every row, and so does one list for a bag or a vector. Columns
-        that no feature, label or timestamp reads are left out.
+        Args:
+            data: An Arrow table, a DataFrame, a mapping of columns or a list of records. In a mapping, a
+                scalar is repeated for every row, and so is a single list for a bag or a vector, as in
+                `{"seen": [[1, 2]]}`.
+
+        Returns:
+            The columns of `data` that these features read, including those of labels and the timestamp.
+
+        Raises:
+            InputError: If `data` has another type, or its columns differ in length.
         """
         return tabulate(data, self.readable_columns(), self.id_columns, self.delimiters)
 
     def encode(self, raw: pa.Table, *, labelled: bool = True) -> pa.Table:
-        """A list of int64 for each id feature and a float32 for each number: see `encoded`.
+        """Encode raw columns as ids and floats.
 
-        With `labelled`, also each label as float32, the timestamp as float64 unix seconds, the summed
-        columns, weight, group, `negative_rate`, any revisions and what a catalogue keeps. The first bad value
-        raises `BadValueError`.
+        Args:
+            raw: The raw columns, as `tabulate` returns them.
+            labelled: Whether to encode the labels and the other columns that only training needs.
+
+        Returns:
+            A table with a row for each row of `raw`, which `Batch.from_arrow` takes. An id feature is a list
+                of int64, and a numeric feature is a float32 or a list of `size` of them. With `labelled`,
+                each label is a float32 and the timestamp is float64 unix seconds. Other columns are
+                internal.
+
+        Raises:
+            BadValueError: For the first value that cannot be read.
+            InputError: If a column is absent, a side table is not loaded or quantiles are not fitted.
         """
         columns = RawColumns(raw, self.id_rules)
         encoded = self._encode(columns, labelled)
@@ -341,9 +419,20 @@ class Features:
         return encoded
 
     def encode_valid(self, raw: pa.Table, *, labelled: bool = True) -> tuple[pa.Table, dict[int, str]]:
-        """The encoding of the good rows, and what is wrong with each other row.
+        """Encode the valid rows and report the others, instead of raising at the first bad value.
 
-        An absent column counts as missing values, so a record fares the same in any batch of a stream.
+        An absent column counts as missing values, so a record gets the same result in any batch.
+
+        Args:
+            raw: The raw columns, as `tabulate` returns them.
+            labelled: Whether to encode the labels and the other columns that only training needs.
+
+        Returns:
+            A pair of the valid rows, as `encode` returns them, and a dict from the index of each invalid row
+                to the reason.
+
+        Raises:
+            InputError: If a side table is not loaded or quantiles are not fitted.
         """
         for name in self.labelled_columns:
             if name not in raw.column_names:
@@ -355,7 +444,7 @@ class Features:
         return encoded, reasons
 
     def keep(self, columns: RawColumns) -> dict[str, pa.Array]:
-        """Each raw column that these features read, in the form of `columns.kept`."""
+        """Convert each raw column that these features read to the bytes that a catalogue stores."""
         return {
             name: keep_vectors(columns, name, self.vector_columns[name])
             if name in self.vector_columns

@@ -15,15 +15,21 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 
 
 def one_array(column: pa.ChunkedArray) -> pa.Array:
-    """A column in one piece, copied only if it is in several."""
+    """Return a column as one array, which is a copy only if it has several chunks."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Row `i` has `ids[offsets[i] : offsets[i + 1]]`. The offsets run from 0 to `len(ids)`.
+    """A list of ids for each row, as NumPy arrays. Row `i` has `ids[offsets[i] : offsets[i + 1]]`.
 
-    A sequence has `positions`: how far each id stands from the end of its row, with empty items counted.
+    `IdSpec.encode` returns one. `len(ragged)` is the number of rows.
+
+    Args:
+        ids: The ids of all the rows, concatenated, as int64 of shape `[total]`.
+        offsets: Where each row starts in `ids`, followed by `total`, as int64 of shape `[rows + 1]`.
+        positions: For a sequence, the distance of each id from the end of its row, as int64 of shape
+            `[total]`. Empty items count.
     """
 
     ids: np.ndarray
@@ -35,12 +41,20 @@ class Ragged:
 
     @classmethod
     def where(cls, present: np.ndarray, ids: np.ndarray) -> "Ragged":
-        """The id of each row where `present`, and none for the others."""
+        """Make a `Ragged` with at most one id in each row.
+
+        Args:
+            present: A boolean array of shape `[rows]` that is true where the row has an id.
+            ids: The id of each row, of shape `[rows]`. It is cast to int64, and ignored where not `present`.
+
+        Returns:
+            One id for each row where `present` is true, and none for the others.
+        """
         return cls(ids[present].astype(np.int64, copy=False), offsets_of(present))
 
     @classmethod
     def from_arrow(cls, column: pa.ChunkedArray) -> "Ragged":
-        """View a column of encoded examples."""
+        """View an id column of encoded examples, without copying the ids."""
         lists = one_array(column)
         offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int64)
         return cls(lists.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
@@ -58,7 +72,7 @@ class Ragged:
 
     @property
     def rows(self) -> np.ndarray:
-        """The row of each id."""
+        """The index of the row that each id belongs to."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
     @property
@@ -66,11 +80,11 @@ class Ragged:
         return self.positions is not None and not np.array_equal(self.positions, self._counted_back())
 
     def with_positions(self) -> "Ragged":
-        """Its own positions or, failing those, the ones that it has with no empty items."""
+        """Return it with `positions`. If it has none, the ids are taken to be consecutive."""
         return self if self.positions is not None else Ragged(self.ids, self.offsets, self._counted_back())
 
     def without(self, padding: int) -> "Ragged":
-        """Padding leaves a gap among the ids, and none after the last."""
+        """Drop the id `padding`. It leaves a gap in the positions, except after a row's last real id."""
         positions, is_real = self.with_positions().positions, self.ids != padding
         assert positions is not None
         offsets, kept = offsets_of(is_real)[self.offsets], np.flatnonzero(is_real)
@@ -83,7 +97,7 @@ class Ragged:
         return Ragged(self.ids, self.offsets[groups], self.positions)
 
     def split(self, rows: int) -> list["Ragged"]:
-        """Into parts of `rows` each, with no positions."""
+        """Split it into consecutive parts of `rows` rows each, without positions."""
         starts = self.offsets[::rows]
         offsets = np.empty((len(starts) - 1, rows + 1), np.int64)
         offsets[:, 0] = 0
@@ -91,7 +105,7 @@ class Ragged:
         return [Ragged(self.ids[start:][: own[-1]], own) for start, own in zip(starts, offsets, strict=False)]
 
     def firsts(self, missing: int) -> np.ndarray:
-        """The first id of each row, or `missing`."""
+        """Return the first id of each row, or `missing` for an empty row."""
         return np.where(self.lengths > 0, np.append(self.ids, missing)[self.offsets[:-1]], missing)
 
     def take(self, rows: np.ndarray) -> "Ragged":

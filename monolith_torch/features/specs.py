@@ -1,4 +1,4 @@
-"""What a feature is, and those that read one column as it stands: ids, bags, sequences, numbers, vectors."""
+"""The base classes of features, and the features that read one column: ids, bags, sequences and numbers."""
 
 import math
 from abc import ABC, abstractmethod
@@ -24,9 +24,9 @@ KINDS: dict[str, type["Spec"]] = {}
 
 @dataclass(frozen=True)
 class Spec:
-    """What every feature has: a name, and settings that are checked when it is made.
+    """The base class of all features: a name, and settings that are validated on construction.
 
-    A class that sets `kind = "text"` goes by that in dicts and configs.
+    A subclass that sets `kind = "text"` can be selected by that kind in dicts and configs.
     """
 
     name: str
@@ -65,7 +65,19 @@ def is_finite(value: object) -> bool:
 
 @dataclass(frozen=True)
 class IdSpec(Spec, ABC):
-    """A feature that comes out as ids. Their rows are in `table`, which by default has the feature's name."""
+    """The base class of categorical features, which turn each row into any number of 64-bit ids.
+
+    To define your own, subclass it as a frozen dataclass and override `encode`. Set the class attribute
+    `kind` to make it available in dicts and configs.
+
+    Args:
+        name: The name of the feature.
+        table: The embedding table for its ids, by default `name`. Features that name the same table share
+            their embeddings.
+
+    Raises:
+        InputError: If an argument is invalid.
+    """
 
     _: KW_ONLY
     table: str | None = None
@@ -75,29 +87,70 @@ class IdSpec(Spec, ABC):
         self._require(isinstance(self.table, str | None) and self.table != "", "its table is named by text")
 
     @abstractmethod
-    def encode(self, columns: RawColumns) -> Ragged: ...
+    def encode(self, columns: RawColumns) -> Ragged:
+        """Compute the ids of each row.
+
+        Several threads may call it at once with different rows, so it should keep no state.
+
+        Args:
+            columns: The raw columns of the rows to encode.
+
+        Returns:
+            A list of int64 ids for each row of `columns`. The list is empty for a missing value.
+        """
 
     def reads(self) -> tuple["ColumnSpec", ...]:
-        """The raw columns that `encode` reads, each as the plain feature that would read it alike."""
+        """Declare the raw columns that `encode` reads. Only declared columns are loaded.
+
+        Returns:
+            For each column, a built-in spec that reads it in the same way, such as `Id("user")` or
+                `Number("price")`. The default is the feature's own column.
+        """
         return (Id(self.name, decimals=True),)
 
     def sequence_length(self, earlier: Mapping[str, int]) -> int | None:
-        """Its number of positions, if it is a sequence. `earlier` has those of the sequences before it."""
+        """Return its length if it is a sequence, or None. `earlier` has the lengths of earlier sequences."""
         return None
 
 
 @dataclass(frozen=True)
 class NumberSpec(Spec, ABC):
-    """A feature that comes out as `size` floats."""
+    """The base class of numeric features, which turn each row into `size` floats.
+
+    To define your own, subclass it as a frozen dataclass and override `encode`. Set the class attribute
+    `kind` to make it available in dicts and configs.
+
+    Args:
+        name: The name of the feature.
+
+    Raises:
+        InputError: If an argument is invalid.
+    """
 
     size = 1
+    """The number of floats for each row."""
 
     @abstractmethod
     def encode(self, columns: RawColumns) -> np.ndarray:
-        """[rows] or [rows, size]. NaN is a missing value, and becomes 0."""
+        """Compute the values of each row.
+
+        Several threads may call it at once with different rows, so it should keep no state.
+
+        Args:
+            columns: The raw columns of the rows to encode.
+
+        Returns:
+            A float array of shape `[rows]` or `[rows, size]`, which is then cast to float32. NaN marks a
+                missing value and becomes 0. A row with an infinite value is rejected.
+        """
 
     def reads(self) -> tuple["ColumnSpec", ...]:
-        """See `IdSpec.reads`."""
+        """Declare the raw columns that `encode` reads. Only declared columns are loaded.
+
+        Returns:
+            For each column, a built-in spec that reads it in the same way, such as `Number("price")`. The
+                default is the feature's own column.
+        """
         return (Number(self.name),)
 
 
@@ -118,10 +171,20 @@ class ColumnSpec(Spec):
 
 @dataclass(frozen=True)
 class Id(ColumnSpec, IdSpec):
-    """One id a row, such as a user or a country.
+    """A categorical feature with one id in each row, such as a user or a country.
 
-    A text file whose column holds only numbers, some with fractions, is refused as a column of floats.
-    `decimals=True` says that these are names, such as the versions "1.1" and "1.10".
+    An integer that fits 64 bits is its own id, and any other text is hashed. A missing value has no id.
+
+    Args:
+        name: The name of the feature.
+        column: The column to read, by default `name`.
+        table: The embedding table for its ids, by default `name`. Features that name the same table share
+            their embeddings.
+        decimals: Whether values with a fraction are real ids, such as the versions `1.1` and `1.10`. By
+            default, a text file's column of numbers with fractions is rejected as ids saved as floats.
+
+    Raises:
+        InputError: If an argument is invalid.
     """
 
     kind = "id"
@@ -135,7 +198,20 @@ class Id(ColumnSpec, IdSpec):
 
 @dataclass(frozen=True)
 class Bag(ColumnSpec, IdSpec):
-    """Any number of ids a row: a list, or text such as "Comedy|Drama"."""
+    """A categorical feature with any number of ids in each row, such as a movie's genres.
+
+    A value is a list, or delimited text such as `Comedy|Drama`.
+
+    Args:
+        name: The name of the feature.
+        column: The column to read, by default `name`.
+        table: The embedding table for its ids, by default `name`. Features that name the same table share
+            their embeddings.
+        delimiter: The separator between ids in text.
+
+    Raises:
+        InputError: If an argument is invalid.
+    """
 
     kind = "bag"
 
@@ -152,10 +228,22 @@ class Bag(ColumnSpec, IdSpec):
 
 @dataclass(frozen=True)
 class Sequence(Bag):
-    """The last `length` ids of a bag that is written oldest first, in their order.
+    """An ordered list of ids, written oldest first, of which the last `length` are kept.
 
-    An empty item has no id, but keeps its position, so that parallel sequences stay aligned. The id
-    `padding` is dropped before the cut. A trainer sets it to the `padding_idx` of a table that names it.
+    An empty item has no id but keeps its position, so parallel sequences stay aligned.
+
+    Args:
+        name: The name of the feature.
+        column: The column to read, by default `name`.
+        table: The embedding table for its ids, by default `name`. Features that name the same table share
+            their embeddings.
+        delimiter: The separator between ids in text.
+        length: The maximum number of ids to keep.
+        padding: An id to drop before the sequence is truncated. A trainer sets it to the `padding_idx` of
+            the table that names this feature.
+
+    Raises:
+        InputError: If an argument is invalid.
     """
 
     kind = "sequence"
@@ -193,9 +281,17 @@ _TRANSFORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 @dataclass(frozen=True)
 class Number(ColumnSpec, NumberSpec):
-    """A float: `(transform(value) - center) / scale`, or 0 where the value is missing.
+    """A numeric feature, computed as `(transform(value) - center) / scale`. A missing value gives 0.
 
-    "log1p" and "sqrt" act on the magnitude and keep the sign.
+    Args:
+        name: The name of the feature.
+        column: The column to read, by default `name`.
+        transform: `none`, `log1p` or `sqrt`. The last two act on the magnitude and keep the sign.
+        center: The number to subtract after the transform.
+        scale: The positive number to divide by.
+
+    Raises:
+        InputError: If an argument is invalid.
     """
 
     kind = "number"
@@ -230,7 +326,18 @@ class Number(ColumnSpec, NumberSpec):
 
 @dataclass(frozen=True)
 class Vector(ColumnSpec, NumberSpec):
-    """`size` floats, such as a pretrained embedding: a list, an array, or text. A missing one is zeros."""
+    """A fixed number of floats in each row, such as a pretrained embedding. The floats are not trained.
+
+    A value is a list, an array or text. A missing value or an empty list gives zeros.
+
+    Args:
+        name: The name of the feature.
+        column: The column to read, by default `name`.
+        size: The number of floats, from 1 to 65,536. A value of another length is rejected.
+
+    Raises:
+        InputError: If an argument is invalid.
+    """
 
     kind = "vector"
 
@@ -247,7 +354,7 @@ class Vector(ColumnSpec, NumberSpec):
 
 
 def spelled_ids(spec: Spec, columns: RawColumns) -> pa.Array | None:
-    """The text of a feature's ids, if they stand in a column."""
+    """Return a feature's ids as text for messages, or None if it does not read them from a column."""
     if not isinstance(spec, Id | Bag) or spec.column not in columns:
         return None
     return spellings(columns, spec.column, getattr(spec, "delimiter", None))
@@ -258,7 +365,7 @@ def id_columns(specs: Iterable[ColumnSpec]) -> frozenset[str]:
 
 
 def delimiters(specs: Iterable[ColumnSpec]) -> dict[str, str]:
-    """What splits the text of each column of lists."""
+    """Map each column of bags or vectors to the delimiter that splits its text."""
     return {
         spec.column: spec.delimiter if isinstance(spec, Bag) else ANY_DELIMITER
         for spec in specs

@@ -37,9 +37,24 @@ _LONGEST_LINE = 1 << 20
 
 
 def criteo(path: Location, *, skip_rows: int = 0) -> Dataset:
-    """Criteo's train.txt, its folder or its archive, or the same columns under a header or as Parquet.
+    """Load the data of the Criteo Display Advertising Challenge.
 
-    `skip_rows` passes over a header that neither has Criteo's names nor numbers the columns.
+    The id features are `C1` to `C26`, the numeric features are `I1` to `I13` after `log1p`, and the label
+    is `label`. The unlabelled `test.txt` is left out of a folder or an archive.
+
+    Args:
+        path: Criteo's `train.txt`, its folder or its archive, or the same columns with a header or as
+            Parquet.
+        skip_rows: The number of lines to skip at the start of each file. A header with Criteo's names or
+            with numbered columns needs none.
+
+    Returns:
+        The rows, in the order of the files. They have no timestamp.
+
+    Raises:
+        InputError: If there are no files, or a file lacks the label or has another layout. Plain text and
+            Parquet are read in place, so a bad value in them is reported only when its rows are used.
+        StorageError: If the files cannot be read from their storage.
     """
     numbers = [Number(name, transform="log1p") for name in _COUNTS]
     dialect = Dialect(skip_rows=skip_rows or None, is_fixed=True)

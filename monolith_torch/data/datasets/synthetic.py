@@ -20,11 +20,20 @@ _TRAITS = 4
 
 @dataclass(frozen=True, kw_only=True)
 class World:
-    """Users, items, and the true chance that one clicks the other at a given time.
+    """The simulated users and items behind `synthetic`, with their true click probabilities.
 
-    Everything is a function of the seed, the ids and the time, so it holds for any moment after `start`.
-    Users are numbered from 0, the most active first. Items are numbered as they appear: `items` of them at
-    `start`, then `new_items_a_day`. Tastes and fashions come full circle in `drift_days`.
+    Everything is a function of the seed, the ids and the time, so it is defined for any time after `start`.
+
+    Args:
+        seed: The random seed.
+        users: The number of users. Their ids count from 0, with the most active first.
+        items: The number of items at `start`. Their ids count from 0, in order of appearance.
+        new_items_a_day: The number of items that appear each day.
+        drift_days: The period, in days, of the drift in users' tastes and items' appeal.
+        start: The unix time at which the world begins.
+
+    Raises:
+        InputError: If `users`, `items` or `drift_days` is not positive, or `new_items_a_day` is negative.
     """
 
     seed: int = 0
@@ -39,14 +48,14 @@ class World:
             raise InputError(f"a world needs users, items and drift_days above 0, not {self}")
 
     def item_count(self, times: ArrayLike) -> np.ndarray:
-        """How many items there are at each time."""
+        """Return the number of items that exist at each time."""
         return self.items + (self._days(times).clip(0) * self.new_items_a_day).astype(np.int64)
 
     def sample_users(self, random: np.random.Generator, count: int) -> np.ndarray:
         return _long_tail(random, np.full(count, self.users))
 
     def sample_items(self, random: np.random.Generator, times: ArrayLike) -> np.ndarray:
-        """An item for each time. Half are old favourites, and half are among the newest."""
+        """Draw an item for each time. Half the draws favour the oldest items, and half the newest."""
         counts = self.item_count(times)
         ranks = _long_tail(random, counts)
         return np.where(random.random(len(counts)) < 0.5, ranks, counts - 1 - ranks)
@@ -55,7 +64,16 @@ class World:
         return np.round(np.exp(2.5 + 0.8 * self._normals("price", items, 1)[..., 0]), 2)
 
     def click_probability(self, users: ArrayLike, items: ArrayLike, times: ArrayLike) -> np.ndarray:
-        """The truth that a model can at best learn. The arguments broadcast against each other."""
+        """Compute the true probability of a click, which is the best prediction that a model could make.
+
+        Args:
+            users: Integer user ids.
+            items: Integer item ids.
+            times: Unix times in seconds.
+
+        Returns:
+            A float64 array with the shape to which the three arguments broadcast.
+        """
         angle = (2 * np.pi / self.drift_days * self._days(times))[..., None]
 
         def drifting(aspect: str, ids: ArrayLike, count: int) -> np.ndarray:
@@ -72,7 +90,7 @@ class World:
         return (np.asarray(times, np.float64) - self.start) / _DAY
 
     def _normals(self, aspect: str, ids: ArrayLike, count: int) -> np.ndarray:
-        """`count` standard normal numbers for each id, always the same: Box-Muller on halves of a hash."""
+        """Return `count` fixed standard normal values for each id, by Box-Muller on the halves of a hash."""
         distinct, places = np.unique(np.asarray(ids, np.int64), return_inverse=True)
         keys = (distinct[:, None] * count + np.arange(count)).ravel()
         halves = (scramble(keys, int(digest(self.seed, aspect), 16)).view(np.uint32) + 0.5) / 2**32
@@ -81,7 +99,7 @@ class World:
 
 
 def _long_tail(random: np.random.Generator, counts: np.ndarray) -> np.ndarray:
-    """A rank below each count, with a chance proportional to 1 / (rank + 20)."""
+    """Draw a rank below each count, with a probability proportional to 1 / (rank + 20)."""
     ranks = 20 * np.expm1(random.random(len(counts)) * np.log1p(counts / 20))
     return np.minimum(ranks.astype(np.int64), counts - 1)
 

@@ -28,8 +28,8 @@ class Dialect:
         thousands: The thousands separator in numbers, such as a comma or a space.
         units: Units to strip from numbers, such as `kg` or `$`. Nothing is converted.
         missing: Texts that stand for a missing value in any column, such as `unknown`.
-        skip_bad_rows: Whether to skip and count malformed rows instead of raising an error. It is still an
-            error if more than two rows, and more than about 1% of them, are bad.
+        skip_bad_rows: Whether to skip and count malformed rows instead of raising an error. The log names
+            the first one. A quote that is left open is still an error.
         is_fixed: Whether the reader has no parsing options, so that error messages must not suggest any.
     """
 

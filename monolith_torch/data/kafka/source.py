@@ -29,11 +29,23 @@ logger = logging.getLogger(__name__)
 
 
 class KafkaSource:
-    """The committed records of `kafka://host:port/topic`, without end.
+    """An endless stream of examples from a Kafka topic, for `Trainer.fit_online`. It needs the `kafka` extra.
 
-    `options` are kafka-python's settings. A batch that is not full after `wait` is yielded as it is. A record
-    that `features` cannot read is skipped, logged and counted in `malformed`. Checkpointed offsets are shown
-    to lag tools under `group`, unless `options` has a `group_id`.
+    Only committed records are read. A record that `features` cannot encode is skipped, logged and counted
+    in the attribute `malformed`.
+
+    Args:
+        url: The topic, as `kafka://host:port/topic`. Separate several brokers with commas.
+        features: The features and labels to read from each record.
+        options: Settings for kafka-python, such as `security_protocol`. It also takes `skip_unreadable`, and
+            a Schema Registry's settings with the prefix `schema_registry_`.
+        group: The consumer group to which checkpointed offsets are committed, for tools that monitor lag.
+            A `group_id` in `options` overrides it.
+        wait: How long to wait for a full batch before yielding a smaller one, in seconds or as text.
+
+    Raises:
+        InputError: If the URL or a setting is invalid, the login fails or the topic does not exist.
+        TransientError: If no broker answers.
     """
 
     rows = None
@@ -62,7 +74,24 @@ class KafkaSource:
         return f"kafka:{self._topic.name}"
 
     def read(self, batch_size: BatchSize, position: Position, share: Share) -> Iterator[Chunk]:
-        """A partition that `position` lacks is read from its beginning."""
+        """Read encoded examples from the topic, without end. This is what a trainer calls.
+
+        Args:
+            batch_size: The maximum number of examples in a chunk, or a function that computes it from the
+                number of examples read so far.
+            position: The next offset of each partition, under the key `topic/partition`. A partition that is
+                not listed is read from its beginning.
+            share: The partitions that this worker reads, as its `index` among `count` workers.
+
+        Yields:
+            Chunks with `examples`, as `Features.encode` returns them, the `position` that they reach and the
+                `lag` in records. A chunk is empty when there was nothing to read.
+
+        Raises:
+            InputError: If quantiles are not fitted, none of the first records can be used, retention has
+                removed records that are still needed, or the topic was deleted and created again.
+            TransientError: If no broker answers when reading starts. Later outages are waited out.
+        """
         if spec := next(filter(is_unfitted, self.features.ids), None):
             raise InputError(f"feature {spec.name!r} takes its quantiles from history: train on files first")
         unseen = {*self.features.columns, *(label.column for label in self.features.label_specs)}
@@ -88,7 +117,7 @@ class KafkaSource:
                     raise
 
     def skip(self, stretches: Sequence[Skipped]) -> None:
-        """Later reads leave these records out."""
+        """Make later reads leave out these ranges of offsets."""
         self._skipped = stretches
 
     def acknowledge(self, position: Position) -> None:

@@ -28,12 +28,35 @@ def exact_limit(float_type: Any) -> float:
 
 
 def read_ids(columns: RawColumns, name: str) -> Ragged:
-    """At most one id a row."""
+    """Read a column as single ids, in the same way as `Id`.
+
+    Args:
+        columns: The raw columns.
+        name: The name of the column to read.
+
+    Returns:
+        One int64 id for each row, or none where the value is missing.
+
+    Raises:
+        InputError: If there is no such column. A bad value is recorded in `columns` instead.
+    """
     return _ids(columns, name, plain(columns.column(name)), None)
 
 
 def read_bags(columns: RawColumns, name: str, delimiter: str = "|") -> Ragged:
-    """The ids of a list, or of text that is split at `delimiter`."""
+    """Read a column as lists of ids, in the same way as `Bag`.
+
+    Args:
+        columns: The raw columns.
+        name: The name of the column to read.
+        delimiter: The separator between ids in text.
+
+    Returns:
+        Any number of int64 ids for each row.
+
+    Raises:
+        InputError: If there is no such column. A bad value is recorded in `columns` instead.
+    """
     items, groups = _items(columns, name, delimiter)
     return items if groups is None else items.merged(groups)
 

@@ -13,11 +13,12 @@ import pyarrow as pa
 from monolith_torch.errors import InputError
 from monolith_torch.features.ragged import Ragged, one_array
 
-# A column of Python values of which some have no Arrow form is a struct of these two fields. That way one
-# bad record is one bad row, and not the end of its whole batch.
+# If some Python values cannot be converted to Arrow, their column becomes a struct of the value and the
+# reason. A bad record is then one bad row, and does not fail its whole batch.
 FLAWED_FIELDS = ["value", "flaw"]
 
-# Under the first rules, text was hashed as it stood, and a list that was printed into a cell was text.
+# The version of the rules that turn text into ids. Version 1 hashes text without normalizing it, and does
+# not parse a list that was printed into a cell.
 ID_RULES = 2
 
 _brief = reprlib.Repr()
@@ -25,12 +26,18 @@ _brief.maxstring = _brief.maxother = 60
 
 
 class BadValueError(InputError):
-    """One value cannot be read. `row` counts from 0; the message counts from 1."""
+    """An `InputError` for one value that cannot be read. Its arguments are also its attributes.
+
+    Args:
+        column: The name of the column.
+        row: The index of the row, from 0. The message counts rows from 1.
+        reason: What is wrong with the value.
+    """
 
     def __init__(self, column: str, row: int, reason: str) -> None:
         super().__init__(column, row, reason)
         self.column, self.row, self.reason = column, row, reason
-        self.remedy = ""  # what the reader of a file has to add
+        self.remedy = ""  # advice that a file reader appends to the message
 
     def __str__(self) -> str:
         return f"row {self.row + 1}, column {self.column!r}: {self.reason}"
@@ -48,7 +55,7 @@ def _is_flawed(kind: pa.DataType) -> bool:
 
 
 def without_flaws(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Its plain values, if the rows that had flaws are gone."""
+    """Unwrap a column of `FLAWED_FIELDS` to its plain values, if no flawed row is left."""
     if _is_flawed(column.type):
         values, flaws = column.flatten()
         return values if flaws.null_count == len(flaws) else column
@@ -56,7 +63,9 @@ def without_flaws(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def match_columns(names: Iterable[str], wanted: Iterable[str]) -> dict[str, str]:
-    """Which of `names` holds each wanted column: its exact name, or one that differs in case and spacing.
+    """Map each wanted column to the one of `names` that matches it, ignoring case, spaces and underscores.
+
+    An exact match takes precedence.
 
     >>> match_columns([" UserId", "Price"], ["user_id", "price", "click"])
     {'user_id': ' UserId', 'price': 'Price'}
@@ -99,7 +108,15 @@ class _Fault:
 
 
 class RawColumns:
-    """The rows that a spec encodes. Readers note bad ones here and carry on, so one pass finds them all."""
+    """The raw rows that a feature's `encode` reads. `len(columns)` is the number of rows.
+
+    Readers record bad values with `reject` and continue, so one pass finds all the bad rows. The pipeline
+    then raises an error or drops those rows.
+
+    Args:
+        raw: The raw columns.
+        id_rules: The version of the rules that turn text into ids.
+    """
 
     def __init__(self, raw: pa.Table, id_rules: int = ID_RULES) -> None:
         self.raw, self.id_rules = raw, id_rules
@@ -113,6 +130,17 @@ class RawColumns:
         return bool(self.raw.schema.get_all_field_indices(name))
 
     def column(self, name: str) -> pa.Array:
+        """Return one raw column.
+
+        Args:
+            name: The name of the column. A custom feature must declare it in `reads`.
+
+        Returns:
+            An Arrow array with a value for each row. Its type depends on the source: CSV gives text.
+
+        Raises:
+            InputError: If no column, or more than one, has this name.
+        """
         places = self.raw.schema.get_all_field_indices(name)
         if not places:
             raise InputError(no_such_column(name, self.raw.column_names))
@@ -128,14 +156,23 @@ class RawColumns:
     def reject(
         self, name: str, bad: np.ndarray, reason: str, values: pa.Array, groups: np.ndarray | None = None
     ) -> None:
-        """Note the rows where `bad`. With `groups`, the values are those of lists with these offsets."""
+        """Mark rows as bad. This does not raise an error itself.
+
+        Args:
+            name: The column to name in the message.
+            bad: A boolean NumPy array, as long as `values`, that is true for each bad value.
+            reason: The message, in which `{}` stands for the value.
+            values: The values, as an Arrow array.
+            groups: If `values` holds the flattened items of lists, the offsets of each row's list, of shape
+                `[rows + 1]`.
+        """
         if bad.any():
             places = np.flatnonzero(bad)
             rows = places if groups is None else np.searchsorted(groups, places, side="right") - 1
             self._faults.append(_Fault(name, rows, reason, values.take(places)))
 
     def adopt_faults(self, items: "RawColumns", prefix: str, groups: np.ndarray) -> None:
-        """Those of the items of these rows' lists, which have the offsets `groups`."""
+        """Add the faults of `items`, the flattened lists of these rows, whose offsets are `groups`."""
         for fault in items._faults:
             rows = np.searchsorted(groups, fault.rows, side="right") - 1
             self._faults.append(dataclasses.replace(fault, column=prefix + fault.column, rows=rows))
@@ -149,7 +186,7 @@ class RawColumns:
             raise min(self._faults, key=lambda fault: fault.rows[0]).error(0)
 
     def reasons(self) -> dict[int, str]:
-        """The first fault of each bad row, in the order of the rows."""
+        """Return the first fault of each bad row, by row index and in order."""
         reasons: dict[int, str] = {}
         for fault in self._faults:
             for index, row in enumerate(fault.rows.tolist()):

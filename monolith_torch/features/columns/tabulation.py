@@ -73,11 +73,21 @@ def nested_columns(data: Any, names: Iterable[str]) -> dict[str, Any]:
 
 
 def to_ids(values: Any) -> Ragged:
-    """The id of each value of a list, an array or a series, by the rules of `Id`: none where it is missing.
+    """Convert values to ids, by the same rules as `Id`.
 
-    >>> ids = to_ids(["7", None, 8.0])
-    >>> ids.ids.tolist(), ids.lengths.tolist()
-    ([7, 8], [1, 0, 1])
+    Args:
+        values: A list, an array or a series, with one value for each row.
+
+    Returns:
+        One int64 id for each value, or none where it is missing.
+
+    Raises:
+        BadValueError: If a value is not a single id, such as a list or a float with a fraction.
+
+    Examples:
+        >>> ids = to_ids(["7", None, 8.0])
+        >>> ids.ids.tolist(), ids.lengths.tolist()
+        ([7, 8], [1, 0, 1])
     """
     columns = RawColumns(pa.table({"ids": to_column(values, True, None)}))
     ids = read_ids(columns, "ids")

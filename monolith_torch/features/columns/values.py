@@ -97,7 +97,18 @@ def parse_numbers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_numbers(columns: RawColumns, name: str) -> np.ndarray:
-    """Float64 values, NaN where missing."""
+    """Read a column as numbers, in the same way as `Number` but with no transform.
+
+    Args:
+        columns: The raw columns.
+        name: The name of the column to read.
+
+    Returns:
+        A float64 array of shape `[rows]`, with NaN where the value is missing or bad. It may be read-only.
+
+    Raises:
+        InputError: If there is no such column. A bad value is recorded in `columns` instead.
+    """
     values = plain(columns.column(name))
     numbers, unreadable = parse_numbers(values)
     reason = "{} is not a number such as 1234.5"

@@ -1,4 +1,4 @@
-"""A key's last events, and how the fields of one lie in 64-bit words."""
+"""The `History` feature, and the layout of one event in 64-bit words."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -24,13 +24,23 @@ _TIMES = 2  # an event begins with when it became known, and when it happened
 
 @dataclass(frozen=True)
 class History(KeyedSpec):
-    """The last `length` events of each id of `key`, oldest first. docs/histories.md has examples.
+    """The most recent events of each key, such as a user's last items, which the model stores itself.
+
+    List it in `ids`. It needs a `timestamp`, and an example sees only events from strictly before its own
+    time. Each field becomes a sequence named after the history and the field, such as `recent.item_id`.
 
     Args:
-        of: The ids, labels and numbers to keep of each event. An id has the vector of its own feature.
+        name: The name of the history.
+        key: An id feature with one id in each row, such as the user, or a list of such features.
         given: A binary label. Only the events in which it is 1 are kept.
-        since: Whether the time since each event is a field too.
-        ids_per_event: How many ids of a bag are kept.
+        of: The id features, labels and numeric features to keep for each event. An id shares the embedding
+            table of its own feature.
+        length: The number of events that an example sees, from 1 to 4,096.
+        since: Whether to add the time since each event as the field `since`.
+        ids_per_event: The number of ids to keep from a bag, from 1 to 256.
+
+    Raises:
+        InputError: If an argument is invalid.
     """
 
     kind = "history"

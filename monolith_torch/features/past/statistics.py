@@ -1,4 +1,4 @@
-"""Features that summarise the examples before this one."""
+"""The `Statistic` feature, which summarises the examples before the current one."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -18,15 +18,25 @@ BOUNDARIES = {"rate": _RATES, "count": _POWERS_OF_TWO, "sum": _POWERS_OF_TWO, "s
 
 @dataclass(frozen=True)
 class Statistic(KeyedSpec):
-    """A running figure for each id of the feature `key`, cut into buckets at `boundaries`.
+    """A running statistic for each key, such as an item's click rate, which the model stores itself.
 
-    kind="rate"    how often the label `of` (by default the first) was 1, or the mean of a regression, which
-                   needs `boundaries`; `smoothing` is the examples' worth of prior that an id starts with
-    kind="count"   how many examples had the id
-    kind="sum"     the total of the column `of`, such as sales
-    kind="since"   the seconds since an example last had the id, or -1
+    List it in `statistics`. The value is bucketized, and the model learns an embedding for each bucket.
 
-    With a `half_life`, such as "7d", an example counts half as much after each.
+    Args:
+        name: The name of the feature.
+        key: An id feature, or a list of them for a statistic of each combination.
+        given: A binary label. Only the events in which it is 1 are counted.
+        kind: What to compute. `rate` is the mean of a label, `count` is the number of examples, `sum` is the
+            total of a column, and `since` is the seconds since the key last occurred, or -1 if it has not.
+        of: The label of a `rate`, by default the first, or the column of a `sum`.
+        smoothing: The strength of a rate's prior, in examples. The prior is the rate over all examples.
+        boundaries: The bucket boundaries in increasing order. Each kind has a default, but the rate of a
+            regression label needs boundaries in that label's units.
+        half_life: The time after which an example counts half as much, in seconds or as text such as `7d`.
+            By default nothing decays.
+
+    Raises:
+        InputError: If an argument is invalid.
     """
 
     _: KW_ONLY
