@@ -81,7 +81,12 @@ class Model(nn.Module):
     optimizer_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     is_retrieval: ClassVar[bool] = False
     arguments: dict[str, Any] | None
-    forward_dense: Callable[..., Any]  # takes what `dense_inputs` gives, by name, and nothing but tensors
+    forward_dense: Callable[..., Any]
+    """The dense network, as a method that a subclass defines.
+
+    It takes the tensors of `dense_inputs` as keyword arguments and reads no table, so it can be compiled and
+    exported. It returns `[batch, tasks.width]`, before the base rate is applied.
+    """
     sums_sequences: torch.Tensor  # True for weights of format 1, which were trained with summed sequences
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -29,7 +29,7 @@ Vectors = Mapping[str, torch.Tensor]
 class Contrast(NamedTuple):
     """The inputs of a retrieval model's cross-entropy loss.
 
-    Args:
+    Attributes:
         rows: The indices of the batch's positive rows, as int64 `[positives]`.
         logits: Their logits for the step's candidate items, as `[positives, candidates]`.
         targets: The index of each row's own item among the candidates, as int64 `[positives]`.
@@ -123,11 +123,12 @@ class RetrievalModel(Model):
         """
         return self._side(self.features.query_side, batch, self._ask(self._with_past(batch)))
 
-    def item_vectors(self, ids: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    def item_vectors(self, ids: np.ndarray, raw: pa.Table | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         """Runs the item tower on items of the catalogue.
 
         Args:
             ids: The items' encoded ids, as int64 `[n]`.
+            raw: The items' raw columns, to use in place of the values that the catalogue has.
 
         Returns:
             The tower's outputs as `[n, dim]`, and a bool `[n]` that is True where any feature of the item has
@@ -137,7 +138,7 @@ class RetrievalModel(Model):
         if not self.sides.item_features:
             encoded = pa.table({self.sides.item: Ragged(ids, np.arange(len(ids) + 1)).to_arrow()})
         else:
-            encoded = side.encode(self.catalogue.raw(ids), labelled=False)
+            encoded = side.encode(self.catalogue.raw(ids) if raw is None else raw, labelled=False)
         batch = self._with_past(Batch.from_arrow(side, encoded).to(device_of(self)))
         bags, tower = self._bags(batch, self.item_dims), partial(self._tower, self.item_tower, side)
         return self._side(side, batch, TowerInput(bags, tower, list(bags), False))
