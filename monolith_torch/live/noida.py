@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from monolith_torch.live.service import HOST, Service, free_port, is_listening
 
@@ -53,9 +53,11 @@ class _Relay(socketserver.ThreadingTCPServer):
         super().__init__((HOST, port), socketserver.BaseRequestHandler)
         self._broker_port = broker_port
         # As the protocol spells the address that the broker tells its clients to use.
-        self._addresses = [HOST.encode() + each.to_bytes(4) for each in (broker_port, port)]
+        self._brokers_address, self._own_address = (
+            HOST.encode() + n.to_bytes(4) for n in (broker_port, port)
+        )
 
-    def finish_request(self, client: socket.socket, address: object) -> None:
+    def finish_request(self, client: Any, address: object) -> None:
         with suppress(OSError), socket.create_connection((HOST, self._broker_port)) as broker:
             for connection in client, broker:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -66,7 +68,7 @@ class _Relay(socketserver.ThreadingTCPServer):
                     if not (response := _read_frame(responses)):
                         return
                     if request[4:6] != _FETCH:
-                        response = response.replace(*self._addresses)
+                        response = response.replace(self._brokers_address, self._own_address)
                     elif response[8:] == last_fetched:
                         time.sleep(0.02)
                     else:

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -96,4 +97,4 @@ class Traffic:
 def _auc(clicks: np.ndarray, probabilities: np.ndarray) -> float:
     auc = Auc()
     auc.update(Scored(probabilities, probabilities, clicks, np.ones(len(clicks))))
-    return auc.compute()
+    return cast(float, auc.compute())  # the caller has both classes

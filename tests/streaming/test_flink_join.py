@@ -215,7 +215,7 @@ def test_each_request_gives_one_example_across_a_cancel_and_a_kill(new_topic, tm
 def test_a_request_in_a_checkpoint_may_have_its_labels_by_name():
     code = """
 import flink_join
-join = flink_join.WindowJoin(flink_join.parse_arguments())
+join = flink_join.KeyedWindowJoin(flink_join.parse_arguments())
 request = {"time": 0, "line": "{}", "labels": ["click"]}
 assert not list(join.claim(request, 1, "buy", '{"action": "buy"}'))
 print(next(join.emit("a", request))[2])

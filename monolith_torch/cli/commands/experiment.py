@@ -15,6 +15,7 @@ from monolith_torch.cli.commands.train import OptimizerConfig
 from monolith_torch.cli.sections.data import DataConfig
 from monolith_torch.cli.sections.model import TableOptions
 from monolith_torch.cli.sections.schedule import ScheduleConfig
+from monolith_torch.cli.sweep import job_folder
 from monolith_torch.errors import InputError
 
 
@@ -62,8 +63,7 @@ def run(config: ExperimentConfig) -> None:
         raise InputError(f"experiment needs experiment=NAME; there are {names}")
     if not config.seeds:
         raise InputError("seeds must list at least one seed")
-    if HydraConfig.initialized() and (hydra := HydraConfig.get()).mode == RunMode.MULTIRUN:
-        config.run_dir = f"{config.run_dir.rstrip('/')}/{hydra.job.num}"
+    config.run_dir = job_folder(config.run_dir)
 
     from monolith_torch.cli.experiments.runner import run_experiment
 

@@ -25,8 +25,10 @@ def collisions(
     The result's AUC is that of the best epoch.
     """
     data, schedule = trial.data, trial.config.schedule
-    plain = data.features.ids
-    if not all(type(spec) is Id for spec in plain) or (merged and len(merged) != len(plain)):
+    plain = [spec for spec in data.features.ids if type(spec) is Id]
+    if schedule.holdout is None or schedule.epochs is None:
+        raise InputError("the collisions protocol needs schedule=batch")
+    if len(plain) < len(data.features.ids) or (merged and len(merged) != len(plain)):
         raise InputError("the collisions experiment takes plain ids, and one protocol.merged for each")
     if table not in ("collisionless", "md5", "qr"):
         raise InputError(f"protocol.table={table} must be collisionless, md5 or qr")
@@ -34,21 +36,22 @@ def collisions(
         raise InputError(f"protocol.table={table} needs a size: protocol.rows_per_id")
     specs, options, key_counts = [], {}, {}
     for place, (spec, ids) in enumerate(zip(plain, _distinct_ids(data), strict=True)):
-        room = None if rows_per_id is None else max(2, round(rows_per_id * len(ids)))
+        room = 0 if rows_per_id is None else max(2, round(rows_per_id * len(ids)))
         if table == "collisionless":
-            keys, own = ids, {"max_rows": room, "eviction": "lfu"}
+            keys, own = ids, {"max_rows": room or None, "eviction": "lfu"}
         elif table == "qr":
             # Hashed first: ids that count up from 1 would each have a remainder of their own.
             keys, own = md5(ids, trial.seed) % (room // 2) ** 2, {"hashing": "qr", "buckets": room // 2}
         else:
             hashes = md5(ids, trial.seed)
-            keys, own = hashes % (room or buckets_that_merge(hashes, merged[place])), {}
+            buckets = buckets_that_merge(hashes, merged[place]) if merged and not room else room
+            keys, own = hashes % buckets, {}
         lookup = Lookup(f"{spec.name}_key", key=spec.column, table_key="id", value="key")
         specs.append(lookup.filled({"id": ids, "key": keys}))
         options[lookup.name], key_counts[f"{spec.name} keys"] = own, len(np.unique(keys))
 
     train, test = data.split_randomly(1 - schedule.holdout, trial.seed)
-    trainer = trial.trainer(dataclasses.replace(data.features, ids=specs), per_feature=options)
+    trainer = trial.trainer(dataclasses.replace(data.features, ids=tuple(specs)), per_feature=options)
     train = trial.sampled(train)
     curve = [
         trainer.fit(train, shuffle=schedule.shuffle).evaluate(test)["auc"] for _ in range(schedule.epochs)

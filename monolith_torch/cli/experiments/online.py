@@ -8,6 +8,7 @@ import numpy as np
 from monolith_torch.checkpoint.saved_model import dense_to_bytes, load_dense
 from monolith_torch.cli.experiments.trial import ExperimentTrial, TrialResult
 from monolith_torch.data import Dataset
+from monolith_torch.errors import InputError
 from monolith_torch.metrics import Auc, Scored
 from monolith_torch.metrics.figures import mean_of
 from monolith_torch.ps.local import local_cluster
@@ -32,7 +33,7 @@ def sync(trial: ExperimentTrial, *, rows_every: int | None, dense_every: int | N
                     if dense_every and number % dense_every == 0:
                         dense = dense_to_bytes(replica.model)
                     load_dense(replica.model, dense)
-    return TrialResult(mean_of(curve), {}, curve, "slice")
+    return TrialResult(_mean_auc(curve), {}, curve, "slice")
 
 
 def failure(trial: ExperimentTrial, *, servers: int | None = None) -> TrialResult:
@@ -59,13 +60,21 @@ def failure(trial: ExperimentTrial, *, servers: int | None = None) -> TrialResul
             os.kill(cluster.pids[0], signal.SIGKILL)
             curve += replay(slices[half:])
     after = curve[half:]
-    return TrialResult(mean_of(after), {"next 5 slices": mean_of(after[:5])}, curve, "slice")
+    return TrialResult(_mean_auc(after), {"next 5 slices": _mean_auc(after[:5])}, curve, "slice")
 
 
 def _history_and_slices(trial: ExperimentTrial) -> tuple[Dataset, list[Dataset]]:
     schedule = trial.config.schedule
+    if schedule.slices is None:
+        raise InputError("the sync and failure protocols need schedule=replay")
     history, stream = trial.sampled(trial.data).split_by_time(schedule.history or 5 / 7)
     return history, stream.slices(schedule.slices)
+
+
+def _mean_auc(curve: list[float | None]) -> float:
+    if (mean := mean_of(curve)) is None:
+        raise InputError("no slice has both a positive and a negative example: lower schedule.slices")
+    return mean
 
 
 def _served_auc(replica: LivePredictor, data: Dataset) -> float | None:

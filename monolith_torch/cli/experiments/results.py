@@ -35,7 +35,8 @@ class Results:
             table["change"] = changes.groupby("variant").agg(_spread, "+")
             for name, means in self.trials.drop(columns="auc").groupby("variant").mean().items():
                 table[name] = means.map(("{:.4f}" if means.max() <= 1 else "{:,.0f}").format)
-        lines = [["", *table.columns], ["---"] * (len(table.columns) + 1), *table.fillna("").itertuples()]
+        rows = table.astype(object).fillna("").itertuples()
+        lines = [["", *table.columns], ["---"] * (len(table.columns) + 1), *rows]
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     def save(self, folder: StoragePath) -> None:
@@ -72,7 +73,7 @@ class Results:
             auc = points.groupby(unit)["auc"].agg(["mean", "min", "max"])
             ax.plot(auc["mean"], label=", ".join(filter(None, cell)))
             ax.fill_between(auc.index, auc["min"], auc["max"], alpha=0.2)
-        ax.xaxis.get_major_locator().set_params(integer=True)
+        ax.locator_params("x", integer=True)
         ax.set(xlabel=unit, ylabel=label)
 
 

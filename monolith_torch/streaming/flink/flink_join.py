@@ -60,7 +60,7 @@ DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 NO_NUMBER = ("na", "n/a", "nan", "none", "null", "\\n")
 QUESTIONS = {"at_least", "one_of"}
 LABEL_KEYS = {"name", "column", "kind", "classes", "given", "weight", "optional", *QUESTIONS}
-COMBINERS = {"sum": math.fsum, "max": max, "last": lambda values: values[-1]}
+COMBINERS: dict[str, Any] = {"sum": math.fsum, "max": max, "last": lambda values: values[-1]}
 # The fault of a row that only carries a watermark.
 TICK = "tick"
 MOST_SECONDS_TO_WAKE = 600
@@ -139,7 +139,8 @@ class ActionLabeller:
     def __init__(
         self, labels: list[dict[str, Any]], combine: dict[str, str], no_action: dict[str, Any]
     ) -> None:
-        self.labels, self.columns = labels, {}
+        self.labels = labels
+        self.columns: dict[str, list[dict[str, Any]]] = {}
         for label in labels:
             self.columns.setdefault(label["column"], []).append(label)
         self.choices, self.combine, self.no_action = {}, {}, {}
@@ -376,7 +377,7 @@ def keeps_negative(request_id: str, rate: float, seed: int) -> bool:
     return mix(mix((seed + 0x9E3779B97F4A7C15) % 2**64) ^ digest) >> 11 < rate * 2.0**53
 
 
-class WindowJoin(KeyedCoProcessFunction):
+class KeyedWindowJoin(KeyedCoProcessFunction):
     """For each request_id, the request and the actions that it has not claimed, until their timers fire.
 
     A request that has left is remembered for one more window, without its record, to tell late from orphaned.
@@ -722,7 +723,7 @@ def run(settings: argparse.Namespace) -> None:
     if topics:
         chosen |= recovery(configured, topics, settings)
     environment.configure(to_configuration(chosen))
-    joined = features.connect(actions).process(WindowJoin(settings), RESULT).uid("window-join")
+    joined = features.connect(actions).process(KeyedWindowJoin(settings), RESULT).uid("window-join")
     results = tables.from_data_stream(joined)
 
     statements = tables.create_statement_set()
