@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import MISSING
 
 from monolith_torch.cli.commands.train import OptimizerConfig

@@ -176,7 +176,7 @@ class ActionLabeller:
             raise ValueError(f"{name!r} needs one value, of up to 256 characters")
         for label in readers:
             listed = label.get("classes", label.get("one_of"))
-            if "classes" in label and not is_among(value, listed):
+            if "classes" in label and not is_among(value, label["classes"]):
                 raise ValueError(f"the value of {name!r} is not among the classes")
             if not listed and not abs(to_number(value)) <= 1e30:
                 raise ValueError(f"the value of {name!r} is not a number of up to 1e30")
