@@ -135,6 +135,22 @@ def test_servers_and_their_shards_answer_as_the_loaded_model(run, count):
         assert refusal.status_code == 400 and "instances[0].recent.click" in refusal.json()["error"]
 
 
+def test_the_metadata_lists_a_history_and_the_time_as_optional_inputs(run):
+    with serving(run) as client:
+        described = client.get("/v1/models/monolith/metadata").json()
+    required = described["metadata"]["signature_def"]["signature_def"]["serving_default"]["inputs"]
+    assert set(required) == set(ASKED) - {"at"}
+    assert {
+        name: (tensor["dtype"], len(tensor["tensor_shape"]["dim"]))
+        for name, tensor in described["optional_inputs"].items()
+        if name == "at" or name.startswith("recent.")
+    } == {
+        "at": ("DT_DOUBLE", 1),
+        **dict.fromkeys(["recent.item", "recent.tags"], ("DT_STRING", 2)),
+        **dict.fromkeys(["recent.click", "recent.price", "recent.at"], ("DT_DOUBLE", 2)),
+    }
+
+
 def test_a_shard_has_the_histories_of_each_recent_version(tmp_path, monkeypatch):
     monkeypatch.setattr(recent, "_KEPT_SECONDS", 3600)
     trainer, versions, users = (

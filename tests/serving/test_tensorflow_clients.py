@@ -169,6 +169,7 @@ def test_a_client_can_build_its_request_from_the_metadata(client, path):
     }
     described = client.get(f"{path}/metadata").json()
     assert described["model_spec"] == {"name": "007", "signature_name": "", "version": "1"}
+    assert "optional_inputs" not in described
     signature = described["metadata"]["signature_def"]["signature_def"]["serving_default"]
     inputs = {
         name: np.ones(
