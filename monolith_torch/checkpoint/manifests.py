@@ -21,6 +21,11 @@ def list_manifests(folder: str) -> list[str]:
     return [name for name in StoragePath(folder).entries() if _NAME.fullmatch(name)]
 
 
+def numbered_names(folder: StoragePath) -> list[str]:
+    """The files whose whole name is a ten-digit number, as those of holds and tickets are. Oldest first."""
+    return [name for name in folder.entries() if len(name) == 10 and name.isdecimal()]
+
+
 def number_of(name: str) -> int:
     return int(name[:10])
 

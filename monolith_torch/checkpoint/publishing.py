@@ -114,9 +114,8 @@ class Publisher:
 
         def before_commit() -> None:
             self._base_writer.forget()
-            wait(
-                [delta]
-            )  # a replica that saw the base before its delta would think that it had fallen behind
+            # A replica that saw the base before its delta would think that it had fallen behind.
+            wait([delta])
 
         self._base_writer.write(
             self._log.bases,

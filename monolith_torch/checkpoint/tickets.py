@@ -12,6 +12,7 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
+from monolith_torch.checkpoint.manifests import numbered_names
 from monolith_torch.checkpoint.snapshots import DeltaLog, snapshot_log
 from monolith_torch.errors import TakenOverError
 from monolith_torch.io import StoragePath
@@ -75,7 +76,7 @@ class Tickets:
 
     def _newest(self, tidy: bool = False) -> tuple[int, dict[str, Any]]:
         """Only the newest ticket counts, so `tidy` removes those before it."""
-        names = [name for name in self._folder.entries() if len(name) == 10 and name.isdecimal()]
+        names = numbered_names(self._folder)
         if not names:
             return 0, {}
         ticket = {}

@@ -19,9 +19,12 @@ if TYPE_CHECKING:
 
 
 class LivePredictor:
-    """Like `Predictor`, for any number of threads. Each call is answered by one version of the model.
+    """A predictor that follows a run while it trains, as `mt.load(run_dir, follow=True)` returns it.
 
-    It follows until it is closed, or until nothing refers to it.
+    A background thread applies new deltas and snapshots until the predictor is closed or garbage-collected.
+    Any number of threads may call it, and each call is answered by a single version of the model. As a
+    context manager, it closes on exit. Until the run has a model, `version` is None, and predicting or
+    reading the other properties raises `InputError`.
     """
 
     def __init__(self, replica: Replica, refresh: Callable[[], None], poll_seconds: float) -> None:
@@ -31,37 +34,65 @@ class LivePredictor:
 
     @property
     def version(self) -> Version | None:
-        """What is being served, with its `.number` and training `.step`. None until the run has a model."""
+        """The version being served, with its `number` and training `step`. None until the run has a model."""
         return self._replica.version
 
     @property
     def model(self) -> nn.Module:
-        return self._replica.held[1].model
+        """The current module. The background thread updates it in place, or replaces it on a reload."""
+        return self._replica.held.predictor.model
 
     @property
     def features(self) -> Features:
-        return self._replica.held[1].features
+        """The feature pipeline that the current model was trained with."""
+        return self._replica.held.predictor.features
 
     @property
     def data_kind(self) -> str:
-        return self._replica.held[1].data_kind
+        """The kind of data that the model was trained on, such as `files` or `movielens`."""
+        return self._replica.held.predictor.data_kind
 
     @property
     def columns(self) -> list[str]:
-        return self._replica.held[1].columns
+        """The names of the columns that `predict` returns."""
+        return self._replica.held.predictor.columns
 
     def predict(self, data: Any) -> np.ndarray:
-        """See `Predictor.predict`."""
-        with self._replica.turn():
-            return self._replica.held[1].predict(data)
+        """Predict from raw feature values with the current version of the model.
+
+        Args:
+            data: A data set, DataFrame, Arrow table, list of records, or mapping of columns in which a scalar
+                applies to every row.
+
+        Returns:
+            A float32 array `[rows, columns]`, or `[rows]` if there is one column. A binary label has one
+                column of probabilities, a regression one in the label's units, and a multi-class label one
+                for each class.
+
+        Raises:
+            InputError: The run has no model yet, a column is missing, or a value cannot be read.
+        """
+        with self._replica.holding() as predictor:
+            return predictor.predict(data)
 
     def predict_by_label(self, data: Any) -> dict[str, np.ndarray]:
-        with self._replica.turn():
-            return self._replica.held[1].predict_by_label(data)
+        """Predict as `predict` does, and split the result by label.
+
+        Args:
+            data: The rows to score, in any form that `predict` accepts.
+
+        Returns:
+            For each label, a float32 array `[rows]`, or `[rows, classes]` for a multi-class label.
+
+        Raises:
+            InputError: The run has no model yet, a column is missing, or a value cannot be read.
+        """
+        with self._replica.holding() as predictor:
+            return predictor.predict_by_label(data)
 
     def predict_encoded(self, examples: pa.Table) -> np.ndarray:
-        with self._replica.turn():
-            return self._replica.held[1].predict_encoded(examples)
+        with self._replica.holding() as predictor:
+            return predictor.predict_encoded(examples)
 
     def recommend(
         self,
@@ -72,17 +103,38 @@ class LivePredictor:
         allowed: Any = None,
         similar_to: Any = None,
     ) -> "pd.DataFrame":
-        """See `Predictor.recommend`."""
+        """Find the best items of a retrieval model's catalogue for each query, with the current version.
+
+        Args:
+            queries: The query-side columns, in any form that `predict` accepts.
+            k: The most items to return for each query.
+            exclude: Items to leave out: a list for each query, a dict of lists by user, or a data set or
+                DataFrame of users and their items.
+            allowed: The only items that may be recommended.
+            similar_to: Items to use in place of `queries`. Each gets the other items most similar to it.
+
+        Returns:
+            Up to `k` rows for each query, best first. The columns are `query` (its position, from 0), `rank`
+                (from 1), the item feature's name, and `score` (float32).
+
+        Raises:
+            InputError: The run has no model yet or is not a retrieval model, both or neither of `queries`
+                and `similar_to` are given, or a value cannot be read.
+        """
         with self._replica.holding() as predictor:
             return predictor.recommend(queries, k, exclude=exclude, allowed=allowed, similar_to=similar_to)
 
     def refresh(self) -> None:
-        """Catch up with all that the trainer has committed. A damaged file raises `CorruptFileError`."""
+        """Apply everything that the trainer has committed, without waiting for the background thread.
+
+        Raises:
+            InputError: A file of the run is damaged. The newest intact version stays in use.
+        """
         self._poller.refresh()
         self._replica.upkeep(math.inf)
 
     def close(self) -> None:
-        """Stop following. The model goes on answering, and `refresh` still works."""
+        """Stop the background thread. The model still predicts, and `refresh` still updates it."""
         self._close()
 
     def __enter__(self) -> Self:

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 NO_TIME = -math.inf
 
-_LEAST_WITNESSES = 15
+_MEDIAN_RECORDS = 15
 _SWEEPS_PER_LIFETIME = 16
 _LEAPS_PER_LIFETIME = 4
 _SHARE_TO_CONFIRM = 0.1
@@ -48,9 +48,9 @@ class EventClock:
         # The latest time that was believed, the step to it, and the last two leaps.
         self._latest, self._step, self._leaps = NO_TIME, 0.0, [0.0, 0.0]
         # Examples: all, those of about the last lifetime, and those past a leap that is in doubt.
-        self._seen = self._traffic = self._doubted = 0.0
+        self._seen = self._traffic = self._unconfirmed = 0.0
         # For each leap that was doubted: the stamp that rows got meanwhile, and the time that it led to.
-        self._amnesties: list[list[float]] = []
+        self._grace_periods: list[list[float]] = []
 
     def check(self, features: Features, batches: Iterable[Batch]) -> None:
         """Before rows begin to age, refuse times that are not seconds at all. Reads the first batch."""
@@ -59,19 +59,19 @@ class EventClock:
                 if (times := batch.timestamps) is not None:
                     refuse_dates_as_seconds(times, f"the times in {features.timestamp!r}", "expire_after")
 
-    def witness(self, timestamps: np.ndarray | None) -> float:
+    def local_time(self, timestamps: np.ndarray | None) -> float:
         """The time by this worker's records."""
         if timestamps is None or not len(timestamps):
             return NO_TIME
-        times = np.concatenate([self._recent, timestamps])[-max(len(timestamps), _LEAST_WITNESSES) :]
-        self._recent, middle = times[-_LEAST_WITNESSES:], (len(times) - 1) // 2
+        times = np.concatenate([self._recent, timestamps])[-max(len(timestamps), _MEDIAN_RECORDS) :]
+        self._recent, middle = times[-_MEDIAN_RECORDS:], (len(times) - 1) // 2
         return float(np.partition(times, middle)[middle])
 
     def set(self, now: float, examples: int) -> None:
         """Move to the time that the workers agree on."""
         self.stale = []
         if self.lifetimes and now != NO_TIME:
-            now = self._believed(now, examples)
+            now = self._confirmed(now, examples)
         if now in (NO_TIME, self.now):
             return
         before, self.now = self.now, now
@@ -85,7 +85,9 @@ class EventClock:
     def sweep_time(self, table: str) -> float:
         """The time to expire by. Rows that were used while a leap was in doubt age from its far side."""
         lifetime = self.lifetimes[table]
-        limits = [stamp + lifetime - _TICK / 2 for stamp, to in self._amnesties if self.now < to + lifetime]
+        limits = [
+            stamp + lifetime - _TICK / 2 for stamp, to in self._grace_periods if self.now < to + lifetime
+        ]
         return min([self.now, *limits])
 
     def state_dict(self) -> dict[str, list[float]]:
@@ -94,18 +96,20 @@ class EventClock:
             "recent": self._recent.tolist(),
             "latest": [] if self._latest == NO_TIME else [self._latest],
             "steps": [self._step, *self._leaps],
-            "examples": [self._seen, self._traffic, self._doubted],
-            "amnesties": [time for amnesty in self._amnesties for time in amnesty],
+            "examples": [self._seen, self._traffic, self._unconfirmed],
+            "amnesties": [time for period in self._grace_periods for time in period],
         }
 
     def load_state_dict(self, state: dict[str, list[float]]) -> None:
         self.now, self._recent = next(iter(state["now"]), NO_TIME), np.array(state["recent"], float)
         self._latest = next(iter(state.get("latest", ())), self.now)
         self._step, *self._leaps = state.get("steps", [0.0, 0.0, 0.0])
-        self._seen, self._traffic, self._doubted = state.get("examples", [10.0 * _MANY_EXAMPLES, 0.0, 0.0])
-        self._amnesties = np.reshape(state.get("amnesties", []), (-1, 2)).tolist()
+        self._seen, self._traffic, self._unconfirmed = state.get(
+            "examples", [10.0 * _MANY_EXAMPLES, 0.0, 0.0]
+        )
+        self._grace_periods = np.reshape(state.get("amnesties", []), (-1, 2)).tolist()
 
-    def _believed(self, now: float, examples: int) -> float:
+    def _confirmed(self, now: float, examples: int) -> float:
         shortest, longest = min(self.lifetimes.values()), max(self.lifetimes.values())
         step = 0.0 if self._latest == NO_TIME else max(now - self._latest, 0.0)
         is_leap = step > shortest / _LEAPS_PER_LIFETIME
@@ -113,18 +117,18 @@ class EventClock:
         if is_leap and step > 2 * max(min(self._leaps), self._step):
             needed = min(self._seen * _SHARE_TO_CONFIRM, max(self._traffic, _MANY_EXAMPLES))
             is_impossible = self._latest < time.time() + _YEAR < now
-            if is_impossible or self._doubted + examples < max(needed, _LEAST_WITNESSES):
-                if not self._doubted and step > shortest:
+            if is_impossible or self._unconfirmed + examples < max(needed, _MEDIAN_RECORDS):
+                if not self._unconfirmed and step > shortest:
                     logger.warning(
                         "Event time leaps by %.0f s: no row expires until more examples agree.", step
                     )
-                self._doubted += examples
+                self._unconfirmed += examples
                 return self._latest + _TICK
         if is_leap:
             self._leaps = [self._leaps[1], step]
-            self._amnesties += [[self._latest + _TICK, now]] if self._doubted else []
-        self._amnesties = [[stamp, to] for stamp, to in self._amnesties if now < to + longest]
-        self._traffic = self._traffic * math.exp(-step / longest) + self._doubted + examples
-        self._seen += self._doubted + examples
-        self._latest, self._step, self._doubted = max(self._latest, now), step, 0.0
+            self._grace_periods += [[self._latest + _TICK, now]] if self._unconfirmed else []
+        self._grace_periods = [[stamp, to] for stamp, to in self._grace_periods if now < to + longest]
+        self._traffic = self._traffic * math.exp(-step / longest) + self._unconfirmed + examples
+        self._seen += self._unconfirmed + examples
+        self._latest, self._step, self._unconfirmed = max(self._latest, now), step, 0.0
         return now

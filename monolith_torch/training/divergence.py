@@ -6,10 +6,10 @@ import numpy as np
 
 from monolith_torch.errors import InputError
 
-_WILD = 50.0  # odds of 10^21, which a sound model gives only where it is right
-_ABSURD = 1e4
+_LARGE_LOGIT = 50.0  # odds of 10^21, which a sound model gives only where it is right
+_HUGE_LOGIT = 1e4
 _WINDOW = 256  # examples at least, so that a few odd records end no run
-_WILD_SHARE, _LEAST_WRONG = 0.05, 3
+_LARGE_FRACTION, _LEAST_WRONG = 0.05, 3
 
 
 class Divergence:
@@ -20,7 +20,7 @@ class Divergence:
     """
 
     def __init__(self) -> None:
-        self._was_tame = False
+        self._was_normal = False
         self._recent = np.empty(0, np.float32)
 
     def watch(self, errors: np.ndarray) -> None:
@@ -33,9 +33,12 @@ class Divergence:
         sizes = np.abs(errors)
         if not np.isfinite(largest := sizes.max(initial=0)):
             diverged("its logits are not finite")
-        if np.count_nonzero(sizes > _WILD) < _WILD_SHARE * len(sizes):
-            self._was_tame = True
-        elif self._was_tame and np.count_nonzero((errors > _WILD) | (sizes > _ABSURD)) >= _LEAST_WRONG:
+        if np.count_nonzero(sizes > _LARGE_LOGIT) < _LARGE_FRACTION * len(sizes):
+            self._was_normal = True
+        elif (
+            self._was_normal
+            and np.count_nonzero((errors > _LARGE_LOGIT) | (sizes > _HUGE_LOGIT)) >= _LEAST_WRONG
+        ):
             diverged(f"its logits have grown to {largest:.0e}")
 
 

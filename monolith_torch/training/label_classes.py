@@ -37,29 +37,25 @@ class LabelClasses:
                 self.are_complete = True
                 return
         if seen and not self.are_complete:
-            raise InputError(f"{data.name}: {_complaint(features, seen[0])}")
+            raise InputError(f"{data.name}: {_problem(features, seen[0])}")
 
-    def witness(self, batch: Batch | None, features: Features, workers: WorkerGroup) -> None:
+    def observe(self, batch: Batch | None, features: Features, workers: WorkerGroup) -> None:
         """A stream's next step. Every worker calls this."""
         if self.are_complete:
             return
         own = _summary_of(features, batch)
-        before, parts = (
-            self._examples,
-            np.reshape(workers.gather_numbers(own.ravel().tolist()), (-1, *own.shape)),
-        )
+        before = self._examples
+        parts = np.reshape(workers.gather_numbers(own.ravel().tolist()), (-1, *own.shape))
         self._features, self._seen = features, [_merged([*self._seen, *parts])]
         self.are_complete = bool(_varies(self._seen[0]).all())
         if self._examples >= STREAM_PATIENCE:
             self.check()
         elif before < _WARN_FROM <= self._examples and not self.are_complete:
-            logger.warning(
-                "Nothing is saved or published yet: %s.", _complaint(self._features, self._seen[0])
-            )
+            logger.warning("Nothing is saved or published yet: %s.", _problem(self._features, self._seen[0]))
 
     def check(self) -> None:
         if self._examples and not self.are_complete:
-            raise InputError(f"nothing is saved: {_complaint(self._features, self._seen[0])}")
+            raise InputError(f"nothing is saved: {_problem(self._features, self._seen[0])}")
 
     @property
     def _examples(self) -> int:
@@ -94,7 +90,7 @@ def _varies(summary: np.ndarray) -> np.ndarray:
     return summary[2] < summary[3]
 
 
-def _complaint(features: Features, summary: np.ndarray) -> str:
+def _problem(features: Features, summary: np.ndarray) -> str:
     if sides := features.sides:
         also = f" and the label {sides.positives!r} at 1" if sides.positives else ""
         return f"none of the {summary[0, 0]:,.0f} training examples has a value of {sides.item!r}{also}"

@@ -133,9 +133,22 @@ class Loop:
             raise Stopped
         return Evaluation.merged(parts)
 
+    def importance(self, data: Dataset, rows: int, overall: dict[str, Any]) -> FeatureImportance:
+        """Every worker scores the same sample, and so gets the same result."""
+        state = self.state
+
+        def batches_of(part: Dataset, size: int) -> Iterator[Batch]:
+            source, to_batch = state.past.reading(part, state.features, state.progress)
+            return (to_batch(chunk.examples) for chunk in source.read(size, {}, Share()))
+
+        with evaluating([state.model]), self.threads.fitted(state.features) as fit_threads:
+            fit_threads(scoring_batch_size(state.train_step.tasks))
+            outputs_of = partial(state.train_step.outputs_of, state.model)
+            return permutation_importance(data, rows, state.metrics, batches_of, outputs_of, overall)
+
     def _step(self, batch: Batch | None, agreed: StepVote, is_stream: bool) -> Step:
         state, examples = self.state, int(agreed.examples)
-        state.classes.witness(batch, state.features, state.workers)
+        state.classes.observe(batch, state.features, state.workers)
         state.clock.set(agreed.clock, examples)
         if is_stream:
             batch = state.past.step(batch, state.features, state.progress)
@@ -157,7 +170,7 @@ class Loop:
         own = StepVote(
             0 if batch is None else len(batch),
             lag,
-            state.clock.witness(None if batch is None else batch.timestamps),
+            state.clock.local_time(None if batch is None else batch.timestamps),
             not taken.is_end,
             self.stop.is_set(),
             is_over,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from monolith_torch.checkpoint.run_folder import RunFolder
 from monolith_torch.data.formats.outputs import as_csv
 from monolith_torch.errors import InputError
+from monolith_torch.io import Location
 from monolith_torch.metrics.charts import as_png, axes_or_new, entitle
 from monolith_torch.metrics.figures import Figures, as_text, in_words, mean_of, nested_if_several
 
@@ -20,7 +21,16 @@ _FROZEN = "frozen_"
 
 @dataclass(frozen=True, repr=False)
 class Replay:
-    """Each slice's scores by the model that went on learning, and by the model as it was at the start."""
+    """The result of `Trainer.replay`: each slice's metrics for the online model and the frozen baseline.
+
+    The online model scores each slice before it trains on it. The baseline is the model as it was when the
+    replay began, and its metrics have the prefix `frozen_`.
+
+    Args:
+        title: The name of the data.
+        labels: The names of the labels.
+        slices: The metrics of each slice in time order, by label and then by name.
+    """
 
     title: str
     labels: Sequence[str]
@@ -28,7 +38,10 @@ class Replay:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Means over the slices. With several labels they nest by label."""
+        """The mean of each metric over the slices, by name, such as `auc` and `frozen_auc`.
+
+        With several labels, it is a dict of those dicts by label. A metric that no slice has is None.
+        """
         return nested_if_several(
             {
                 label: {name: self._mean(label, name) for name in self._columns([label])}
@@ -37,7 +50,12 @@ class Replay:
         )
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each slice and label, and two columns for each metric."""
+        """Return the metrics as a table.
+
+        Returns:
+            One row for each slice and label. The columns are `slice` (int, from 1), `label`, and the float
+                columns `NAME` and `frozen_NAME` for each metric, with NaN where it is undefined.
+        """
         import pandas as pd
 
         rows = [
@@ -49,9 +67,17 @@ class Replay:
         return pd.DataFrame(rows, columns=["slice", "label", *columns]).astype(dict.fromkeys(columns, float))
 
     def plot(self, ax: "Axes | None" = None, *, metric: str | None = None) -> "Axes":
-        """Online against frozen, slice by slice, for the labels that have `metric`, by default the first.
+        """Plot one metric of the online and the frozen model against the slice, for each label that has it.
 
-        `.figure.savefig(path)` keeps it.
+        Args:
+            ax: The Matplotlib axes to draw on. By default a new figure is created.
+            metric: The metric to plot. The default is the first label's first metric.
+
+        Returns:
+            The axes. Save the plot with `.figure.savefig(path)`.
+
+        Raises:
+            InputError: The replay has no such metric.
         """
         names = self._names(self.labels)
         if metric is not None and metric not in names:
@@ -66,8 +92,13 @@ class Replay:
         ax.set(xlabel="slice, in time order", ylabel=f"{metric.upper()} before training on the slice")
         return entitle(ax, self.title)
 
-    def save(self, folder: RunFolder) -> None:
-        """The table, and a picture with a panel for the first metric of each kind of label."""
+    def save(self, folder: Location | RunFolder) -> None:
+        """Write the table as `replay.csv`, and plots of each label's first metric as `replay.png`.
+
+        Args:
+            folder: The folder's path or URL.
+        """
+        folder = folder if isinstance(folder, RunFolder) else RunFolder(folder)
         firsts = dict.fromkeys(name for label in self.labels for name in self._names([label])[:1])
         folder.write("replay.png", as_png([partial(self.plot, metric=name) for name in firsts]))
         folder.write("replay.csv", as_csv(self.to_frame(), "replay.csv"))
@@ -76,7 +107,7 @@ class Replay:
         return f"<Replay of {self.title} in {len(self.slices)} slices: {in_words(self.metrics)}>"
 
     def _names(self, labels: Sequence[str]) -> list[str]:
-        """A run that was resumed with other metrics has some in only a part of its slices."""
+        """The metrics of any slice. They differ between slices if the run was resumed with other metrics."""
         names = (name for label in labels for by_label in self.slices for name in by_label[label])
         return list(dict.fromkeys(name.removeprefix(_FROZEN) for name in names))
 
@@ -87,7 +118,7 @@ class Replay:
         return mean_of(by_label[label].get(column) for by_label in self.slices)
 
 
-def beside(online: Figures, frozen: Figures) -> Figures:
+def with_baseline(online: Figures, frozen: Figures) -> Figures:
     return {
         label: online[label] | {_FROZEN + name: value for name, value in frozen[label].items()}
         for label in online

@@ -20,7 +20,7 @@ from monolith_torch.retrieval.side_check import SideCheck
 from monolith_torch.table.change import Shard
 from monolith_torch.tasks.evaluation import Evaluation
 from monolith_torch.training.divergence import diverged
-from monolith_torch.training.pace.batch_sizes import USUAL
+from monolith_torch.training.pace.batch_sizes import BASE_SIZE
 from monolith_torch.training.step import TrainStep, evaluating
 
 _ROWS_AT_ONCE = 65_536
@@ -33,7 +33,7 @@ class RetrievalStep(TrainStep):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._towers = cast(RetrievalModel, original(self.model))
-        self.batch_sizes.most = USUAL  # a step's work is the square of its batch
+        self.batch_sizes.most = BASE_SIZE  # a step's work is the square of its batch
         self.batch_sizes.factor = _ROWS_A_KEY if self._towers.grouped_by else 1
         self._check = SideCheck(self._towers.features, self._towers.query_features)
         self._owns = Shard(self._workers.share.index, self._workers.share.count).owns
@@ -62,7 +62,7 @@ class RetrievalStep(TrainStep):
                     replace(seen, examples=0, are_positive=seen.are_positive & False), self._owns
                 )
 
-    def check_sound(self) -> None:
+    def check_before_saving(self) -> None:
         self._workers.wait_for_all()  # until each has written its items
         self._check.check()
         if (batch := self._last_batch) is not None:

@@ -191,7 +191,7 @@ class RunState:
 
     def prepare_to_store(self) -> None:
         """Every worker calls this, and waits for the others, before a snapshot or a delta is written."""
-        self.train_step.check_sound()
+        self.train_step.check_before_saving()
         self.train_step.align()
 
     def gather(self) -> dict[str, Any]:

@@ -50,11 +50,8 @@ def batch(
         raise InputError(
             f"schedule.validation={share} must be a path, or a share of a split that leaves rows to train on"
         )
-    state, store, settings = (
-        trainer._state,
-        _holdout_of(trainer),
-        [split, holdout, seed, *[share] * bool(share)],
-    )
+    state, store = trainer._state, _holdout_of(trainer)
+    settings = [split, holdout, seed, *[share] * bool(share)]
     data, coverage = _met(trainer, data), state.progress.coverage
     ordered = data.shuffled(seed) if split == "random" else data.in_time_order()
     # With nothing new, the same rows stay held out, whichever of the old files are named.
@@ -251,10 +248,8 @@ class Passes:
         if not _catch_up(self.trainer, store, self.negative_rate, self.seed, 1):
             return False
         for number, each in enumerate(passes):
-            name, is_last = (
-                each.topic if isinstance(each, OnlinePass) else each.path,
-                number == len(passes) - 1,
-            )
+            name = each.topic if isinstance(each, OnlinePass) else each.path
+            is_last = number == len(passes) - 1
             note = progress.notes.setdefault(f"pass {number} {name}", {})
             if isinstance(each, BatchPass):
                 self._batch(each, note, topics, {later.topic for later in begun if later in passes[number:]})
@@ -307,10 +302,8 @@ class Passes:
         else:
             return
         data = _met(self.trainer, data)
-        note["fingerprint"], note["rows"] = (
-            data.fingerprint,
-            self.trainer._state.progress.coverage.spans_of(data),
-        )
+        note["fingerprint"] = data.fingerprint
+        note["rows"] = self.trainer._state.progress.coverage.spans_of(data)
         self.trainer.fit(data, settings.epochs, shuffle=settings.shuffle)
 
 

@@ -21,7 +21,7 @@ from monolith_torch.training.callbacks.progress_logger import ProgressLogger
 from monolith_torch.training.callbacks.validation import Validation
 from monolith_torch.training.loop import Loop, Rewound, Stopped
 from monolith_torch.training.progress.train_progress import SKIPPED, advance
-from monolith_torch.training.replay import Replay, beside
+from monolith_torch.training.replay import Replay, with_baseline
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +122,9 @@ class Stages:
             notes["frozen"] = notes["frozen"] or list(map(self._loop.score, map(unseen, parts), seen))
             for number, part in enumerate(parts):
                 if number == len(notes["scores"]):
-                    notes["scores"].append(beside(self._loop.score(unseen(part)), notes["frozen"][number]))
+                    notes["scores"].append(
+                        with_baseline(self._loop.score(unseen(part)), notes["frozen"][number])
+                    )
                     state.callbacks.log(flattened(notes["scores"][-1], "online/"))
                 if late:
                     self._late_pass(

@@ -26,7 +26,7 @@ from monolith_torch.nn.model_tables import dense_parameters, sparse_parameters
 from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.evaluation import Evaluation
 from monolith_torch.tasks.objective import Losses, Objective
-from monolith_torch.training.calibration import Calibration
+from monolith_torch.training.base_rate_tracker import BaseRateTracker
 from monolith_torch.training.divergence import Divergence, diverged
 from monolith_torch.training.optimizers import (
     Optimizers,
@@ -35,7 +35,7 @@ from monolith_torch.training.optimizers import (
     parameter_names,
     use_plain_rates,
 )
-from monolith_torch.training.pace.batch_sizes import USUAL, BatchSizes, suits_any_size
+from monolith_torch.training.pace.batch_sizes import BASE_SIZE, BatchSizes, suits_any_size
 from monolith_torch.training.workers import WorkerGroup
 
 logger = logging.getLogger(__name__)
@@ -62,22 +62,22 @@ class TrainStep:
         self._dense, self._rows = dense_parameters(model), sparse_parameters(model)
         self.device = device_of(model)
         # Not the mean of each batch: a slow topic's few examples would then count as much as a full batch.
-        self._scale = 1 / ((batch_size or USUAL) * workers.size)
+        self._scale = 1 / ((batch_size or BASE_SIZE) * workers.size)
         self.optimizer = combine(model, optimizer, self._scale)
         self.batch_sizes = BatchSizes(batch_size, workers.size)
         if clip_norm is not None or not suits_any_size(self.optimizer):
-            self.batch_sizes.hold()
+            self.batch_sizes.freeze()
         self._given_optimizer, self._has_model_rates = optimizer, True
         for each in self.optimizer.optimizers:
             if each.state:  # made before the model was moved, perhaps
                 load_state(each, each.state_dict()["state"])
         self._collections = [each for each in model.modules() if isinstance(each, DynamicEmbeddingCollection)]
-        self._recalling = {
+        self._models_with_past = {
             each.tables: each for each in model.modules() if isinstance(each, Model) and each.past
         }
         self._base_rates = [module for module in model.modules() if isinstance(module, BaseRate)]
         self._batch_norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
-        self._calibration, self._divergence = Calibration(model, workers), Divergence()
+        self._base_rate_tracker, self._divergence = BaseRateTracker(model, workers), Divergence()
         self._workers, self._clip_norm, self._losses = workers, clip_norm, loss
         self._mixed_precision = mixed_precision
         self._last_batch: Batch | None = None
@@ -88,7 +88,7 @@ class TrainStep:
         """A plain module's labels are known only once there is data."""
         self.tasks = Tasks(features)
         self._objective = Objective(self.tasks, self._losses, self.device)
-        self._calibration.set_tasks(self.tasks, self._objective.own)
+        self._base_rate_tracker.set_tasks(self.tasks, self._objective.own)
 
     def step(self, batch: Batch | None) -> torch.Tensor | None:
         """Train, and return the logits from before. A worker with no batch still takes the others' step."""
@@ -100,7 +100,7 @@ class TrainStep:
             self._own_examples += len(batch)
         logits = self._backward(batch)
         self._workers.sum_gradients([parameter for parameter in self._dense if parameter.requires_grad])
-        with self._calibration.standardized():
+        with self._base_rate_tracker.standardized():
             if self._clip_norm is not None:
                 self._clip(self._clip_norm)
             try:
@@ -116,13 +116,13 @@ class TrainStep:
     def after_reordering(self, data: Dataset) -> None:
         """A pass has taken `data` out of its own order."""
 
-    def check_sound(self) -> None:
+    def check_before_saving(self) -> None:
         """Before the model is saved or published, since no later step has yet shown what the last one did."""
         if (batch := self._last_batch) is not None:
             with torch.no_grad(), evaluating([self.model]):
                 # This is no step, so the user's hooks do not see it, and nothing is compiled for it.
                 logits = joined(original(self.model).forward(batch), len(batch), self.tasks, self.model)
-            self._divergence.check(self._calibration.base_rate.errors(logits, batch))
+            self._divergence.check(self._base_rate_tracker.base_rate.errors(logits, batch))
 
     def scorer(
         self, model: nn.Module, evaluation: Evaluation, seen: Sequence[Dataset]
@@ -153,7 +153,7 @@ class TrainStep:
     def state_dict(self) -> dict[str, Any]:
         """Not the optimizers' settings: a resumed run may have another learning rate."""
         states = [each.state_dict()["state"] for each in self.optimizer.optimizers]
-        name_of, calibration = parameter_names(self.model), self._calibration.state_dict()
+        name_of, calibration = parameter_names(self.model), self._base_rate_tracker.state_dict()
         names = [
             [name_of.get(parameter) for group in each.param_groups for parameter in group["params"]]
             for each in self.optimizer.optimizers
@@ -168,12 +168,12 @@ class TrainStep:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._calibration.load_state_dict(state.get("calibration"))
+        self._base_rate_tracker.load_state_dict(state.get("calibration"))
         if self._has_model_rates and not state.get("model_rates"):  # a stored run goes on as it was trained
             use_plain_rates(self.optimizer, self.model, self._given_optimizer)
             self._has_model_rates = False
         if (inherited := state.get("inherited_examples")) is None:
-            self.batch_sizes.hold()
+            self.batch_sizes.freeze()
         self.batch_sizes.inherited = inherited or 0
         if state["kinds"] != self._kinds():
             logger.warning("The optimizers are not those of the snapshot, so their state starts afresh.")
@@ -182,7 +182,7 @@ class TrainStep:
             load_state(optimizer, stored)
 
     def _ids_for(self, collection: DynamicEmbeddingCollection, batch: Batch) -> Mapping[str, Bags]:
-        model = self._recalling.get(collection)
+        model = self._models_with_past.get(collection)
         return model.ids_of(batch) if model is not None and batch.past else batch.ids
 
     def _backward(self, batch: Batch | None) -> torch.Tensor | None:
@@ -194,10 +194,10 @@ class TrainStep:
                 returned = self.model(batch)
             logits = joined(returned, len(batch), self.tasks, self.model)
             extra = extra_loss(returned, self.tasks, self.model)
-            self._divergence.watch(self._calibration.base_rate.errors(logits, batch))
-        for_loss = self._calibration.learn(logits, batch)
+            self._divergence.watch(self._base_rate_tracker.base_rate.errors(logits, batch))
+        for_loss = self._base_rate_tracker.learn(logits, batch)
         if batch is not None and for_loss is not None:
-            loss = self._objective(for_loss, batch, self._calibration.base_rate.units())
+            loss = self._objective(for_loss, batch, self._base_rate_tracker.base_rate.units())
             with allowing_bfloat16(self._mixed_precision):  # for layers that `checkpoint` runs again
                 ((loss if extra is None else loss + len(batch) * extra) * self._scale).backward()
         return logits

@@ -9,7 +9,7 @@ import torch
 import monolith_torch as mt
 from monolith_torch.checkpoint.versions.rows import ReplicaStore
 from monolith_torch.errors import CorruptFileError
-from monolith_torch.serving.replica import making_room
+from monolith_torch.serving.replica import disk_spill
 from monolith_torch.table.memory import region
 from monolith_torch.table.memory.precision import FLOAT32, PRECISIONS
 from tests.serving.runs import (
@@ -61,7 +61,7 @@ def test_a_value_past_float16_widens_its_table_and_changes_no_other(tmp_path):
 @pytest.fixture
 def reloading(tmp_path, monkeypatch):
     """A predictor that is due to reload, and the trainer whose rows it is to get."""
-    monkeypatch.setattr(making_room, "LEAST_BYTES", 0)
+    monkeypatch.setattr(disk_spill, "LEAST_BYTES", 0)
     new_trainer(tmp_path).fit(clicks(0))
     predictor = following(tmp_path)
     return predictor, new_trainer(tmp_path, resume="model").fit(clicks(1))

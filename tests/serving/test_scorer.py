@@ -220,7 +220,7 @@ def test_only_brief_work_stays_on_the_event_loop(run_dir, tmp_path):
     assert stays(replica, GOOD[0]) and not stays(replica, spread) and not stays(replica, *GOOD)
     assert not stays(replica_of(tmp_path), GOOD[0])
     with replica.turn():
-        assert not replica.is_at_hand
+        assert not replica.can_answer_now
 
 
 @pytest.mark.parametrize("count", [1, 2])

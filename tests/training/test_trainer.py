@@ -71,6 +71,9 @@ def test_replay_scores_each_slice_before_it_trains_on_it(tmp_path):
         online.fit(part)
     assert replay.metrics["auc"] == pytest.approx(pd.read_csv(tmp_path / "replay.csv").auc.mean())
     assert (tmp_path / "replay.png").read_bytes().startswith(b"\x89PNG")
+    replay.save(str(tmp_path / "report"))
+    assert {path.name for path in (tmp_path / "report").iterdir()} == {"replay.csv", "replay.png"}
+    assert (tmp_path / "report/replay.csv").read_bytes() == (tmp_path / "replay.csv").read_bytes()
 
 
 def test_a_model_of_ones_own_trains_saves_and_loads(tmp_path):

@@ -59,6 +59,9 @@ def test_training_ends_with_the_best_epochs_model(parts, tmp_path, has_folder):
         with mt.load(tmp_path, follow=True) as replica:
             assert replica.predict(valid) == pytest.approx(expected)
         assert {"learning_curve.csv", "learning_curve.png"} <= {path.name for path in tmp_path.iterdir()}
+    else:
+        trainer.learning_curve.save(tmp_path)
+        assert {path.name for path in tmp_path.iterdir()} == {"learning_curve.csv", "learning_curve.png"}
     # The optimizers have gone back too.
     assert_same_weights(trainer.fit(valid).model, plain.fit(valid).model)
     assert trainer.learning_curve is None and "validation" not in trainer.metrics

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
+from monolith_torch.checkpoint.manifests import numbered_names
 from monolith_torch.errors import CorruptFileError, InputError
 from monolith_torch.io import Location, StoragePath
 
@@ -50,7 +51,7 @@ class Holds:
         self._folder = StoragePath(f"{os.fspath(run_dir).rstrip('/')}/holds")
 
     def current(self) -> Hold:
-        names = self._names()
+        names = numbered_names(self._folder)
         return self._read(int(names[-1])) if names else Hold()
 
     def change(self, hold: Hold, state: str, reason: str, **fields: Any) -> Hold | None:
@@ -61,7 +62,7 @@ class Holds:
         with self._path(changed.number).create(replace=False) as file:
             file.write(json.dumps({"format": _FORMAT, **asdict(changed)}, indent=1).encode())
         with suppress(OSError):
-            for name in self._names()[:-_KEPT]:
+            for name in numbered_names(self._folder)[:-_KEPT]:
                 (self._folder / name).remove()
         return changed if self._read(changed.number) == changed else None
 
@@ -69,9 +70,6 @@ class Holds:
         """For a run that has taken another's place."""
         while (hold := self.current()).number and (hold.is_on or hold.first < first):
             self.change(hold, FOLLOWING, reason, first=first, version=None, snapshot=None)
-
-    def _names(self) -> list[str]:
-        return [name for name in self._folder.entries() if len(name) == 10 and name.isdecimal()]
 
     def _path(self, number: int) -> StoragePath:
         return self._folder / f"{number:010}"

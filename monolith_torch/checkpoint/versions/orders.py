@@ -130,10 +130,8 @@ def promote(run_dir: Location) -> None:
 
 
 def _changed(holds: Holds, hold: Hold, state: str, reason: str, **fields: Any) -> Hold:
-    if (changed := holds.change(hold, state, reason, **fields) or holds.current()).state not in (
-        state,
-        FOLLOWING,
-    ):
+    changed = holds.change(hold, state, reason, **fields) or holds.current()
+    if changed.state not in (state, FOLLOWING):
         raise InputError(f"the hold has changed meanwhile: {changed.reason}. Look at it with `inspect` first")
     return changed
 

@@ -89,9 +89,8 @@ class Versions:
         """How far the run had read each topic by then."""
         last = self.find(number).last
         if "trainer" in last.parts:
-            from monolith_torch.checkpoint import (
-                tensor_file,  # which needs torch, as a serving shard does not
-            )
+            # Imported here because it needs PyTorch, which a serving shard does not load.
+            from monolith_torch.checkpoint import tensor_file
 
             return tensor_file.from_bytes(last.read("trainer"))["ledger"]["offsets"]
         return last.summary.get("offsets", {})

@@ -23,7 +23,7 @@ from monolith_torch.serving.http import model_description, openapi
 from monolith_torch.serving.http.feature_log import FeatureLog
 from monolith_torch.serving.http.limits import RequestLimits, TooLargeError
 from monolith_torch.serving.http.metrics import ServerMetrics
-from monolith_torch.serving.http.query import faults_of_the_model
+from monolith_torch.serving.http.query import as_server_error
 from monolith_torch.serving.http.scorer import Scorer
 from monolith_torch.serving.predictor import Predictor
 from monolith_torch.serving.replica.replica import NoModelError
@@ -101,7 +101,7 @@ def create_app(
         authorize(request)
         version, predictor = ready()
         check_version(request, version)
-        with faults_of_the_model():
+        with as_server_error():
             return _json(200, model_description.metadata(name, version.number, predictor))
 
     for path, described in (model, {}), (f"{model}/versions/{{version}}", openapi.VERSIONED):

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import orjson
 
+from monolith_torch.data.kafka.records import Record
 from monolith_torch.data.kafka.sink import Sink
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.raw import RawColumns, show
 from monolith_torch.features.columns.tabulation import tabulate
 from monolith_torch.features.columns.times import read_times
-from monolith_torch.serving.http.query import Query, Record
+from monolith_torch.serving.http.query import Query
 
 logger = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from monolith_torch.data.kafka.records import Record
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.features.columns.nested import field_of, roots_of
@@ -19,8 +20,6 @@ from monolith_torch.serving.http import tensor_json
 from monolith_torch.serving.http.limits import RequestLimits, TooLargeError
 from monolith_torch.serving.http.model_description import named_classes
 from monolith_torch.serving.predictor import Predictor
-
-Record = dict[str, Any]
 
 _SPREAD = 4  # values that stand for every row may make a request this many times the largest body
 _LOG_FIELDS = ("request_id", "timestamp")
@@ -80,7 +79,7 @@ class Query(ABC):
         """One for each row."""
         return self._columns[name]
 
-    def mixes(self, features: Features) -> bool:
+    def can_be_merged(self, features: Features) -> bool:
         """Whether its values read the same in any company. Among text, a bag's -5 would be split at "-"."""
         kinds = {
             type(value) for name in features.delimiters.keys() & self._columns for value in self.values(name)
@@ -99,10 +98,10 @@ class Query(ABC):
             examples = encode(features, self._columns)
         except BadValueError as error:
             raise InputError(f"{self.path(error.column, error.row)}: {error.reason}") from None
-        with faults_of_the_model():
+        with as_server_error():
             outputs = predictor.outputs
         self._limits.check_answer(self.rows, outputs[-1].columns.stop)
-        with faults_of_the_model():
+        with as_server_error():
             scores = predictor.predict_encoded(examples)
         # There is one row of scores if every column that the model reads is shared.
         return scores if len(scores) == self.rows else np.repeat(scores, self.rows, axis=0)
@@ -305,7 +304,7 @@ def encode(features: Features, columns: Mapping[str, Any]) -> pa.Table:
 
 
 @contextmanager
-def faults_of_the_model() -> Iterator[None]:
+def as_server_error() -> Iterator[None]:
     """A wrong shape is an `InputError` to whoever wrote the model. A client must not take it for its own."""
     try:
         yield

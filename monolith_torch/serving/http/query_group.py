@@ -22,7 +22,7 @@ class QueryGroup:
     """For one turn of the replica. A query that gets no scores here is scored alone, to meet its fault."""
 
     def __init__(self, replica: ServedReplica, limits: RequestLimits) -> None:
-        self._replica, self._predictor, self._limits = replica, replica.held[1], limits
+        self._replica, self._predictor, self._limits = replica, replica.held.predictor, limits
         self._most_rows = min(_MOST_ROWS, limits.batch)
         self._queries: list[Query] = []
         self._rows = self._bytes = 0
@@ -40,7 +40,9 @@ class QueryGroup:
         if len(self._queries) < 2:
             return {}
         try:
-            return self._score([each for each in self._queries if each.mixes(self._predictor.features)])
+            return self._score(
+                [each for each in self._queries if each.can_be_merged(self._predictor.features)]
+            )
         except ConnectionError:
             raise
         except Exception:

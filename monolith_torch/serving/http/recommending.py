@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from monolith_torch.data.kafka.records import Record
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.raw import BadValueError, show
 from monolith_torch.features.columns.tabulation import tabulate
@@ -14,7 +15,7 @@ from monolith_torch.retrieval.item_index import LARGE_INTEGER
 from monolith_torch.retrieval.recommender import Recommender
 from monolith_torch.serving.http import tensor_json
 from monolith_torch.serving.http.limits import RequestLimits
-from monolith_torch.serving.http.query import Query, Record
+from monolith_torch.serving.http.query import Query
 
 _QUERIES, _OPTIONS = ("instances", "inputs", "similar_to"), ("k", "exclude", "allowed")
 

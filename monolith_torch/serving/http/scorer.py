@@ -13,10 +13,11 @@ from typing import cast
 import torch
 from starlette.exceptions import HTTPException
 
+from monolith_torch.data.kafka.records import Record
 from monolith_torch.serving.http.connections import MOST_CONNECTIONS
 from monolith_torch.serving.http.feature_log import FeatureLog
 from monolith_torch.serving.http.limits import RequestLimits
-from monolith_torch.serving.http.query import Query, Record
+from monolith_torch.serving.http.query import Query
 from monolith_torch.serving.http.query_group import QueryGroup, is_all_built_in
 from monolith_torch.serving.http.recommending import recommendations
 from monolith_torch.serving.replica.served_replica import ServedReplica
@@ -100,7 +101,11 @@ class Scorer:
     def _answer_if_brief(self, request: _WaitingRequest) -> None:
         """On the event loop: the way to the thread and back would add a quarter to its time."""
         replica = self._replica
-        if len(request.body) <= _BRIEF_BYTES and replica.is_at_hand and is_all_built_in(replica.held[1]):
+        if (
+            len(request.body) <= _BRIEF_BYTES
+            and replica.can_answer_now
+            and is_all_built_in(replica.held.predictor)
+        ):
             torch.init_num_threads()
             self._answer_some([request], _BRIEF_BYTES)
 

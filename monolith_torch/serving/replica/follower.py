@@ -15,14 +15,14 @@ from monolith_torch.checkpoint.versions.rows import ReplicaStore, read_changes
 from monolith_torch.checkpoint.versions.stored import Versions
 from monolith_torch.errors import CorruptFileError
 from monolith_torch.io import Location
-from monolith_torch.serving.replica.making_room import Room
+from monolith_torch.serving.replica.disk_spill import DiskSpill
 from monolith_torch.serving.replica.version import Version
 from monolith_torch.table.change import Change, Shard
 
 logger = logging.getLogger(__name__)
 
 
-class Follows(Protocol):
+class FollowerTarget(Protocol):
     """What is kept current. It is given only what has been read whole and has passed its checksums."""
 
     def replace(self, version: Version, store: ReplicaStore) -> None: ...
@@ -33,34 +33,32 @@ class Follows(Protocol):
 class Follower:
     """With a `version`, it loads that one and stays there."""
 
-    def __init__(self, run_dir: Location, replica: Follows, shard: Shard, version: int | None = None) -> None:
-        self._versions, self._holds, self._hold, self._pinned = (
-            Versions(run_dir),
-            Holds(run_dir),
-            Hold(),
-            version,
-        )
+    def __init__(
+        self, run_dir: Location, replica: FollowerTarget, shard: Shard, version: int | None = None
+    ) -> None:
+        self._versions, self._pinned = Versions(run_dir), version
+        self._holds, self._hold = Holds(run_dir), Hold()
         self._log, self._snapshots = DeltaLog(run_dir), snapshot_log(run_dir)
         self._replica, self._shard = replica, shard
-        self._held: Version | None = None
+        self._loaded: Version | None = None
         self._store: ReplicaStore | None = None
-        self._room = Room(None)
-        self._forsaken_base: str | None = None  # its deltas are damaged, and a snapshot has overtaken them
+        self._spill = DiskSpill(None)
+        self._abandoned_base: str | None = None  # its deltas are damaged, and a snapshot has overtaken them
 
     def refresh(self) -> None:
         """Catch up as far as whole files allow, and then raise CorruptFileError if any was damaged."""
         served = self._store
-        self._room = Room(served)
+        self._spill = DiskSpill(served)
         try:
             self._catch_up()
         finally:
             if self._store is served:
-                self._room.take_back()
-            self._room = Room(None)
+                self._spill.undo()
+            self._spill = DiskSpill(None)
 
     def _catch_up(self) -> None:
         if self._pinned is not None:
-            if not self._held:
+            if not self._loaded:
                 stored = self._versions.find(self._pinned)
                 self._replace(Version.at(stored), stored.rows(self._shard), "run")
             return
@@ -69,16 +67,16 @@ class Follower:
             self._go_back(self._hold)
             return
         bases = self._servable(self._log.bases)
-        if not bases or bases[-1] == self._forsaken_base:
+        if not bases or bases[-1] == self._abandoned_base:
             _newest_whole(self._servable(self._snapshots), self._take_snapshot)
             return
         try:
             _newest_whole(bases, lambda name: self._follow_base(name, is_newest=name == bases[-1]))
         except CorruptFileError:
             for name in self._servable(self._snapshots)[-1:]:
-                if not self._held or self._snapshots.read(name).step > self._held.step:
+                if not self._loaded or self._snapshots.read(name).step > self._loaded.step:
                     self._take_snapshot(name)
-                    self._forsaken_base = bases[-1]
+                    self._abandoned_base = bases[-1]
             raise
 
     def _servable(self, log: SnapshotLog) -> list[str]:
@@ -86,28 +84,28 @@ class Follower:
 
     def _go_back(self, hold: Hold) -> None:
         """A hold is a lineage of its own, so whatever follows it is loaded on the side."""
-        held, lineage = self._held, f"hold {hold.number} of {hold.time}"
-        if held and held.lineage == lineage:
+        loaded, lineage = self._loaded, f"hold {hold.number} of {hold.time}"
+        if loaded and loaded.lineage == lineage:
             return
-        if held and held.number == hold.version:
-            self._held = dataclasses.replace(held, lineage=lineage, hold=hold.reason)
-            self._replica.advance(self._held, [])
+        if loaded and loaded.number == hold.version:
+            self._loaded = dataclasses.replace(loaded, lineage=lineage, hold=hold.reason)
+            self._replica.advance(self._loaded, [])
         else:
             stored = self._versions.held(hold)
             version = dataclasses.replace(Version.at(stored), lineage=lineage, hold=hold.reason)
-            self._replace(version, stored.rows(self._shard, self._room.make), "run's past")
+            self._replace(version, stored.rows(self._shard, self._spill.make_room), "run's past")
         logger.warning("The run is held at version %s: %s.", hold.version, hold.reason)
 
     def _take_snapshot(self, name: str) -> None:
-        if not self._held or self._held.lineage != name:
+        if not self._loaded or self._loaded.lineage != name:
             snapshot = self._snapshots.read(name)
-            if snapshot.is_settled or not self._holds_settled:
+            if snapshot.is_settled or not self._is_loaded_settled:
                 self._replace(*self._load(snapshot), "snapshot")
 
     @property
-    def _holds_settled(self) -> bool:
+    def _is_loaded_settled(self) -> bool:
         """Then a run that begins anew, as in a folder that was emptied, must first settle too."""
-        return self._held is not None and self._held.is_settled
+        return self._loaded is not None and self._loaded.is_settled
 
     def _has_settled(self, base: Snapshot) -> bool:
         deltas = self._log.deltas
@@ -116,23 +114,23 @@ class Follower:
 
     def _follow_base(self, name: str, is_newest: bool) -> None:
         base = self._log.bases.read(name)
-        if self._held and self._held.lineage == base.summary["lineage"]:
+        if self._loaded and self._loaded.lineage == base.summary["lineage"]:
             try:
-                self._advance(self._held)
+                self._advance(self._loaded)
             except CorruptFileError as fault:
-                if self._held.place >= base.number:
+                if self._loaded.place >= base.number:
                     raise
                 logger.warning("%s. Reloading from the newest base.", fault)
-            if self._held.place < base.number:
+            if self._loaded.place < base.number:
                 self._reload(base)
-        elif (is_newest or not self._held) and (not self._holds_settled or self._has_settled(base)):
+        elif (is_newest or not self._loaded) and (not self._is_loaded_settled or self._has_settled(base)):
             self._reload(base)
 
-    def _advance(self, held: Version) -> None:
-        for version, changes in self._deltas_after(held):
-            self._held = None  # if applying fails half way, only a reload can mend it
+    def _advance(self, loaded: Version) -> None:
+        for version, changes in self._deltas_after(loaded):
+            self._loaded = None  # if applying fails half way, only a reload can mend it
             self._replica.advance(version, changes)
-            self._held = version
+            self._loaded = version
 
     def _reload(self, base: Snapshot) -> None:
         """The new rows catch up on the side, while the old ones go on serving."""
@@ -147,7 +145,7 @@ class Follower:
         self._replace(version, store, "delta log")
 
     def _load(self, whole: Snapshot) -> tuple[Version, ReplicaStore]:
-        return Version.of(whole), ReplicaStore.of(whole, self._shard, self._room.make)
+        return Version.of(whole), ReplicaStore.of(whole, self._shard, self._spill.make_room)
 
     def _replace(self, version: Version, store: ReplicaStore, source: str) -> None:
         if not version.step and store.tables and not any(map(len, store.tables.values())):
@@ -155,7 +153,7 @@ class Follower:
         if self._pinned is None and not version.hold and self._holds.current() != self._hold:
             return  # it may have been written since a hold began
         self._replica.replace(version, store)
-        self._held, self._store = version, store
+        self._loaded, self._store = version, store
         logger.info("Loaded version %d, of step %d, from the %s.", version.number, version.step, source)
 
     def _deltas_after(self, version: Version) -> Iterator[tuple[Version, list[Change]]]:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import NamedTuple
 
 from monolith_torch.checkpoint.saved_model import ModelOrFactory, ModelSpec, load_dense
 from monolith_torch.errors import InputError
@@ -19,25 +20,31 @@ class NoModelError(InputError):
     """There is nothing to serve yet."""
 
 
+class LoadedModel(NamedTuple):
+    version: Version
+    predictor: Predictor
+    store: Store
+
+
 class Replica:
     def __init__(
         self, source: str, model: ModelOrFactory | None, trust: bool, recommending: Recommending | None = None
     ) -> None:
         self.source, self._model, self._trust = source, model, trust
         self._recommending = recommending or Recommending()
-        self._held: tuple[Version, Predictor, Store] | None = None
+        self._loaded: LoadedModel | None = None
         self._queue, self._lock = threading.Lock(), threading.Lock()
         self._offset = 0
 
     @property
     def version(self) -> Version | None:
-        return self._held and self._held[0]
+        return self._loaded and self._loaded.version
 
     @property
-    def held(self) -> tuple[Version, Predictor, Store]:
-        if self._held is None:
+    def held(self) -> LoadedModel:
+        if self._loaded is None:
             raise NoModelError(f"{self.source} holds no model yet")
-        return self._held
+        return self._loaded
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -52,38 +59,42 @@ class Replica:
     @contextmanager
     def holding(self) -> Iterator[Predictor]:
         with self.turn():
-            yield self.held[1]
+            yield self.held.predictor
 
     def replace(self, version: Version, store: Store) -> None:
         """Serve other rows, and perhaps another model. If they do not fit it, nothing changes."""
         # A new catalogue is indexed by a model of its own, while the old one goes on answering.
-        old, has_rows = self._held, hasattr(store, "tables")
-        if old and old[0].recipe == version.recipe and not (old[1].features.sides and has_rows):
-            model, features = old[1].model, old[1].features
+        old, has_rows = self._loaded, hasattr(store, "tables")
+        if old and old.version.recipe == version.recipe and not (old.predictor.features.sides and has_rows):
+            model, features = old.predictor.model, old.predictor.features
         else:
             recipe = ModelSpec.from_bytes(version.recipe, trust=self._trust)
             model, features = recipe.build(self._model, trust=self._trust).eval(), recipe.features
-        is_serving = old is not None and old[1].model is model
+        is_serving = old is not None and old.predictor.model is model
         with ExitStack() as stack:
             stack.enter_context(self.turn() if is_serving else nullcontext())
             try:
                 attach(model, store, move_rows=False)
-                if not (old and is_serving and old[0].dense == version.dense):
+                if not (old and is_serving and old.version.dense == version.dense):
                     load_dense(model, version.dense)
             except InputError:
                 if old and is_serving:
-                    attach(model, old[2], move_rows=False)
-                    load_dense(model, old[0].dense)
+                    attach(model, old.store, move_rows=False)
+                    load_dense(model, old.version.dense)
                 raise
             predictor = Predictor(
                 model, features, version.data_kind, self._recommending if has_rows else None
             )
             predictor.prepare_to_recommend()
             stack.enter_context(nullcontext() if is_serving else self.turn())
-            if old and version.time > old[0].time and version.number + self._offset <= old[0].number:
+            if (
+                old
+                and version.time > old.version.time
+                and version.number + self._offset <= old.version.number
+            ):
                 # The folder has been made anew, and counts from the start.
-                self._offset = old[0].number + 1 - version.number
-            self._held = self._numbered(version), predictor, store
+                self._offset = old.version.number + 1 - version.number
+            self._loaded = LoadedModel(self._numbered(version), predictor, store)
 
     def advance(self, version: Version, changes: Sequence[Change]) -> None:
         before, predictor, store = self.held
@@ -93,11 +104,14 @@ class Replica:
                 load_dense(predictor.model, version.dense)
             if predictor.features.sides:
                 predictor.recommender.index.apply(changes)
-            self._held = self._numbered(version), predictor, store
+            self._loaded = LoadedModel(self._numbered(version), predictor, store)
 
     def upkeep(self, seconds: float) -> None:
         """For about so long, bring stale items of a catalogue level with the model. Requests get turns."""
-        deadline, is_due = time.monotonic() + seconds, bool(self._held and self._held[1].features.sides)
+        deadline, is_due = (
+            time.monotonic() + seconds,
+            bool(self._loaded and self._loaded.predictor.features.sides),
+        )
         while is_due:
             with self.holding() as predictor:
                 is_due = bool(predictor.features.sides) and predictor.recommender.index.upkeep()

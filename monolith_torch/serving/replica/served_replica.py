@@ -35,7 +35,7 @@ class ServedReplica(Replica):
         self._has_own_rows = self.is_ready = False
 
     @property
-    def is_at_hand(self) -> bool:
+    def can_answer_now(self) -> bool:
         """Whether a prediction would now wait neither for a delta nor for a shard."""
         return self.is_ready and self._has_own_rows and not self._lock.locked()
 
@@ -57,7 +57,7 @@ class ServedReplica(Replica):
 
     def predict_for_requests(self, examples: pa.Table, starts: np.ndarray) -> np.ndarray:
         """Within a turn, and in one batch. Request `i` has the rows `starts[i] : starts[i + 1]`."""
-        predictor, pulls = self.held[1], list[Pulled]()
+        predictor, pulls = self.held.predictor, list[Pulled]()
         self._shared_pulls = pulls  # these have an id once, however many requests hold it
         try:
             scores = predictor.predict_encoded(examples)
@@ -65,10 +65,8 @@ class ServedReplica(Replica):
             self._shared_pulls = None
         model = cast(Model, predictor.model)
         with self._unwatched():
-            ids, tables = (
-                model.ids_of(Batch.from_arrow(predictor.features, examples)),
-                model.tables.rows.fused_tables,
-            )
+            ids = model.ids_of(Batch.from_arrow(predictor.features, examples))
+            tables = model.tables.rows.fused_tables
         for fused, pulled in list(zip(tables, pulls[len(pulls) - len(tables) :], strict=True)):
             pairs, places = _distinct_by_request(fused, ids, starts)
             self._count(pairs, pulled.found[places])
@@ -93,7 +91,7 @@ class ServedReplica(Replica):
     def _warm_up(self) -> None:
         """Kernels load on first use, which takes too long for a request."""
         with self.turn():
-            predictor = self.held[1]
+            predictor = self.held.predictor
             features = predictor.features
             vectors = dict.fromkeys(features.delimiters.keys() - features.id_columns)
             for value in (0, "0"):

@@ -31,7 +31,7 @@ from monolith_torch.streaming.inferred_schema import InferredSchema
 logger = logging.getLogger(__name__)
 
 _MOST_BYTES_A_COMMIT = 64 << 20
-_WITNESSES = 15
+_MEDIAN_RECORDS = 15
 
 
 @dataclass
@@ -173,7 +173,7 @@ class _DumpWriter:
         self.counts.records += len(table)
         self.counts.commits += 1
         self._committed_at = time.time()
-        self._event_time = float(np.median(kept[-_WITNESSES:])) if len(kept) else self._event_time
+        self._event_time = float(np.median(kept[-_MEDIAN_RECORDS:])) if len(kept) else self._event_time
 
     def _refuse(self, messages: Sequence[Any], reasons: dict[int, str]) -> None:
         for row, reason in sorted(reasons.items()):

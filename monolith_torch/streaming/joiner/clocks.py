@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LEAST_WITNESSES = 15
-_LAST_WORDS = 3
+_MEDIAN_RECORDS = 15
+_NEWEST_RECORDS = 3
 _SKEW_SECONDS = 60
 _MOST_AHEAD_IN_A_ROW = 1000
 _MOST_SECONDS_TO_WAKE = 600
@@ -42,17 +42,17 @@ class PartitionClock:
         self._at_end_since = math.inf
         if is_new:
             self._heard_at = time.time()
-        if not len(witnesses := self._believable(np.array(times), np.array(written))):
+        if not len(plausible := self._plausible_times(np.array(times), np.array(written))):
             return
         now, polls = time.monotonic(), self._polls
-        polls.append((now, witnesses))
+        polls.append((now, plausible))
         count = sum(len(poll) for _, poll in polls)
-        while polls[0][0] < now - self._pause and count - len(polls[0][1]) >= _LEAST_WITNESSES:
+        while polls[0][0] < now - self._pause and count - len(polls[0][1]) >= _MEDIAN_RECORDS:
             count -= len(polls.popleft()[1])
         fresh = sum(len(poll) for read_at, poll in polls if read_at >= now - self._pause)
-        latest = np.concatenate([poll for _, poll in polls])[-max(fresh, _LEAST_WITNESSES) :]
+        latest = np.concatenate([poll for _, poll in polls])[-max(fresh, _MEDIAN_RECORDS) :]
         self._typical = float(np.quantile(latest, 0.5, method="lower"))
-        self.newest = float(latest[-_LAST_WORDS:].max())
+        self.newest = float(latest[-_NEWEST_RECORDS:].max())
 
     def checked(self, is_at_end: bool) -> None:
         """Hear whether the broker has just said that nothing is unread. Silence from it is not idleness."""
@@ -69,7 +69,7 @@ class PartitionClock:
         has_paused = time.monotonic() - self._at_end_since >= self._pause
         return ClockReading(self.newest if has_paused else self._typical, self._heard_at)
 
-    def _believable(self, times: np.ndarray, written: np.ndarray) -> np.ndarray:
+    def _plausible_times(self, times: np.ndarray, written: np.ndarray) -> np.ndarray:
         """Nothing happens after it is written. Records that say so count only where all of them do."""
         latest = np.minimum(np.where(written > 0, written, math.inf), time.time())
         sound = np.flatnonzero(times <= latest + _SKEW_SECONDS)

@@ -18,7 +18,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Stage:
-    """One call that trains. `name` is "batch", "replay" or "online"; only the last has a `stream`."""
+    """One call of `fit`, `replay` or `fit_online`, as `Callback.on_start` receives it.
+
+    Args:
+        name: `batch` for `fit`, `replay` for `replay`, or `online` for `fit_online`.
+        examples: The number of examples in the call, counting every epoch. None for a stream.
+        stream: The source that an online pass reads, and otherwise None.
+    """
 
     name: str
     examples: int | None = None
@@ -27,7 +33,16 @@ class Stage:
 
 @dataclass(frozen=True)
 class Step:
-    """`examples` are those of all workers. A worker that had none has no `batch` and no `outputs`."""
+    """One training step, as `Callback.on_step` receives it.
+
+    Args:
+        number: The number of steps that the run has taken, including this one.
+        examples: The number of examples in the step, summed over all workers.
+        batch: This worker's batch, or None if it had no examples in this step.
+        outputs: The model's detached outputs for `batch` from before the update, `[batch, outputs]`, or
+            None if there is no batch. For a retrieval model they are each example's loss, `[batch, 1]`,
+            with NaN for an example that is not a positive.
+    """
 
     number: int
     examples: int
@@ -37,10 +52,15 @@ class Step:
 
 @dataclass
 class Epoch:
-    """`number` counts from 1 in each `fit`. A callback that sets `is_last` ends that `fit` early.
+    """One epoch of `fit`, as `Callback.on_epoch_start` and `Callback.on_epoch_end` receive it.
 
-    At its end, `validation` has the figures, and `monitored` the one that decides, turned so that less is
-    better.
+    Args:
+        number: The epoch's number, counted from 1 in each call of `fit`.
+        is_last: Whether `fit` ends after this epoch. Set it to True to stop early.
+        validation: The validation metrics, in the form that `Trainer.evaluate` returns. None before the
+            end of the epoch, or without validation data.
+        monitored: The value that early stopping compares, signed so that lower is better. None whenever
+            `validation` is.
     """
 
     number: int
@@ -50,52 +70,122 @@ class Epoch:
 
 
 class Callback:
-    """Override the hooks that you need. Every worker calls each of them, but for `on_metrics`."""
+    """The base class of hooks into the training loop. Override the hooks that you need.
+
+    With several workers, each has its own callbacks and calls every hook except `on_metrics`.
+
+    Example:
+        ```python
+        class PrintValidation(mt.callbacks.Callback):
+            def on_epoch_end(self, trainer, epoch):
+                print(epoch.number, epoch.validation)
+        ```
+    """
 
     def setup(self, trainer: "Trainer") -> None:
-        """The trainer has its model and optimizer, and has yet to load any snapshot."""
+        """Called once, when the trainer has its model and optimizer and before it loads any snapshot.
+
+        Args:
+            trainer: The trainer that runs this callback.
+        """
 
     def on_start(self, trainer: "Trainer", stage: Stage) -> None:
-        """`fit`, `replay` or `fit_online` begins."""
+        """Called when `fit`, `replay` or `fit_online` begins.
+
+        Args:
+            trainer: The trainer that runs this callback.
+            stage: Which of these calls it is.
+        """
 
     def on_epoch_start(self, trainer: "Trainer", epoch: Epoch) -> None:
-        """Not again for an epoch that a resumed run has begun."""
+        """Called before each epoch of `fit`, except one that a resumed run had already begun.
+
+        Args:
+            trainer: The trainer that runs this callback.
+            epoch: The epoch that begins.
+        """
 
     def on_step(self, trainer: "Trainer", step: Step) -> None:
-        """The optimizer has stepped."""
+        """Called after each optimizer step.
+
+        Args:
+            trainer: The trainer that runs this callback.
+            step: The step's number, batch and outputs.
+        """
 
     def is_due(self, step: int) -> bool:
-        """For chores by the wall clock: if any worker says yes, all call `on_due` after that step.
+        """Decide whether `on_due` should run, for work that is scheduled by the wall clock.
 
-        It is also asked while a stream is idle.
+        It is called before each step, and repeatedly while a stream is idle. If it returns True on any
+        worker, all workers call `on_due` after that step.
+
+        Args:
+            step: The number of steps that the run will have taken when `on_due` is called.
+
+        Returns:
+            Whether `on_due` should run. The default is False.
         """
         return False
 
     def on_due(self, trainer: "Trainer") -> None:
-        pass
+        """Called on every worker, between two steps, when `is_due` has returned True on any of them.
+
+        Args:
+            trainer: The trainer that runs this callback.
+        """
 
     def on_epoch_end(self, trainer: "Trainer", epoch: Epoch) -> None:
-        """After validation. Not again for an epoch that a resumed run has ended."""
+        """Called after each epoch of `fit` and its validation, except one that a resumed run had ended.
+
+        Args:
+            trainer: The trainer that runs this callback.
+            epoch: The epoch that ended, with its validation metrics. Set its `is_last` to stop early.
+        """
 
     def on_metrics(self, trainer: "Trainer", figures: Mapping[str, float]) -> None:
-        """On the leader alone, with names such as "train/logloss" and "validation/auc"."""
+        """Called with each set of metrics that is logged to TensorBoard, on the leading worker only.
+
+        Args:
+            trainer: The trainer that runs this callback.
+            figures: The values by name, such as `train/logloss` and `validation/auc`.
+        """
 
     def on_end(self, trainer: "Trainer") -> None:
-        """The call has ended or was stopped, and the run is saved."""
+        """Called when `fit`, `replay` or `fit_online` has finished or was stopped, after the run is saved.
+
+        Args:
+            trainer: The trainer that runs this callback.
+        """
 
     def teardown(self, trainer: "Trainer") -> None:
-        """After `on_end`, and after an error."""
+        """Called after `on_end`, and also when the call ends with an error.
+
+        Args:
+            trainer: The trainer that runs this callback.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values for the snapshot. It holds the leader's."""
+        """Return the state to save in each snapshot. With several workers, the leader's is saved.
+
+        Returns:
+            A dict of tensors, numbers, strings, None, lists and dicts. Any other type makes the trainer
+                raise `InputError`. The default is an empty dict.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        """Restore the state when the run is resumed or rolled back.
+
+        Args:
+            state: What `state_dict` returned, with lists in place of tuples and with tensors on the CPU.
+        """
 
 
 class Callbacks:
-    """The user's hooks come after the trainer's own, unless one of those may take a snapshot there."""
+    """Calls the trainer's own callbacks and then the user's.
+
+    For `on_epoch_start` and `on_due` the user's come first, because the trainer's may take a snapshot there.
+    """
 
     def __init__(self, trainer: "Trainer", own: Sequence[Callback], users: Sequence[Callback]) -> None:
         for each in users:
@@ -126,7 +216,7 @@ class Callbacks:
                 each.on_due(self._trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy, by each callback's class and its place among those of that class."""
+        """A copy of every state, keyed by the callback's class and its position among those of that class."""
         states = {name: state for name, each in self._by_name.items() if (state := each.state_dict())}
         return tensor_file.from_bytes(tensor_file.to_bytes(states))
 

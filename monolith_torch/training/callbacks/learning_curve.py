@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from monolith_torch.checkpoint.run_folder import RunFolder
 from monolith_torch.data.formats.outputs import as_csv
 from monolith_torch.errors import InputError
+from monolith_torch.io import Location
 from monolith_torch.metrics.charts import as_png, axes_or_new, entitle
 
 if TYPE_CHECKING:
@@ -18,13 +19,24 @@ _PARTS = ("train", "validation")
 
 @dataclass(frozen=True, repr=False)
 class LearningCurve:
-    """Figures on the validation rows and on a sample of the training rows. `kept` is the model's epoch."""
+    """The metrics after each epoch of `fit`, on the validation data and on a sample of the training data.
+
+    Args:
+        epochs: One dict for each epoch, with its number under `epoch`, and each label's metrics under
+            `train` and `validation`.
+        kept: The number of the epoch whose model the trainer kept.
+    """
 
     epochs: Sequence[Mapping[str, Any]]
     kept: int
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each epoch, label and `data`, which is "train" or "validation"."""
+        """Return the curve as a table.
+
+        Returns:
+            One row for each epoch, data split and label. The columns are `epoch` (int), `data` (`train` or
+                `validation`), `label`, and one column for each metric.
+        """
         import pandas as pd
 
         return pd.DataFrame(
@@ -35,7 +47,18 @@ class LearningCurve:
         )
 
     def plot(self, ax: "Axes | None" = None, *, metric: str | None = None) -> "Axes":
-        """By default the first label's first metric. `.figure.savefig(path)` keeps it."""
+        """Plot one metric against the epoch, for the training and the validation data.
+
+        Args:
+            ax: The Matplotlib axes to draw on. By default a new figure is created.
+            metric: The metric to plot. The default is the first label's first metric.
+
+        Returns:
+            The axes. Save the plot with `.figure.savefig(path)`.
+
+        Raises:
+            InputError: The curve has no such metric.
+        """
         frame = self.to_frame()
         names = list(frame.columns[3:])
         if (metric := metric or names[0]) not in names:
@@ -49,7 +72,13 @@ class LearningCurve:
         ax.set_xlabel("epoch")
         return entitle(ax, metric)
 
-    def save(self, folder: RunFolder) -> None:
+    def save(self, folder: Location | RunFolder) -> None:
+        """Write the table as `learning_curve.csv` and the plot as `learning_curve.png`.
+
+        Args:
+            folder: The folder's path or URL.
+        """
+        folder = folder if isinstance(folder, RunFolder) else RunFolder(folder)
         folder.write("learning_curve.png", as_png([self.plot]))
         folder.write("learning_curve.csv", as_csv(self.to_frame(), "learning_curve.csv"))
 

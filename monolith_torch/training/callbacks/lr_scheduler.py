@@ -16,12 +16,26 @@ _TORCHS = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if
 
 
 class LRScheduler(Callback):
-    """Runs one of torch's schedulers on the rates of the rows and of the dense weights.
+    """A callback that applies a PyTorch learning-rate scheduler to the embedding and dense optimizers.
+
+    The schedule is saved with the run, and a resumed run continues it.
 
     Args:
-        scheduler: A name in `torch.optim.lr_scheduler`, or a class or function that takes the optimizer.
-        every: "epoch" or "step". `ReduceLROnPlateau` follows the figure that validation monitors.
-        arguments: The scheduler's own, as in `LRScheduler("CosineAnnealingLR", T_max=20)`.
+        scheduler: The name of a class in `torch.optim.lr_scheduler`, or a class or function that takes the
+            optimizer and returns a scheduler.
+        every: When the scheduler steps: after each `epoch` or each `step`. `step` also keeps the batch size
+            constant. `ReduceLROnPlateau` steps after each epoch, on the metric that `fit` monitors.
+        **arguments: Keyword arguments for the scheduler.
+
+    Raises:
+        InputError: The name or `every` is unknown. The trainer raises it too if the scheduler rejects
+            `arguments`, or if `ReduceLROnPlateau` is used without validation data.
+
+    Example:
+        ```python
+        schedule = mt.callbacks.LRScheduler("CosineAnnealingLR", T_max=10)
+        mt.Trainer(model, callbacks=[schedule]).fit(data, epochs=10)
+        ```
     """
 
     scheduler: Any
@@ -47,7 +61,7 @@ class LRScheduler(Callback):
         except (TypeError, ValueError) as error:
             raise InputError(f"the scheduler cannot be built from {self._arguments}: {error}") from error
         if self._every == "step":
-            trainer._state.train_step.batch_sizes.hold()
+            trainer._state.train_step.batch_sizes.freeze()
         self._follows_validation = isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
         if self._follows_validation and (self._every, self.scheduler.mode) != ("epoch", "min"):
             raise InputError("ReduceLROnPlateau takes neither `every` nor `mode`: fit's `monitor` decides")
@@ -71,7 +85,7 @@ class LRScheduler(Callback):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Another kind of scheduler, or one on other optimizers, starts afresh."""
+        """Restore the schedule, unless the scheduler's class or the number of parameter groups differs."""
         groups = self._optimizer.param_groups
         if (state["kind"], len(state["rates"])) == (type(self.scheduler).__name__, len(groups)):
             self.scheduler.load_state_dict(state["scheduler"])

@@ -34,7 +34,9 @@ class Monitored:
     figures: list[tuple[str, str, int]]
 
     @classmethod
-    def named(cls, monitor: str | None, directions: dict[str, dict[str, bool | None]]) -> "Monitored":
+    def named(
+        cls, monitor: str | None, directions: dict[str, dict[str, bool | None]], key: str = "monitor"
+    ) -> "Monitored":
         """`directions` says of each label's metrics whether higher is better."""
         known = [
             (label, name, -1 if is_higher else 1)
@@ -50,7 +52,7 @@ class Monitored:
             chosen = [each for each in known if monitor in (each[1], f"{each[0]}/{each[1]}")]
         if not chosen:
             names = ", ".join(dict.fromkeys(name for _, name, _ in known))
-            raise InputError(f"monitor={monitor!r} must be one of {names}, or LABEL/METRIC")
+            raise InputError(f"{key}={monitor!r} must be one of {names}, or LABEL/METRIC")
         return cls(chosen)
 
     def of(self, metrics: Figures) -> float:
@@ -118,11 +120,8 @@ class Validation(Callback):
         if held_out is not None:
             if not (held_out := state.progress.coverage.unseen(state.for_scoring(held_out))):
                 raise InputError("the run has trained on all of the validation rows")
-            directions = {
-                label: {name: metric.higher_is_better for name, metric in by_name.items()}
-                for label, by_name in state.evaluation().metrics.items()
-            }
-            plan = ValidationPlan(train, held_out, Monitored.named(monitor, directions), patience)
+            monitored = Monitored.named(monitor, state.evaluation().directions)
+            plan = ValidationPlan(train, held_out, monitored, patience)
         elif patience is not None or monitor is not None:
             raise InputError(f"{'monitor' if patience is None else 'patience'} needs validation")
         self._plan = plan

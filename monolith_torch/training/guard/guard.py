@@ -14,9 +14,9 @@ from monolith_torch.metrics.figures import Figures
 from monolith_torch.training.callbacks.callback import Callback, Stage, Step
 from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
 from monolith_torch.training.callbacks.interval import Interval
-from monolith_torch.training.guard.held_model import ENOUGH_RECORDS, Trial, copy_at
+from monolith_torch.training.guard.held_model import ENOUGH_RECORDS, HeldModelComparison, copy_at
 from monolith_torch.training.guard.keeper import HoldKeeper
-from monolith_torch.training.guard.monitor import Monitor, Seen, StepSums
+from monolith_torch.training.guard.monitor import Monitor, StepSums, WorkerStep
 from monolith_torch.training.guard.verdict import far_worse
 from monolith_torch.training.guard.watch import Mark
 from monolith_torch.training.loop import Rewound
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 # Steps wait for this many examples or steps, or for this long, so that each pays little.
 _REVIEW_EXAMPLES, _REVIEW_STEPS, _REVIEW_EVERY = 32_768, 256, "0.25s"
 # In AUC: for the ends of a skipped stretch, which are trained on, and for a verdict that has no second try.
-_SLACK = 0.003
+_AUC_TOLERANCE = 0.003
 _LAST_RECORDS = 1024  # that will do for a verdict where no more are coming
 
 
@@ -44,12 +44,12 @@ class Guard(Callback):
         self._state, self._checkpoints, self._watches = state, checkpoints, watches
         self.keeper, self.alarms = HoldKeeper(state, checkpoints), 0
         self.monitor: Monitor | None = None
-        self._steps: list[Seen] = []
+        self._steps: list[WorkerStep] = []
         self._examples = self._heard = self._first_step = 0
         self._reviews, self._stack = Interval(_REVIEW_EVERY, "reviews"), ExitStack()
         self._stream: Source | None = None
         self._held: tuple[int | None, nn.Module | None] = None, None
-        self._trial: Trial | None = None
+        self._comparison: HeldModelComparison | None = None
         self._stretches: list[Skipped] = []
         self._last_test: Figures = {}
         self._is_new, self._is_repeating, self._has_seen = True, False, False
@@ -86,10 +86,8 @@ class Guard(Callback):
     def on_step(self, trainer: "Trainer", step: Step) -> None:
         if self.monitor is None:
             return
-        was_repeating, self._is_repeating = (
-            self._is_repeating,
-            self._state.progress.is_repeating(step.examples),
-        )
+        was_repeating = self._is_repeating
+        self._is_repeating = self._state.progress.is_repeating(step.examples)
         if self._is_repeating:  # the scores say nothing of the data, and little of the model
             if not was_repeating:
                 self.review()
@@ -98,7 +96,7 @@ class Guard(Callback):
             return
         if was_repeating:
             self._begin()
-        self._steps.append(Seen(step.number, self._position(), step.batch, step.outputs))
+        self._steps.append(WorkerStep(step.number, self._position(), step.batch, step.outputs))
         self._examples += step.examples
         most = ENOUGH_RECORDS // 8 if self.keeper.hold.is_on else _REVIEW_EXAMPLES
         if self._examples >= most or len(self._steps) >= _REVIEW_STEPS:
@@ -196,17 +194,17 @@ class Guard(Callback):
         if not self.keeper.hold.is_on:
             self._accept()
             return
-        self.alarms, self._trial = self.alarms + 1, None
+        self.alarms, self._comparison = self.alarms + 1, None
         logger.error(
             "The guard holds the servers at version %s: %s. Training goes on, and nothing is published until "
             "the data is normal and the model as good as that one, or until `promote`.",
             *(self.keeper.hold.version, reason),
         )
 
-    def _compare(self, monitor: Monitor, steps: Sequence[Seen], new: StepSums) -> None:
+    def _compare(self, monitor: Monitor, steps: Sequence[WorkerStep], new: StepSums) -> None:
         state, hold = self._state, self.keeper.hold
         if self._held[0] != hold.version:
-            self._held, self._trial = (None, None), None
+            self._held, self._comparison = (None, None), None
             stored = self.keeper.held()
             self._held = hold.version, copy_at(state, stored) if stored else None
             # A snapshot may be of a much younger model, which scored worse.
@@ -223,22 +221,23 @@ class Guard(Callback):
         ]
         was_broken, held = monitor.is_broken, monitor.tally(scored)
         if monitor.judge(held) or was_broken or monitor.is_broken:
-            self._trial = None
+            self._comparison = None
             return
-        if self._trial is None or self._trial.records >= 2 * ENOUGH_RECORDS:
-            self._trial = Trial(monitor.labels)
-        self._trial.add(new, held)
+        if self._comparison is None or self._comparison.records >= 2 * ENOUGH_RECORDS:
+            self._comparison = HeldModelComparison(monitor.labels)
+        self._comparison.add(new, held)
         self._decide()
 
     def _decide(self, *, is_last: bool = False) -> None:
-        hold, trial = self.keeper.hold, self._trial
+        hold, comparison = self.keeper.hold, self._comparison
         if hold.state != HELD or not self.keeper.has_caught_up(self._stream):
             return
         least_records = ENOUGH_RECORDS if not is_last else 0 if hold.until else _LAST_RECORDS
+        tolerance = _AUC_TOLERANCE if is_last else 0
         if hold.until and (self.monitor is None or (hold.skip and not self.monitor.is_broken)):
-            if trial is None or trial.is_passed(_SLACK):
+            if comparison is None or comparison.is_passed(_AUC_TOLERANCE):
                 self._lift("the trainer has caught up")
-        elif trial and trial.records >= least_records and trial.is_passed(_SLACK if is_last else 0):
+        elif comparison and comparison.records >= least_records and comparison.is_passed(tolerance):
             self._lift("the data is normal, and the new model is no worse than the held one")
 
     def _lift(self, reason: str) -> None:
@@ -277,7 +276,7 @@ class Guard(Callback):
 
     def _begin(self, *, afresh: bool = False) -> None:
         if afresh:
-            self._held, self._trial = (None, None), None
+            self._held, self._comparison = (None, None), None
         for watch in self.monitor.watches if self.monitor else ():
             watch.begin(Mark(self._state.progress.step, self._position()), afresh=afresh)
 

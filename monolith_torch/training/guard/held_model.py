@@ -57,7 +57,7 @@ class _Detaching(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Trial:
+class HeldModelComparison:
     """Both models' scores of the same examples, each before the new model had trained on them."""
 
     def __init__(self, labels: Sequence[LabelInstrument]) -> None:

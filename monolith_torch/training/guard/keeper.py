@@ -15,13 +15,12 @@ from monolith_torch.data.source import Skipped, Source
 from monolith_torch.errors import InputError, RolledBackError
 from monolith_torch.io import retrying_until
 from monolith_torch.training.callbacks.checkpoint_manager import CheckpointManager
-from monolith_torch.training.guard.monitor import united
-from monolith_torch.training.progress.train_progress import SKIPPED
+from monolith_torch.training.guard.monitor import merge_ranges
+from monolith_torch.training.progress.train_progress import SKIPPED, Offsets, by_partition
 from monolith_torch.training.run_state import RunState
 
 logger = logging.getLogger(__name__)
 
-Offsets = dict[str, dict[str, int]]  # by stream, then by partition
 _OBEYED = "rolled back"  # the note with the last order's number, and the offsets that had been reached
 _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 2.0
 
@@ -45,10 +44,8 @@ class HoldKeeper:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """On a thread, so that no step waits for the file system."""
-        done, seconds = (
-            threading.Event(),
-            _POLL_SECONDS if self._folder.root.is_local else _REMOTE_POLL_SECONDS,
-        )
+        done = threading.Event()
+        seconds = _POLL_SECONDS if self._folder.root.is_local else _REMOTE_POLL_SECONDS
 
         def poll() -> None:
             while not done.wait(seconds):
@@ -109,11 +106,8 @@ class HoldKeeper:
     ) -> None:
         """Obey a rollback. `found` are the guard's bad stretches. One that `is_new` has made no call."""
         state, hold = self._state, self.hold
-        before, was_settled, was_skipped = (
-            state.progress,
-            state.is_settled,
-            state.progress.notes.get(SKIPPED, []),
-        )
+        before, was_settled = state.progress, state.is_settled
+        was_skipped = before.notes.get(SKIPPED, [])
         snapshot = self._on_leader(lambda: self._versions.find(hold.snapshot or 0).last)
         target = self._on_leader(lambda: self._versions.offsets_of(self._versions.held(hold).last.version))
         before.share_offsets()
@@ -131,15 +125,12 @@ class HoldKeeper:
         state.restore(snapshot)
         state.is_settled |= was_settled
         if not is_new:  # the calls that are under way refer to this one
-            before.step, before.examples, before.offsets = (
-                snapshot.step,
-                state.progress.examples,
-                state.progress.offsets,
-            )
+            before.step = snapshot.step
+            before.examples, before.offsets = state.progress.examples, state.progress.offsets
             state.progress = before
-        since = _by_partition(target)  # a rollback with no `skip` takes back the skips after its version
+        since = by_partition(target)  # a rollback with no `skip` takes back the skips after its version
         earlier = [each for each in was_skipped if hold.skip or each[2] <= since.get(each[0], 0)]
-        state.progress.notes[SKIPPED] = [list(each) for each in united([*earlier, *skipped])]
+        state.progress.notes[SKIPPED] = [list(each) for each in merge_ranges([*earlier, *skipped])]
         state.progress.notes[_OBEYED] = [hold.number, reached]
         restored()
         logger.warning(
@@ -171,14 +162,14 @@ class HoldKeeper:
     def _to_skip(self, found: Sequence[Skipped], target: Offsets, reached: Offsets) -> list[Skipped]:
         if not (skip := self.hold.skip):
             return []
-        since = _by_partition(target)
+        since = by_partition(target)
         chosen = [
             (key, max(start, since.get(key, 0)), stop)
             for key, start, stop in found
             if stop > since.get(key, 0)
         ]
         if isinstance(skip, dict) or (skip == "any" and not chosen):
-            ends = _by_partition(skip if isinstance(skip, dict) else reached)
+            ends = by_partition(skip if isinstance(skip, dict) else reached)
             chosen = [(key, since.get(key, 0), at) for key, at in ends.items() if at > since.get(key, 0)]
         shown = ", ".join(f"{key} from offset {start} up to {stop}" for key, start, stop in chosen[:20])
         logger.warning(
@@ -209,7 +200,3 @@ class HoldKeeper:
 
     def _on_leader(self, action: Callable[[], Any]) -> Any:
         return self._state.workers.on_leader(action)
-
-
-def _by_partition(offsets: Offsets) -> dict[str, int]:
-    return {key: at for each in offsets.values() for key, at in each.items()}

@@ -20,7 +20,7 @@ _RECENT_RECORDS = 20_000  # for the figures that people see
 _MOST_STRETCHES = 10_000
 
 
-class Seen(NamedTuple):
+class WorkerStep(NamedTuple):
     """A step as one worker took it."""
 
     number: int
@@ -49,7 +49,7 @@ class Monitor:
     def is_broken(self) -> bool:
         return any(each.is_broken for each in self.watches)
 
-    def tally(self, steps: Sequence[Seen]) -> StepSums:
+    def tally(self, steps: Sequence[WorkerStep]) -> StepSums:
         sums = [np.zeros((len(steps), each.instrument.width)) for each in self.watches]
         if scores := Scores.of(self._tasks, [(step.batch, step.outputs) for step in steps]):
             for instrument, own in zip(self.labels, sums, strict=False):
@@ -121,7 +121,7 @@ class Monitor:
                     if at < stop.position.get(key, 0)
                 ]
             watch.stretches.clear()
-        return united(found)[-_MOST_STRETCHES:]
+        return merge_ranges(found)[-_MOST_STRETCHES:]
 
     def state_dict(self) -> dict[str, Any]:
         recent = [torch.from_numpy(each) for each in self._recent]
@@ -134,7 +134,7 @@ class Monitor:
                 watch.load_state_dict(own)
 
 
-def united(stretches: Sequence[Skipped]) -> list[Skipped]:
+def merge_ranges(stretches: Sequence[Skipped]) -> list[Skipped]:
     whole: list[Skipped] = []
     for key, start, stop in sorted((key, start, stop) for key, start, stop in stretches):
         if whole and whole[-1][0] == key and start <= whole[-1][2]:

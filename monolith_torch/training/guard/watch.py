@@ -60,10 +60,8 @@ class Watch:
     def forget(self, figures: Sequence[int] | None = None) -> None:
         """Take whatever comes next for normal, in these figures or in all."""
         if figures is None:
-            self._state, self._past = (
-                np.zeros((4, len(self.instrument.names))),
-                np.zeros(self.instrument.width),
-            )
+            self._state = np.zeros((4, len(self.instrument.names)))
+            self._past = np.zeros(self.instrument.width)
             self._open, self.is_broken, self._run = np.zeros(self.instrument.width), False, None
             self._began, self._good = Mark(0, {}), [0, 0]
         else:
@@ -121,11 +119,8 @@ class Watch:
             )
             self.is_broken = state["is_broken"]
             if places := state["places"]:
-                self._good, self._began, self._run = (
-                    places[0],
-                    Mark(*places[1]),
-                    places[2] and Mark(*places[2]),
-                )
+                self._good, began, run = places
+                self._began, self._run = Mark(*began), run and Mark(*run)
 
     def _note(self, mark: Mark, evidence: float, is_bad: bool) -> None:
         self.is_broken = evidence >= ALARM or (self.is_broken and evidence > 0)

@@ -8,7 +8,7 @@ from monolith_torch import optim
 
 # The size that the default rates are for. A growing batch's loss is divided by it, so that an example's
 # gradient, and with it the sums that Adagrad and FTRL keep, do not depend on the batch that it came in.
-USUAL = 1024
+BASE_SIZE = 1024
 _LEAST, _MOST = 128, 8192
 # A batch is this share of what the model has seen, so that each step changes it about as little. Or of the
 # pass, if that is more, since how a long one began is forgotten by its end.
@@ -21,9 +21,9 @@ _SCALE_FREE_DENSE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
 def grown(seen: int, rows: int | None) -> int:
     """For a worker that has trained on `seen` examples, in a pass over `rows` or on a stream."""
     if rows is None:  # a slow stream gives small batches of itself
-        size = max(seen // _SHARE, USUAL)
+        size = max(seen // _SHARE, BASE_SIZE)
     else:
-        size = min(max(seen, rows) // _SHARE, max(rows // _LEAST_STEPS, USUAL))
+        size = min(max(seen, rows) // _SHARE, max(rows // _LEAST_STEPS, BASE_SIZE))
     # A power of two, since memory and matrix products are set up anew for each size.
     return min(max(1 << size.bit_length() >> 1, _LEAST), _MOST)
 
@@ -48,9 +48,9 @@ class BatchSizes:
             self.factor if rows else 1
         )
 
-    def hold(self) -> None:
+    def freeze(self) -> None:
         """For a setting that counts in steps, and so means something else at another size."""
-        self.fixed = self.fixed or USUAL
+        self.fixed = self.fixed or BASE_SIZE
 
 
 def suits_any_size(optimizer: optim.Combined) -> bool:

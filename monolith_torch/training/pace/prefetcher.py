@@ -38,7 +38,7 @@ class Prefetcher:
         stop: threading.Event,
         prepare: Callable[[Batch], None],
         *,
-        drain: bool = False,
+        drain: bool,
     ) -> None:
         self._to_batch, self._stop, self._prepare = to_batch, stop, prepare
         self._queue: queue.Queue[PrefetchedBatch | BaseException] = queue.Queue(_DEPTH)

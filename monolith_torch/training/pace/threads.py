@@ -13,7 +13,7 @@ from monolith_torch.features import Features
 from monolith_torch.models.retrieval.base import RetrievalModel
 from monolith_torch.nn.model_tables import dense_parameters
 from monolith_torch.table.threads import without_spinning
-from monolith_torch.training.pace.batch_sizes import USUAL
+from monolith_torch.training.pace.batch_sizes import BASE_SIZE
 
 # In multiplications of a forward pass. A thread is woken some 50 times in a step, which less would not repay.
 _WORK_FOR_A_THREAD = 1 << 25
@@ -29,7 +29,7 @@ class Threads:
         self._given = given
         self._weights = sum(parameter.numel() for parameter in dense_parameters(model))
         if isinstance(towers := original(model), RetrievalModel):
-            self._weights += (towers.negatives + USUAL) * towers.item_dims[towers.sides.item]
+            self._weights += (towers.negatives + BASE_SIZE) * towers.item_dims[towers.sides.item]
 
     @contextmanager
     def fitted(self, features: Features) -> Iterator[Callable[[int], None]]:

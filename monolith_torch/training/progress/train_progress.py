@@ -18,6 +18,8 @@ from monolith_torch.training.progress import earlier_runs, unrecorded
 from monolith_torch.training.progress.coverage import Coverage
 from monolith_torch.training.workers import WorkerGroup
 
+Offsets = dict[str, dict[str, int]]  # by stream, then by partition
+
 _SAMPLED_ROW = 64
 SKIPPED = "skipped"  # the note with the stretches of topics that a rollback has left out
 _INTERRUPTED = (
@@ -41,7 +43,7 @@ class TrainProgress:
     seconds: float = 0.0
     passes: dict[str, int] = field(default_factory=dict)
     places: dict[str, dict[str, int]] = field(default_factory=dict)
-    offsets: dict[str, dict[str, int]] = field(default_factory=dict)
+    offsets: Offsets = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
     _: KW_ONLY
     workers: InitVar[WorkerGroup]
@@ -83,7 +85,7 @@ class TrainProgress:
         if self._was_interrupted and not self.coverage.has_met(data):
             raise InputError(_INTERRUPTED)
         self._was_interrupted = False
-        self.coverage.meet(data, {key: at for each in self.offsets.values() for key, at in each.items()})
+        self.coverage.meet(data, by_partition(self.offsets))
 
     @contextmanager
     def passing(self, data: Dataset, order: Callable[[], Dataset], clock: float) -> Iterator[Dataset | None]:
@@ -182,6 +184,10 @@ class TrainProgress:
             position = dict(self.position_in(data))
             self.coverage.settle(data, read_spans(data.windows(), len(data), position, self._settled))
             self._settled = position
+
+
+def by_partition(offsets: Offsets) -> dict[str, int]:
+    return {key: at for each in offsets.values() for key, at in each.items()}
 
 
 def advance(position: dict[str, int], other: Position) -> None:

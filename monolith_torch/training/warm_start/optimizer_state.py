@@ -43,10 +43,8 @@ def carry_state(
     # A row optimizer keeps only its count of steps here, as a plain number. The rest is in the rows.
     counts = [each.get("step") for state in stored["states"] for each in state.values()]
     row_steps = max((count for count in counts if type(count) is int), default=0)
-    had_state, has_state = (
-        any(any(each.keys() - {"step"} for each in s.values()) for s in stored["states"]),
-        False,
-    )
+    had_state = any(each.keys() - {"step"} for state in stored["states"] for each in state.values())
+    has_state = False
     for each in optimizer.optimizers:
         members = [(group, parameter) for group in each.param_groups for parameter in group["params"]]
         state = dict(each.state_dict()["state"])

@@ -29,7 +29,7 @@ from monolith_torch.training.warm_start.matching import names_in, redefined, wit
 from monolith_torch.training.warm_start.optimizer_state import carry_state, stored_states
 from monolith_torch.training.warm_start.probe import answer_alike
 from monolith_torch.training.warm_start.rows import KeptTable, carried
-from monolith_torch.training.warm_start.weights import HOOK, carry_weights, old_places
+from monolith_torch.training.warm_start.weights import LAYOUT_HINT, carry_weights, old_places
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +40,8 @@ def begin_from(run_dir: Location, state: RunState) -> None:
     """Every worker calls this, before the first step."""
     name = str(StoragePath(run_dir))
     snapshot = state.workers.on_leader(lambda: Versions(run_dir).chosen(to_train=True).last)
-    recipe, stored = (
-        ModelSpec.from_bytes(snapshot.read("recipe")),
-        tensor_file.from_bytes(snapshot.read("trainer")),
-    )
+    recipe = ModelSpec.from_bytes(snapshot.read("recipe"))
+    stored = tensor_file.from_bytes(snapshot.read("trainer"))
     before = recipe.features
     state.set_features(with_old_quantiles(state.features, before) if state.has_features else before)
     try:
@@ -87,7 +85,7 @@ def _carry_whole(snapshot: Snapshot, before: Features, state: RunState) -> set[s
     if names_in(before) != names_in(state.features) or redefined(before, state.features):
         raise InputError(
             "its features differ, and only a subclass of mt.models.Model with named arguments can tell which "
-            f"weights belong to which: {HOOK}"
+            f"weights belong to which: {LAYOUT_HINT}"
         )
     snapshot.check_tables(list(state.store.configs))
     state.rewind(snapshot)
@@ -117,7 +115,8 @@ def _carry_by_name(snapshot: Snapshot, old: Model, state: RunState, optimizer: M
     origins = carry_weights(old, new, changed, guess=not is_stated)
     if not is_stated and not answer_alike(old, new, tables, kept):
         raise InputError(
-            f"it cannot be told which weights of a {type(new).__name__} belong to which feature: {HOOK}"
+            f"it cannot be told which weights of a {type(new).__name__} belong to which feature: "
+            f"{LAYOUT_HINT}"
         )
     carry_state(state.train_step.optimizer, origins, states, optimizer)
     records = (item for file in snapshot.rows for item in file.read(snapshot.folder))

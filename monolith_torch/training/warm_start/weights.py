@@ -20,7 +20,7 @@ from monolith_torch.nn.rows import Rows
 from monolith_torch.table.names import uncompiled
 from monolith_torch.tasks.baselines import STATE_ROWS
 
-HOOK = "docs/retraining.md says how a model of your own states its `weight_layout`"
+LAYOUT_HINT = "docs/retraining.md says how a model of your own states its `weight_layout`"
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def carry_weights(old: Model, new: Model, changed: Collection[str], *, guess: bo
         if not all(axes):
             raise InputError(
                 f"{name} is {list(source.shape)} in the old model and {list(own.shape)} in the new one: "
-                f"give both the same sizes of layers. If features or labels are the cause, {HOOK}"
+                f"give both the same sizes of layers. If features or labels are the cause, {LAYOUT_HINT}"
             )
         origin = origins[own] = Origin(source, [old_places(*pair, changed) for pair in filter(None, axes)])
         # Zeros in a matrix silence what is added. With zeros in a scale before it, neither could learn.
@@ -109,7 +109,7 @@ class _Weights:
                 self._note(model, path, entry)
         except (AttributeError, IndexError, TypeError, ValueError) as error:
             raise InputError(
-                f"{type(model).__name__}.weight_layout does not fit it ({error}): {HOOK}"
+                f"{type(model).__name__}.weight_layout does not fit it ({error}): {LAYOUT_HINT}"
             ) from error
         tables = tuple(
             f"{path}." for path, module in model.named_modules() if isinstance(module, Rows | Past)

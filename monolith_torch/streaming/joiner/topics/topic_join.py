@@ -88,7 +88,7 @@ class TopicJoiner:
             while not stop.is_set():
                 is_settled = self._follow_group()
                 self._read(_ROUND_SECONDS if has_closed_all else 0)
-                has_answered = self._ask_brokers() and self._tell_time()
+                has_answered = self._ask_brokers() and self._update_event_time()
                 is_drained = drain and is_settled and has_answered and self._is_at_end()
                 for first in self._first_records:
                     first.check(is_last=is_drained)
@@ -120,7 +120,7 @@ class TopicJoiner:
         if self._joins != before:
             self._assign()
             # Before anything is read, so that a silence which ended while no joiner ran is known for one.
-            self._tell_time()
+            self._update_event_time()
             logger.info("joining partitions %s", sorted(self._joins))
         return numbers == {number for number, join in self._joins.items() if join.is_connected}
 
@@ -199,7 +199,7 @@ class TopicJoiner:
         self._lag = int(lag) if lag < math.inf else self._lag
         return ends is not None
 
-    def _tell_time(self) -> bool:
+    def _update_event_time(self) -> bool:
         """Hear from the other joiners, and renew each join's status. False if the brokers did not answer."""
         numbers = set(range(self._context.partition_count)) - self._joins.keys()
         try:

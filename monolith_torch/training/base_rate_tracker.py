@@ -17,7 +17,7 @@ from monolith_torch.training.workers import WorkerGroup
 _TRAINED = "is_trained"
 
 
-class Calibration:
+class BaseRateTracker:
     """A `Model` has a `BaseRate` of its own. In any other module, the last layer moves instead."""
 
     base_rate: BaseRate

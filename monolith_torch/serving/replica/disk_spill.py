@@ -9,13 +9,13 @@ logger = logging.getLogger(__name__)
 LEAST_BYTES = 32 << 20  # a second copy of less is no matter
 
 
-class Room:
+class DiskSpill:
     """For one reload. Nothing moves until new rows arrive, so a damaged file costs the old ones nothing."""
 
     def __init__(self, served: ReplicaStore | None) -> None:
         self._served, self._has_moved = served, False
 
-    def make(self) -> None:
+    def make_room(self) -> None:
         """Call it as each piece of the new rows arrives."""
         if self._served and not self._has_moved and self._served.nbytes < LEAST_BYTES:
             self._served = None
@@ -29,7 +29,7 @@ class Room:
                 logger.warning("This reload needs memory for two copies of the rows: %s.", error)
         self._served.unmap_pages()
 
-    def take_back(self) -> None:
+    def undo(self) -> None:
         """The reload has come to nothing."""
         if self._served and self._has_moved:
             self._served.move_rows(to_disk=False)
