@@ -33,7 +33,8 @@ from monolith_torch.kernels.rows.history import note_use, place_of
 from monolith_torch.kernels.rows.marks import CHANGED
 
 # Stored with every table, so the numbers never change.
-SGD, MOMENTUM, ADAGRAD, ROW_WISE_ADAGRAD, ADAM, AMSGRAD, FTRL, SUM = range(8)
+SGD, MOMENTUM, ADAGRAD, ROW_WISE_ADAGRAD, ADAM, AMSGRAD, FTRL = RULES = range(7)
+_STORED_SUM = 7  # nothing applies this rule, but stored statistics may have its state
 # The state of a segment under each rule: (floats for each weight, floats for the whole segment).
 STATE_SIZES = {
     SGD: (0, 0),
@@ -43,7 +44,7 @@ STATE_SIZES = {
     ADAM: (2, 1),
     AMSGRAD: (3, 1),
     FTRL: (2, 0),
-    SUM: (1, 0),
+    _STORED_SUM: (1, 0),
 }
 
 
@@ -183,17 +184,6 @@ def _ftrl(
         store_stochastically(weights, start, shrunk / curvature, seed)
 
 
-@inlined
-def _sum(weights: np.ndarray, state: np.ndarray, amounts: np.ndarray) -> None:
-    """Kahan's summation: the state carries what was rounded off. Alone, a float32 stops counting at 2^24."""
-    remainders = part(state, 0, len(weights))
-    for start in range(0, len(weights), SIMD_WIDTH):
-        before, owed = load(weights, start), load(amounts, start) + load(remainders, start)
-        after = before + owed
-        store(remainders, start, owed - (after - before))
-        store(weights, start, after)
-
-
 @functools.cache
 def kernel_for(rule: int) -> Callable[..., None]:
     """Each rule has a kernel of its own: its loop is tighter, and unused rules are never compiled."""
@@ -256,8 +246,6 @@ def kernel_for(rule: int) -> Callable[..., None]:
                     _adagrad(settings, weights, state, gradient, seed)
                 elif rule == ROW_WISE_ADAGRAD:
                     _row_wise_adagrad(settings, weights, state, gradient, seed)
-                elif rule == SUM:
-                    _sum(weights, state, gradient)
                 elif rule != FTRL:
                     _adam(settings, weights, state, gradient, seed, rule == AMSGRAD)
                 elif settings.lr > 0:

@@ -101,7 +101,7 @@ class TableGroup:
         if push.first_values is not None:
             _check(push.first_values, (size, self._dim), np.float32)
         for update in push.updates:
-            if not 0 <= update.segment < len(self._dims) or update.rule not in updates.STATE_SIZES:
+            if not 0 <= update.segment < len(self._dims) or update.rule not in updates.RULES:
                 raise InputError(f"there is no segment {update.segment} or no rule {update.rule}")
             _check(update.gradients, (size, self._dims[update.segment]), np.float32)
         return size

@@ -265,6 +265,7 @@ def test_calls_that_would_leave_the_bounds_of_an_array_are_refused():
         {"updates": [dataclasses.replace(update, gradients=update.gradients[:1])]},
         {"updates": [dataclasses.replace(update, segment=1)]},
         {"updates": [dataclasses.replace(update, rule=99)]},
+        {"updates": [dataclasses.replace(update, rule=7)]},  # stored rows may name it, but it has no kernel
     ]
     for fault in faults:
         with pytest.raises(InputError):
