@@ -1,4 +1,4 @@
-"""Figures of merit: weighted, mergeable over workers, and in bounded memory."""
+"""Evaluation metrics, which use the examples' weights and can be merged across workers."""
 
 from monolith_torch.metrics.calibration import CalibrationCurve
 from monolith_torch.metrics.grouped import GroupedAuc

@@ -17,7 +17,7 @@ _MOST_BINS = 1000
 
 
 class Reliability(HistogramMetric):
-    """A curve, and no figure. Of several classes, it takes the likeliest and whether that was right."""
+    """Collects a calibration curve. For several classes, it uses the most probable and if that is right."""
 
     name, kinds = "_curve", ("binary", "regression", "multiclass")
 
@@ -41,19 +41,31 @@ class Reliability(HistogramMetric):
 
 @dataclass(frozen=True, repr=False)
 class CalibrationCurve:
-    """For each label, the mean prediction and the mean label of examples that were predicted alike."""
+    """The mean prediction and the mean label in bins of equal weight, for each label.
+
+    `Trainer.calibration_curve` returns it. For a multi-class label, it compares the probability of the most
+    probable class with how often that class is right.
+
+    Args:
+        title: The plot's title.
+        curves: Each label's bins.
+    """
 
     title: str
     curves: Mapping[str, Histogram]
 
     @classmethod
     def of(cls, title: str, metrics: Mapping[str, Mapping[str, Any]]) -> "CalibrationCurve":
-        """From each label's metrics by name."""
+        """Builds the curves from each label's metrics, keyed by name."""
         name = Reliability.name
         return cls(title, {label: own[name].curve() for label, own in metrics.items() if name in own})
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each label and bin: `predicted`, `observed` and the `weight` of its examples."""
+        """Converts the curves to a DataFrame.
+
+        Returns:
+            A row for each label and bin, with the columns `label`, `predicted`, `observed` and `weight`.
+        """
         import pandas as pd
 
         rows = [
@@ -64,7 +76,18 @@ class CalibrationCurve:
         return pd.DataFrame(rows, columns=["label", "predicted", "observed", "weight"])
 
     def plot(self, ax: "Axes | None" = None, *, label: str | None = None) -> "Axes":
-        """The curve of one label, or of all, beside the diagonal. `.figure.savefig(path)` keeps it."""
+        """Plots the curves, with the diagonal of perfect calibration.
+
+        Args:
+            ax: The Matplotlib axes to draw on. By default a new figure is made.
+            label: The label to plot. The default is all of them.
+
+        Returns:
+            The axes. Use `.figure.savefig(path)` to save the plot.
+
+        Raises:
+            InputError: There is no curve for `label`.
+        """
         if label is not None and label not in self.curves:
             raise InputError(f"there is no curve of {label!r}; there are {', '.join(self.curves)}")
         ax, frame = axes_or_new(ax, (5, 5)), self.to_frame()

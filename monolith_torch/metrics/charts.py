@@ -17,7 +17,7 @@ def axes_or_new(ax: "Axes | None", size: tuple[float, float] = (8, 4)) -> "Axes"
 
 
 def entitle(ax: "Axes", title: str) -> "Axes":
-    """Add the title and the legend. Both have the user's names, in which a dollar sign begins no formula."""
+    """Adds the title and the legend. They hold users' names, so a dollar sign must not start math text."""
     for text in (ax.set_title(title), *ax.legend().get_texts()):
         text.set_parse_math(False)
     return ax

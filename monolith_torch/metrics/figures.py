@@ -1,4 +1,4 @@
-"""Results, as they are kept and as users see them."""
+"""The values of metrics: how they are stored, and how they are shown to users."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ def nested_if_several(by_label: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flattened(figures: Figures, prefix: str = "") -> dict[str, float]:
-    """The figures that exist, by names such as `auc` or, with several labels, `auc_click`."""
+    """Returns the defined values under names such as `auc` or, with several labels, `auc_click`."""
     return {
         prefix + (f"{name}_{label}" if len(figures) > 1 else name): value
         for label, by_name in figures.items()

@@ -14,12 +14,14 @@ _SEED = 0x6A0C  # not that of a split or of negative sampling
 
 
 class GroupedAuc(HistogramMetric):
-    """The mean of the groups' AUCs, each weighted by its size. Groups of one class are left out.
+    """The mean of each group's AUC, weighted by the group's size, named "gauc".
 
-    It is exact up to `most_bins` examples. Past that, large groups are pooled into a few hundred bins. If
-    that is not enough, a sample of whole groups stands for the rest: those whose hash is below a falling
-    rate, so that every worker and every model keeps the same ones. The chance of a large group grows with
-    its weight, so that one which could sway the mean, such as that of all guests, is sure to be kept.
+    It needs a `group` in the features, such as the user. Groups with only one class are left out.
+
+    It is exact up to about two million examples. Beyond that, each large group is pooled into a few hundred
+    bins. If that is not enough, whole groups are sampled by a hash, so that every worker and every model
+    keeps the same ones. A group's probability of being kept grows with its weight, so one that could sway the
+    mean is always kept.
     """
 
     name, higher_is_better, kinds, needs_groups = "gauc", True, ("binary",), True

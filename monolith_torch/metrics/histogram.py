@@ -57,7 +57,7 @@ class Histogram:
         is_small = np.bincount(numbers)[numbers] <= limit
         if is_small.all():
             return self
-        # Rare positives count for as much as all the weight, so that the bins are narrow where they lie.
+        # The positives get as many bins as all the weight does, so that bins are narrow where they are dense.
         shares = (_shares(self.weights, numbers) + _shares(np.abs(self.totals), numbers)) / 2
         steps = limit // 2 - 1
         # A value that many examples share keeps its own bin, so that it still ties with those to come.

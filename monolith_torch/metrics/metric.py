@@ -13,19 +13,25 @@ import numpy as np
 from monolith_torch.errors import InputError
 
 _NAMED: dict[str, type["Metric"]] = {}
-_RESERVED = ("examples", "lag", "label", "slice", "segment", "run")  # they stand beside figures in results
+_RESERVED = ("examples", "lag", "label", "slice", "segment", "run")  # other keys in results
 
 
 @dataclass(frozen=True)
 class Scored:
-    """The n examples that have one label, as NumPy arrays. There is at least one, and none of weight 0.
+    """The examples that a metric is given: `n` examples that have one label, as NumPy arrays.
 
-    outputs       [n], or [n, width] for a task of several columns: the model's own, such as logits
-    predictions   what the task makes of them, such as probabilities
-    targets       [n]: 0 or 1, a number, or a class's index
-    weights       [n]: the example's weight times that of negative sampling
-    groups        [n] of int64, or None if the features have no `group`
-    items         [n] of int64, for retrieval. Its `outputs` are then ranks, and its `groups` queries
+    There is at least one example, and none has a weight of 0. `len` gives `n`, and indexing selects examples.
+
+    Args:
+        outputs: The model's raw outputs, such as logits, as float64 `[n]` or, for a task with several
+            outputs, `[n, width]`. For retrieval they are `[n, 2]`: each positive's rank, from 0, by the model
+            and by popularity.
+        predictions: What the task makes of the outputs, such as probabilities, as `[n]` or `[n, width]`.
+        targets: 0 or 1, a number, or a class's index, as float64 `[n]`.
+        weights: Each example's weight, including the correction for negative sampling, as float64 `[n]`.
+        groups: Each example's group as int64 `[n]`, or None if the features have no `group`. For retrieval
+            they identify the queries.
+        items: For retrieval, each example's item as int64 `[n]`.
     """
 
     outputs: np.ndarray
@@ -43,12 +49,16 @@ class Scored:
 
 
 class Metric(ABC):
-    """One figure of one label. Each label, segment and worker gets a copy, so it must be able to be pickled.
+    """The base class of metrics. An instance accumulates one number for one label.
 
-    name               its key in results
-    higher_is_better   None if neither way is
-    kinds              the kinds of label that it works with; None for any
-    needs_groups       whether it reads `Scored.groups`, and so sees only the examples that have one
+    A subclass sets `name`, by which it can then be chosen, and defines `update`, `merge` and `compute`. Each
+    label, segment and worker gets its own copy, so an instance must be picklable.
+
+    Attributes:
+        name: Its key in results.
+        higher_is_better: Whether a higher value is better, or None if neither direction is.
+        kinds: The kinds of label that it applies to, such as `("binary",)`, or None for all.
+        needs_groups: Whether it reads `Scored.groups`. It then sees only the examples that have a group.
     """
 
     name: str
@@ -63,32 +73,65 @@ class Metric(ABC):
 
     @abstractmethod
     def update(self, scored: Scored) -> None:
-        """Take in more examples. They come in any cut, and a group may be spread over many calls."""
+        """Adds examples.
+
+        Args:
+            scored: The examples. They may be batched in any way, and a group may be spread over many calls.
+        """
 
     @abstractmethod
     def merge(self, other: Self) -> None:
-        """Take in the examples of another copy, which stays as it is."""
+        """Adds the examples that another copy has seen, such as another worker's.
+
+        Args:
+            other: The other copy, which must not be changed.
+        """
 
     @abstractmethod
     def compute(self) -> float | None:
-        """The figure so far, or None if there is none. More examples may follow."""
+        """Computes the metric over the examples so far. More may be added afterwards.
+
+        Returns:
+            The value, or None if it is undefined, as the AUC of a single class is.
+        """
 
     def limit_memory(self, share: float) -> None:  # noqa: B027
-        """Hear, before any example, that this copy is of a segment that has `share` of them all."""
+        """Is called before any `update` if this copy is for one segment, so that it can keep less state.
+
+        Args:
+            share: The fraction of all examples that the segment has.
+        """
 
 
 class MeanMetric(Metric):
-    """The weighted mean of a value that each example has. A subclass gives `values`, and perhaps `finish`."""
+    """The base class of metrics that are the weighted mean of a value for each example.
+
+    A subclass sets `name` and defines `values`. It may also override `finish`.
+    """
 
     _weight: float = 0.0
     _total: Any = 0.0
 
     @abstractmethod
     def values(self, scored: Scored) -> np.ndarray:
-        """[n], or [k, n] for k means."""
+        """Computes each example's value, before weighting.
+
+        Args:
+            scored: The examples.
+
+        Returns:
+            An array of shape `[n]`, or `[k, n]` to keep `k` means.
+        """
 
     def finish(self, mean: Any) -> float | None:
-        """The figure, from the mean or the k means."""
+        """Computes the metric from the weighted mean. By default, the mean is the metric.
+
+        Args:
+            mean: The mean of `values`, or an array of the `k` means.
+
+        Returns:
+            The value, or None if it is undefined.
+        """
         return mean
 
     def update(self, scored: Scored) -> None:

@@ -11,6 +11,8 @@ _LEAST_CHANCE = np.finfo(np.float64).eps  # as in scikit-learn
 
 
 class LogLoss(MeanMetric):
+    """The log loss, or cross entropy, named "logloss"."""
+
     name, higher_is_better, kinds = "logloss", False, ("binary", "multiclass")
 
     def values(self, scored: Scored) -> np.ndarray:
@@ -18,7 +20,7 @@ class LogLoss(MeanMetric):
 
 
 class NormalizedEntropy(MeanMetric):
-    """The log loss over that of always predicting the base rate of the scored examples."""
+    """Normalized entropy, named "ne": the log loss divided by that of always predicting the base rate."""
 
     name, higher_is_better, kinds = "ne", False, ("binary",)
 
@@ -31,7 +33,7 @@ class NormalizedEntropy(MeanMetric):
 
 
 class CalibrationRatio(MeanMetric):
-    """The mean prediction over the mean label, which is best at 1."""
+    """The mean prediction divided by the mean label, named "calibration". It is ideally 1."""
 
     name, kinds = "calibration", ("binary", "regression")
 
@@ -43,7 +45,7 @@ class CalibrationRatio(MeanMetric):
 
 
 class Accuracy(MeanMetric):
-    """How often the likeliest class is the right one. Of equals, that is the first."""
+    """How often the most probable class is the true one, named "accuracy". A tie goes to the first."""
 
     name, higher_is_better, kinds = "accuracy", True, ("binary", "multiclass")
 
@@ -53,6 +55,8 @@ class Accuracy(MeanMetric):
 
 
 class Rmse(MeanMetric):
+    """The root mean squared error, named "rmse"."""
+
     name, higher_is_better, kinds = "rmse", False, ("binary", "regression")
 
     def values(self, scored: Scored) -> np.ndarray:
@@ -63,6 +67,8 @@ class Rmse(MeanMetric):
 
 
 class Mae(MeanMetric):
+    """The mean absolute error, named "mae"."""
+
     name, higher_is_better, kinds = "mae", False, ("binary", "regression")
 
     def values(self, scored: Scored) -> np.ndarray:
@@ -70,7 +76,7 @@ class Mae(MeanMetric):
 
 
 class RSquared(Metric):
-    """One less the squared error over that of always predicting the mean of the scored examples."""
+    """The coefficient of determination, named "r2"."""
 
     name, higher_is_better, kinds = "r2", True, ("regression",)
 

@@ -6,7 +6,10 @@ from monolith_torch.metrics.histogram import HistogramMetric
 
 
 class Auc(HistogramMetric):
-    """The area under the ROC curve."""
+    """The area under the ROC curve, named "auc".
+
+    It is exact up to 65,536 distinct outputs. Beyond that, neighbouring outputs are pooled into bins.
+    """
 
     name, higher_is_better, kinds = "auc", True, ("binary",)
 
@@ -16,7 +19,10 @@ class Auc(HistogramMetric):
 
 
 class AveragePrecision(HistogramMetric):
-    """The area under the steps of the precision-recall curve."""
+    """Average precision, the area under the precision-recall curve, named "pr_auc".
+
+    It is exact up to 65,536 distinct outputs. Beyond that, neighbouring outputs are pooled into bins.
+    """
 
     name, higher_is_better, kinds = "pr_auc", True, ("binary",)
 

@@ -18,10 +18,10 @@ def check_k(k: object, name: str = "k") -> None:
 
 
 class TopK(Metric):
-    """The mean over queries. An item that a query has several times counts once.
+    """The base of retrieval metrics: a mean over queries, in which a repeated item counts once.
 
-    It sees as `outputs` each positive's rank, from 0, by the model and by popularity. With `popular` it
-    judges the latter.
+    Its `outputs` are each positive's rank, from 0, by the model and by popularity. With `popular`, it scores
+    the ranks by popularity.
     """
 
     kinds = (RETRIEVAL,)
@@ -65,7 +65,17 @@ class TopK(Metric):
 
 
 class Recall(TopK):
-    """The share of a query's positives that are among its first k."""
+    """The fraction of a query's positives that are in its top `k` of the catalogue, named "recall@k".
+
+    It is averaged over queries.
+
+    Args:
+        k: The number of top items, from 1 to 1,000.
+        popular: Whether to score the most popular items, as a baseline, instead of the model's.
+
+    Raises:
+        InputError: `k` is out of range.
+    """
 
     name = family = "recall"
 
@@ -77,7 +87,18 @@ class Recall(TopK):
 
 
 class Ndcg(TopK):
-    """Each is worth 1 / log2(rank + 1), and the sum is divided by that of the best order."""
+    """The normalized discounted cumulative gain of a query's top `k` items, named "ndcg@k".
+
+    A positive at rank `r`, counted from 1, gains `1 / log2(r + 1)`. The sum is divided by that of the best
+    possible order, and averaged over queries.
+
+    Args:
+        k: The number of top items, from 1 to 1,000.
+        popular: Whether to score the most popular items, as a baseline, instead of the model's.
+
+    Raises:
+        InputError: `k` is out of range.
+    """
 
     name = family = "ndcg"
 

@@ -23,9 +23,10 @@ _TABLES_SHOWN = 40
 
 
 class Embeddings(Mapping[str, torch.Tensor]):
-    """The vectors of each feature, by table and then by feature. It is split up only if it is indexed.
+    """The result of a collection's lookup: a mapping from each feature's name to its embeddings.
 
-    `stack` and `concat` leave out the unpooled features, which `sequence` gives.
+    Features are ordered by table, and then as each table lists them. `stack` and `concat` return all pooled
+    features at once, and `sequence` returns an unpooled one.
     """
 
     def __init__(self, embedded: Sequence[Embedded], places: Mapping[str, tuple[int, int]]) -> None:
@@ -45,9 +46,18 @@ class Embeddings(Mapping[str, torch.Tensor]):
         return f"Embeddings({', '.join(f'{name}: {list(vectors.shape)}' for name, vectors in self.items())})"
 
     def stack(self, segment: str | None = None) -> torch.Tensor:
-        """All features as [batch, features, dim], or one segment of those that have it.
+        """Stacks the embeddings of all pooled features.
 
-        Where their tables are alike, nothing is copied.
+        If all tables have the same group and segments, selecting one segment usually copies nothing.
+
+        Args:
+            segment: The segment to take, from those features that have it. The default is whole embeddings.
+
+        Returns:
+            A tensor of shape `[batch, features, dim]`.
+
+        Raises:
+            InputError: The dimensions differ, or no pooled feature has the segment.
         """
         if isinstance(parts := self._pooled(segment), torch.Tensor):
             return parts
@@ -56,14 +66,33 @@ class Embeddings(Mapping[str, torch.Tensor]):
         return torch.stack(parts, dim=-2)
 
     def concat(self, segment: str | None = None) -> torch.Tensor:
-        """The same as [batch, sum of their dimensions], which may differ."""
+        """Concatenates the embeddings of all pooled features, whose dimensions may differ.
+
+        Args:
+            segment: The segment to take, from those features that have it. The default is whole embeddings.
+
+        Returns:
+            A tensor of shape `[batch, sum of dimensions]`.
+
+        Raises:
+            InputError: No pooled feature has the segment.
+        """
         parts = self._pooled(segment)
         return parts.flatten(-2) if isinstance(parts, torch.Tensor) else torch.cat(parts, dim=-1)
 
     def sequence(self, feature: str, segment: str | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        """An unpooled feature as [batch, length, dim], with the newest item last, and its mask.
+        """Returns an unpooled feature's embedding at each position, with the newest item last.
 
-        The mask, [batch, length], is True where there is an item. Elsewhere the vectors are zeros.
+        Args:
+            feature: A feature that the collection's `unpooled` names.
+            segment: The segment to take. The default is whole embeddings.
+
+        Returns:
+            The embeddings as `[batch, length, dim]`, and a bool `[batch, length]` that is True where there is
+                an item. Elsewhere the embeddings are zeros.
+
+        Raises:
+            InputError: The feature is not unpooled, or its table has no such segment.
         """
         fused, place = self._places.get(feature, (None, 0))
         if fused is None or not self._is_unpooled(fused, place):
@@ -74,12 +103,12 @@ class Embeddings(Mapping[str, torch.Tensor]):
         return _split(embedded, vectors)[place], embedded.lookup.mask(place).to(vectors.device)
 
     def leave_uncounted(self) -> None:
-        """These rows will learn, but as no occurrence of their ids: none is admitted, or kept from expiry."""
+        """Trains these rows without counting the lookup, so that it admits no id and delays no expiry."""
         for each in self._embedded:
             each.lookup.touched.counts = np.zeros_like(each.lookup.touched.counts)
 
     def _pooled(self, segment: str | None) -> torch.Tensor | list[torch.Tensor]:
-        """Each feature's vectors: as one tensor if they lie side by side already."""
+        """Returns each pooled feature's embeddings, as one tensor if they are already stacked."""
         chosen = {
             fused: vectors
             for fused, each in enumerate(self._embedded)
@@ -132,15 +161,25 @@ def _split(embedded: Embedded, vectors: torch.Tensor) -> Sequence[torch.Tensor]:
 
 
 class DynamicEmbeddingCollection(nn.Module):
-    """Tables looked up together, at a cost that follows the ids and not the number of tables.
+    """Several dynamic tables that are looked up in one call.
 
-    A feature that is in two tables comes out as `feature@table`. `tables["user"]` is one table, with
-    `len`, `in`, `ids`, `stats`, `read`, `assign` and `remove`. A subclass may override `forward` and
-    `init_rows`. `unpooled` has the length of each feature that is to stay a sequence: see `Embeddings`.
+    The cost of a lookup depends on the number of ids, and not on the number of tables. `collection["user"]`
+    is a `TableView` of one table, and iterating gives the tables' names. A subclass may override `forward`
+    and `init_rows`.
 
-    >>> tables = DynamicEmbeddingCollection([TableConfig("item", dim=8, features=["shown", "bought"])])
-    >>> tables({"shown": torch.tensor([1, 2]), "bought": torch.tensor([[1, 5, 6], [2, 2, 9]])})
-    Embeddings(shown: [2, 8], bought: [2, 3, 8])
+    Args:
+        tables: The settings of each table. A feature that is in several tables is returned once for each,
+            under the name `feature@table`.
+        unpooled: The length of each feature that is to be returned as a sequence, by feature name.
+
+    Raises:
+        InputError: Two tables have the same name, a table lists a feature twice, or `unpooled` has an unknown
+            feature or an invalid length.
+
+    Examples:
+        >>> tables = DynamicEmbeddingCollection([TableConfig("item", dim=8, features=["shown", "bought"])])
+        >>> tables({"shown": torch.tensor([1, 2]), "bought": torch.tensor([[1, 5, 6], [2, 2, 9]])})
+        Embeddings(shown: [2, 8], bought: [2, 3, 8])
     """
 
     def __init__(self, tables: Sequence[TableConfig], unpooled: Mapping[str, int] | None = None) -> None:
@@ -154,14 +193,34 @@ class DynamicEmbeddingCollection(nn.Module):
         self._places = _output_places(tables, self.rows.fused_tables)
 
     def forward(self, features: Any) -> Embeddings:
-        """Look up a mapping of feature to ids or `Bags`, or a `KeyedJaggedTensor`. Others are ignored.
+        """Looks up the embeddings of all features.
 
-        Ids of any shape give [..., dim]. Bags are pooled by their table's `mode`, and give [bags, dim].
+        Args:
+            features: A mapping from each feature's name to integer ids or `Bags`, or a TorchRec
+                `KeyedJaggedTensor`. Features that no table lists are ignored.
+
+        Returns:
+            The embeddings by feature. Ids of any shape give `[..., dim]`. `Bags` are pooled by their table's
+                `mode`, and give `[bags, dim]`.
+
+        Raises:
+            InputError: A feature is missing, its ids are not integers, or its offsets do not fit them.
         """
         return Embeddings(self.rows(features, self._own_init_rows()), self._places)
 
     def init_rows(self, table: str, ids: torch.Tensor) -> torch.Tensor:
-        """The first values, [n, dim], of `n` distinct ids that have no row in `table`."""
+        """Returns the initial embeddings of new ids. Override it to choose them yourself.
+
+        It is called at each training lookup until the id has a row, so its result should depend only on the
+        table and the id.
+
+        Args:
+            table: The table's name.
+            ids: Distinct ids that have no row there, as int64 `[n]`.
+
+        Returns:
+            Finite values, as float32 `[n, dim]`.
+        """
         return torch.from_numpy(draw_first_values(self.rows.configs[table], as_ids(ids).reshape(-1)))
 
     def __getitem__(self, table: str) -> TableView:
@@ -171,12 +230,18 @@ class DynamicEmbeddingCollection(nn.Module):
         return iter(self.rows.configs)
 
     def stats(self) -> dict[str, dict[str, float]]:
-        """Each table's `stats()`."""
+        """Returns what `TableView.stats` does for every table, by table name."""
         by_key = self.rows.store.stats(list(self.rows.keys.values()))
         return {name: by_key[key] for name, key in self.rows.keys.items()}
 
     def expire(self) -> int:
-        """Sweep every table that has `expire_after`, and return how many rows went."""
+        """Removes the expired rows of every table that has `expire_after`.
+
+        It warns, and removes nothing, if `mt.set_clock` has not been called.
+
+        Returns:
+            The number of rows that were removed.
+        """
         return expire(self.rows, list(self.rows.configs))
 
     def __repr__(self) -> str:

@@ -18,7 +18,7 @@ def usable(device: str | torch.device) -> torch.device:
 
 
 def take_gpu(device: str, local_rank: int) -> None:
-    """Make a GPU this process's current one: the one named or, for plain "cuda", the host's in turn."""
+    """Sets this process's current GPU: the one named or, for plain "cuda", one chosen by local rank."""
     if device == "cuda" and (count := torch.cuda.device_count()):
         torch.cuda.set_device(local_rank % count)
     elif device.startswith("cuda:"):
@@ -26,7 +26,7 @@ def take_gpu(device: str, local_rank: int) -> None:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Where its batches belong: with its dense weights or, if it has none, where its vectors arrive."""
+    """Returns the device for a model's batches: that of its dense weights, or else of its embeddings."""
     for parameter in model.parameters():
         if not isinstance(parameter, RowParameter):
             return parameter.device
@@ -36,7 +36,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def generator_state(device: torch.device) -> dict[str, torch.Tensor]:
-    """Under the kind of device, since a run may be resumed on another. The CPU's is not among these."""
+    """Returns an accelerator's RNG state, keyed by device type, since a run may resume on another."""
     return (
         {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
     )

@@ -1,4 +1,4 @@
-"""The modules with one table."""
+"""The embedding modules that have one table."""
 
 from typing import Any
 
@@ -26,14 +26,32 @@ class _OneTable(TableAccess, nn.Module):
 
     @eager
     def lookup(self, ids: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """The vectors of `ids`, as [..., dim], and which of them have a row, as [...]."""
+        """Looks up embeddings, and says which ids have a row.
+
+        Args:
+            ids: Integer ids of any shape, or `Bags`.
+
+        Returns:
+            The embeddings as `[..., dim]`, and a bool tensor of shape `[...]` that is True where the id has a
+                row. A bag counts as found if it has ids and all of them have rows.
+
+        Raises:
+            InputError: The ids are not integers.
+        """
         vectors, lookup = self._embed(ids)
         return vectors, lookup.found().to(vectors.device)
 
     def init_rows(self, ids: torch.Tensor) -> torch.Tensor:
-        """The first values, [n, dim], of `n` distinct ids that have no row. Override it to choose them.
+        """Returns the initial embeddings of new ids. Override it to choose them yourself.
 
-        It is asked at each training lookup until the id has a row, so it should depend on the id alone.
+        It is called at each training lookup until the id has a row, so its result should depend only on the
+        id.
+
+        Args:
+            ids: Distinct ids that have no row, as int64 `[n]`.
+
+        Returns:
+            Finite values, as float32 `[n, dim]`.
         """
         return torch.from_numpy(draw_first_values(self.config, as_ids(ids).reshape(-1)))
 
@@ -54,26 +72,61 @@ class _OneTable(TableAccess, nn.Module):
 
 
 class DynamicEmbedding(_OneTable):
-    """`nn.Embedding` with no size: any 64-bit id gets a row of its own at the first `step()` that trains it.
+    """An `nn.Embedding` with no fixed size, in which any 64-bit id can have its own row.
 
-    Options are those of `TableConfig`. A subclass may override `forward`, `lookup` and `init_rows`.
+    A lookup only reads. An id gets its row in the first optimizer step that trains it, subject to `min_count`
+    and `admit_probability`. Until then it reads as zeros in `eval()` mode. In training it reads as its
+    initial value, or as zeros if either of those options is set.
 
-    >>> users = DynamicEmbedding(16, min_count=2, expire_after="30d", max_rows=10_000_000)
-    >>> users(torch.tensor([[196, -1, 196]])).shape
-    torch.Size([1, 3, 16])
+    Train the rows with an optimizer from `mt.optim`. `len(module)` is the number of rows, and `id in module`
+    says whether an id has one. A subclass may override `forward`, `lookup` and `init_rows`.
+
+    Args:
+        dim: The embedding dimension.
+        name: The table's name, which together with the seed determines the initial values.
+        **options: Options of `TableConfig`, such as `min_count` and `expire_after`.
+
+    Raises:
+        InputError: An option is out of range.
+
+    Examples:
+        >>> users = DynamicEmbedding(16, min_count=2, expire_after="30d", max_rows=10_000_000)
+        >>> users(torch.tensor([[196, -1, 196]])).shape
+        torch.Size([1, 3, 16])
     """
 
     def forward(self, ids: Any) -> torch.Tensor:
-        """Ids of any shape give [..., dim]. `Bags` give [bags, dim], with zeros for a missing value."""
+        """Looks up embeddings.
+
+        Args:
+            ids: Integer ids of any shape, or `Bags`, which are pooled by the option `mode`.
+
+        Returns:
+            `[..., dim]`, or `[bags, dim]` with zeros for an empty bag. It has the module's device and dtype,
+                by default float32.
+
+        Raises:
+            InputError: The ids are not integers.
+        """
         return self.lookup(ids)[0] if self._overrides("lookup") else self._embed(ids)[0]
 
 
 class DynamicEmbeddingBag(_OneTable):
-    """`nn.EmbeddingBag` with no size. `mode` is "mean", "sum" or "max"; other options are `TableConfig`'s.
+    """An `nn.EmbeddingBag` with no fixed size. Ids get their rows as in `DynamicEmbedding`.
 
-    >>> tags = DynamicEmbeddingBag(16, mode="sum")
-    >>> tags(torch.tensor([7, 3, 4]), offsets=torch.tensor([0, 1, 1])).shape  # [7], [], [3, 4]
-    torch.Size([3, 16])
+    Args:
+        dim: The embedding dimension.
+        mode: How a bag is pooled: "mean", "sum" or "max".
+        include_last_offset: Whether `offsets` has a last element that is the number of ids.
+        **options: Options of `TableConfig`, such as `name` and `min_count`.
+
+    Raises:
+        InputError: `mode` is unknown, or an option is out of range.
+
+    Examples:
+        >>> tags = DynamicEmbeddingBag(16, mode="sum")
+        >>> tags(torch.tensor([7, 3, 4]), offsets=torch.tensor([0, 1, 1])).shape  # [7], [], [3, 4]
+        torch.Size([3, 16])
     """
 
     def __init__(
@@ -87,7 +140,21 @@ class DynamicEmbeddingBag(_OneTable):
     def forward(
         self, input: Any, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """A [bags, length] tensor, a flat one with `offsets`, or `Bags`, gives [bags, dim]."""
+        """Looks up bags of ids, and pools each bag.
+
+        Args:
+            input: Integer ids as `[bags, length]`, flat ids with `offsets`, or `Bags`.
+            offsets: For flat ids, the index at which each bag starts.
+            per_sample_weights: A weight for each id, in the shape of `input`. It needs `mode="sum"`.
+
+        Returns:
+            `[bags, dim]`, with zeros for an empty bag. It has the module's device and dtype, by default
+                float32.
+
+        Raises:
+            InputError: The ids are not integers, the offsets or weights do not fit them, or there are weights
+                and the mode is not "sum".
+        """
         bags = input if isinstance(input, Bags) else self._as_bags(input, offsets, per_sample_weights)
         if bags.weights is not None and self.mode != "sum":
             raise InputError(f"per-sample weights need mode='sum', not {self.mode!r}")

@@ -1,4 +1,4 @@
-"""A function that fills a whole weight matrix, as the options by which a table draws one row at a time."""
+"""Translates a function that initializes a whole weight matrix into a table's `init` options."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ _aten = torch.ops.aten
 
 
 def initializer_of(init_fn: Callable[[torch.Tensor], Any], shape: tuple[int, int]) -> dict[str, Any] | None:
-    """`init` and `init_scale`, or None if no table draws so. The function runs on a matrix with no memory."""
+    """Returns `init` and `init_scale`, or None if none match. The function is run on a meta tensor."""
     weights = torch.empty(shape, device="meta")
     try:
         with _Recorder() as recorder:

@@ -22,7 +22,21 @@ from monolith_torch.table.store import Store, TableIds
 def sparse_parameters(
     model: nn.Module, *, segment: str | None = None, group: str | None = None
 ) -> list[nn.Parameter]:
-    """The parameters that stand for rows, for `mt.optim`: all, or one segment's or group's."""
+    """Returns the parameters that represent a model's embedding rows, for an optimizer from `mt.optim`.
+
+    They hold no weights. They receive the rows' gradients, so `zero_grad` and gradient clipping work on them.
+
+    Args:
+        model: Any module. Dynamic tables are found at any depth.
+        segment: Selects only the segments with this name.
+        group: Selects only the tables of this group.
+
+    Returns:
+        The parameters, or an empty list if the model has no dynamic table.
+
+    Raises:
+        InputError: The model has dynamic tables, but none matches `segment` and `group`.
+    """
     every = [parameter for parameter in model.parameters() if isinstance(parameter, RowParameter)]
     chosen: list[nn.Parameter] = [
         p for p in every if segment in (None, p.segment) and group in (None, p.group)
@@ -34,12 +48,30 @@ def sparse_parameters(
 
 
 def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """All other parameters, for an optimizer from `torch.optim`."""
+    """Returns a model's ordinary parameters, for an optimizer from `torch.optim`.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        All parameters except those of `sparse_parameters`.
+    """
     return [parameter for parameter in model.parameters() if not isinstance(parameter, RowParameter)]
 
 
 def set_clock(model: nn.Module, unix_seconds: float) -> None:
-    """Set the event time with which steps stamp rows, and against which `expire()` measures their age."""
+    """Sets the current event time of all of a model's dynamic tables.
+
+    Optimizer steps record this time in the rows that they train, and `expire()` measures the rows' age
+    against it. A `Trainer` sets it for you.
+
+    Args:
+        model: Any module.
+        unix_seconds: The time, in seconds since 1970.
+
+    Raises:
+        InputError: The time is not finite, or is implausibly large.
+    """
     seconds = float(unix_seconds)
     if not abs(seconds) < MAX_TIME / 1000:
         raise InputError(f"{unix_seconds} is not a time in unix seconds")
@@ -52,16 +84,16 @@ def rows_in(model: nn.Module) -> list[Rows]:
 
 
 def have_rows(rows: Rows, table: str, ids: np.ndarray) -> np.ndarray:
-    """Which of these ids the table knows. A hashed one knows all."""
+    """Returns a mask of the ids that have a row. In a hashed table, all do."""
     if rows.configs[table].hashing:
         return np.ones(len(ids), bool)
     distinct, places = np.unique(ids, return_inverse=True)
-    [pulled] = rows.store.pull([TableIds((rows.keys[table],), np.array([0, len(distinct)]), distinct)], False)
+    [pulled] = rows.store.pull([TableIds.of(rows.keys[table], distinct)], False)
     return pulled.found[places] | (ids == rows.configs[table].padding_idx)
 
 
 def with_padding(features: Features, model: nn.Module) -> Features:
-    """Give each sequence the `padding_idx` of the table that names it, which would drop it after the cut."""
+    """Gives each sequence its table's `padding_idx`, so that padding is dropped before it is truncated."""
     paddings = {
         name: config.padding_idx
         for rows in rows_in(model)
@@ -91,7 +123,7 @@ def store_of(model: nn.Module) -> Store:
 
 
 def attach(model: nn.Module, store: Store, *, move_rows: bool = True) -> None:
-    """Make `store` the home of all the model's tables, each under a name that is unique in the model."""
+    """Moves all the model's tables to `store`, each under a name that is unique in the model."""
     named = _store_keys(model)
     store.create(
         {keys[name]: config for rows, keys in named.items() for name, config in rows.configs.items()}
@@ -111,7 +143,7 @@ def attach(model: nn.Module, store: Store, *, move_rows: bool = True) -> None:
 
 @contextlib.contextmanager
 def without_rows(model: nn.Module) -> Iterator[None]:
-    """Within this, `state_dict` and `load_state_dict` pass over the rows, which snapshots keep apart."""
+    """Makes `state_dict` and `load_state_dict` skip the rows, which snapshots store separately."""
     modules = rows_in(model)
     for rows in modules:
         rows.in_state_dict = False
@@ -123,7 +155,7 @@ def without_rows(model: nn.Module) -> Iterator[None]:
 
 
 def _store_keys(model: nn.Module) -> dict[Rows, dict[str, str]]:
-    """A table goes by its own name, or by its module's where it has none or shares it with another."""
+    """A table is stored under its own name, or under its module's path if that is the default or taken."""
     modules = [(rows, path) for path, rows in model.named_modules() if isinstance(rows, Rows)]
     paths = {rows: uncompiled(path).rpartition(".")[0] for rows, path in modules}
     uses = Counter(name for rows in paths for name in rows.configs)

@@ -39,7 +39,7 @@ class PendingUpdate:
 
 
 class RowParameter(nn.Parameter):
-    """Stands for one segment of the rows of some tables. It holds no weights.
+    """Represents one segment of the rows of some tables. It holds no weights.
 
     Its `.grad` has a row for each id in `touched`, so that zeroing, clipping and unscaling work on it as on
     any other gradient.

@@ -55,7 +55,7 @@ class _Request(NamedTuple):
 
 
 class Rows(nn.Module):
-    """A child module, so that its owner's own parameters are saved and moved as usual and these are not."""
+    """Holds a module's tables. As a child module, it customizes saving and `.to()` for the rows alone."""
 
     def __init__(self, configs: Sequence[TableConfig], unpooled: Mapping[str, int] | None = None) -> None:
         super().__init__()
@@ -69,7 +69,8 @@ class Rows(nn.Module):
         self.keys = {name: name for name in self.configs}
         self.fused_tables = FusedTables.of(list(self.configs.values()), unpooled or {})
         self._modes: dict[str, str] = {}
-        self.uncounted: frozenset[str] = frozenset()  # features whose ids learn, but as no occurrence
+        # Features whose ids are trained, but not counted as occurrences.
+        self.uncounted: frozenset[str] = frozenset()
         self.in_state_dict = True
         self._output = torch.empty(0)  # has the device and the dtype that vectors are delivered in
         self._prefetched: list[tuple[Any, Future[list[Embedded]]]] = []
@@ -86,7 +87,7 @@ class Rows(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        """Where vectors arrive."""
+        """The device on which embeddings are returned."""
         return self._output.device
 
     @property

@@ -10,7 +10,7 @@ from monolith_torch.features.columns.revisions import are_lucky
 
 
 def sampling_weights(batch: Batch, labels: Sequence[Label]) -> torch.Tensor:
-    """How many examples each one stands for: a kept negative, with no binary label at 1, for 1 / rate."""
+    """Returns how many examples each one represents: 1 / rate for a kept negative, and otherwise 1."""
     weights = batch.numbers.new_ones(len(batch))
     if batch.labels is not None and batch.negative_rates is not None and batch.is_sampled:
         weights = torch.where(_are_positive(batch.labels, labels), 1.0, 1 / batch.negative_rates)
@@ -18,7 +18,7 @@ def sampling_weights(batch: Batch, labels: Sequence[Label]) -> torch.Tensor:
 
 
 def are_counted(batch: Batch, labels: Sequence[Label]) -> torch.Tensor:
-    """Of a batch with revisions. What sampling has dropped is neither added nor taken off."""
+    """For a batch with revisions, returns a mask of the examples that negative sampling keeps."""
     assert batch.revisions is not None and batch.labels is not None and batch.negative_rates is not None
     own, device = batch.revisions, batch.labels.device
     lucky = torch.from_numpy(are_lucky(own.requests, batch.negative_rates.numpy(force=True))).to(device)

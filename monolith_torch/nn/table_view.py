@@ -20,10 +20,7 @@ _TIME_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
 class TableAccess:
-    """The methods that a one-table module shares with a table of a collection.
-
-    Ids are integers, or text as it stands in the data.
-    """
+    """The methods that a one-table module shares with a table of a collection."""
 
     rows: Rows
     _name: str
@@ -45,23 +42,54 @@ class TableAccess:
         return bool(self._pull(_as_ids(id_).reshape(1)).found[0])
 
     def ids(self) -> torch.Tensor:
-        """The ids that have a row, as sorted int64. `.view(torch.uint64)` reads them as unsigned."""
+        """Returns the ids that have a row.
+
+        Returns:
+            A sorted int64 tensor of shape `[rows]`. A string appears as its 64-bit hash. Use
+                `.view(torch.uint64)` to read the ids as unsigned.
+        """
         return torch.from_numpy(np.sort(self.rows.store.ids(self._key)))
 
     def stats(self) -> dict[str, float]:
-        """`rows`, `bytes`, the index's `load`, and ids `admitted`, `refused`, `expired` and `evicted`."""
+        """Returns the table's size and counters.
+
+        Returns:
+            The number of `rows`, the `bytes` of memory in use, the hash index's `load` factor, and running
+                totals of the ids `admitted`, `refused` (once for each id and step), `expired` and `evicted`.
+        """
         return self.rows.store.stats([self._key])[self._key]
 
     def read(self, ids: Any, segment: str | None = None) -> torch.Tensor:
-        """A copy of the rows of `ids`, or of one segment, as [..., dim]. An id with no row reads as zeros."""
+        """Returns a copy of some ids' embeddings, outside of autograd.
+
+        Args:
+            ids: Integers in a tensor, an array or a list, or strings as they appear in the data.
+            segment: The segment to read. The default is whole embeddings.
+
+        Returns:
+            A float32 CPU tensor of shape `[..., dim]`, with zeros for an id that has no row.
+
+        Raises:
+            InputError: An id is invalid, or the table has no such segment.
+        """
         ids = _as_ids(ids)
         rows = self._pull(ids.reshape(-1)).rows[:, self._columns(segment)]
         return torch.from_numpy(rows.copy()).view(*ids.shape, rows.shape[1])
 
     def assign(self, ids: Any, vectors: Any, segment: str | None = None) -> None:
-        """Set the rows of `ids`, or one segment, to `vectors`, as [..., dim]. No filter applies; a cap does.
+        """Sets some ids' embeddings, and creates the rows that do not exist.
 
-        The other segments stay as they are or, in a new row, take their first values.
+        `min_count` and `admit_probability` do not apply, but `max_rows` does.
+
+        Args:
+            ids: Integers in a tensor, an array or a list, or strings as they appear in the data.
+            vectors: The values, of shape `[..., dim]`.
+            segment: The segment to set. The others keep their values or, in a new row, get their initial
+                ones. The default is whole embeddings.
+
+        Raises:
+            InputError: An id is invalid, the table has no such segment, or `vectors` has the wrong shape, is
+                not finite or exceeds the range of the table's precision.
         """
         ids, columns = _as_ids(ids), self._columns(segment)
         vectors = torch.as_tensor(vectors, dtype=torch.float32, device="cpu").numpy(force=True)
@@ -82,11 +110,24 @@ class TableAccess:
         self.rows.store.assign(self._key, ids, rows, self.rows.binding.clock)
 
     def remove(self, ids: Any) -> int:
-        """Remove rows, and return how many there were."""
+        """Removes some ids' rows, with their optimizer state and counts.
+
+        Args:
+            ids: Integers in a tensor, an array or a list, or strings as they appear in the data.
+
+        Returns:
+            The number of rows that were removed.
+        """
         return self.rows.store.remove(self._key, _as_ids(ids).reshape(-1))
 
     def expire(self) -> int:
-        """Remove the rows unseen for longer than `expire_after`, and return how many there were."""
+        """Removes the rows that have not been trained for longer than `expire_after`.
+
+        It warns, and removes nothing, if `mt.set_clock` has not been called.
+
+        Returns:
+            The number of rows that were removed.
+        """
         return expire(self.rows, [self.config.name])
 
     @property
@@ -94,7 +135,7 @@ class TableAccess:
         return self.rows.keys[self._name]
 
     def _pull(self, ids: np.ndarray) -> Pulled:
-        return self.rows.store.pull([TableIds((self._key,), np.array([0, len(ids)]), ids)], False)[0]
+        return self.rows.store.pull([TableIds.of(self._key, ids)], False)[0]
 
     def _whole_rows(self, ids: np.ndarray) -> np.ndarray:
         pulled = self._pull(ids)
@@ -116,7 +157,11 @@ class TableAccess:
 
 
 class TableView(TableAccess):
-    """One table of a collection."""
+    """One table of a `DynamicEmbeddingCollection`, as `collection[name]` returns it.
+
+    `len(table)` is the number of rows, and `id in table` says whether an id has one. In a table with
+    `hashing`, these and all methods work on bucket numbers, and not on the original ids.
+    """
 
     def __init__(self, rows: Rows, name: str, init_rows: InitRows) -> None:
         self.rows, self._name, self._init_rows = rows, rows.configs[name].name, init_rows
@@ -145,7 +190,7 @@ def expire(rows: Rows, names: list[str]) -> int:
 
 
 def describe(config: TableConfig, stats: dict[str, float]) -> str:
-    """The size of a table, and those of its policies that are on."""
+    """Describes a table's size, and the settings that differ from the defaults."""
     plain = TableConfig(config.name, config.dim)
     shown = (
         "precision",

@@ -1,8 +1,4 @@
-"""TorchRec's two collections on dynamic tables: change the import, and feed raw 64-bit ids.
-
-A config's `num_embeddings` is not a limit here. `options` are those of `TableConfig`, for every table;
-`table_options` gives them for single tables by name.
-"""
+"""TorchRec's two collections on dynamic tables: change the import, and feed raw 64-bit ids."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -52,11 +48,24 @@ class _TorchRecTables(DynamicEmbeddingCollection):
 
     @property
     def device(self) -> torch.device:
+        """The device on which embeddings are returned."""
         return self.rows.device
 
 
 class EmbeddingBagCollection(_TorchRecTables):
-    """Pools each feature of a `KeyedJaggedTensor` into a `KeyedTensor` of [batch, sum of dimensions]."""
+    """A replacement for TorchRec's `EmbeddingBagCollection` whose tables have no fixed size.
+
+    Args:
+        tables: TorchRec's table configs. `num_embeddings` is not a limit: any 64-bit id can have a row.
+        is_weighted: Whether the input has a weight for each id.
+        device: The device on which embeddings are returned. The rows stay in host memory. "meta" is ignored.
+        table_options: Options of `TableConfig` for single tables, by table name.
+        **options: Options of `TableConfig` for all tables, such as `min_count`.
+
+    Raises:
+        InputError: A config has a setting or an initializer that dynamic tables do not support, or
+            `table_options` names an unknown table.
+    """
 
     def __init__(
         self,
@@ -72,6 +81,17 @@ class EmbeddingBagCollection(_TorchRecTables):
         self._dims = [table.embedding_dim for table in tables for _ in table.feature_names]
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        """Looks up and pools each feature.
+
+        Args:
+            features: The ids of every feature that the tables list.
+
+        Returns:
+            The pooled embeddings, whose values have the shape `[batch, sum of dimensions]`.
+
+        Raises:
+            InputError: A feature is missing, or the collection is weighted and the input has no weights.
+        """
         if self._is_weighted and features.weights_or_none() is None:
             raise InputError("this collection is weighted, and the KeyedJaggedTensor has no weights")
         vectors = Embeddings(self.rows(features, self._own_init_rows(), self._is_weighted), self._places)
@@ -85,7 +105,20 @@ class EmbeddingBagCollection(_TorchRecTables):
 
 
 class EmbeddingCollection(_TorchRecTables):
-    """Gives each feature of a `KeyedJaggedTensor` a `JaggedTensor` with one vector for each id."""
+    """A replacement for TorchRec's `EmbeddingCollection` whose tables have no fixed size.
+
+    Args:
+        tables: TorchRec's table configs, all of one dimension. `num_embeddings` is not a limit: any 64-bit id
+            can have a row.
+        device: The device on which embeddings are returned. The rows stay in host memory. "meta" is ignored.
+        need_indices: Whether each result has the ids as its `weights`, as in TorchRec.
+        table_options: Options of `TableConfig` for single tables, by table name.
+        **options: Options of `TableConfig` for all tables, such as `min_count`.
+
+    Raises:
+        InputError: The dimensions differ, a config has a setting or an initializer that dynamic tables do not
+            support, or `table_options` names an unknown table.
+    """
 
     def __init__(
         self,
@@ -102,6 +135,17 @@ class EmbeddingCollection(_TorchRecTables):
         self._need_indices = need_indices
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:  # type: ignore[override]
+        """Looks up each id, without pooling.
+
+        Args:
+            features: The ids of every feature that the tables list.
+
+        Returns:
+            A `JaggedTensor` for each feature, whose values have the shape `[ids, dim]`.
+
+        Raises:
+            InputError: A feature is missing.
+        """
         jagged = features.to_dict()
         vectors = super().forward({name: part.values() for name, part in jagged.items()})
         inputs = [jagged[feature] for table in self._torchrec_configs for feature in table.feature_names]

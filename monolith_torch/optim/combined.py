@@ -14,9 +14,13 @@ from monolith_torch.optim.row_optimizer import RowOptimizer, evaluate, push
 
 
 class Combined(torch.optim.Optimizer):
-    """For loops that want a single optimizer, such as Lightning's, and for one scheduler over all.
+    """Wraps several optimizers as one, such as a row optimizer and a dense one.
 
-    Its parameter groups are those of the optimizers that it wraps. All row optimizers share one push.
+    Use it where a loop expects a single optimizer, as Lightning does, or to drive them all with one learning
+    rate scheduler. Its parameter groups are those of the optimizers that it wraps.
+
+    Args:
+        *optimizers: Optimizers from `mt.optim` or `torch.optim`, with no parameter in common.
     """
 
     updates_rows = True
@@ -29,6 +33,18 @@ class Combined(torch.optim.Optimizer):
         return super().__getstate__() | {"optimizers": self.optimizers}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Steps all row optimizers, in one call to the tables, and then the other optimizers.
+
+        Args:
+            closure: A function that recomputes the loss and its gradients. It is called first.
+
+        Returns:
+            What `closure` returned, or None.
+
+        Raises:
+            FloatingPointError: A row's gradient is not finite. Nothing has been updated.
+            InputError: The rows come from `mt.load`, which leaves out their optimizer state.
+        """
         loss = evaluate(closure)
         push(pair for each in self.optimizers if isinstance(each, RowOptimizer) for pair in each.updates())
         for optimizer in self.optimizers:
@@ -42,6 +58,10 @@ class Combined(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the wrapped optimizers' state dicts, as a list under the key "optimizers".
+
+        The rows' optimizer state is not included: it is in the model's `state_dict`.
+        """
         return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -54,7 +74,7 @@ class Combined(torch.optim.Optimizer):
 
 
 def _step(optimizer: torch.optim.Optimizer) -> None:
-    """The steps of torch's own optimizers load the compiler, only to tell it where they begin and end."""
+    """Steps without importing the compiler, which torch's own optimizers do only to mark a graph break."""
     is_plain = type(optimizer).__module__.startswith("torch.optim.") and "step" not in vars(optimizer)
     if is_plain and not (is_compiler_loaded() or optimizer.defaults.get("differentiable")):
         _bare_step(type(optimizer))(optimizer)  # type: ignore[arg-type]

@@ -1,16 +1,16 @@
-"""A step of torch's Adam in a kernel: on a small network, torch takes longer to arrange than to make it."""
+"""A step of torch's Adam in one kernel. On a small network, torch's overhead exceeds the arithmetic."""
 
 import numpy as np
 import torch
 
 from monolith_torch.kernels.dense.adam import adam
 
-_MOST_WEIGHTS = 1 << 20  # beyond which torch's threads gain more than that
+_MOST_WEIGHTS = 1 << 20  # beyond this, torch's threads gain more than the kernel saves
 _OTHER_RULES = ("weight_decay", "amsgrad", "maximize", "capturable", "differentiable")
 
 
 def take_step(optimizer: torch.optim.Optimizer) -> bool:
-    """False, with nothing changed, unless it is plain fused Adam on the CPU, past its first step."""
+    """Steps plain fused Adam on the CPU, after its first step. Otherwise it only returns False."""
     if (
         type(optimizer) is not torch.optim.Adam
         or "step" in vars(optimizer)

@@ -21,7 +21,11 @@ for _method in ("add_param_group", "zero_grad", "state_dict", "load_state_dict")
 
 
 class RowOptimizer(torch.optim.Optimizer, abc.ABC):
-    """Only the rows looked up since `zero_grad` move, and their state lives with them in the table."""
+    """The base of the row optimizers.
+
+    Only the rows that were looked up since `zero_grad` are updated. Their state is stored with them in the
+    table, so it is saved by the model's `state_dict`.
+    """
 
     updates_rows = True
 
@@ -39,6 +43,18 @@ class RowOptimizer(torch.optim.Optimizer, abc.ABC):
                 raise InputError(f"{name}={value} is out of range")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the rows that have gradients, and admits and evicts rows by their tables' settings.
+
+        Args:
+            closure: A function that recomputes the loss and its gradients. It is called first.
+
+        Returns:
+            What `closure` returned, or None.
+
+        Raises:
+            FloatingPointError: A row's gradient is not finite. Nothing has been updated.
+            InputError: The rows come from `mt.load`, which leaves out their optimizer state.
+        """
         loss = evaluate(closure)
         push(self.updates())
         return loss

@@ -1,7 +1,7 @@
-"""The row optimizers. Where `torch.optim` has one of the same name, only the default rate differs.
+"""The row optimizers. They differ from their `torch.optim` namesakes only in the default learning rate.
 
-These defaults are the trainer's and the command line's too. They suit a loss that is a mean over a batch: a
-row is then seldom updated, and its own gradient is small.
+The trainer and the command line have the same defaults. They suit a loss that is a mean over a batch, under
+which a row is seldom updated and its gradient is small.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,22 @@ def _kernel_settings(group: Group) -> dict[str, Any]:
 
 
 class SGD(RowOptimizer):
-    """Momentum and weight decay act on a row only in the steps that look it up."""
+    """Stochastic gradient descent for embedding rows, as in `torch.optim.SGD`.
+
+    Momentum and weight decay act on a row only in the steps that look it up.
+
+    Args:
+        params: What `mt.sparse_parameters` returns, or parameter groups of those.
+        lr: The learning rate.
+        momentum: The momentum factor.
+        dampening: The dampening of the momentum.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        nesterov: Whether to use Nesterov momentum, which needs a `momentum` and no `dampening`.
+        maximize: Whether to maximize the objective instead of minimizing it.
+
+    Raises:
+        InputError: A parameter is not one of `mt.sparse_parameters`, or a setting is out of range.
+    """
 
     def __init__(
         self,
@@ -44,7 +59,20 @@ class SGD(RowOptimizer):
 
 
 class Adagrad(RowOptimizer):
-    """Keeps a sum of squared gradients for each weight."""
+    """Adagrad for embedding rows, as in `torch.optim.Adagrad`, with an accumulator for each weight.
+
+    Args:
+        params: What `mt.sparse_parameters` returns, or parameter groups of those.
+        lr: The learning rate.
+        lr_decay: The decay of the learning rate, which is `lr / (1 + (step - 1) * lr_decay)`.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        initial_accumulator_value: The initial value of the sum of squared gradients.
+        eps: A term that is added to the denominator for numerical stability.
+        maximize: Whether to maximize the objective instead of minimizing it.
+
+    Raises:
+        InputError: A parameter is not one of `mt.sparse_parameters`, or a setting is out of range.
+    """
 
     _rule = updates.ADAGRAD
 
@@ -69,13 +97,44 @@ class Adagrad(RowOptimizer):
 
 
 class RowWiseAdagrad(Adagrad):
-    """Keeps one sum for a whole row, of its mean squared gradient: half the memory of `Adagrad`."""
+    """Adagrad with one accumulator for each row, which needs about half the memory of `Adagrad`.
+
+    The accumulator sums the mean of the row's squared gradients.
+
+    Args:
+        params: What `mt.sparse_parameters` returns, or parameter groups of those.
+        lr: The learning rate.
+        lr_decay: The decay of the learning rate, which is `lr / (1 + (step - 1) * lr_decay)`.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        initial_accumulator_value: The initial value of the sum of squared gradients.
+        eps: A term that is added to the denominator for numerical stability.
+        maximize: Whether to maximize the objective instead of minimizing it.
+
+    Raises:
+        InputError: A parameter is not one of `mt.sparse_parameters`, or a setting is out of range.
+    """
 
     _rule = updates.ROW_WISE_ADAGRAD
 
 
 class Adam(RowOptimizer):
-    """Each row follows `torch.optim.Adam` over the steps that look it up, with its own bias correction."""
+    """Adam for embedding rows, as in `torch.optim.Adam`.
+
+    A row is updated only in the steps that look it up, and has its own step count for bias correction.
+
+    Args:
+        params: What `mt.sparse_parameters` returns, or parameter groups of those.
+        lr: The learning rate.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: A term that is added to the denominator for numerical stability.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        amsgrad: Whether to use the AMSGrad variant.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        decoupled_weight_decay: Whether `weight_decay` shrinks the weights directly, as in AdamW.
+
+    Raises:
+        InputError: A parameter is not one of `mt.sparse_parameters`, or a setting is out of range.
+    """
 
     def __init__(
         self,
@@ -101,9 +160,20 @@ class Adam(RowOptimizer):
 
 
 class FTRL(RowOptimizer):
-    """FTRL-Proximal, with `lr` as the paper's alpha. `l1` sets weak weights to exactly zero.
+    """FTRL-Proximal (McMahan et al., 2013) for embedding rows.
 
-    It goes on from whatever weights it finds: first values, assigned ones, or another optimizer's.
+    It continues from a row's current weights, whether they are initial, assigned or trained by another
+    optimizer.
+
+    Args:
+        params: What `mt.sparse_parameters` returns, or parameter groups of those.
+        lr: The learning rate, which is the paper's alpha.
+        beta: The paper's beta, which damps the first updates of a weight.
+        l1: The L1 penalty, which sets small weights to exactly zero.
+        l2: The L2 penalty.
+
+    Raises:
+        InputError: A parameter is not one of `mt.sparse_parameters`, or a setting is out of range.
     """
 
     def __init__(
@@ -112,5 +182,5 @@ class FTRL(RowOptimizer):
         super().__init__(params, {"lr": lr, "beta": beta, "l1": l1, "l2": l2})
 
     def rule(self, group: Group, step: int) -> Rule:
-        # The rule divides by the rate, which a scheduler may bring to 0.
+        # The rule divides by the learning rate, which a scheduler may bring to 0.
         return updates.FTRL, _kernel_settings(group | {"lr": max(group["lr"], 1e-12)})

@@ -18,12 +18,12 @@ from monolith_torch.table.store import Pulled, Push, TableIds
 
 
 class ShardedStore:
-    """See `Store`. A call goes to all shards at once, and has been applied when it returns.
+    """A `Store` whose calls go to all shards at once, and have been applied when they return.
 
-    If this is the shards' `only_client`, nobody can tell when a push is applied, as long as that is before
-    the next call. So it then goes on behind the caller's other work, and the next call raises its error.
+    If this is the shards' `only_client`, a push need only be applied before the next call. It then runs in
+    the background, and the next call raises its error.
 
-    Even a shard that owns none of a push's ids gets it, so that all shards count the same steps.
+    Even a shard that owns none of a push's ids receives it, so that all shards count the same steps.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class ShardedStore:
         self._caller.call_all("stage", consumer, name, full, precision)
 
     def upload(self, consumer: str, folder: str) -> Sequence[RowFile]:
-        # This runs beside training, and must not take a push's error away from it.
+        # This runs on another thread, and must not consume a push's error, which training is to see.
         return [file for files in self._servers.call_all("upload", consumer, folder) for file in files]
 
     def forget(self, consumer: str) -> None:

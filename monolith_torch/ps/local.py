@@ -35,7 +35,7 @@ class LocalCluster:
 
     @property
     def pids(self) -> list[int]:
-        """The process that is each server now."""
+        """The current process id of each server."""
         return [int(self._job_store.get(f"pid/{rank}")) for rank in self._plan.roles]
 
     def __repr__(self) -> str:
@@ -50,16 +50,27 @@ def local_cluster(
     transport: str = ClusterConfig.transport,
     recovery: str | None = None,
 ) -> Iterator[LocalCluster]:
-    """Keep the model's rows on parameter servers of this host. Afterwards they are back in the model.
+    """Moves a model's embedding rows to parameter servers on this host, for the length of a `with` block.
 
-    Once `torch.distributed` is initialized, every rank must call this, before it wraps the model in
-    `DistributedDataParallel`. All ranks then share one set of servers, which starts from rank 0's rows.
+    When the block ends, the rows move back into the model. If `torch.distributed` is initialized, every rank
+    must enter the block before it wraps the model in `DistributedDataParallel`. All ranks then share one set
+    of servers, which starts with rank 0's rows.
 
     Args:
+        model: A module with dynamic tables.
         servers: The number of server processes. They listen on loopback only.
-        transport: "flight", with a fresh token, or "rpc", which runs what any user of this host sends it.
-        recovery: By default a server's death raises `ConnectionError`. With "shard" it is replaced, and its
-            rows return to the last snapshot that a `Trainer` took of them.
+        transport: "flight", which is authenticated by a new token, or "rpc", through which any user of this
+            host can run code.
+        recovery: With "shard", a server that dies is replaced, and its rows return to the last snapshot that
+            a `Trainer` took. With None, its rows are lost.
+
+    Yields:
+        The cluster, whose `pids` are the servers' process ids.
+
+    Raises:
+        InputError: An argument is invalid, the model has no dynamic table, its rows are already on servers,
+            or the ranks are on several hosts.
+        ConnectionError: A server has died, and is not replaced.
     """
     if recovery not in (None, "shard"):
         raise InputError(

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,4 @@ def unpack(message: np.ndarray) -> Any:
 
 
 def _starts(lengths: Sequence[int]) -> list[int]:
-    starts = [8 + 8 * len(lengths)]
-    for length in lengths:
-        starts.append(starts[-1] + (length + 7) // 8 * 8)
-    return starts
+    return list(accumulate(((length + 7) // 8 * 8 for length in lengths), initial=8 + 8 * len(lengths)))

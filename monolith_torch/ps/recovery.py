@@ -1,4 +1,4 @@
-"""The paper's recovery: a server that replaces a dead one returns, alone, to that one's last snapshot."""
+"""The paper's recovery: only the replacement of a dead server returns to the last snapshot."""
 
 import logging
 import threading
@@ -45,7 +45,7 @@ class Chain:
 
 
 class RecoverableStore(LocalStore):
-    """Leaves notes in `folder` of its tables, its uploads and its count of updates, for a successor."""
+    """Records its tables, uploads and count of updates in `folder`, so that a replacement can recover."""
 
     def __init__(self, shard: Shard, folder: Path) -> None:
         self._folder = folder

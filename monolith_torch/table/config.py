@@ -83,7 +83,8 @@ class TableConfig:
         eviction: Which rows to evict at `max_rows`: least recently ("lru") or least frequently ("lfu")
             trained.
         hashing: Makes ids share rows, as a baseline for comparison: "hash" or "qr". "hash" is the hashing
-            trick, and "qr" sums the rows of an id's quotient and remainder.
+            trick, and "qr" sums the rows of an id's quotient and remainder. Lookups hash the ids, but
+            `read`, `assign`, `remove`, `ids` and `in` work on bucket numbers.
         buckets: The number of hash buckets with `hashing="hash"`, or the divisor with `hashing="qr"`.
 
     Raises:

@@ -1,4 +1,4 @@
-"""Which rows a table over its cap gives up: exactly those of lowest (rank, id), wherever they lie."""
+"""Chooses the rows that a table over its cap evicts: exactly those of the lowest (rank, id)."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,8 @@ import numpy as np
 from monolith_torch.kernels import heap
 from monolith_torch.kernels.rows.history import COUNT_BITS, MAX_COUNT
 
-# Under LFU a row's count weighs half for every this many steps that it goes unseen. With no such decay,
-# the favourites of long ago would keep every newcomer out.
+# Under LFU, a row's count halves for every this many steps that it is unused. Without that decay, formerly
+# popular rows would keep every new one out.
 LFU_HALF_LIFE = 10_000
 _SHARE_QUEUED = 16
 

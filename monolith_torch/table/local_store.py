@@ -55,7 +55,7 @@ class LocalStore:
                     raise InputError(f"table {name!r} exists already, with other settings")
 
     def hand_over(self, name: str) -> Table:
-        """For another store to hold too. Its steps take another lock, so staged rows are copied now."""
+        """Returns a table for another store to hold. That has another lock, so staged rows are copied now."""
         with self._lock:
             (table := self._table(name)).finish_captures()
             return table

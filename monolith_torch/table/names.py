@@ -2,5 +2,5 @@
 
 
 def uncompiled(path: str) -> str:
-    """Without the steps that `torch.compile`'s wrapper adds. Files of format 1 may have them."""
+    """Removes the `_orig_mod` that `torch.compile` adds to a path. Files of format 1 may have it."""
     return ".".join(step for step in path.split(".") if step != "_orig_mod")

@@ -22,6 +22,11 @@ class TableIds:
     offsets: np.ndarray
     ids: np.ndarray
 
+    @classmethod
+    def of(cls, table: str, ids: np.ndarray) -> "TableIds":
+        """Returns the ids of a single table."""
+        return cls((table,), np.array([0, len(ids)]), ids)
+
     def table_numbers(self) -> np.ndarray:
         """For each id, its table's place in `tables`."""
         return np.repeat(np.arange(len(self.tables)), np.diff(self.offsets))
@@ -52,9 +57,9 @@ class Update:
 class Push:
     """What a step sends to the store about some distinct ids.
 
-    Only an id that the pull `missed`, and whose count is not zero, can be admitted. It then starts from
-    its row of `first_values` or, without those, from the table's initializer. A row whose count is zero
-    learns, but has not been seen, and goes on ageing.
+    Only an id that the pull `missed`, and whose count is not zero, can be admitted. It then starts from its
+    row of `first_values` or, without those, from the table's initializer. A row whose count is zero is
+    trained, but does not count as used for expiry or eviction.
     """
 
     batch: TableIds
@@ -105,12 +110,12 @@ class Store(Protocol):
         """The whole of a table, in chunks."""
 
     def load(self, records: Iterable[Change | ShardState]) -> None:
-        """Take in what `export` gave, from any number of shards."""
+        """Loads what `export` returned, from any number of shards."""
 
     def stage(self, consumer: str, name: str, full: bool, precision: str | None) -> None:
-        """Have each shard fix what changed since `consumer` last asked, as it is now. This is quick.
+        """Makes each shard capture the rows that have changed since `consumer` last asked. This is quick.
 
-        With a `precision`, only weights are written, and in at most that.
+        With a `precision`, only weights are written, in at most that precision.
         """
 
     def upload(self, consumer: str, folder: str) -> Sequence[RowFile]:

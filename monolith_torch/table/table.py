@@ -46,7 +46,7 @@ class Table(Storage):
         self._queue = EvictionQueue(config.eviction)
 
     def held_bytes(self) -> int:
-        """With the journal's marks even before there are any, so that saving does not change it."""
+        """Always counts the journal's byte for each row, so that saving does not change the result."""
         parts = self.index, self.counts, self.sketch, self._blobs
         return (0 if self.is_served else len(self)) + sum(part.nbytes for part in parts if part is not None)
 
@@ -180,7 +180,7 @@ class Table(Storage):
             yield dataclasses.replace(change, replaces=self.shard if start == 0 else None)
 
     def apply(self, change: Change) -> None:
-        """Take in rows as they were exported. The cap is left to the next sweep or push."""
+        """Loads rows as they were exported. The cap is enforced later, by `resume` or the next push."""
         self._check_fit(change)
         if not self.is_served:
             self._check_range(change)

@@ -29,7 +29,7 @@ _thread = _Thread()
 
 
 def work_alone() -> None:
-    """For a thread that runs beside the steps: a team of its own would take their cores."""
+    """Makes this background thread run kernels alone: its own OpenMP team would compete with training."""
     _thread.is_alone = True
 
 

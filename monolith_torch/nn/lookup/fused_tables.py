@@ -36,7 +36,7 @@ class FusedTables:
         ]
 
     def configure(self, configs: Sequence[TableConfig], modes: Mapping[str, str]) -> None:
-        """`modes` are of the features that are not pooled by their table's."""
+        """`modes` overrides the table's pooling mode for single features."""
         by_feature = [
             replace(config, mode=modes[feature]) if modes.get(feature, config.mode) != config.mode else config
             for config in configs
@@ -74,7 +74,7 @@ class FusedTables:
         return pack(values, self.features, self._feature_configs, self.unpooled)
 
     def first_values(self, batch: TableIds, pulled: Pulled, init_rows: InitRows) -> np.ndarray:
-        """Ask `init_rows` for the ids that the pull missed. Without an admission filter they read so now."""
+        """Calls `init_rows` for the missing ids. With no admission filter, they read as those values."""
         values = np.zeros_like(pulled.rows)
         for config, start, stop in zip(self.configs, batch.offsets, batch.offsets[1:], strict=False):
             missed = start + np.flatnonzero(~pulled.found[start:stop])

@@ -154,7 +154,7 @@ def _by_position(sequences: Ragged, weights: torch.Tensor | None, length: int) -
 def _rewrite(feature: _Feature, config: TableConfig) -> _Feature:
     if config.padding_idx is not None:
         real = feature.ids != config.padding_idx
-        offsets = np.concatenate([[0], np.cumsum(real)]).take(feature.bag_offsets(), mode="clip")
+        offsets = offsets_of(real).take(feature.bag_offsets(), mode="clip")
         weights = None if feature.weights is None else feature.weights[torch.from_numpy(real)]
         feature = _Feature(feature.ids[real], offsets, weights, feature.shape)
     if config.hashing is not None:

@@ -1,4 +1,4 @@
-"""One lookup in some fused tables, and the way its gradient takes back."""
+"""One lookup in a set of fused tables, and its backward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,10 +67,8 @@ class PooledLookup:
             None,
             shapes,
         )
-        tables, inverse = (
-            np.searchsorted(places, self.table_features),
-            np.concatenate([self.inverse[each] for each in ids]),
-        )
+        tables = np.searchsorted(places, self.table_features)
+        inverse = np.concatenate([self.inverse[each] for each in ids])
         return PooledLookup(own, tables, self.modes[places], own.feature_ids[tables], inverse, self.touched)
 
     def pool(self, rows: np.ndarray, dims: Sequence[int]) -> list[torch.Tensor]:
@@ -126,9 +124,7 @@ class PooledLookup:
         """For each bag of a lookup in one table, whether it has ids and all of them have rows."""
         missed, offsets = self.touched.missed[self.inverse], self.packed.bag_offsets
         if len(offsets):
-            missed = (np.diff(np.concatenate([[0], np.cumsum(missed)])[offsets]) > 0) | (
-                np.diff(offsets) == 0
-            )
+            missed = (np.diff(offsets_of(missed)[offsets]) > 0) | (np.diff(offsets) == 0)
         return torch.from_numpy(~missed).view(self.packed.shapes[0])
 
     def mask(self, feature: int) -> torch.Tensor:

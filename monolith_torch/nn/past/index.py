@@ -1,4 +1,4 @@
-"""The past of every row of a loaded data set, worked out once and read in any order."""
+"""The histories and statistics of every row of a data set, computed once and readable in any order."""
 
 import dataclasses
 import tempfile
@@ -22,10 +22,10 @@ from monolith_torch.nn.past.tracks import HistoryTrack, Track
 
 
 class Placement(NamedTuple):
-    """Where some loaded rows stand in a model's time: `newest` is what it knew when it first met them.
+    """Places a data set in a model's time. `newest` is the model's latest event when it first saw the data.
 
-    Rows with no timestamp are counted on from there. But it may have had any of the first `known_rows`,
-    so those come before all that it knew.
+    Rows with no timestamp are numbered from there. The model may already have seen any of the first
+    `known_rows`, so those are placed before everything that it knew.
     """
 
     newest: float
@@ -43,7 +43,7 @@ def spilled(
     times_of: Callable[[Batch, np.ndarray], np.ndarray],
     firsts: Sequence[np.ndarray] = (),
 ) -> list[Spill]:
-    """What each track records of the rows. Its `firsts` get the place in that of each row's first entry."""
+    """Writes each track's entries for the rows to disk. `firsts` get the index of each row's first entry."""
     spills = [Spill(len(data) if track.keys else 1, track.width) for track in tracks]
 
     def recorded(examples: pa.Table) -> tuple[np.ndarray, list[np.ndarray], list[Dealt]]:
@@ -64,9 +64,9 @@ def spilled(
 
 
 class PastIndex:
-    """An example sees what the store had when this was made, and the earlier rows of all that was loaded.
+    """Gives each example what the store held when this was built, plus the data set's earlier rows.
 
-    It lies in temporary files. A history's events are there once, by key, and a row has only their span.
+    It is kept in temporary files. A history's events are stored once, by key, and a row has only their span.
     """
 
     def __init__(

@@ -27,7 +27,7 @@ from monolith_torch.nn.rows import Rows
 
 _SOURCES_REMEMBERED = 64
 _FIRST_DATE = 4e8  # 1982, in unix seconds
-# In place of a run's record: for each source, what the model knew before it, and the rows that it has had.
+# For loops without a trainer: by source, the model's newest time before it, and the rows already added.
 _TAKEN = WeakKeyDictionary[nn.Module, WeakKeyDictionary[Blocks, tuple[float, np.ndarray]]]()
 
 
@@ -51,7 +51,7 @@ class Past(nn.Module):
 
     @eager
     def forward(self, batch: Batch) -> Recalled:
-        """What the store knows before each row's time, for the keys that the batch has. Nothing changes."""
+        """Reads what the store knew before each row's time, for the batch's keys. It writes nothing."""
         tracks = [track for track in self.tracks if all(key in batch.ids for key in track.spec.keys)]
         asked = {}
         for track in tracks:
@@ -84,7 +84,7 @@ class Past(nn.Module):
         return index.batches(data, batch_size)
 
     def index(self, data: Dataset, known_rows: Callable[[], int] = lambda: 0) -> PastIndex:
-        """`known_rows` says how far into the loaded rows there are some that the store may have."""
+        """`known_rows` returns how many of the first loaded rows the store may already contain."""
         source = lineage_of(data.blocks).source
         if (placement := self._placements.get(_mark(source.fingerprint))) is None:
             heads = [rows for rows, head in source.heads.items() if _mark(head) in self._placements]
@@ -93,17 +93,17 @@ class Past(nn.Module):
         return PastIndex(self.tracks, self.timelines, data, placement)
 
     def add(self, data: Dataset, placement: Placement, doubtful_until: float) -> None:
-        """Take in the events of `data`. Those known by `doubtful_until` may be in the store already."""
+        """Adds the events of `data`. Those known by `doubtful_until` may be in the store already."""
         self._placements[_mark(lineage_of(data.blocks).source.fingerprint)] = placement
         self._placements = dict(list(self._placements.items())[-_SOURCES_REMEMBERED:])
         spills = spilled(data.narrowed(), self.tracks, placement.times)
         for track in self.tracks:
-            # Events can be told apart, so other data may overlap these. Sums cannot.
+            # Duplicate events can be detected, so other data may overlap a history. Sums allow no such check.
             until = max(doubtful_until, placement.newest if isinstance(track, HistoryTrack) else -math.inf)
             self.timelines.add_all(track, spills.pop(0), until, placement.newest)
 
     def _now(self, rows: int, asked: Iterable[tuple[Ragged, np.ndarray, Timelines]]) -> float | np.ndarray:
-        """By the wall, unless the model's times are no dates but numbers of rows. Then it is the next one."""
+        """Returns the wall-clock time or, if the model's times are row numbers, the next row number."""
         if not -math.inf < self.timelines.newest < _FIRST_DATE:
             return time.time()
         newest = np.full(rows, self.timelines.newest)
@@ -131,5 +131,5 @@ def pasts_in(model: nn.Module) -> list[Past]:
 
 
 def _mark(fingerprint: str) -> int:
-    """As much of it as a float64 holds."""
+    """Hashes a fingerprint to an integer that a float64 holds exactly."""
     return int(digest(fingerprint)[:13], 16)

@@ -1,4 +1,4 @@
-"""From what the tracks have read to what a model takes."""
+"""Converts what the tracks have read into a model's inputs."""
 
 from collections.abc import Mapping
 
@@ -30,7 +30,7 @@ def recalled(batch: Batch, times: np.ndarray | None, found: Found) -> Recalled:
                 features = track.features
                 even = features.label_specs[features.labels.index(str(spec.of))].is_binary
                 all_examples, all_total, _ = priors[spec.name].repeat(keys.lengths, axis=0).T
-                # One example's worth of even odds.
+                # For a binary label, the global rate is smoothed by one pseudo-example with the value 0.5.
                 prior = (all_total + even / 2) / np.maximum(all_examples + even, 1e-9)
                 weight = max(spec.smoothing, 1e-9)
                 figures = (figures + weight * prior) / (examples + weight)

@@ -1,4 +1,4 @@
-"""Dealing the rows of a data set into piles by key, so that one pile at a time is in memory."""
+"""Partitions a data set's rows by key on disk, so that only one partition ("pile") is in memory at a time."""
 
 import os
 import tempfile

@@ -42,7 +42,7 @@ class TimelineStore:
         store, table = self._rows.store, self._rows.keys[track.name]
         stored = Timelines.from_blobs(store.blobs(table, keys), len(keys), track.width)
         if self.undated > -math.inf and isinstance(track, StatisticTrack):
-            [pulled] = store.pull([TableIds((table,), np.array([0, len(keys)]), keys)], False)
+            [pulled] = store.pull([TableIds.of(table, keys)], False)
             are_bare = pulled.found & (np.diff(stored.offsets) == 0)
             stored = stored.plus(track.undated(pulled.rows, are_bare, self.undated))
         return stored
@@ -68,7 +68,7 @@ class TimelineStore:
         self._assign(track, extended.keys[chosen], counts[chosen], self._rows.binding.clock, blobs)
 
     def add_all(self, track: Track, spill: Spill, doubtful_until: float, before: float) -> None:
-        """What was known by `before` stays apart, so that these events can be read against it once more."""
+        """Events known by `before` are kept separately, so that a resumed run reads the same past again."""
         keys, cut = 0, math.nextafter(before, math.inf)
 
         def extend(pile: int) -> tuple[np.ndarray, Timelines, Timelines]:
@@ -101,10 +101,10 @@ class TimelineStore:
     ) -> None:
         store, table = self._rows.store, self._rows.keys[track.name]
         weights = track.weights(Timelines.from_blobs(blobs, len(keys), track.width))
-        if track.config.eviction == "lfu":  # which counts the uses that pushes tell of
-            batch = TableIds((table,), np.array([0, len(keys)]), keys)
+        if track.config.eviction == "lfu":  # only a push counts as a use
+            batch = TableIds.of(table, keys)
             store.push([Push(batch, counts.astype(np.int32), counts > 0, None, NO_CLOCK, [])])
-            # A key that lost to the others at once must not come back with no count.
+            # A key that this push has just evicted must not be assigned again without its count.
             chosen = np.flatnonzero(store.pull([batch], False)[0].found)
             keys, weights, blobs = keys[chosen], weights[chosen], blobs.take(chosen)
             clock = clock if isinstance(clock, int) else clock[chosen]

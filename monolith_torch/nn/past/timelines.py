@@ -52,7 +52,7 @@ class Timelines(NamedTuple):
 
 @dataclass(frozen=True)
 class KeyedEvents:
-    """An entry for each occurrence of a key. One that asks for the past and adds nothing is never known."""
+    """An entry for each occurrence of a key. An entry that only reads the past has infinity as `KNOWN`."""
 
     keys: np.ndarray
     entries: np.ndarray

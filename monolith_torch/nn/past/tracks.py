@@ -27,12 +27,12 @@ _STEPS_A_WINDOW = 48  # fewer than a statistic has pending entries, so that none
 
 
 def latest_date() -> float:
-    """A time past this is a mistake."""
+    """Returns the time beyond which a timestamp is taken to be wrong."""
     return time.time() + _YEAR
 
 
 class Track(ABC):
-    """One table, in which each row carries the timeline of a key. With no `keys`, all examples have one."""
+    """A table whose rows each hold one key's timeline. With no `keys`, all examples share one timeline."""
 
     width: int  # of an entry
     answer: tuple[int, type]  # the size and the type of what `read` gives for an example
@@ -76,12 +76,12 @@ class Track(ABC):
         return KeyedEvents.joined(events) if len(events) > 1 else events[0]
 
     def settled(self, timelines: Timelines) -> Timelines:
-        """Less what revisions have taken back."""
+        """Removes the entries that revisions have retracted."""
         return timelines
 
     @abstractmethod
     def united(self, old: Timelines, new: Timelines) -> Timelines:
-        """Both, where the old may have some of the new."""
+        """Merges two sets of timelines that may overlap, without counting anything twice."""
 
     @abstractmethod
     def read(self, timelines: Timelines, keys: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -89,7 +89,7 @@ class Track(ABC):
 
     @abstractmethod
     def kept(self, timelines: Timelines, cut: float) -> Timelines:
-        """What later examples can need. So much of the entries before `cut` stays apart from the rest."""
+        """Trims to what later examples can need. Entries before `cut` are trimmed separately."""
 
     @abstractmethod
     def weights(self, timelines: Timelines) -> np.ndarray:
@@ -103,7 +103,7 @@ class Track(ABC):
 
     @abstractmethod
     def _revised(self, now: np.ndarray, before: np.ndarray, revisions: Revisions) -> list[np.ndarray]:
-        """What each example adds, from its entry and that of the example that it replaces. Perhaps more."""
+        """Returns what each example adds, given its entry and that of the example that it replaces."""
 
     def _dated(self, features: Features, batch: Batch, times: np.ndarray) -> np.ndarray:
         entries, counts = self._entries(features, batch, times)
@@ -123,7 +123,7 @@ class Track(ABC):
 
 
 class HistoryTrack(Track):
-    """A row is the number of its events, and an answer their span."""
+    """A row's weight is its number of events, and `read` returns the span of the events."""
 
     answer = 2, np.int64
 
@@ -166,7 +166,7 @@ class HistoryTrack(Track):
         return self.layout.pack(len(batch), values_of), True
 
     def _revised(self, now: np.ndarray, before: np.ndarray, revisions: Revisions) -> list[np.ndarray]:
-        """An event that has labels waits for the end of its window, and is exchanged until then."""
+        """An event with labels becomes known when its window ends. Until then, revisions replace it."""
         if not self._keeps_labels:
             now[before[:, KNOWN] < np.inf, KNOWN] = np.inf
             return [now]
@@ -180,7 +180,7 @@ class HistoryTrack(Track):
 
 
 class StatisticTrack(Track):
-    """A row is the examples and the total. An answer has those, and the seconds since the last."""
+    """A row's weights are the examples and the total. `read` adds the seconds since the last event."""
 
     width, answer = totals.WIDTH, (3, np.float64)
 
@@ -231,7 +231,7 @@ class StatisticTrack(Track):
         return entries, ~np.isnan(entries[:, totals.TOTAL])  # a row that lacks the label says nothing of it
 
     def _revised(self, now: np.ndarray, before: np.ndarray, revisions: Revisions) -> list[np.ndarray]:
-        """They become known in steps. A revision then finds just what its request's first example found."""
+        """Rounds the times at which they become known, so a revision reads what its first example did."""
         known, sums = np.minimum(now[:, KNOWN], before[:, KNOWN]), slice(totals.EXAMPLES, totals.TOTAL + 1)
         added, taken = (np.where(each[:, [KNOWN]] < np.inf, each[:, sums], 0) for each in (now, before))
         step = np.where(is_early := revisions.windows > 0, revisions.windows / _STEPS_A_WINDOW, 1)

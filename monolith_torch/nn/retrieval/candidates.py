@@ -1,7 +1,7 @@
-"""The items that a step's positives are weighed against, and what makes those stand for the whole catalogue.
+"""The candidates of a step's sampled softmax, and their logQ correction.
 
-Each negative's logit is raised by the log of one over its chance to be there. The sum in the softmax is then
-right on average, however the items were come by.
+The log of each negative's probability of being included is subtracted from its logit. The softmax's sum is
+then an unbiased estimate of that over the whole catalogue, however the items were sampled.
 """
 
 from typing import NamedTuple
@@ -37,11 +37,11 @@ def draw_candidates(
     seen, found = catalogue.frequencies(candidates)
     is_kept = found | (np.arange(len(found)) < len(ids))
     catalogue.pool.drop(candidates[~is_kept])
-    # An item that comes for the first time stands for no other, as if it were sure to be here.
+    # An item that is seen for the first time has no frequency, and is treated as certain to be included.
     shares = np.where(found, seen.shares(catalogue.examples + len(items)), 1)[is_kept].clip(max=1)
     candidates, popularity = candidates[is_kept], catalogue.popularity(seen)[is_kept]
 
-    # A user's own rows are no sample of the stream. Each of the others, and the pool, may bring an item.
+    # A user's own rows are not a random sample. Each other row, and the pool, may contribute an item.
     owners = _owners(users, len(items))
     others, kinds = np.unique(len(items) - np.bincount(owners)[owners[positives]], return_inverse=True)
     absent = (1 - shares) ** others[:, None] * (1 - chance * catalogue.pool.holds(candidates))

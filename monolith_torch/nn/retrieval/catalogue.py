@@ -20,13 +20,13 @@ from monolith_torch.nn.rows import Rows
 from monolith_torch.table.config import EXACT, RETENTION, TableConfig
 from monolith_torch.table.store import Push, TableIds
 
-_TABLE = "table"  # which goes by its module's name in the store
+_TABLE = "table"  # a table with the default name is stored under its module's path
 _ITEMS_FOR_AN_EXAMPLE = 4  # between two censuses
 
 
 @dataclass(frozen=True)
 class Sightings:
-    """The rows that have an item, among so many `examples`. Rows that are no examples only tell of items."""
+    """The rows of `examples` examples that have an item. With 0 examples, the rows only describe items."""
 
     examples: int
     ids: np.ndarray
@@ -51,6 +51,8 @@ class Sightings:
 
 
 class Census(NamedTuple):
+    """The catalogue's totals at one moment, from which popularity is computed."""
+
     examples: int
     positives: int
     items: int
@@ -65,7 +67,8 @@ class Catalogue(nn.Module):
     """Each item's frequencies, and the latest value of each column that the item's features read.
 
     It has the expiry and the cap of the `item` table. `examples` and `positives` count those of all workers.
-    Popularity is as of the `census`, so that an item's vector stands still between two of its events.
+    Popularity is computed as of the last `census`, so that an item's vector does not change between its
+    events.
     """
 
     def __init__(self, features: Features, item: TableConfig) -> None:
@@ -98,7 +101,7 @@ class Catalogue(nn.Module):
 
     def frequencies(self, ids: np.ndarray) -> tuple[Frequencies, np.ndarray]:
         """Those of these items, and which of them are in the catalogue."""
-        [pulled] = self.rows.store.pull([self._batch(ids)], False)
+        [pulled] = self.rows.store.pull([TableIds.of(self.key, ids)], False)
         return Frequencies.from_rows(pulled.rows), pulled.found
 
     def popularity(self, seen: Frequencies) -> np.ndarray:
@@ -116,7 +119,7 @@ class Catalogue(nn.Module):
         return from_blobs(self.rows.store.blobs(self.key, ids), self.columns, len(ids))
 
     def update(self, seen: Sightings, admits: Callable[[np.ndarray], np.ndarray]) -> None:
-        """Take in the rows of the items that it `admits`. A missing value leaves the earlier one standing."""
+        """Records the rows of the items that `admits` selects. A missing value keeps the earlier one."""
         self.additions += not seen.examples
         self.examples += seen.examples
         self.positives += int(seen.are_positive.sum())
@@ -143,8 +146,10 @@ class Catalogue(nn.Module):
         own = columns[self.id_column]
         columns[self.id_column] = pc.if_else(pc.equal(own, _as_text(ids)), pa.scalar(b"", own.type), own)
         store, clock = self.rows.store, self.rows.binding.clock
-        if self.rows.configs[_TABLE].eviction == "lfu":  # which counts the uses that pushes tell of
-            store.push([Push(self._batch(ids), counts.astype(np.int32), counts > 0, None, clock, [])])
+        if self.rows.configs[_TABLE].eviction == "lfu":  # only a push counts as a use
+            store.push(
+                [Push(TableIds.of(self.key, ids), counts.astype(np.int32), counts > 0, None, clock, [])]
+            )
         store.assign(self.key, ids, after.to_rows(), clock, to_blobs(list(columns.values())))
 
     def get_extra_state(self) -> torch.Tensor:
@@ -154,9 +159,6 @@ class Catalogue(nn.Module):
         values = state.numpy(force=True)
         self.examples, self.positives, *census = values[:5].tolist()
         self.census, self.pool.slots = Census(*census), values[5:].copy()
-
-    def _batch(self, ids: np.ndarray) -> TableIds:
-        return TableIds((self.key,), np.array([0, len(ids)]), ids)
 
 
 def _as_text(ids: np.ndarray) -> pa.Array:

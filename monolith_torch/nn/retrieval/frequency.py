@@ -1,7 +1,8 @@
-"""How often each item occurs, as estimated on a stream from its own last occurrences.
+"""Estimates how often each item occurs in a stream, from its own most recent occurrences.
 
-A rate is a count over the examples in which it was gathered, its exposure. Both begin when the item first
-comes, so a newcomer is not held to the examples before it. Both shrink once the count passes a memory.
+A rate is a count divided by its exposure: the number of examples over which it was gathered. Both start when
+the item first occurs, so a new item is not penalized for earlier examples. Both are scaled down once the
+count exceeds a limit, its memory.
 """
 
 from dataclasses import dataclass, replace
@@ -11,8 +12,8 @@ import numpy as np
 ENTRY_WIDTH = 9
 _HALF = 2**24  # a float32 is exact up to here
 _ROW_MEMORY = 32
-# Popularity goes by the latest eighth of an item's positives: a fad is forgotten as fast as it came, and a
-# classic is measured well.
+# Popularity uses the latest eighth of an item's positives, so a brief trend is forgotten quickly, and a
+# lasting favourite is measured precisely.
 _SHARE_REMEMBERED, _LEAST_MEMORY, _MOST_MEMORY = 1 / 8, 4, 512
 _PRIOR = 0.1  # the positives that an item starts with, at the rate of an average one
 
@@ -43,7 +44,7 @@ class Frequencies:
         return np.column_stack([high, low, self.counts, self.exposures, self.positives]).astype(np.float32)
 
     def shares(self, now: float) -> np.ndarray:
-        """Of the examples, after `now` of them. It is 0 for an item that has never come."""
+        """Returns each item's fraction of the examples, after `now` of them. It is 0 for an unseen item."""
         return self.counts[:, 0] / np.maximum(self._exposures(now)[:, 0], 1)
 
     def popularity(self, now: float, usual_gap: float) -> np.ndarray:
@@ -60,7 +61,7 @@ class Frequencies:
         return replace(self, last=np.where(is_new, now, self.last), counts=counts, exposures=exposures)
 
     def after(self, counts: np.ndarray, dated: np.ndarray, now: float) -> "Frequencies":
-        """Take in a step that ended at `now`."""
+        """Returns the frequencies after a step that ended at `now`."""
         totals, positives = self.counts + counts, self.positives + counts[:, 1]
         memories = np.full(totals.shape, float(_ROW_MEMORY))
         memories[:, 1] = np.minimum(_LEAST_MEMORY + _SHARE_REMEMBERED * positives, _MOST_MEMORY)

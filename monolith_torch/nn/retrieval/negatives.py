@@ -25,7 +25,7 @@ class NegativePool:
         self.slots[self._places(ids)] = _EMPTY
 
     def sample(self, count: int) -> tuple[np.ndarray, float]:
-        """Up to `count` of them, and the chance that each had."""
+        """Returns up to `count` items, and each one's probability of being drawn."""
         held = self.slots[self.slots != _EMPTY]
         if len(held) <= count:
             return held, 1.0

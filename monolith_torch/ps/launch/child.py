@@ -22,7 +22,7 @@ _MOST_SECONDS_STOPPED = 2.0
 
 
 class Child:
-    """`folder` takes its result and, from a server, the notes for a successor."""
+    """`folder` receives its result and, from a server, the state that a replacement recovers from."""
 
     def __init__(self, plan: LaunchPlan, rank: int, folder: Path, lifeline: int) -> None:
         self.rank, self.role, self.folder = rank, plan.roles[rank], folder
@@ -40,7 +40,7 @@ class Child:
 
     @functools.cached_property
     def result(self) -> ProcessResult | None:
-        """To be read once it has ended. None if it died without a word."""
+        """To be read once it has ended. It is None if the process died without writing one."""
         return ProcessResult.read(self.folder / "result")
 
     @property

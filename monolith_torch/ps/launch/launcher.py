@@ -105,7 +105,7 @@ class Launch:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Threads may be waiting for peers that are gone, and unloading torch takes a second."""
+    """Exits without cleanup: threads may be waiting for dead peers, and unloading torch takes a second."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

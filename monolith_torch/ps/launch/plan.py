@@ -120,12 +120,12 @@ def _refuse_open_servers(config: ClusterConfig, credentials: Credentials, host: 
     if config.transport == "rpc" and not is_loopback(host):
         raise InputError(
             f"with RPC, anyone who reaches {host} could run code as you: use cluster.transport=flight and "
-            "cluster.token_file=FILE or, on a network that you trust, say cluster.insecure=true"
+            "cluster.token_file=FILE or, on a network that you trust, set cluster.insecure=true"
         )
     if config.transport == "flight" and not credentials.token:
         raise InputError(
             f"without a token, anyone who reaches {host} could read and write your files: give every host "
-            "the same cluster.token_file=FILE or, on a network that you trust, say cluster.insecure=true"
+            "the same cluster.token_file=FILE or, on a network that you trust, set cluster.insecure=true"
         )
 
 

@@ -1,4 +1,4 @@
-"""The life of a server and of a worker, from joining the cluster on."""
+"""The main functions of a server and of a worker, from joining the cluster on."""
 
 import hmac
 import os

@@ -167,7 +167,7 @@ def _warm_up(plan: LaunchPlan) -> None:
         for module in plan.preload:
             importlib.import_module(module)
     store = LocalStore({"table": TableConfig("table", dim=1)})
-    batch = TableIds(("table",), np.array([0, 1]), np.zeros(1, np.int64))
+    batch = TableIds.of("table", np.zeros(1, np.int64))
     (pulled,) = store.pull([batch], training=True)
     update = Update(0, pulled.rows, SGD, {"lr": 0.0})
     store.push([Push(batch, np.ones(1, np.int32), ~pulled.found, None, NO_CLOCK, [update])])

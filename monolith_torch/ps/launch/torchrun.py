@@ -26,7 +26,7 @@ def store_address() -> tuple[str, int]:
 
 
 def shares_its_store() -> bool:
-    """A torchrun that does cannot take in another host: it tells only the first ones where the store is."""
+    """Whether ranks use torchrun's own store. If so, a later host cannot join: it is never told where."""
     return variable("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
@@ -46,7 +46,7 @@ def host_token() -> str | None:
 
 @functools.cache  # it stays open for all jobs of a multirun
 def open_store(timeout: float) -> "Store":
-    """In place of torchrun's: rank 0 holds it, and the others wait until it does."""
+    """Opens a store in place of torchrun's. Rank 0 hosts it, and the others wait until it does."""
     import torch.distributed as dist
 
     (host, port), is_first = store_address(), variable("RANK") == "0"

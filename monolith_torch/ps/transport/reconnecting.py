@@ -17,10 +17,10 @@ _POLL_SECONDS = 0.1
 
 
 class ReconnectingTransport:
-    """A transport made of one transport after another: whenever a member is replaced, all join anew.
+    """Wraps a transport, and makes a new one whenever a member of the cluster is replaced.
 
-    With `recovery="shard"` a call that fails is sent again until then, and after. `is_over` says that no
-    replacement will come.
+    With `recovery="shard"`, a failed call is retried until the timeout. `is_over` says that no replacement
+    will come.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class ReconnectingTransport:
         self._follower.join()
 
     def serve(self) -> None:
-        """Wait for as long as this process has a place."""
+        """Blocks for as long as this process is a member of the cluster."""
         self._follower.join()
         raise PeerLostError(self._reason)
 

@@ -16,10 +16,11 @@ _LEAST_SLOTS = 8
 
 
 class Counts:
-    """Grows with the ids that wait, up to `most_bytes`.
+    """Counts the ids that are waiting for admission, in a hash table that grows up to `most_bytes`.
 
-    Whenever a quarter of the counts that would fit there are young, all age, and the oldest quarter goes.
-    That depends on the counts alone, and not on when the table was rebuilt, so a run resumes exactly.
+    Counts have one of four ages. Whenever the youngest fill a quarter of the capacity, all counts age and the
+    oldest are dropped. That depends only on the counts, and not on when the table was rebuilt, so a run
+    resumes exactly.
     """
 
     def __init__(self, min_count: int, most_bytes: int) -> None:
@@ -52,9 +53,10 @@ class Counts:
         return self._export(whole=True, unmark=False)
 
     def take(self, consumer: str, full: bool) -> tuple[np.ndarray, bool]:
-        """The entries changed since `consumer` last asked, or else all; and whether they are all.
+        """Returns the entries changed since `consumer` last asked, or else all, and whether they are all.
 
-        A rebuild drops tombstones, so all follow it. By then a sixth of them have changed anyway.
+        A rebuild drops tombstones, so all entries are returned after one. By then a sixth have changed
+        anyway.
         """
         whole, self._consumer = full or consumer != self._consumer, consumer
         return self._export(whole, unmark=True), whole
@@ -78,7 +80,7 @@ class Counts:
         counts.insert(self.header, entries, self._highest)
 
     def _fitted(self, entries: np.ndarray) -> np.ndarray:
-        """Counts from more shards, or from a larger bound, are dealt into generations anew."""
+        """Reassigns the ages of counts that come from more shards, or from a larger memory limit."""
         if np.bincount((entries & AGE_MASK) >> AGE_SHIFT, minlength=1).max() <= self._generation:
             return entries
         youngest = entries[np.argsort(entries & (AGE_MASK | KEY_MASK))[: AGES * self._generation]]

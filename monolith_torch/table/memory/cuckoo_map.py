@@ -70,7 +70,7 @@ class KeyedRows:
         return numbers
 
     def remove(self, ids: np.ndarray) -> np.ndarray:
-        """The gap that each id left, or -1. In their order, the last row has filled each."""
+        """Returns the row number that each id left empty, or -1. The last row has filled each gap in turn."""
         self._most_rows, gaps = max(self._most_rows, len(self)), np.empty(len(ids), np.int64)
         cuckoo.remove(self.header, ids, gaps)
         return gaps
@@ -102,12 +102,13 @@ class KeyedRows:
 
 
 class CuckooMap(KeyedRows):
-    """A hash map from 64-bit keys to numbers that are not negative, worked in batches.
+    """A hash map from 64-bit keys to non-negative integers, whose methods take whole arrays.
 
-    >>> rows = CuckooMap()
-    >>> rows.insert([196, -1], [0, 1])
-    >>> rows.find([-1, 7]).tolist()
-    [1, -1]
+    Examples:
+        >>> rows = CuckooMap()
+        >>> rows.insert([196, -1], [0, 1])
+        >>> rows.find([-1, 7]).tolist()
+        [1, -1]
     """
 
     def __init__(self) -> None:
@@ -120,14 +121,29 @@ class CuckooMap(KeyedRows):
         self.insert(*items)
 
     def find(self, keys: ArrayLike) -> np.ndarray:
-        """Each key's value, or -1."""
+        """Looks up keys.
+
+        Args:
+            keys: Integers of any shape.
+
+        Returns:
+            Each key's value, or -1 if it is absent, as int64 in the shape of `keys`.
+        """
         keys = as_ids(keys)
         values = np.empty(keys.shape, np.int64)
         cuckoo.find_values(self.header, keys.reshape(-1), values.reshape(-1))
         return values
 
     def insert(self, keys: ArrayLike, values: ArrayLike) -> None:
-        """Set each key's value. Of repeated keys the last wins."""
+        """Sets each key's value. If a key is repeated, its last value wins.
+
+        Args:
+            keys: Integers.
+            values: A non-negative integer for each key.
+
+        Raises:
+            InputError: The lengths differ, or a value is negative.
+        """
         keys, values = as_ids(keys).reshape(-1), as_ids(values).reshape(-1)
         if len(keys) != len(values) or values.min(initial=0) < 0:
             raise InputError("a cuckoo map needs one value for each key, and none of them negative")
@@ -135,10 +151,17 @@ class CuckooMap(KeyedRows):
         self.rows.view(np.int64)[:, 1][numbers] = values
 
     def erase(self, keys: ArrayLike) -> int:
-        """Remove keys, and return how many of them were present."""
+        """Removes keys.
+
+        Args:
+            keys: Integers, which need not be present.
+
+        Returns:
+            The number of keys that were removed.
+        """
         return int((self.remove(as_ids(keys).reshape(-1)) >= 0).sum())
 
     def items(self) -> tuple[np.ndarray, np.ndarray]:
-        """All keys and their values, in no order."""
+        """Returns all keys and their values, as two int64 arrays in no particular order."""
         keys, values = self.rows.view(np.int64).T
         return keys.copy(), values.copy()

@@ -14,7 +14,8 @@ from monolith_torch.io import temporary_file
 _HUGE_PAGE = 2 << 20
 _COPY_BYTES, _WRITE_BYTES = 8 << 20, 64 << 10
 _IS_LINUX = sys.platform == "linux"
-# Tables often grow at one pace. If all began on a boundary, one step would wait for a huge page for each.
+# Tables often grow at the same pace. Their starts are staggered, or a single step would fault in a huge page
+# for each of them.
 _LEADS = itertools.cycle([(turn * 7 % 17) << 16 for turn in range(17)])
 
 
@@ -42,7 +43,7 @@ class Region:
             self.move_to(larger, is_on_disk=False)
 
     def copy(self, size: int, to_disk: bool) -> mmap.mmap:
-        """As much room, with the first `size` bytes. The system keeps a file's pages only as it has room."""
+        """Returns a new mapping of the same length with the first `size` bytes, in memory or in a file."""
         length, end = len(self._memory), self._lead + size
         if not to_disk:
             memory = _map(length, huge=True)

@@ -78,7 +78,7 @@ class Storage:
         self.header["seed"] = int.from_bytes(identity[:8], "little", signed=True)
 
     def set_sketch(self, words: np.ndarray, bits: int, additions: int) -> bool:
-        """Take over a stored count-min sketch, and say so, if it holds counts and suits this table."""
+        """Adopts a stored count-min sketch if it has counts and suits this table. Returns whether it did."""
         config, header, line_bytes = self.config, self.header, 8 * count_min.LINE_WORDS
         suits = bits in (4, 8, 16, 32) and 1 < config.min_count < 2**bits and words.nbytes % line_bytes == 0
         is_kept = suits and words.nbytes <= config.sketch_bytes and bool(words.any())

@@ -16,7 +16,7 @@ from monolith_torch.table.memory.precision import PRECISIONS, Precision, precisi
 from monolith_torch.table.saving.capture import Capture
 from monolith_torch.table.table import Table
 
-_AT_ONCE_BYTES = 16 << 20  # most deltas are done with this, and cost later steps nothing
+_AT_ONCE_BYTES = 16 << 20  # copied immediately; most deltas fit, and so cost later steps nothing
 _MOST_WAITING_BYTES = 32 << 20  # past this, a step writes what it has had to copy
 
 
