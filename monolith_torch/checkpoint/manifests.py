@@ -1,7 +1,7 @@
 """Manifests: the small files, written last, that commit a snapshot or a delta.
 
-One is named `<number>-<checksum>.json`. So it vouches for itself, and never has to replace another file,
-which HDFS cannot do in one step.
+A manifest is named `<number>-<checksum>.json`. So it can be verified by itself, and never has to replace
+another file, which HDFS cannot do atomically.
 """
 
 import hashlib
@@ -53,7 +53,7 @@ def read_manifest(folder: str, name: str, version: int) -> dict[str, Any]:
 
 
 def remove_numbered(folders: Iterable[str], is_unwanted: Callable[[str], bool]) -> None:
-    """Remove files, and drafts of files, by name. Manifests go first, so that none names what is gone."""
+    """Remove files and their temporary copies by name. Manifests go first, so none lists a missing file."""
     for root in map(StoragePath, dict.fromkeys(folders)):
         for name in sorted(root.entries(), key=lambda name: not _NAME.fullmatch(name)):
             if final_name(name)[:10].isdigit() and is_unwanted(final_name(name)):

@@ -1,4 +1,4 @@
-"""A run's small files, written behind training."""
+"""Writing a run's small files in the background."""
 
 import logging
 import threading
@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 class Outbox:
-    """Each file waits here, in its latest form, until `store` has taken it."""
+    """Keeps the latest content of each file until `store` has written it."""
 
     def __init__(
         self, store: Callable[[str, bytes], None], sender: ThreadPoolExecutor, rest_seconds: float

@@ -1,4 +1,4 @@
-"""The delta log that serving follows: a base, then deltas, and a new base once those outweigh it."""
+"""The delta log that servers follow: a base, then deltas, and a new base once those are larger than it."""
 
 import functools
 import logging
@@ -43,7 +43,7 @@ class _Lineage:
 
 
 class Publisher:
-    """Publishes a base and then deltas. A failure is logged, and mended by starting a new lineage."""
+    """Publishes a base and then deltas. After a failure, which is logged, it starts a new lineage."""
 
     def __init__(
         self, store: Store, run_dir: str, recipe: bytes, data_kind: str, precision: str, tickets: Tickets
@@ -61,12 +61,12 @@ class Publisher:
 
     @property
     def is_busy(self) -> bool:
-        """Whether to put the next delta off: the last is still on its way, or has just failed."""
+        """Whether to postpone the next delta, because the last is still uploading or has just failed."""
         return self._writer.is_busy or time.monotonic() < self._rest_until
 
     @property
     def needs_dense(self) -> bool:
-        """Until it has been given dense weights once."""
+        """Whether the next delta must include the dense weights, because none has yet."""
         return "dense" not in self._model
 
     def publish(self, dense: bytes | None, step: int, facts: Mapping[str, Any] | None = None) -> None:
@@ -100,7 +100,7 @@ class Publisher:
             self._begin_base(lineage, summary)
 
     def finish(self) -> None:
-        """Wait until all that was published is committed. Raises what kept the last delta from it."""
+        """Wait until everything published is committed. Raises the last delta's error, if it failed."""
         self._base_writer.wait()
         self._writer.upload.result()
 
@@ -128,7 +128,10 @@ class Publisher:
         )
 
     def _adopt_base(self, lineage: _Lineage, base: Snapshot) -> None:
-        """The base before stays, with its deltas, for replicas that are still reading them."""
+        """Record a committed base and prune the log.
+
+        The previous base and its deltas stay, for replicas that are still reading them.
+        """
         earlier, lineage.base_number, lineage.base_bytes = lineage.base_number, base.number, base.size
         try:
             if not self._holds.current().is_on:
@@ -137,7 +140,10 @@ class Publisher:
             logger.warning("Old deltas in %s could not be removed: %s", self._log.files, error)
 
     def _break(self, error: Exception) -> None:
-        """The store has handed these changes over, so only a new base can make up for them."""
+        """End the lineage after a failed delta.
+
+        The store no longer tracks its changes, so only a new base can restore them.
+        """
         self._lineage = None
         self._rest_seconds = min(2 * self._rest_seconds or 1.0, _LONGEST_REST_SECONDS)
         self._rest_until = time.monotonic() + self._rest_seconds

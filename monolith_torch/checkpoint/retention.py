@@ -13,10 +13,11 @@ _PAST_PERIODS = 2  # of each length
 
 
 def thin_snapshots(log: SnapshotLog, newest: Snapshot, count: int, hold: Hold) -> None:
-    """Keep the last few and, unless that is just one, fewer and fewer of those before.
+    """Keep the last `count` snapshots and, if `count` is above 1, a few older ones spaced by age.
 
-    One of them shares no file with the newest: any one file may then be lost. Also kept are the last good
-    one of a hold, the one that a batch run resumed from, and the best epoch's, to which it may go back.
+    With a `count` above 1, one kept snapshot shares no file with the newest, so that losing any one file is
+    survivable. Also kept are the last good snapshot of a hold, the one that a batch run resumed from, and the
+    best epoch's.
     """
     stored: list[Snapshot] = []
     for name in reversed(log.names()):
@@ -45,7 +46,7 @@ def keep_from_base(log: DeltaLog, base_number: int) -> None:
 
 
 def _thinned(stored: Sequence[Snapshot], newest: Snapshot) -> Iterator[Snapshot]:
-    """One from each of the latest periods that has any."""
+    """One snapshot from each of the latest periods that have any."""
     began = newest.summary.get("began", 0.0)
     for period in _PERIODS:
         by_period: dict[float, list[Snapshot]] = {}

@@ -1,8 +1,8 @@
-"""A run's folder: claiming it, replacing the run that it holds, and the small files that are for people.
+"""A run's folder: claiming it, replacing the run in it, and writing reports such as `metrics.json`.
 
-A run that is to replace another keeps its files in `replacement/`, where no reader looks. It takes the
-other's place in one step, by committing a snapshot beside the other's. The rest is tidying, which the next
-trainer finishes if this one is killed.
+A run that is going to replace another keeps its files in `replacement/`, which readers ignore. It replaces
+the other atomically, by committing a snapshot among the other's. The rest is cleanup, which the next trainer
+finishes if this one is killed.
 """
 
 import functools
@@ -33,7 +33,7 @@ _REMOTE_REST_SECONDS = 5  # between uploads, each of which a store may charge fo
 
 
 class RunFolder:
-    """`settings` are stored once the folder is this trainer's."""
+    """The folder of one run. `settings` is written once this trainer has claimed the folder."""
 
     def __init__(self, url: Location) -> None:
         self.root = StoragePath(url)
@@ -62,7 +62,7 @@ class RunFolder:
         return max(self._last_snapshots())
 
     def open(self, *, resume: bool, overwrite: bool) -> None:
-        """Decide where the run goes, or refuse. Nothing is written."""
+        """Decide whether the run is new, resumed or a replacement, or raise. Nothing is written."""
         was_saved, names = self.tickets.was_saved, self.root.entries()
         if self.root.is_file():
             raise InputError(f"{self.root} is a file, not a folder for a run")
@@ -87,7 +87,7 @@ class RunFolder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Hold the folder. Within the block `write` neither waits nor fails; the block's end does both."""
+        """Lock the folder. Within the block `write` is asynchronous, and its errors are raised on exit."""
         # On a local disk a second trainer is refused at once, and so the first goes on.
         lock = self.root.locked(f"another trainer is writing to {self.root}")
         with lock, ThreadPoolExecutor(1, thread_name_prefix="run-folder") as sender:
@@ -114,7 +114,7 @@ class RunFolder:
             logger.warning("%s is another trainer's, so %s is not written.", self.root, name)
 
     def read_metrics(self) -> dict[str, Any]:
-        """Nothing where there are none, or they are damaged."""
+        """The contents of `metrics.json`, or an empty dict if it is missing or damaged."""
         with suppress(FileNotFoundError, ValueError, TypeError):
             return dict(json.loads((self.root / "metrics.json").read_bytes()))
         return {}
@@ -124,7 +124,7 @@ class RunFolder:
 
     @contextmanager
     def switching(self) -> Iterator[None]:
-        """Around the commit of the snapshot by which the replacement becomes the run. `tidy` follows."""
+        """Wrap the commit of the snapshot that makes the replacement the run. Call `tidy` afterwards."""
         first = self.tickets.issued + 1
         self.tickets.take(first)
         self._switch.write_bytes(str(first).encode())
@@ -164,7 +164,7 @@ class RunFolder:
         self._is_claimed = True
 
     def _remove_replacement(self) -> None:
-        """Only what a run writes: the name may be that of a folder of the user's."""
+        """Remove only the files that a run writes, since the user may have a folder of the same name."""
         if not self._replacement.exists():
             return
         snapshot_log(self._replacement.url).remove(lambda _: True)

@@ -1,4 +1,4 @@
-"""Writing one run's snapshots and deltas, so that whoever reads either finds the newest whole model."""
+"""Writing one run's snapshots and deltas, so that a reader of either finds the newest complete model."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +20,10 @@ Contents = Callable[[], tuple[Mapping[str, bytes], Mapping[str, Any]]]  # a snap
 
 
 class RunWriter:
-    """One process writes a run. `store` gives the store that has the rows now, since a model may move."""
+    """Coordinates the snapshot and delta writers.
+
+    `store` returns the model's current store, which changes when the model moves to parameter servers.
+    """
 
     def __init__(self, folder: RunFolder, store: Callable[[], Store], kept: int, precision: str) -> None:
         check_count("snapshots_kept", kept)
@@ -42,7 +45,7 @@ class RunWriter:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Hold the folder, if it is not held yet. Uploads end before it is let go, whatever comes of them."""
+        """Lock the folder for the block, unless it is locked already. All uploads end before the release."""
         if self._is_writing:
             yield
             return
@@ -58,7 +61,7 @@ class RunWriter:
     def save(
         self, contents: Contents, on_commit: Callable[[], None], *, wait: bool, is_new: Callable[[], bool]
     ) -> None:
-        """Take a snapshot if, once the one before has ended, it `is_new`. Only `wait` raises a failure."""
+        """Wait for the previous snapshot, and take another if `is_new`. Failures raise only with `wait`."""
         snapshotter = self._bound_snapshotter()
         _succeeds(snapshotter.finish)
         is_log_behind = self.publisher is None or (wait and not _succeeds(self.publisher.finish))
@@ -74,7 +77,7 @@ class RunWriter:
             self._tidy(is_log_behind)
 
     def switch(self, contents: Contents) -> None:
-        """Take the place of the run that is to be replaced. It returns once the snapshot is committed."""
+        """Replace the old run by committing a snapshot in its folder. Returns after the commit."""
         folder = self._folder
         _succeeds(self._bound_snapshotter().finish)
         snapshotter = Snapshotter(self._current_store(), folder.url, self._kept, folder.tickets)
@@ -85,7 +88,7 @@ class RunWriter:
         folder.tidy()
 
     def open_delta_log(self, recipe: Callable[[], bytes], data_kind: str) -> Publisher:
-        """What to publish the next delta with."""
+        """The publisher for the next delta."""
         store, folder = self._rebind(), self._folder
         self._has_no_log = False
         if self.publisher is None:
@@ -95,12 +98,12 @@ class RunWriter:
         return self.publisher
 
     def wait(self) -> None:
-        """Until all that has been begun is committed, or has failed."""
+        """Wait until every pending write is committed or has failed."""
         for part in self._uploaders():
             _succeeds(part.finish)
 
     def end_lineage(self) -> None:
-        """The next delta is a base."""
+        """Make the next delta a base, which has all the weights."""
         if self.publisher:
             self.publisher.close()
         self.publisher = None
@@ -144,7 +147,7 @@ class RunWriter:
 
 
 def _succeeds(finish: Callable[[], None]) -> bool:
-    """The writers log their own failures."""
+    """Whether `finish` returns without an error. The writers log their own failures."""
     try:
         finish()
     except Exception:

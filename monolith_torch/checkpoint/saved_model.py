@@ -1,4 +1,4 @@
-"""All of a model but its rows: how to build it again, and its dense weights."""
+"""Saving and loading a model apart from its tables: how to build it, and its dense weights."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -25,7 +25,10 @@ _BUILT_IN = {f"{models.__name__}.{name}": getattr(models, name) for name in mode
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The model is `target(features, **arguments)`. Arguments that are not known, or not plain, are None."""
+    """How to build a model: `target(features, **arguments)`.
+
+    `arguments` is None if they are unknown or cannot be stored as JSON.
+    """
 
     target: str
     arguments: Mapping[str, Any] | None

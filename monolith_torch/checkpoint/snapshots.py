@@ -24,7 +24,7 @@ FORMAT = 2
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`rows` are a full export and the increments since, in order. `summary` is for people to read.
+    """A manifest. `rows` are a full export and the increments since, and `summary` is its metadata.
 
     The `parts` are "recipe" and "dense", which make the model, and "trainer", which only resuming needs.
     """
@@ -110,8 +110,10 @@ class SnapshotLog:
 
 
 class DeltaLog:
-    """What serving follows. A base is a snapshot of weights alone, and a delta has what changed since the
-    number before its own. Manifests lie apart from their files, so that polling lists little.
+    """The log that servers follow.
+
+    A base is a snapshot of the weights alone, and a delta has the changes since the previous number.
+    Manifests are in other folders than their files, so that polling lists few names.
     """
 
     def __init__(self, run_dir: Location) -> None:
@@ -128,7 +130,7 @@ class DeltaLog:
 
 
 def snapshot_log(run_dir: Location) -> SnapshotLog:
-    """What a run resumes from."""
+    """The log of the snapshots that a run resumes from."""
     folder = f"{os.fspath(run_dir).rstrip('/')}/snapshots"
     return SnapshotLog(folder, folder)
 

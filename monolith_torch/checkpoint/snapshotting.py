@@ -32,7 +32,10 @@ class Snapshotter:
         return self._writer.is_busy
 
     def begin(self, parts: Mapping[str, bytes], summary: Mapping[str, Any], then: Callable[[], None]) -> None:
-        """Return once training may go on; `then` follows the commit. `finish` raises any failure."""
+        """Start a snapshot, and return once training may continue.
+
+        `then` is called after the commit, and `finish` raises any failure.
+        """
         self._writer.wait()
         base, self._previous = (self._previous if self._chain < _LONGEST_CHAIN else None), None
 

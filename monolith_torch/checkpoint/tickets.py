@@ -19,9 +19,9 @@ from monolith_torch.io import StoragePath
 
 
 class Tickets:
-    """To be made before the run is loaded: it is as of this moment that nobody else may have written.
+    """Create it before loading the run: any other trainer's write after that moment is detected.
 
-    `was_saved` is whether the run has ever had a snapshot, and None if no ticket tells.
+    `was_saved` is whether the run has ever had a snapshot, or None if no ticket records that.
     """
 
     def __init__(self, run_dir: str) -> None:
@@ -54,7 +54,7 @@ class Tickets:
                 self.taken += 1
 
     def note_snapshot(self) -> None:
-        """With a further ticket, so that a trainer that has loaded an earlier snapshot cannot take it."""
+        """Take one more ticket after a snapshot, which fences any trainer that loaded an earlier one."""
         with self._lock:
             self.was_saved = True
             self.take(self.taken + 1)

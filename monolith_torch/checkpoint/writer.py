@@ -1,4 +1,4 @@
-"""The one writer of snapshots and deltas: a short pause to fix what they hold, and the rest behind."""
+"""The writer of snapshots and deltas. Training pauses while rows are staged, and the upload is async."""
 
 import dataclasses
 import secrets
@@ -20,8 +20,8 @@ class CheckpointWriter:
 
     Args:
         consumer: The name under which the store tracks what has changed since this writer last staged.
-        on_failure: Hears of a write that failed, whose files are then removed.
-        precision: That of weights to serve from. None writes whole rows, with their optimizer's state.
+        on_failure: Called with the error of a failed write, whose files are then removed.
+        precision: The precision of weights for serving. None writes whole rows, with optimizer state.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class CheckpointWriter:
         before_commit: Callable[[], object] = lambda: None,
         on_commit: Callable[[Snapshot], None],
     ) -> bool:
-        """Return once training may go on, with whether the rows were staged. `upload` tells the rest.
+        """Stage the rows, start the upload, and return whether staging succeeded. `upload` has the result.
 
         Call it at a step boundary, and not while this `is_busy`. Unless `full`, only changed rows are
         written, and the manifest lists them after `earlier_rows`.
@@ -69,7 +69,7 @@ class CheckpointWriter:
         except Exception as error:
             self._on_failure(error)
             if not isinstance(error, OSError):
-                raise  # no fault of the storage: it may be that of the last push
+                raise  # not a storage error: it may come from the last gradient push
             self.upload = Future()
             self.upload.set_exception(error)
             return False

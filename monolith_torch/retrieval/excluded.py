@@ -1,4 +1,4 @@
-"""The items that each query is not to get."""
+"""The items to exclude from each query's results."""
 
 from dataclasses import dataclass
 
@@ -37,6 +37,6 @@ class Excluded:
         return Excluded(self.ids, self.starts[queries], self.stops[queries])
 
     def holds(self, ids: np.ndarray) -> np.ndarray:
-        """Given an id for each query."""
+        """Given one id for each query, whether that query excludes it."""
         find_excluded(ids, self.ids, self.starts, self.stops, are := np.empty(len(self), bool))
         return are

@@ -1,4 +1,4 @@
-"""A model's catalogue as vectors, kept level with the model as its rows and weights change."""
+"""The embeddings of a model's catalogue, kept up to date as its rows and weights change."""
 
 from collections.abc import Sequence
 
@@ -23,10 +23,10 @@ SMALL_INTEGER, LARGE_INTEGER, TEXT = range(3)
 
 
 class ItemIndex:
-    """For a model in `eval` mode. One thread at a time may use it.
+    """A searchable index of the items of a model in `eval` mode. It is not thread-safe.
 
-    A change to an item's own rows takes effect at once. One to what items share, such as a genre's row or
-    the tower's weights, leaves the others stale until `upkeep` has gone through them.
+    A change to an item's own rows takes effect at once. A change to something that items share, such as a
+    genre's row or the tower's weights, leaves the index stale until `upkeep` has embedded every item again.
     """
 
     def __init__(self, model: RetrievalModel, index: str = "exact") -> None:
@@ -47,13 +47,13 @@ class ItemIndex:
 
     @property
     def spelling(self) -> int:
-        """The form that suits the ids of all items."""
+        """The form in which every item's id can be returned: `SMALL_INTEGER`, `LARGE_INTEGER` or `TEXT`."""
         if "spelling" not in self._derived:
             self._derived["spelling"] = self._items.notes[:, -1].max(initial=SMALL_INTEGER)
         return int(self._derived["spelling"])
 
     def apply(self, changes: Sequence[Change]) -> None:
-        """After the model has taken in these changes, and any dense weights that came with them."""
+        """Update the index, after the model has loaded these changes and any new dense weights."""
         model, own = self._model, list[np.ndarray]()
         rows, item = model.tables.rows, model.sides.item
         readers = {rows.keys[c.name]: set(c.features) - set(model.query_dims) for c in rows.configs.values()}
@@ -71,13 +71,13 @@ class ItemIndex:
             self._refresh(ids[start : start + _ITEMS_AT_ONCE], is_sweep=False)
 
     def _notice_additions(self) -> None:
-        """Of items that were given to this very model, and so are in no delta."""
+        """Index the items that were added directly to this model, and so are in no delta."""
         if self._additions != self._catalogue.additions:
             self._additions, self._has_moved = self._catalogue.additions, True
             self.catch_up()
 
     def upkeep(self) -> bool:
-        """Do a small part of what is due. True if more is."""
+        """Embed one chunk of the stale items again. True if more are left."""
         if self._has_moved and not len(self._due):
             self._due, self._has_moved = self._catalogue.ids(), False
         if len(self._due):
@@ -95,7 +95,7 @@ class ItemIndex:
         self._items.upkeep(wait=True)
 
     def top_for(self, queries: Batch, k: int, excluded: Excluded, allowed: np.ndarray | None = None) -> Top:
-        """A query of which the model knows nothing gets the items that are popular of late."""
+        """The best items for each query. A query with no known feature gets the recently popular ones."""
         self._notice_additions()
         with torch.no_grad():
             vectors, are_known = (
@@ -113,7 +113,7 @@ class ItemIndex:
     def popular(
         self, k: int, excluded: Excluded, allowed: np.ndarray | None = None, *, of: str = "late"
     ) -> Top:
-        """`of` "late", as in the model's scores, or of "all" time, by their positives."""
+        """The most popular items: `of="late"` as the model's scores weigh it, or "all" by total positives."""
         if of not in self._derived:
             self._derived[of] = (
                 self._items.vectors[:, -1] if of == "late" else self._items.notes[:, 0]
@@ -144,7 +144,7 @@ class ItemIndex:
         return top
 
     def _scored_anew(self, queries: np.ndarray, found: Top, k: int) -> Top:
-        """So that the scores and the order are always those of the model as it is."""
+        """Rescore the candidates of a stale index, so that the results are the current model's."""
         ids, places = np.unique(found.ids, return_inverse=True)
         vectors, are_known = self._embed(ids)
         places = places.reshape(found.ids.shape)

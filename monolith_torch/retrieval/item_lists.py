@@ -1,4 +1,4 @@
-"""Items as users list them: to allow, to exclude, or to find others like."""
+"""Parsing the lists of items in `allowed`, `exclude` and `similar_to`."""
 
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -17,7 +17,7 @@ from monolith_torch.retrieval.seen import SeenItems, pair_features
 
 
 def item_ids(items: Any, name: str, features: Features) -> Ragged:
-    """By the model's rules, from one item or a list of them."""
+    """The ids of one item or a list of items, encoded as the model encodes them."""
     if isinstance(items, Mapping | Dataset) or getattr(items, "ndim", 1) > 1:
         raise InputError(f"{name} is a list of items, not a {type(items).__name__}")
     items = items.numpy(force=True) if hasattr(items, "detach") else items
@@ -32,7 +32,7 @@ def item_ids(items: Any, name: str, features: Features) -> Ragged:
 
 
 def as_log(exclude: Any, queries: Any, features: Features) -> Any:
-    """What names its users becomes `SeenItems`. Lists that go by their places stay."""
+    """Convert an `exclude` that is keyed by user to `SeenItems`. Lists by query position are unchanged."""
     import pandas as pd
 
     sides = features.sides

@@ -1,7 +1,8 @@
-"""Approximate search by faiss: four bits for each dimension, scanned in the processor's registers.
+"""Approximate search with faiss: product quantization at four bits a dimension, with a fast scan.
 
-A graph or a set of cells would read fewer items. But a graph takes as long to change an item as to answer
-several queries, and cells miss the best items of a query that lies far from all of them, as users' do.
+A graph index or an inverted file would read fewer items. But updating an item in a graph costs as much as
+several queries, and an inverted file misses the best items of a query that lies far from all of them, as user
+embeddings do.
 """
 
 from typing import Any
@@ -29,9 +30,9 @@ def head_size(items: int) -> int:
 
 
 class QuantizedIndex:
-    """Codes are only ever added. An item that changes gets a new one, and its old one is passed over.
+    """An append-only index: an item that changes gets a new code, and its old one is ignored.
 
-    The most popular get none, and are `left_out`.
+    The most popular items get no code, and are listed in `left_out`.
     """
 
     def __init__(self, ids: np.ndarray, vectors: np.ndarray) -> None:
@@ -51,7 +52,7 @@ class QuantizedIndex:
         return max(added, dead) > _MOST_ADDED * self._built
 
     def add(self, ids: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        """Returns which are left out."""
+        """Add codes, and return a mask of the items that are too popular to get one."""
         is_head = vectors[:, -1] > self._bar
         ids, vectors = ids[~is_head], vectors[~is_head]
         start, stop = self._index.ntotal, self._index.ntotal + len(ids)
@@ -65,7 +66,7 @@ class QuantizedIndex:
         self._positions.erase(ids)
 
     def search(self, queries: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
-        """About `depth` ids for each query, and which of them came by their current code."""
+        """About `depth` ids for each query, and a mask of those that matched by their current code."""
         total = self._index.ntotal
         self._faiss.omp_set_num_threads(torch.get_num_threads())
         _, positions = self._index.search(queries, int(depth * min(total / max(len(self._positions), 1), 8)))

@@ -1,4 +1,4 @@
-"""Where in the whole catalogue each positive stands, which is what retrieval's metrics are made of."""
+"""The rank of each positive in the whole catalogue, from which retrieval metrics are computed."""
 
 import functools
 import logging
@@ -23,10 +23,10 @@ _USUAL_REPEATS = 1 / 3
 
 
 class Ranks:
-    """A batch gives [batch, 2]: each positive's rank from 0, by the model and by all-time popularity.
+    """Maps a batch to `[batch, 2]`: each positive's rank from 0, by the model and by all-time popularity.
 
-    One past the deepest metric's k is infinity. A row that is no positive has NaN, and so has one whose
-    item its user has `seen`, since that could not be recommended.
+    A rank beyond the largest k of the metrics is infinity. A row that is not a positive has NaN, and so has
+    one whose item is among its user's `seen` items, since that could not be recommended.
     """
 
     def __init__(

@@ -25,7 +25,7 @@ _RESULTS_AT_ONCE = 1 << 16
 
 
 class SecondStage(Protocol):
-    """What puts each query's first `candidates` in an order of its own."""
+    """A ranker, which reorders each query's first `candidates`."""
 
     candidates: int
 
@@ -43,11 +43,11 @@ class Recommender:
 
     @property
     def features(self) -> Features:
-        """What is read of a query."""
+        """The features that are read from a query."""
         return self._ranker.query_features(self.model) if self._ranker else self.model.features.query_side
 
     def depth(self, k: int) -> int:
-        """How many items are found for a query, to give it `k`."""
+        """How many candidates are retrieved for a query that is to get `k` items."""
         return max(k, self._ranker.candidates) if self._ranker else k
 
     def recommend(
@@ -136,7 +136,7 @@ class Recommender:
 def _in_parts(
     blocks: Iterable[pa.Table], features: Features, size: int
 ) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:
-    """The numbers of some queries, their raw columns, and those encoded."""
+    """Split the queries into chunks. Each has its query numbers, raw columns and encoded columns."""
     before = 0
     for raw in blocks:
         encoded = features.encode(raw, labelled=False)

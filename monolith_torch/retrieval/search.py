@@ -15,7 +15,7 @@ _SCORES_FOR_AN_ID = 32  # `spread` counts work in lookups
 
 @dataclass(frozen=True)
 class Top:
-    """[queries, k] each, the best first. A query with fewer items ends in scores of minus infinity."""
+    """The best items: `[queries, k]` arrays, best first, padded with scores of minus infinity."""
 
     ids: np.ndarray
     scores: np.ndarray
@@ -26,7 +26,7 @@ class Top:
 
     @classmethod
     def of(cls, scores: np.ndarray, ids: np.ndarray, k: int, excluded: Excluded) -> "Top":
-        """From [queries, n] of both, or [1, n] for all queries alike."""
+        """Select from `[queries, n]` scores and ids, or from `[1, n]` that all queries share."""
         top = cls.empty(len(excluded), k)
         top.merge(slice(0, len(excluded)), scores, ids, excluded)
         return top
@@ -62,7 +62,7 @@ def search_all(queries: np.ndarray, vectors: np.ndarray, ids: np.ndarray, k: int
 
 
 def _multiply(queries: torch.Tensor, items: torch.Tensor, scores: torch.Tensor, threads: int) -> None:
-    """A thread gets the queries whose scores it will go through or, with one query, some of the items."""
+    """Compute the scores. Threads split the queries or, if there is only one, the items."""
     dim = items.shape[1]
     if len(queries) == 1:
         bounds = np.arange(threads + 1) * len(items) // threads
@@ -77,7 +77,7 @@ def _multiply(queries: torch.Tensor, items: torch.Tensor, scores: torch.Tensor, 
 def search_among(
     queries: np.ndarray, vectors: np.ndarray, rows: np.ndarray, ids: np.ndarray, k: int, excluded: Excluded
 ) -> Top:
-    """Each query has candidates of its own: [queries, n] `rows` of the vectors, or -1, and their `ids`."""
+    """Search each query's own candidates: `[queries, n]` `rows` of `vectors`, or -1, and their `ids`."""
     top, size = Top.empty(len(queries), k), max(1, _FLOATS_AT_ONCE // (rows.shape[1] * queries.shape[1]))
     for own in (slice(first, first + size) for first in range(0, len(queries) if len(vectors) else 0, size)):
         scores = np.einsum("qnd,qd->qn", vectors.take(rows[own], axis=0), queries[own])

@@ -1,4 +1,4 @@
-"""The items that each user has had, to be left out of a top k."""
+"""The items that each user has interacted with, to exclude from a top-k search."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class SeenItems:
 
     @classmethod
     def positives_in(cls, data: Dataset) -> "SeenItems":
-        """For data under a retrieval model's features."""
+        """The positives of a data set that is read with a retrieval model's features."""
         tasks = Tasks(data.features)
         return cls._of(
             data.features, ((each, tasks.are_positive(each)) for each in data.batches(_ROWS_AT_ONCE))

@@ -1,4 +1,4 @@
-"""Catching, in a run's first examples, features that would make a retrieval model wrong in silence."""
+"""Checking a run's first examples for features that would silently break a retrieval model."""
 
 from collections.abc import Collection
 
@@ -18,16 +18,16 @@ _LEAST_EVIDENCE, _RARELY = 30, 0.05
 
 
 class SideCheck:
-    """An item's feature on the query's side gives the answer away: the metrics soar, and the model is no use.
+    """Detects an item feature on the query side, which leaks the answer and inflates the metrics.
 
     Such a feature has one value in an item's rows, whoever the user is, and many values in a user's rows.
-    `trusted` are those that the user has declared to be the query's.
+    `trusted` are the features that the user has declared to be the query's.
     """
 
     def __init__(self, features: Features, trusted: Collection[str]) -> None:
         assert features.sides is not None
         self._features, self._sides, side = features, features.sides, features.query_side
-        # Of what is made from other features, it is those that are checked.
+        # A feature that is derived from id features is checked through those.
         derived = [spec for spec in (*side.ids, *side.numbers) if isinstance(spec, DerivedSpec)]
         passed = {self._sides.user, *trusted}
         passed |= {spec.name for spec in derived if set(spec.inputs) <= set(features.id_names)}
@@ -63,7 +63,7 @@ class SideCheck:
                 )
 
     def _check_kept(self, batch: Batch) -> None:
-        """A feature of the user's own kind must read the catalogue's values as it reads the data's."""
+        """Check that a custom item feature encodes the catalogue's stored text as it encodes the data."""
         features, side = self._features, self._features.item_side
         if own := [spec.name for spec in (*side.ids, *side.numbers) if not is_built_in(type(spec))]:
             raw = {
@@ -79,7 +79,7 @@ class SideCheck:
 
 
 def _follows(values: np.ndarray, keys: np.ndarray, others: np.ndarray) -> bool:
-    """Whether the rows of one key, and of different `others`, agree far more than their neighbours do."""
+    """Whether `keys` determine `values`: rows with one key and different `others` agree far above chance."""
     order = keys.argsort(kind="stable")
     first, second = order[:-1], order[1:]
     is_pair = (keys[first] == keys[second]) & (others[first] != others[second])

@@ -1,4 +1,4 @@
-"""Vectors by id, to be searched and changed in turn. A change costs by its ids."""
+"""A mutable vector index. An update takes time in proportion to the number of its ids."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -24,9 +24,9 @@ def check_index(index: str) -> None:
 
 
 class VectorIndex:
-    """Each id has `dim` floats that are searched, and `notes` more that are not. They lie with no gaps.
+    """Dense arrays in which each id has `dim` searched floats and `notes` floats of side data.
 
-    The last dimension is an item's popularity. Its long tail would be lost in a code, so an approximate index
+    The last dimension is an item's popularity. Quantization would lose its long tail, so an approximate index
     keeps the most popular items apart as its `_head`, and searches those exactly.
     """
 
@@ -60,7 +60,7 @@ class VectorIndex:
         self._recode(ids)
 
     def put_uncoded(self, ids: np.ndarray, vectors: np.ndarray, notes: np.ndarray | float = 0) -> None:
-        """For a change to most of them, after which `recode_all` is due."""
+        """As `put`, without updating the quantized codes. For bulk changes, followed by `recode_all`."""
         rows = self.places.find(ids)
         is_new = rows < 0
         rows[is_new] = len(self) + np.arange(np.count_nonzero(is_new))
@@ -87,7 +87,7 @@ class VectorIndex:
         self._are_codes_stale = True
 
     def upkeep(self, *, wait: bool = False) -> None:
-        """Begin to build new codes on a thread if they are due, and take them once they are built."""
+        """Start rebuilding the quantized codes on a thread if they are stale, and adopt them when ready."""
         is_due = self._codes is None or self._are_codes_stale or self._codes.is_worn
         is_due |= len(self._head or ()) > 3 * head_size(len(self))
         if self._is_approximate and is_due and not self._building and len(self) >= LEAST_ITEMS:
@@ -102,7 +102,7 @@ class VectorIndex:
     def search(
         self, queries: np.ndarray, k: int, excluded: Excluded, allowed: np.ndarray | None = None
     ) -> Top:
-        """Among all, or among the distinct ids that are `allowed`."""
+        """The best `k` of all ids, or of the distinct ids that are `allowed`."""
         if allowed is not None:
             rows = self.rows_of(allowed)
             return search_all(queries, self.vectors[rows], self.ids[rows], k, excluded)
@@ -121,7 +121,7 @@ class VectorIndex:
         return top
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
-        """Of those that it has."""
+        """The rows of those ids that are in the index."""
         rows = self.places.find(ids)
         return rows[rows >= 0]
 

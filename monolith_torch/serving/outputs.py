@@ -14,7 +14,7 @@ _PREFIX = "prediction"
 
 @dataclass(frozen=True)
 class LabelOutput:
-    """One label's `columns` of the predictions. If there are several, `classes` says what each is."""
+    """One label's `columns` of the predictions. If there are several, `classes` names each."""
 
     label: str
     columns: slice
@@ -30,7 +30,7 @@ class LabelOutput:
 
 
 def label_outputs(tasks: Tasks) -> list[LabelOutput]:
-    """Each task is asked how wide its prediction is. Columns that are no classes get numbers."""
+    """Find each task's width by a trial prediction. Columns that are not classes are numbered."""
     outputs, start = [], 0
     for task, predicted in zip(tasks, tasks.predict(torch.zeros(1, tasks.width)).values(), strict=True):
         width, classes = predicted.numel(), task.label.classes or ()

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def _passing_on(queries: Features, ranker: Features) -> Features:
-    """They also keep the columns that the ranker reads if they are there: the time, and any history."""
+    """`queries`, extended to keep the ranker's optional columns: the time, and any history."""
     optional = [name for name in ranker.readable_columns(labelled=False) if name not in ranker.columns]
 
     class PassingFeatures(Features):
@@ -38,9 +38,9 @@ def _passing_on(queries: Features, ranker: Features) -> Features:
 
 
 class Ranker:
-    """It reads an item's columns from the catalogue, and all others from the query.
+    """Scores candidates, reading item columns from the catalogue and all others from the query.
 
-    `holding` gives the ranking model, which stays as it is within that block.
+    `holding` is a context manager that yields the ranking model and keeps it unchanged meanwhile.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Ranker:
         self._known: tuple[Features, Features, Features] | None = None
 
     def query_features(self, model: RetrievalModel) -> Features:
-        """The retrieval model's, and one more for each other column that the ranker reads."""
+        """The retrieval model's query features, plus one for each other column that the ranker reads."""
         with self._holding() as predictor:
             own, first = predictor.features, model.features
             self._column(predictor)
@@ -77,7 +77,7 @@ class Ranker:
             return predictor.predict_encoded(encoded)[:, self._column(predictor)]
 
     def _column(self, predictor: "Predictor") -> int:
-        """Of the predictions."""
+        """The column of the ranker's predictions to sort by."""
         single = {each.label: each.columns.start for each in predictor.outputs if not each.classes}
         if (label := self._label or (next(iter(single)) if len(single) == 1 else None)) not in single:
             raise InputError(

@@ -1,4 +1,4 @@
-"""The share of each feature's ids that a model has no row for, and why."""
+"""The fraction of each feature's ids that a model has no row for, and the likely cause."""
 
 from collections.abc import Callable
 from functools import partial

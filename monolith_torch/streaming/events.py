@@ -21,7 +21,7 @@ MOST_SECONDS_AHEAD = 86_400
 
 
 class Message(NamedTuple):
-    """What is used of Kafka's own record. In a file, the offset is a line's number."""
+    """The fields of a Kafka record that the jobs use. In a file, the offset is a line number."""
 
     offset: int
     key: bytes | None

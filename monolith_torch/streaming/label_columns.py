@@ -19,7 +19,7 @@ from monolith_torch.features.labels import BINARY
 
 @dataclass(frozen=True)
 class LabelColumn:
-    """A flag says that its action came. Any other column holds a value: a number, or one of `choices`."""
+    """A flag is 1 if its action happened. Any other column holds a number, or one of `choices`."""
 
     name: str
     labels: tuple[Label, ...]
@@ -39,7 +39,7 @@ class LabelColumn:
 
     @property
     def nothing(self) -> float | None:
-        """What stands for no action. No class does."""
+        """The value of a request with no such action. It is None for a multi-class label."""
         if self.is_flag:
             return 0
         return None if any(label.classes for label in self.labels) else 0 if self.choices else 0.0

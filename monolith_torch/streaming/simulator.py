@@ -177,7 +177,7 @@ def _traffic(
 
 
 def _what_actions_say(column: LabelColumn, raw: pa.Table, encoded: pa.Table) -> dict[int, Record]:
-    """For the rows that have an action: those whose value the joiner would not give by itself."""
+    """The extra fields of each row's action, for the rows whose value differs from the default."""
     applies = np.zeros(len(raw), bool)
     for label in column.labels:
         applies |= label.given is None or encoded[label.given].to_numpy() == 1

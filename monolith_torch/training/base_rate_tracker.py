@@ -1,4 +1,4 @@
-"""Starting any model at the level, and in the units, of all workers' examples."""
+"""Moving any model's outputs to the base rate and the scale of the labels, early in training."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,11 @@ _TRAINED = "is_trained"
 
 
 class BaseRateTracker:
-    """A `Model` has a `BaseRate` of its own. In any other module, the last layer moves instead."""
+    """Updates a `BaseRate` from the examples of all workers.
+
+    A `Model` has its own `BaseRate`. For any other module the tracker finds the output bias, and adjusts the
+    last layer instead.
+    """
 
     base_rate: BaseRate
 
@@ -39,7 +43,7 @@ class BaseRateTracker:
         self.base_rate.leave_to_the_loss(own_losses)
 
     def learn(self, logits: torch.Tensor | None, batch: Batch | None) -> torch.Tensor | None:
-        """Take in a step's logits, and return them as the loss is to see them. Every worker calls this."""
+        """Update from a step's logits, and return them adjusted for the loss. Every worker calls this."""
         if self._must_search:
             self._search(logits, batch)
         moves = not self._is_outside or bool(self._biases)
@@ -54,7 +58,7 @@ class BaseRateTracker:
 
     @contextmanager
     def standardized(self) -> Iterator[None]:
-        """Around the optimizer's step. Within it, a plain module's last layer is as a `Model`'s would be."""
+        """Wrap the optimizer's step, so it updates a plain module's last layer in standardized units."""
         move, base_rate = self._move, self.base_rate
         if move is None or move.growth is None or not self._biases:
             yield
@@ -101,7 +105,11 @@ class BaseRateTracker:
         self.base_rate.take_as_trained(self._is_trained)
 
     def _learned(self, logits: torch.Tensor, batch: Batch) -> list[bool]:
-        """Which outputs were trained before this run: all if there are rows, or else those in their units."""
+        """Which outputs were trained before this run.
+
+        All were if the tables have rows. Without tables, a regression was if its outputs have the scale of
+        its label.
+        """
         assert batch.labels is not None
         tasks = self.base_rate.tasks
         if self._stored:
@@ -117,7 +125,7 @@ class BaseRateTracker:
 
 
 def _output_biases(logits: torch.Tensor, parameters: list[nn.Parameter]) -> dict[int, list[int]]:
-    """Parameters that are added to the logits as they are: an element for every output, or nothing."""
+    """Find the parameters that are added directly to the logits. Empty unless every output has one."""
     width = logits.shape[1]
     small = {
         place: parameter

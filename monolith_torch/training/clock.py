@@ -1,4 +1,4 @@
-"""Event time as the trainer tells it, and the sweeps that it sets off."""
+"""The trainer's event time, which decides when rows expire."""
 
 import itertools
 import logging
@@ -28,10 +28,11 @@ _TICK = 0.01
 
 
 class EventClock:
-    """The time is the median of the latest records, so that a wrongly dated one cannot empty a table.
+    """Event time is the median of the latest timestamps, so one wrong date cannot empty a table.
 
-    Nor can a cluster of them. A leap is believed once a tenth as many examples have followed it as came
-    before it or, in a long run, as many as come in a lifetime: by then the idle rows would have gone anyway.
+    A cluster of wrong dates cannot either, because a large jump forward (a leap) must be confirmed. That
+    takes a tenth as many examples as came before it or, in a long run, as many as arrive in one
+    `expire_after` lifetime. By then the idle rows would have expired anyway.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -45,22 +46,22 @@ class EventClock:
             if isinstance(config.expire_after, float)
         }
         self._recent = np.empty(0)
-        # The latest time that was believed, the step to it, and the last two leaps.
+        # The latest confirmed time, the step to it, and the last two leaps.
         self._latest, self._step, self._leaps = NO_TIME, 0.0, [0.0, 0.0]
-        # Examples: all, those of about the last lifetime, and those past a leap that is in doubt.
+        # Examples: all, those of about the last lifetime, and those after an unconfirmed leap.
         self._seen = self._traffic = self._unconfirmed = 0.0
-        # For each leap that was doubted: the stamp that rows got meanwhile, and the time that it led to.
+        # For each leap that was confirmed late: the stamp that rows got meanwhile, and the time after it.
         self._grace_periods: list[list[float]] = []
 
     def check(self, features: Features, batches: Iterable[Batch]) -> None:
-        """Before rows begin to age, refuse times that are not seconds at all. Reads the first batch."""
+        """Before expiry starts, reject timestamps that are dates such as 20240131. Reads the first batch."""
         if self.lifetimes and self.now == NO_TIME and not features.time_format:
             for batch in itertools.islice(batches, 1):
                 if (times := batch.timestamps) is not None:
                     refuse_dates_as_seconds(times, f"the times in {features.timestamp!r}", "expire_after")
 
     def local_time(self, timestamps: np.ndarray | None) -> float:
-        """The time by this worker's records."""
+        """The median timestamp of this worker's latest records."""
         if timestamps is None or not len(timestamps):
             return NO_TIME
         times = np.concatenate([self._recent, timestamps])[-max(len(timestamps), _MEDIAN_RECORDS) :]
@@ -83,7 +84,7 @@ class EventClock:
             self.stale = [name for name, tick in ticks.items() if now // tick > before // tick]
 
     def sweep_time(self, table: str) -> float:
-        """The time to expire by. Rows that were used while a leap was in doubt age from its far side."""
+        """The time to expire by. Rows used while a leap was unconfirmed age from the end of that leap."""
         lifetime = self.lifetimes[table]
         limits = [
             stamp + lifetime - _TICK / 2 for stamp, to in self._grace_periods if self.now < to + lifetime

@@ -1,4 +1,4 @@
-"""Telling a model that has diverged from one that is merely wrong."""
+"""Detecting a model that has diverged."""
 
 from typing import NoReturn
 
@@ -6,17 +6,17 @@ import numpy as np
 
 from monolith_torch.errors import InputError
 
-_LARGE_LOGIT = 50.0  # odds of 10^21, which a sound model gives only where it is right
+_LARGE_LOGIT = 50.0  # odds of 10^21, which a healthy model gives only where it is right
 _HUGE_LOGIT = 1e4
 _WINDOW = 256  # examples at least, so that a few odd records end no run
 _LARGE_FRACTION, _LEAST_WRONG = 0.05, 3
 
 
 class Divergence:
-    """Logits that are not finite end a run. So do wild ones, in a model that has had tame ones before.
+    """Ends a run whose logits are not finite, or are very large after having been normal.
 
-    A regression's output counts in deviations of its label.
-    A module that reads raw numbers may begin wild, and come right.
+    A module that reads unscaled numeric features may start with large logits and recover, which is why they
+    must have been normal first. A regression's output is measured in standard deviations of its label.
     """
 
     def __init__(self) -> None:
@@ -24,12 +24,12 @@ class Divergence:
         self._recent = np.empty(0, np.float32)
 
     def watch(self, errors: np.ndarray) -> None:
-        """Take in a step's `BaseRate.errors`: its logits, signed so that a wrong one is positive."""
+        """Add a step's `BaseRate.errors`: its logits, signed so that a wrong one is positive."""
         self._recent = np.concatenate([self._recent, errors])[-max(len(errors), _WINDOW) :]
         self.check(self._recent)
 
     def check(self, errors: np.ndarray) -> None:
-        """Judge by these alone."""
+        """Check just these errors, without those of earlier steps."""
         sizes = np.abs(errors)
         if not np.isfinite(largest := sizes.max(initial=0)):
             diverged("its logits are not finite")

@@ -1,4 +1,4 @@
-"""A model that has met one value of a label has learned a constant. It is refused before it is saved."""
+"""Rejecting data in which a label has only one value, from which a model would learn a constant."""
 
 import logging
 from collections.abc import Sequence
@@ -20,7 +20,10 @@ _WARN_FROM = 1000
 
 
 class LabelClasses:
-    """No run is saved until `are_complete`, so one that is resumed after a step has had two of each."""
+    """Tracks whether every label has had two different values, which `are_complete` says.
+
+    No run is saved before that, so it holds for any run that is resumed after a step.
+    """
 
     _features: Features
 
@@ -29,7 +32,7 @@ class LabelClasses:
         self._seen: list[np.ndarray] = []  # a stream's summary so far
 
     def require_in(self, data: Dataset) -> None:
-        """Read only until every label has had two values."""
+        """Raise if a label is constant in the data. It reads only until every label has had two values."""
         features, seen = data.features, self._seen
         for window in () if self.are_complete else data.windows():
             seen = [_merged([*seen, _summary_of(features, Batch.from_arrow(features, data.encode(window)))])]
@@ -40,7 +43,7 @@ class LabelClasses:
             raise InputError(f"{data.name}: {_problem(features, seen[0])}")
 
     def observe(self, batch: Batch | None, features: Features, workers: WorkerGroup) -> None:
-        """A stream's next step. Every worker calls this."""
+        """Add a stream's next batch. Every worker calls this."""
         if self.are_complete:
             return
         own = _summary_of(features, batch)

@@ -3,24 +3,27 @@
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.source import BatchSize, Position, Source
+from monolith_torch.data.source import BatchSize, Position, Share, Source
 from monolith_torch.features.batch import Batch
 from monolith_torch.metrics.figures import Figures
 from monolith_torch.tasks.evaluation import Evaluation, scoring_batch_size
+from monolith_torch.tasks.importance import FeatureImportance, permutation_importance
 from monolith_torch.training.callbacks.callback import Step
 from monolith_torch.training.pace.prefetcher import PrefetchedBatch, Prefetcher
 from monolith_torch.training.pace.threads import Threads
 from monolith_torch.training.progress.train_progress import advance
 from monolith_torch.training.run_state import RunState
+from monolith_torch.training.step import evaluating
 
 # How long a worker waits for its stream before the others go on without it.
 _PATIENCE_WHEN_BUSY, _PATIENCE_WHEN_IDLE = 0.002, 0.05
@@ -31,11 +34,11 @@ class Stopped(Exception):
 
 
 class Rewound(Exception):
-    """The run has gone back to an earlier place in its stream, so what has been read ahead is of no use."""
+    """A rollback has moved the run back in its stream, so the prefetched batches must be dropped."""
 
 
 class StepVote(NamedTuple):
-    """What the workers tell each other before a step. The first two are summed; of the rest, the most."""
+    """What the workers exchange before a step. The first two are summed, and the rest take the maximum."""
 
     examples: float
     lag: float
@@ -55,11 +58,11 @@ class Loop:
     def train(
         self, source: Source, rows: int | None = None, *, drain: bool = False, deadline: float = math.inf
     ) -> None:
-        """Train on what the run has yet to see of `source`, which is what is left of a pass over `rows`."""
+        """Train on `source` from the run's position in it. `rows` is the size of the whole pass."""
         state, progress, is_stream = self.state, self.state.progress, source.rows is None
         position, patience, own_lag = progress.position_in(source), _PATIENCE_WHEN_IDLE, 0
         sizes, before = state.train_step.batch_sizes, progress.examples
-        # The reader is ahead of the steps, so it reckons with the other workers reading as much.
+        # The reader is ahead of the steps, so it assumes that the other workers read as much.
         prefetcher = self._prefetcher(
             source, lambda own: sizes.after(before + own * sizes.workers, rows), position, self.stop, drain
         )
@@ -93,7 +96,7 @@ class Loop:
                 patience = _PATIENCE_WHEN_BUSY if agreed.examples else _PATIENCE_WHEN_IDLE
 
     def score(self, source: Source, seen: Sequence[Dataset] | None = None) -> Figures:
-        """The run's metrics of the model as it stands."""
+        """The run's metrics for the current model."""
         return self.measure(source, self.state.evaluation(), seen=seen).compute()
 
     @torch.no_grad()
@@ -106,9 +109,9 @@ class Loop:
         seen: Sequence[Dataset] | None = None,
         model: torch.nn.Module | None = None,
     ) -> Evaluation:
-        """Each worker adds its share to its `evaluation`, and gets them all as one. Nothing changes.
+        """Score each worker's part of `source`, and return the merged `evaluation`. Nothing is trained.
 
-        `seen` and `model` stand in for the run's own.
+        `seen` and `model` replace the run's own.
         """
         state = self.state
         was_training, stop = state.model.training, self.stop if may_stop else threading.Event()
@@ -165,7 +168,7 @@ class Loop:
         return Prefetcher(chunks, to_batch, stop, state.train_step.prepare, drain=drain)
 
     def _agree(self, taken: PrefetchedBatch, lag: int, is_over: bool) -> tuple[StepVote, Sequence[float]]:
-        """The step's vote, and which callbacks are due after it, in one exchange."""
+        """Combine the workers' votes on the step and on the callbacks that are due, in one exchange."""
         state, batch = self.state, taken.batch
         own = StepVote(
             0 if batch is None else len(batch),

@@ -56,7 +56,7 @@ def combine(model: nn.Module, given: Optimizers, loss_scale: float = 1) -> optim
 
 
 def use_plain_rates(combined: optim.Combined, model: nn.Module, given: Optimizers) -> None:
-    """Take back the model's own rates, which runs of format 1 were not trained at."""
+    """Undo the model's default learning rates, which runs of format 1 were not trained with."""
     if given is None or isinstance(given, Mapping):
         defaults = {"linear": {**own, "lr": 0.1}} if (own := _defaults_of(model).get("linear")) else {}
         plain = optim.Combined(*_from_settings(model, given or {}, defaults, 1))
@@ -115,7 +115,7 @@ def _defaults_of(model: nn.Module) -> Mapping[str, Any]:
 
 
 def _by_default(default: Mapping[str, Any] | None, own: dict[str, Any], loss_scale: float) -> dict[str, Any]:
-    """A model's settings suit its own rate, so none of them goes with another."""
+    """Apply a model's defaults, unless the user set `lr`: they are tuned for the model's own rate."""
     if default is None or "lr" in own:
         return own
     key = "initial_accumulator_value"
@@ -123,7 +123,7 @@ def _by_default(default: Mapping[str, Any] | None, own: dict[str, Any], loss_sca
 
 
 def _over(base: Mapping[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """Another kind of optimizer inherits nothing."""
+    """Merge `own` over `base`, unless it names another optimizer."""
     return {**base, **own} if own.get("name") in (None, base["name"]) else own
 
 

@@ -1,4 +1,4 @@
-"""What differs in the steps, and in the scoring, of a retrieval model."""
+"""The training step and the scoring of a retrieval model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,11 +24,11 @@ from monolith_torch.training.pace.batch_sizes import BASE_SIZE
 from monolith_torch.training.step import TrainStep, evaluating
 
 _ROWS_AT_ONCE = 65_536
-_ROWS_A_KEY = 2  # rows of one key tell less than as many of different ones, so a step takes more
+_ROWS_A_KEY = 2  # batches grouped by key are this much larger, since their rows are correlated
 
 
 class RetrievalStep(TrainStep):
-    """A step returns each row's loss, and NaN for a row that is no positive."""
+    """A step returns each row's loss, with NaN for a row that is not a positive."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -44,7 +44,7 @@ class RetrievalStep(TrainStep):
         if batch is not None and not self._is_resumed:
             self._check.add(batch)
         losses = super().step(batch)
-        # All workers hear of all rows, and each writes its share of the items, so no count is lost.
+        # Every worker receives all rows and writes only its own items, so no count is lost.
         parts = self._workers.gather(None if batch is None else self._towers.sightings(batch))
         self._towers.take_in(Sightings.joined(list(filter(None, parts))), self._owns)
         return losses
@@ -54,7 +54,7 @@ class RetrievalStep(TrainStep):
         return data.shuffled_by(key, seed) if key else super().mixed(data, seed)
 
     def after_reordering(self, data: Dataset) -> None:
-        """With no timestamp, it is that order which says what an item's latest values are."""
+        """Record the items again in the data's order, which without timestamps gives their latest values."""
         if data.features.timestamp is None and len(self._towers.catalogue.columns) > 1:
             for batch in data.batches(_ROWS_AT_ONCE):
                 seen = self._towers.sightings(batch)
@@ -87,10 +87,10 @@ class RetrievalStep(TrainStep):
         return _by_row(self._objective.of_rows(logits, targets, weights), rows, len(batch))
 
     def prepare(self, batch: Batch) -> None:
-        """Which rows a step looks up depends on the steps before it."""
+        """Do nothing, because the rows that a step looks up depend on the steps before it."""
 
     def prefetch(self, batch: Batch, submit: Any) -> None:
-        """As `prepare`."""
+        """Do nothing, for the same reason as `prepare`."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

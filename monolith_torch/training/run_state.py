@@ -1,4 +1,4 @@
-"""Everything that a snapshot holds, and the way into and out of one."""
+"""The state of a run that a snapshot stores, and how it is saved and restored."""
 
 import dataclasses
 import logging
@@ -38,7 +38,10 @@ logger = logging.getLogger(__name__)
 
 
 class RunState:
-    """`results` are the figures of `metrics.json`, and `lag` the unread records of a stream."""
+    """What the loop and the callbacks share.
+
+    `results` holds the entries of `metrics.json`, and `lag` is the number of unread records of a stream.
+    """
 
     callbacks: Callbacks
 
@@ -48,7 +51,7 @@ class RunState:
         self.clock, self.classes = EventClock(self.model), LabelClasses()
         self.progress = TrainProgress(workers=workers)
         self.past = PastKeeper(self.model, workers)
-        self.metrics: list[Metric] = []  # beside the tasks' own
+        self.metrics: list[Metric] = []  # in addition to the tasks' defaults
         self.results: dict[str, Any] = {}
         self.lag = 0
         self.excludes_seen, self._passed = False, dict[str, Dataset]()
@@ -57,9 +60,9 @@ class RunState:
         self.began = time.time()  # the run's first start
         self.saved_at = math.nan  # this process's last snapshot
         self.resumed_from: int | None = None  # the snapshot that a batch run is to be compared with
-        self.figures: Callable[[], Figures] = dict  # the guard's, of the latest examples
+        self.figures: Callable[[], Figures] = dict  # the guard's metrics of the latest examples
         self.data_kind = "files"
-        self.is_settled = False  # whether it has made a pass or, online, has trained up to a snapshot
+        self.is_settled = False  # see `settle`
         self._features = None if features is None else with_padding(with_side_tables(features), self.model)
         if self._features is not None:
             train_step.set_features(self._features)
@@ -67,7 +70,7 @@ class RunState:
 
     @property
     def store(self) -> Store:
-        """Asked anew each time, since the model may have moved onto servers or back."""
+        """Looked up each time, since the model may have moved to parameter servers or back."""
         if any(rows.store is not self._store for rows in rows_in(self.model)):
             self._store = store_of(self.model)
         return self._store
@@ -91,7 +94,7 @@ class RunState:
 
     @property
     def may_replace(self) -> bool:
-        """Whether the model is fit to take another's place."""
+        """Whether the model has been trained enough to replace another run's."""
         return self.is_settled if self.progress.step else self.is_trained
 
     @property
@@ -100,7 +103,11 @@ class RunState:
         return list(self._passed.values())
 
     def wants_mixing(self, shuffle: bool | None, is_shuffled: bool) -> bool:
-        """Retrieval learns little of a user whose rows fill one step. Expiry and statistics need order."""
+        """Whether a retrieval model's data should be partly shuffled.
+
+        Retrieval learns little about a user whose rows all fall in one step. But expiry and item statistics
+        need time order.
+        """
         is_grouped = getattr(original(self.model), "grouped_by", None) is not None
         is_open = shuffle is not False if is_grouped else shuffle is None and not is_shuffled
         return (
@@ -110,7 +117,7 @@ class RunState:
         )
 
     def seen_in(self, given: Dataset | Sequence[Dataset] | None) -> list[Dataset]:
-        """What `evaluate` is to leave out."""
+        """The data sets whose items `evaluate` excludes for each user."""
         if given is not None:
             return list(map(self.viewed, [given] if isinstance(given, Dataset) else given))
         has_users = self.features.sides and self.features.sides.user
@@ -126,10 +133,11 @@ class RunState:
             self._passed[data.fingerprint] = data
 
     def settle(self) -> None:
+        """Record that the run has finished a pass or, online, has trained up to a snapshot."""
         self.is_settled = self.progress.step > 0
 
     def viewed(self, data: Dataset) -> Dataset:
-        """The data under the model's features, which learn nothing from it."""
+        """The data, read with the model's features. Nothing is fitted on it."""
         if not isinstance(data, Dataset):
             raise InputError(
                 f"expected a data set from mt.data, such as mt.data.frame, not {type(data).__name__}"
@@ -143,7 +151,7 @@ class RunState:
         return data
 
     def adopt(self, data: Dataset) -> Dataset:
-        """For data to train on. The first fills in what the model's features leave open."""
+        """Prepare data for training. The first data set fits any quantiles that the features lack."""
         data = self.viewed(data).fitted()
         self.clock.check(data.features, data.batches())
         self.set_features(data.features)
@@ -151,7 +159,10 @@ class RunState:
         return data
 
     def for_scoring(self, data: Dataset) -> Dataset:
-        """Quantiles that training has yet to fit are the data's own if it has any, or else one bucket."""
+        """Prepare data for evaluation.
+
+        Unfitted quantiles come from the data's own features, or else are a single bucket.
+        """
         viewed = self.viewed(data)
         if self._features is None or self._are_borrowed:
             self._features, self._are_borrowed = viewed.features, True
@@ -195,7 +206,7 @@ class RunState:
         self.train_step.align()
 
     def gather(self) -> dict[str, Any]:
-        """The trainer's own part of a snapshot. Every worker calls this, at one step boundary."""
+        """Collect the trainer's part of a snapshot. Every worker calls this at the same step boundary."""
         self.prepare_to_store()
         self.progress.share()
         own = torch.get_rng_state(), generator_state(self.train_step.device)
@@ -218,7 +229,7 @@ class RunState:
 
     @property
     def precisions(self) -> dict[str, str]:
-        """Of the tables that are not in float32."""
+        """The precision of each table that is not float32."""
         return {name: own.precision for name, own in self.store.configs.items() if own.precision != "float32"}
 
     def summary(self) -> dict[str, Any]:
@@ -237,7 +248,7 @@ class RunState:
         }
 
     def facts(self) -> dict[str, Any]:
-        """For the summary of a snapshot or a delta."""
+        """The entries that the summaries of snapshots and deltas have in common."""
         return {
             "examples": self.progress.examples,
             "settled": self.may_replace,
@@ -245,7 +256,7 @@ class RunState:
         }
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Every worker calls this. The leader has the rows loaded."""
+        """Load a snapshot completely. Every worker calls this, and the leader loads the rows."""
         stored = ModelSpec.from_bytes(snapshot.read("recipe")).features
         self._check_features(stored)
         snapshot.check_tables(list(self.store.configs))
@@ -267,7 +278,7 @@ class RunState:
                 restore_generator(self.train_step.device, state["device_generators"][worker])
 
     def rewind(self, snapshot: Snapshot) -> None:
-        """Take a snapshot's weights and optimizer state, but not its place in the data."""
+        """Load a snapshot's weights and optimizer state, but keep the position in the data."""
         dense, trainer = self.workers.on_leader(lambda: (snapshot.read("dense"), snapshot.read("trainer")))
         load_dense(self.model, dense)
         self.workers.on_leader(lambda: self.store.restore(snapshot.folder, snapshot.rows))

@@ -1,4 +1,4 @@
-"""The orders in which the command line takes a trainer through its data."""
+"""The command line's schedules: the orders in which a trainer goes through its data."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -37,9 +37,9 @@ def batch(
     patience: int | None = None,
     monitor: str | None = None,
 ) -> None:
-    """Hold out a share of the newest rows, train on all others that are due, and score the holdout.
+    """Hold out a fraction of the newest rows, train on the others, and evaluate on the holdout.
 
-    A share for `validation` is held out too, and comes before the test's.
+    A fraction for `validation` is held out too, just before the test rows.
     """
     if split not in ("time", "random", "none"):
         raise InputError(f"schedule.split={split} must be time, random or none")
@@ -108,7 +108,7 @@ def replay(
     window: Duration | None = None,
     emit: str | None = None,
 ) -> None:
-    """Replay the newest rows but for their earliest part, the `history`. First train on all others."""
+    """Train on older rows and on the first fraction, `history`, of the newest. Then replay the rest."""
     if timing := JoinTiming.of(label_delay, window, emit):
         LateLabels(data.features, timing, seed)  # what does not fit is refused before any training
     data, store, coverage = _met(trainer, data), _holdout_of(trainer), trainer._state.progress.coverage
@@ -135,7 +135,7 @@ def _met(trainer: Trainer, data: Dataset) -> Dataset:
 
 
 def _newest_after(coverage: Coverage, data: Dataset, fraction: float) -> np.ndarray:
-    """A mask of the rows that came last to the run, less the first `fraction` of them."""
+    """A mask of the rows that the run met most recently, without the first `fraction` of them."""
     if not (coverage.known and 0 < fraction < 1):
         data._first_size(fraction)  # a first run has rows on both sides
     mask = coverage.mask(data, lambda numbers: numbers >= coverage.newest)
@@ -157,7 +157,7 @@ def _catch_up(
     data: Dataset | None = None,
     **options: Any,
 ) -> bool:
-    """Train on what earlier runs held out, unless `data` has it too. False if that was stopped."""
+    """Train on the rows that earlier runs held out, except those in `data`. False if that was stopped."""
 
     def fit(rows: Dataset) -> bool:
         return not trainer.fit(rows.sample_negatives(negative_rate, seed), epochs, **options).stopped
@@ -221,11 +221,11 @@ def to_pass(settings: Mapping[str, Any], path: Any) -> BatchPass | OnlinePass:
 
 @dataclass
 class Passes:
-    """Batch and online passes in any order. After a dump, its topic goes on at the very next offsets.
+    """Batch and online passes in any order. After a dump, its topic continues at the next offsets.
 
-    The progress has a note on each pass, so that a resumed run pins the same manifest and repeats nothing.
-    Files are history to the topics after them. Once the run has gone on to one of those, finished history is
-    not opened again: what has been added to it since may well be that topic's records.
+    The progress has a note for each pass, so that a resumed run pins the same manifest and repeats nothing.
+    Once the run has started on a topic, the finished batch passes before it are not opened again: files added
+    to them since may contain that topic's records.
     """
 
     trainer: Trainer
@@ -254,7 +254,7 @@ class Passes:
             if isinstance(each, BatchPass):
                 self._batch(each, note, topics, {later.topic for later in begun if later in passes[number:]})
             elif is_last or not note.get("ended"):
-                # Connected anew, since history may have settled the features.
+                # Connected anew, since a batch pass may have fitted the features.
                 source, start = self.connect(each), self._dumped.get(name)
                 self.trainer.fit_online(source, start=start, drain=each.drain, duration=each.duration)
                 note["ended"] = not self.trainer.stopped
@@ -264,7 +264,7 @@ class Passes:
         return True
 
     def _batch(self, settings: BatchPass, note: dict[str, Any], topics: set[str], begun: set[str]) -> None:
-        """`begun` are the topics after this pass that the run has gone on to."""
+        """Run one batch pass. `begun` are the later topics that the run has already read from."""
         state = self.trainer._state
         progress, known = state.progress, note.get("fingerprint")
         is_done = known and progress.passes.get(known, 0) >= progress.visits[known] + settings.epochs

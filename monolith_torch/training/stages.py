@@ -1,4 +1,4 @@
-"""How each of the calls that train takes the loop through its data: `fit`, `fit_online` and `replay`."""
+"""How `fit`, `fit_online` and `replay` drive the training loop through their data."""
 
 import logging
 import math
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class Stages:
-    """`stopped` is whether the last call was cut short."""
+    """Runs the trainer's three training calls. `stopped` is whether the last one was interrupted."""
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class Stages:
         state = self._state
         check_count("slices", slices)
         stream = state.viewed(stream).in_time_order()
-        # Any quantiles come from the first slice: the others are scored before the model may know of them.
+        # Quantiles are fitted on the first slice only, so that later slices do not leak into them.
         state.adopt(stream.slices(slices)[0])
         stream = state.adopt(stream)
         state.check_trainable(is_shuffled=stream.is_shuffled)
@@ -112,7 +112,7 @@ class Stages:
         replay = Replay(stream.title, state.train_step.tasks.names, notes["scores"])
 
         def unseen(part: Dataset) -> Source:
-            """With late labels, histories and statistics must not move on by those of the slice."""
+            """The slice's untrained rows. With late labels, scoring them must not advance histories."""
             rows = progress.coverage.unseen(part)
             return Passing(rows.features, rows.rows, rows.fingerprint, rows.read) if late else rows
 
@@ -143,6 +143,7 @@ class Stages:
         return replay
 
     def _place_in(self, source: Source, start: Position | None) -> None:
+        """Set the stream's starting position, and pass it the ranges that a rollback skipped."""
         progress = self._state.progress
         position = progress.position_in(source)
         advance(
@@ -155,7 +156,11 @@ class Stages:
             raise InputError(f"a rollback has left out a stretch of the stream, which {source!r} cannot skip")
 
     def _late_pass(self, part: Dataset, leaving: Passing, notes: dict[str, Any], number: int) -> None:
-        """A resumed run reads again what it has trained on, for the examples that then wait."""
+        """Train on the delayed examples of one slice.
+
+        A resumed run rereads the slices that it has trained on, to rebuild the examples that are still
+        pending.
+        """
         state = self._state
         state.note_pass(part)
         if number < notes.get("trained", 0):
@@ -167,7 +172,7 @@ class Stages:
             del state.progress.offsets[leaving.fingerprint]
 
     def _epoch(self, data: Dataset, epoch: Epoch, shuffle: bool | None) -> None:
-        """A note names the open epoch, so that a resumed run calls each of its hooks once."""
+        """Run one epoch. The progress records the open epoch, so a resumed run calls each hook once."""
         state, notes = self._state, self._state.progress.notes
         mark = [epoch.number, len(data), state.progress.visits[data.fingerprint]]
 
@@ -185,7 +190,7 @@ class Stages:
             del notes["epoch"]
 
     def _pass(self, data: Dataset, shuffle: bool | None, begin: Callable[[], None] = lambda: None) -> None:
-        """One pass, less the rows that the run had done before it was resumed."""
+        """Make one pass over the data, skipping the rows that were trained on before a resume."""
         state = self._state
         visit = state.progress.visits[data.fingerprint]
         state.note_pass(data)
@@ -209,7 +214,7 @@ class Stages:
 
     @contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:
-        """Around every call that trains. It ends, or is stopped, with the run saved as it stands."""
+        """Wrap a training call: call the start and end hooks, which save the run even if it is stopped."""
         state, checkpoints = self._state, self._checkpoints
         if self.is_training:
             raise InputError("the trainer is training already: a callback cannot make it begin again")

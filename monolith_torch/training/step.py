@@ -1,4 +1,4 @@
-"""What happens to a model on one batch."""
+"""One training step: the forward pass, the loss, the backward pass and the optimizers."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 
 class TrainStep:
-    """A model with its optimizer, kept equal across the workers."""
+    """A model and its optimizer, kept identical on all workers."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class TrainStep:
         self.model = model if device is None else model.to(usable(device))
         self._dense, self._rows = dense_parameters(model), sparse_parameters(model)
         self.device = device_of(model)
-        # Not the mean of each batch: a slow topic's few examples would then count as much as a full batch.
+        # A constant scale and not the batch mean, or a stream's small batches would weigh as full ones.
         self._scale = 1 / ((batch_size or BASE_SIZE) * workers.size)
         self.optimizer = combine(model, optimizer, self._scale)
         self.batch_sizes = BatchSizes(batch_size, workers.size)
@@ -69,7 +69,7 @@ class TrainStep:
             self.batch_sizes.freeze()
         self._given_optimizer, self._has_model_rates = optimizer, True
         for each in self.optimizer.optimizers:
-            if each.state:  # made before the model was moved, perhaps
+            if each.state:  # it may have been created before the model moved to its device
                 load_state(each, each.state_dict()["state"])
         self._collections = [each for each in model.modules() if isinstance(each, DynamicEmbeddingCollection)]
         self._models_with_past = {
@@ -85,13 +85,16 @@ class TrainStep:
         workers.copy_from(0, [*self._dense, *model.buffers()])
 
     def set_features(self, features: Features) -> None:
-        """A plain module's labels are known only once there is data."""
+        """Build the tasks and the loss. A plain module's labels are known only once there is data."""
         self.tasks = Tasks(features)
         self._objective = Objective(self.tasks, self._losses, self.device)
         self._base_rate_tracker.set_tasks(self.tasks, self._objective.own)
 
     def step(self, batch: Batch | None) -> torch.Tensor | None:
-        """Train, and return the logits from before. A worker with no batch still takes the others' step."""
+        """Train on the batch, and return the logits from before the update.
+
+        A worker with no batch still takes part in the others' step.
+        """
         for group in self.optimizer.param_groups:  # `zero_grad` spends most of its time on torch's profiler
             for parameter in group["params"]:
                 parameter.grad = None
@@ -110,14 +113,14 @@ class TrainStep:
         return None if logits is None else logits.detach()
 
     def mixed(self, data: Dataset, seed: int) -> Dataset:
-        """The order for a model that learns badly in that of time."""
+        """The data in a partly shuffled order, for a model that learns badly in time order."""
         return data.loosely_shuffled(seed)
 
     def after_reordering(self, data: Dataset) -> None:
-        """A pass has taken `data` out of its own order."""
+        """Called after a pass that did not read `data` in its own order."""
 
     def check_before_saving(self) -> None:
-        """Before the model is saved or published, since no later step has yet shown what the last one did."""
+        """Raise if the last update made the model diverge, which no later step has checked yet."""
         if (batch := self._last_batch) is not None:
             with torch.no_grad(), evaluating([self.model]):
                 # This is no step, so the user's hooks do not see it, and nothing is compiled for it.
@@ -127,7 +130,7 @@ class TrainStep:
     def scorer(
         self, model: nn.Module, evaluation: Evaluation, seen: Sequence[Dataset]
     ) -> Callable[[Batch], torch.Tensor]:
-        """What gives a batch's outputs for `evaluation`. Retrieval leaves the `seen` items out."""
+        """A function from a batch to its outputs for `evaluation`. Retrieval excludes the `seen` items."""
         return lambda batch: logits_of(model, batch.to(self.device), self.tasks)
 
     @torch.no_grad()
@@ -136,22 +139,22 @@ class TrainStep:
         return logits_of(model, batch.to(self.device), self.tasks)
 
     def prepare(self, batch: Batch) -> None:
-        """Find a later step's distinct ids. Any thread may call this."""
+        """Deduplicate the ids of an upcoming batch. Any thread may call this."""
         for collection in self._collections:
             collection._prepare(self._ids_for(collection, batch))
 
     def prefetch(self, batch: Batch, submit: Callable[..., Future]) -> None:
-        """Begin to pull a later step's rows, which will then be one step stale."""
+        """Start pulling the rows of an upcoming batch, which will then be one step stale."""
         for collection in self._collections:
             collection._prefetch(self._ids_for(collection, batch), submit)
 
     def align(self) -> None:
-        """Buffers, such as running means, follow each worker's own data. Now all take the busiest one's."""
+        """Copy buffers, such as running means, from the worker that has seen the most examples."""
         examples = [own for (own,) in self._workers.gather_numbers([self._own_examples])]
         self._workers.copy_from(examples.index(max(examples)), self.model.buffers())
 
     def state_dict(self) -> dict[str, Any]:
-        """Not the optimizers' settings: a resumed run may have another learning rate."""
+        """The optimizers' state without their settings, so a resumed run may change the learning rate."""
         states = [each.state_dict()["state"] for each in self.optimizer.optimizers]
         name_of, calibration = parameter_names(self.model), self._base_rate_tracker.state_dict()
         names = [
@@ -169,7 +172,7 @@ class TrainStep:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._base_rate_tracker.load_state_dict(state.get("calibration"))
-        if self._has_model_rates and not state.get("model_rates"):  # a stored run goes on as it was trained
+        if self._has_model_rates and not state.get("model_rates"):  # a run saved in format 1
             use_plain_rates(self.optimizer, self.model, self._given_optimizer)
             self._has_model_rates = False
         if (inherited := state.get("inherited_examples")) is None:
@@ -219,6 +222,7 @@ class TrainStep:
 
 @contextmanager
 def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Put the modules in evaluation mode for the duration of the block."""
     training = [each for module in modules for each in module.modules() if each.training]
     for each in training:
         each.training = False

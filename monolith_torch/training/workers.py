@@ -1,4 +1,4 @@
-"""The workers of one run. A group of one does nothing, so the trainer has a single path."""
+"""Collective operations among a run's workers. With one worker they do nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
@@ -40,7 +40,7 @@ class WorkerGroup:
         self.gather_numbers([0])
 
     def on_leader(self, action: Callable[[], _Value]) -> _Value:
-        """Act on the leader while the others wait. All get its result, or its error."""
+        """Run `action` on the leader while the others wait. All get its result or its exception."""
         if self.size == 1:
             return action()
         outcome: tuple[Any, Exception | None] = (None, None)

@@ -1,1 +1,1 @@
-"""The states of a run that can be served, and going back to one."""
+"""The versions of a run that can be served, and rolling back to one."""

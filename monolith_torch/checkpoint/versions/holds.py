@@ -1,7 +1,7 @@
 """Whether a run's servers follow it, or are held at one version. docs/formats.md describes the files.
 
-The trainer and the commands both write here. Each file is made only if it is the next, so of two that have
-seen the same state, one wins and the other reads again.
+The trainer and the commands both write here. Each change creates the next numbered file, which only one
+writer can do. So of two concurrent changes one wins, and the other writer reads again.
 """
 
 import json
@@ -22,9 +22,9 @@ _KEPT = 100  # to be read by people, and so that a slow writer does not find its
 
 @dataclass(frozen=True)
 class Hold:
-    """In any `state` but "following", servers give `version`. The last two wait for the trainer to act.
+    """Unless `state` is "following", servers serve `version`. "rollback" and "promote" await the trainer.
 
-    snapshot   where a trainer goes back to for that version
+    snapshot   the snapshot that a trainer returns to for that version
     first      nothing with a lower number is served unless it is named
     skip       for a rollback: "found", "any", the offsets up to which to skip, or nothing
     until      how far a trainer that has gone back must read its topics before the hold may lift
@@ -55,7 +55,7 @@ class Holds:
         return self._read(int(names[-1])) if names else Hold()
 
     def change(self, hold: Hold, state: str, reason: str, **fields: Any) -> Hold | None:
-        """What follows `hold`, or None if something else has. Its versions carry over."""
+        """Write the state after `hold`, keeping its versions. None if another writer was first."""
         now = datetime.now(UTC).isoformat(timespec="microseconds")
         kept = Hold(hold.number + 1, state, reason, now, hold.version, hold.snapshot, hold.first)
         changed = replace(kept, **fields)
@@ -67,7 +67,7 @@ class Holds:
         return changed if self._read(changed.number) == changed else None
 
     def release(self, first: int, reason: str) -> None:
-        """For a run that has taken another's place."""
+        """End any hold and serve only versions from `first` on, when a new run has replaced the old."""
         while (hold := self.current()).number and (hold.is_on or hold.first < first):
             self.change(hold, FOLLOWING, reason, first=first, version=None, snapshot=None)
 

@@ -1,4 +1,4 @@
-"""A replica's rows, as they were sent. What is admitted, expired or evicted, the trainer decides."""
+"""A replica's rows. It applies what the trainer sends, and never admits, expires or evicts by itself."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ _MOST_MOVED = 100  # tables on disk, each of which keeps two files open
 
 
 class ReplicaStore(LocalStore):
-    """Its tables come with their first rows, so it needs no model to be filled."""
+    """A store that creates each table from its first rows, so it can be filled without a model."""
 
     _is_configured = False
     _on_disk: Sequence[Region] = ()
@@ -27,7 +27,7 @@ class ReplicaStore(LocalStore):
     def of(
         cls, whole: Snapshot, shard: Shard, make_room: Callable[[], None] = lambda: None
     ) -> "ReplicaStore":
-        """One shard's rows of a snapshot or a base. `make_room` is called before each piece is taken in."""
+        """Load one shard's rows from a snapshot or a base. `make_room` is called before each piece."""
 
         def pieces() -> Iterator[Change | ShardState]:
             for item in _read(whole, shard):
@@ -43,7 +43,7 @@ class ReplicaStore(LocalStore):
         return sum(table.held_bytes() for table in self.tables.values())
 
     def move_rows(self, to_disk: bool) -> None:
-        """Lookups go on meanwhile, but no change may."""
+        """Move the rows to disk, or back to memory. Lookups may run meanwhile, but changes may not."""
         for table in sorted(self.tables.values(), key=lambda table: -table.held_bytes())[:_MOST_MOVED]:
             for region, size in zip(table.index.regions, table.index.sizes, strict=True):
                 if region.is_on_disk != to_disk:
@@ -62,7 +62,7 @@ class ReplicaStore(LocalStore):
         return {name: table.config.dim for name, table in self.tables.items()}
 
     def create(self, configs: Mapping[str, TableConfig]) -> None:
-        """A model's tables must be just these. They take its settings, and later perhaps other seeds."""
+        """Check that a model has exactly the loaded tables, and give them its settings."""
         if self._is_configured:
             super().create(configs)
             return

@@ -54,7 +54,7 @@ class Versions:
         self._snapshots, self._log = snapshot_log(run_dir), DeltaLog(run_dir)
 
     def newest_first(self) -> Iterator[Snapshot]:
-        """The manifest of each. They are read as they are asked for."""
+        """The manifest of each version, read lazily."""
         logs, last = (self._snapshots, self._log.deltas, self._log.bases), None
         for each in heapq.merge(*map(_readable, logs), key=lambda each: -each.version):
             if each.version != last:  # a later base repeats a delta
@@ -82,11 +82,11 @@ class Versions:
         )
 
     def snapshot_for(self, number: int) -> Snapshot | None:
-        """The last that a trainer took on its way to this version."""
+        """The newest snapshot whose number is at most `number`."""
         return next((each for each in _readable(self._snapshots) if each.number <= number), None)
 
     def offsets_of(self, number: int) -> dict[str, dict[str, int]]:
-        """How far the run had read each topic by then."""
+        """How far the run had read each topic at this version."""
         last = self.find(number).last
         if "trainer" in last.parts:
             # Imported here because it needs PyTorch, which a serving shard does not load.
@@ -96,7 +96,7 @@ class Versions:
         return last.summary.get("offsets", {})
 
     def held(self, hold: Hold) -> StoredVersion:
-        """If its version is damaged, its snapshot."""
+        """The version that the hold names or, if that is damaged, the hold's snapshot."""
         assert hold.version is not None
         try:
             (stored := self.find(hold.version)).verify()
@@ -108,7 +108,10 @@ class Versions:
         return stored
 
     def chosen(self, number: int | None = None, *, to_train: bool = False) -> StoredVersion:
-        """By default the last whole snapshot or, of a run that is held, its last good version."""
+        """The version `number`.
+
+        The default is the last intact snapshot or, of a held run, the held version.
+        """
         if number is not None:
             return self.find(number)
         if not (hold := Holds(self._run_dir).current()).is_on:

@@ -158,7 +158,7 @@ async def _read_body(request: Request, limits: RequestLimits) -> bytes:
 
 
 class _BeforeTheBody(Response):
-    """Answers at once, and then lets the client finish sending: cut off, it would never read the answer."""
+    """A response that is sent at once, and then drains the request, so that the client can read it."""
 
     def __init__(self, answer: Response) -> None:
         super().__init__(answer.body, answer.status_code, answer.headers)

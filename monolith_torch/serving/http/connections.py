@@ -1,6 +1,6 @@
-"""Bounds on what slow and silent clients hold. uvicorn itself times only the pause after an answer.
+"""Limits on slow and idle clients. uvicorn itself times out only the pause after a response.
 
-At a bound, the client that keeps the server waiting is dropped, and not the next one to come.
+At a limit, the client that keeps the server waiting is dropped, and not the next one to connect.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ _REASONS = {
 
 
 class Connections:
-    """Those of one server. `dropped` counts them by reason."""
+    """The open connections of one server. `dropped` counts those that were cut off, by reason."""
 
     def __init__(self, limits: RequestLimits) -> None:
         self.limits = limits
@@ -76,7 +76,7 @@ class Connections:
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's protocol, which also notes whose turn it is, since when, and what is buffered meanwhile."""
+    """uvicorn's protocol, extended to track deadlines and buffered bytes for `Connections`."""
 
     def __init__(self, pool: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -90,7 +90,7 @@ class Connection(HttpToolsProtocol):
 
     @property
     def can_be_dropped(self) -> bool:
-        """Unless all that it does is to wait for one answer."""
+        """False if the client is only waiting for a single response."""
         return len(self._unanswered) != 1 or self._is_arriving or self._unread_since < math.inf
 
     @property

@@ -1,4 +1,4 @@
-"""Writing what was predicted on, for the joiner to label. An outage of the log never fails a request."""
+"""Logging scored requests for the joiner to label. An outage of the log never fails a request."""
 
 import logging
 import queue
@@ -82,7 +82,7 @@ class FeatureLog:
             self._report(1, str(error))
 
     def _report(self, count: int, reason: str) -> None:
-        """Each time that the total doubles."""
+        """Log a warning each time that the number of dropped records doubles."""
         if (total := self.dropped).bit_length() > (total - count).bit_length():
             logger.warning("Features records are dropped, %d so far: %s", total, reason)
 

@@ -1,4 +1,4 @@
-"""What a model server tells Prometheus."""
+"""The model server's Prometheus metrics."""
 
 import time
 from collections import Counter

@@ -80,14 +80,17 @@ class Query(ABC):
         return self._columns[name]
 
     def can_be_merged(self, features: Features) -> bool:
-        """Whether its values read the same in any company. Among text, a bag's -5 would be split at "-"."""
+        """Whether batching it with others leaves its values unchanged.
+
+        Among text, a bag's -5 would be split at "-".
+        """
         kinds = {
             type(value) for name in features.delimiters.keys() & self._columns for value in self.values(name)
         }
         return kinds <= {list, str, type(None)}
 
     def answer(self, predictor: Predictor, scores: np.ndarray | None) -> Record:
-        """Without `scores`, it asks the model for its own."""
+        """The response body. Without `scores`, the query is scored by itself."""
         scores = self._score(predictor) if scores is None else scores
         outputs = predictor.outputs
         return self._shape({output.name: output.of(scores) for output in outputs}) | named_classes(outputs)
@@ -107,7 +110,7 @@ class Query(ABC):
         return scores if len(scores) == self.rows else np.repeat(scores, self.rows, axis=0)
 
     def prepare_for_log(self, features: Features) -> None:
-        """After `answer`. Records then have the values that were scored, shaped as training reads them."""
+        """After `answer`, give the records the values that were scored, shaped as training reads them."""
         names = {*_LOG_FIELDS, *features.amounts, features.timestamp or "timestamp"}
         self._squeeze_all(names - set(features.readable_columns(labelled=False)), features)
         # The log is JSON, from which bytes would come back as another id.
@@ -144,7 +147,7 @@ class Query(ABC):
 
     @abstractmethod
     def _fields(self) -> list[Record] | Record:
-        """As they were sent."""
+        """The fields as they were sent."""
 
     @abstractmethod
     def _unnest(self, name: str) -> None:
@@ -297,7 +300,7 @@ class _Inputs(Query):
 
 
 def encode(features: Features, columns: Mapping[str, Any]) -> pa.Table:
-    """`features.tabulate` would search for the labels too, under every other spelling."""
+    """Encode the columns. It avoids `features.tabulate`, which would also search for the labels."""
     return features.encode(
         tabulate(columns, columns, features.id_columns, features.delimiters), labelled=False
     )
@@ -305,7 +308,7 @@ def encode(features: Features, columns: Mapping[str, Any]) -> pa.Table:
 
 @contextmanager
 def as_server_error() -> Iterator[None]:
-    """A wrong shape is an `InputError` to whoever wrote the model. A client must not take it for its own."""
+    """Turn the model's `InputError`, such as for a wrong output shape, into a 500 instead of a 400."""
     try:
         yield
     except InputError as error:
@@ -313,7 +316,7 @@ def as_server_error() -> Iterator[None]:
 
 
 def _starts_with_list(values: Iterable[Any]) -> bool:
-    """A tensor has one shape, so its first value tells, and an ordinary request pays for no more."""
+    """Whether the first value is a list. A tensor has one shape, so the others need no check."""
     return isinstance(next((value for value in values if value is not None), None), list)
 
 

@@ -19,7 +19,10 @@ _MOST_ROWS, _MOST_BYTES = 2048, 1 << 20
 
 
 class QueryGroup:
-    """For one turn of the replica. A query that gets no scores here is scored alone, to meet its fault."""
+    """Queries to score within one `turn`.
+
+    One that gets no scores here is then scored alone, which raises its own error.
+    """
 
     def __init__(self, replica: ServedReplica, limits: RequestLimits) -> None:
         self._replica, self._predictor, self._limits = replica, replica.held.predictor, limits
@@ -36,7 +39,7 @@ class QueryGroup:
             self._queries.append(query)
 
     def score(self) -> dict[Query, np.ndarray]:
-        """It raises only if a serving shard does not answer."""
+        """The scores of the queries that could be batched. Raises only if a serving shard does not answer."""
         if len(self._queries) < 2:
             return {}
         try:
@@ -71,6 +74,6 @@ class QueryGroup:
 
 
 def is_all_built_in(predictor: Predictor) -> bool:
-    """A user's model, task or feature, or a subclass of ours, may look across rows and take any time."""
+    """Whether the model, tasks and features are all built in. Custom ones may be slow, or mix rows."""
     parts = (predictor.model, *predictor.tasks, *predictor.features.ids, *predictor.features.numbers)
     return all(kind.__module__.startswith("monolith_torch.") for kind in set(map(type, parts)))

@@ -1,4 +1,4 @@
-"""Scoring requests in the order of their coming, with no wait for more to come."""
+"""Scoring requests in order of arrival, batching those that are already waiting."""
 
 import asyncio
 import math
@@ -26,8 +26,8 @@ from monolith_torch.serving.replica.version import Version
 _MOST_WAITING = MOST_CONNECTIONS * 3 // 4  # the rest are left for health checks
 _MOST_AT_ONCE = 64
 _BRIEF_BYTES = 64 << 10  # of a request written out in full: a few milliseconds of work
-# The event loop's passes to send the answers, and to queue the requests that have come. The next group is
-# then larger, and the two threads do not take the interpreter from each other at each call of the model.
+# Iterations of the event loop between groups, to send the answers and queue new requests. The next group
+# is then larger, and the two threads do not contend for the GIL at each call of the model.
 _PASSES = 4
 
 
@@ -48,7 +48,7 @@ class _WaitingRequest:
 
 
 class Scorer:
-    """A prediction that may be long goes to a thread, and so leaves the other routes answering."""
+    """Runs predictions that may be slow on a thread, so that the other routes stay responsive."""
 
     def __init__(self, replica: ServedReplica, log: FeatureLog | None, limits: RequestLimits) -> None:
         self._replica, self._log, self._limits = replica, log, limits
@@ -59,7 +59,7 @@ class Scorer:
         self._work: asyncio.Task[None] | None = None
 
     async def score(self, body: bytes, check: Callable[[Version], None], recommends: bool = False) -> Record:
-        """`check` may refuse the version that is about to answer."""
+        """Queue a request and return its answer. `check` may reject the version that is about to answer."""
         if len(self._waiting) >= _MOST_WAITING or len(body) > self._room:
             raise HTTPException(503, "too many requests wait to be scored: try again")
         if not self._waiting:
@@ -99,7 +99,7 @@ class Scorer:
         return answer | {"version": version.number}
 
     def _answer_if_brief(self, request: _WaitingRequest) -> None:
-        """On the event loop: the way to the thread and back would add a quarter to its time."""
+        """Answer a small request on the event loop, since a switch of threads would add a quarter."""
         replica = self._replica
         if (
             len(request.body) <= _BRIEF_BYTES
@@ -110,7 +110,7 @@ class Scorer:
             self._answer_some([request], _BRIEF_BYTES)
 
     def _answer_some(self, requests: Sequence[_WaitingRequest], most_bytes: float = math.inf) -> None:
-        """The first, and as many after it as make one group. None if one comes to more than `most_bytes`."""
+        """Answer the first request and all that fit in its group, or none if one exceeds `most_bytes`."""
         with self._replica.turn():
             version, predictor, _ = self._replica.held
             features, group = predictor.features, QueryGroup(self._replica, self._limits)

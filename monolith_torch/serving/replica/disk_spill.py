@@ -6,11 +6,11 @@ from monolith_torch.checkpoint.versions.rows import ReplicaStore
 
 logger = logging.getLogger(__name__)
 
-LEAST_BYTES = 32 << 20  # a second copy of less is no matter
+LEAST_BYTES = 32 << 20  # smaller models are simply kept in memory twice
 
 
 class DiskSpill:
-    """For one reload. Nothing moves until new rows arrive, so a damaged file costs the old ones nothing."""
+    """For one reload. Nothing moves until new rows arrive, so a damaged file costs the old rows nothing."""
 
     def __init__(self, served: ReplicaStore | None) -> None:
         self._served, self._has_moved = served, False
@@ -30,6 +30,6 @@ class DiskSpill:
         self._served.unmap_pages()
 
     def undo(self) -> None:
-        """The reload has come to nothing."""
+        """Move the served rows back to memory, after a reload that failed or found nothing."""
         if self._served and self._has_moved:
             self._served.move_rows(to_disk=False)

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class FollowerTarget(Protocol):
-    """What is kept current. It is given only what has been read whole and has passed its checksums."""
+    """What a `Follower` updates. It receives only data that is complete and has passed its checksums."""
 
     def replace(self, version: Version, store: ReplicaStore) -> None: ...
 
@@ -31,7 +31,7 @@ class FollowerTarget(Protocol):
 
 
 class Follower:
-    """With a `version`, it loads that one and stays there."""
+    """Applies a run's new versions to a replica. With a `version`, it loads that one and stays there."""
 
     def __init__(
         self, run_dir: Location, replica: FollowerTarget, shard: Shard, version: int | None = None
@@ -46,7 +46,7 @@ class Follower:
         self._abandoned_base: str | None = None  # its deltas are damaged, and a snapshot has overtaken them
 
     def refresh(self) -> None:
-        """Catch up as far as whole files allow, and then raise CorruptFileError if any was damaged."""
+        """Apply all intact new versions, and then raise `CorruptFileError` if any file was damaged."""
         served = self._store
         self._spill = DiskSpill(served)
         try:
@@ -83,7 +83,7 @@ class Follower:
         return [name for name in log.names() if number_of(name) >= self._hold.first]
 
     def _go_back(self, hold: Hold) -> None:
-        """A hold is a lineage of its own, so whatever follows it is loaded on the side."""
+        """Serve the held version. A hold counts as its own lineage, so its end causes a full reload."""
         loaded, lineage = self._loaded, f"hold {hold.number} of {hold.time}"
         if loaded and loaded.lineage == lineage:
             return
@@ -104,7 +104,7 @@ class Follower:
 
     @property
     def _is_loaded_settled(self) -> bool:
-        """Then a run that begins anew, as in a folder that was emptied, must first settle too."""
+        """Whether the loaded model has finished a pass. A run that starts over must too, to replace it."""
         return self._loaded is not None and self._loaded.is_settled
 
     def _has_settled(self, base: Snapshot) -> bool:
@@ -133,7 +133,7 @@ class Follower:
             self._loaded = version
 
     def _reload(self, base: Snapshot) -> None:
-        """The new rows catch up on the side, while the old ones go on serving."""
+        """Load a base and its deltas into a new store, while the old one continues to serve."""
         version, store = self._load(base)
         try:
             for later, changes in self._deltas_after(version):

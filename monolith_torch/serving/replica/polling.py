@@ -1,4 +1,4 @@
-"""Looking for news on a thread of its own."""
+"""Polling for new versions on a background thread."""
 
 import logging
 import threading
@@ -14,7 +14,7 @@ _REST_AFTER_FAILURE = 5  # times the length of the attempt, which may have read 
 
 
 class Poller:
-    """Calls `refresh` every few `seconds`, whatever it raises. Each new fault is logged once."""
+    """Calls `refresh` every `seconds`, even after errors. Each new error is logged once."""
 
     def __init__(self, refresh: Callable[[], None], seconds: float) -> None:
         if not seconds > 0:
@@ -26,7 +26,7 @@ class Poller:
         self.failures = 0
 
     def start(self) -> None:
-        """Catch up once, here. A fault that may pass is only logged, and one of the caller's is raised."""
+        """Refresh once on this thread, and start polling. Transient errors are logged, and others raised."""
         try:
             self.refresh()
         except (CorruptFileError, ConnectionError, TransientError) as fault:

@@ -42,13 +42,14 @@ class Replica:
 
     @property
     def held(self) -> LoadedModel:
+        """The model that is loaded now, whether or not the guard holds the run."""
         if self._loaded is None:
             raise NoModelError(f"{self.source} holds no model yet")
         return self._loaded
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Python's locks are not fair. Without the queue, a loop of predictions could keep deltas out."""
+        """Lock the model. The queue adds fairness, or a loop of predictions could starve the deltas."""
         with self._queue:
             self._lock.acquire()
         try:
@@ -58,6 +59,7 @@ class Replica:
 
     @contextmanager
     def holding(self) -> Iterator[Predictor]:
+        """Lock the model, and yield its predictor."""
         with self.turn():
             yield self.held.predictor
 
@@ -107,7 +109,7 @@ class Replica:
             self._loaded = LoadedModel(self._numbered(version), predictor, store)
 
     def upkeep(self, seconds: float) -> None:
-        """For about so long, bring stale items of a catalogue level with the model. Requests get turns."""
+        """Embed stale catalogue items again for about `seconds`, letting requests run in between."""
         deadline, is_due = (
             time.monotonic() + seconds,
             bool(self._loaded and self._loaded.predictor.features.sides),

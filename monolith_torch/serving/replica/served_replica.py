@@ -29,14 +29,14 @@ class ServedReplica(Replica):
         self, source: str, model: ModelOrFactory | None, trust: bool, recommending: Recommending | None = None
     ) -> None:
         super().__init__(source, model, trust, recommending)
-        self._thread = threading.local()  # which `is_following` looks rows up for no request
+        self._thread = threading.local()  # its `is_following` marks lookups that belong to no request
         self._totals: dict[tuple[str, ...], np.ndarray] = {}
         self._shared_pulls: list[Pulled] | None = None
         self._has_own_rows = self.is_ready = False
 
     @property
     def can_answer_now(self) -> bool:
-        """Whether a prediction would now wait neither for a delta nor for a shard."""
+        """Whether a prediction could start now, without waiting for a delta or a shard."""
         return self.is_ready and self._has_own_rows and not self._lock.locked()
 
     def replace(self, version: Version, store: Store) -> None:
@@ -56,7 +56,10 @@ class ServedReplica(Replica):
             super().upkeep(seconds)
 
     def predict_for_requests(self, examples: pa.Table, starts: np.ndarray) -> np.ndarray:
-        """Within a turn, and in one batch. Request `i` has the rows `starts[i] : starts[i + 1]`."""
+        """Score several requests in one batch, within a `turn`.
+
+        Request `i` has the rows `starts[i] : starts[i + 1]`.
+        """
         predictor, pulls = self.held.predictor, list[Pulled]()
         self._shared_pulls = pulls  # these have an id once, however many requests hold it
         try:
@@ -110,7 +113,7 @@ class ServedReplica(Replica):
             self._shared_pulls.append(pulled)
 
     def _count(self, batch: TableIds, found: np.ndarray) -> None:
-        """The totals are of the ids before each table's start, which takes no loop over tables."""
+        """Add to the totals. They are cumulative over the tables, which avoids a loop over them."""
         unknown = np.flatnonzero(~found).searchsorted(batch.offsets)
         self._totals[batch.tables] = self._totals.get(batch.tables, 0) + np.array([batch.offsets, unknown])
 

@@ -1,4 +1,4 @@
-"""One state of a model, but for its rows."""
+"""One version of a model, apart from its rows."""
 
 from dataclasses import dataclass, field
 
@@ -11,10 +11,10 @@ PARTS = ("recipe", "dense")
 
 @dataclass(frozen=True)
 class Version:
-    """`number` is what clients see: a run gives no two states the same. `place` is that of its manifest.
+    """`number` is what clients see, and is unique within a run. `place` is its manifest's number.
 
-    `time` is when the trainer had these weights, in unix seconds. A run has settled after its first pass.
-    `hold` says why the run is held at this version, if it is.
+    `time` is when the trainer had these weights, in unix seconds. `is_settled` is whether the run had
+    finished its first pass. `hold` is the reason why the run is held at this version, if it is.
     """
 
     lineage: str

@@ -1,4 +1,4 @@
-"""One shard's rows, readable as of any recent version. So shards that move apart can still answer as one."""
+"""One shard's rows, readable at any recent version, so shards that update apart can answer consistently."""
 
 import threading
 import time
@@ -18,7 +18,7 @@ _LEAST_UNDO_BYTES = 64 << 20  # undoing may take this much memory, or as much as
 
 
 class _Undo:
-    """What some changes are about to overwrite."""
+    """The rows that some changes are about to overwrite."""
 
     def __init__(self, store: ReplicaStore, changes: Sequence[Change]) -> None:
         touched: dict[str, list[np.ndarray]] = {}
@@ -88,7 +88,7 @@ class RecentVersions:
             self._add(_State(version, current.store))
 
     def keys(self, in_use: Key | None) -> list[Key]:
-        """The versions held, oldest first. Naming one as `in_use` keeps it for longer."""
+        """The available versions, oldest first. Naming one as `in_use` keeps it for longer."""
         with self._lock:
             for state in self._states:
                 if state.version.key == in_use:

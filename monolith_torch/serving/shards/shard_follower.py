@@ -15,7 +15,7 @@ from monolith_torch.table.config import TableConfig
 
 
 class ShardFollower:
-    """The dense weights come from the first shard, so the server needs no way to the run's folder."""
+    """Loads the dense weights from the first shard, so the server needs no access to the run's folder."""
 
     def __init__(self, caller: Caller, replica: Replica) -> None:
         self._caller, self._replica = caller, replica
@@ -50,7 +50,7 @@ class _ShardedRows(ShardedStore):
 
 @dataclass(frozen=True)
 class _PinnedCaller:
-    """Asks for rows as of one version. No refusal is the fault of the request that needs them."""
+    """Requests rows at one version. Every failure becomes a `ConnectionError`, never a client's error."""
 
     caller: Caller
     key: Key

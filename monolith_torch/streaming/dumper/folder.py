@@ -24,7 +24,7 @@ TIME_UNITS = {"hour": "h", "date": "D", "month": "M", "year": "Y"}
 
 
 class DumpFolder:
-    """Opening it takes it over from any earlier job. `fields` are the columns of its newest file."""
+    """Opening the folder fences any earlier job. `fields` are the columns of its newest file."""
 
     def __init__(self, url: Location, topic: str, partition_by: str) -> None:
         self.position: Position = {}

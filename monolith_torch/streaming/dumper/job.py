@@ -150,7 +150,7 @@ class _DumpWriter:
         self._schema.observe([dict.fromkeys(folder.fields)])
 
     def gauges(self) -> Iterator[Gauge]:
-        """Any thread may ask."""
+        """The Prometheus metrics. Any thread may call this."""
         yield Gauge("lag_records", "Unread records of the topic.", self.lag)
         yield Gauge("waiting_records", "Read, and waiting for the next commit.", self.waiting)
         yield Gauge(

@@ -24,7 +24,7 @@ class ClockReading(NamedTuple):
 
 
 class PartitionClock:
-    """The time is that of the latest records, so a wrong date is forgotten once others have followed it."""
+    """Event time is the median of the latest records, so a wrong date is forgotten as others follow."""
 
     def __init__(self, idle_timeout: float, grace: float, start: ClockReading) -> None:
         self.is_at_end = False
@@ -36,7 +36,7 @@ class PartitionClock:
         self._at_end_since = math.inf
 
     def saw(self, times: Sequence[float], written: Sequence[float], *, is_new: bool = True) -> None:
-        """Hear of records: their event times, and when Kafka says they were written, if it does."""
+        """Add records: their event times, and their Kafka timestamps, or 0 where there are none."""
         if not times:
             return
         self._at_end_since = math.inf
@@ -55,7 +55,7 @@ class PartitionClock:
         self.newest = float(latest[-_NEWEST_RECORDS:].max())
 
     def checked(self, is_at_end: bool) -> None:
-        """Hear whether the broker has just said that nothing is unread. Silence from it is not idleness."""
+        """Record whether the broker has just reported no unread records. No answer counts as not idle."""
         self.is_at_end = is_at_end
         self._at_end_since = min(self._at_end_since, time.monotonic()) if is_at_end else math.inf
 
@@ -65,12 +65,12 @@ class PartitionClock:
 
     @property
     def reading(self) -> ClockReading:
-        # While records flow, a few from the future must not speak for those behind them.
+        # While records flow, use the median, so that a few from the future do not advance the clock.
         has_paused = time.monotonic() - self._at_end_since >= self._pause
         return ClockReading(self.newest if has_paused else self._typical, self._heard_at)
 
     def _plausible_times(self, times: np.ndarray, written: np.ndarray) -> np.ndarray:
-        """Nothing happens after it is written. Records that say so count only where all of them do."""
+        """Drop event times that lie after their record was written, unless very many in a row do."""
         latest = np.minimum(np.where(written > 0, written, math.inf), time.time())
         sound = np.flatnonzero(times <= latest + _SKEW_SECONDS)
         self._ahead = len(times) - 1 - sound[-1] if len(sound) else self._ahead + len(times)

@@ -16,7 +16,7 @@ with needs_extra("kafka"):
 
 @dataclass(slots=True)
 class Revision:
-    """What is known of a request `delay` after its time. Its first has nothing `before`."""
+    """A request's observations `delay` seconds after its time. `before` is None for its first example."""
 
     id: str
     time: float
@@ -27,7 +27,7 @@ class Revision:
 
 
 class EarlyExamples:
-    """Those since the last commit. A request's actions among them make one revision."""
+    """The early examples since the last commit. A request's actions in that time make one revision."""
 
     def __init__(self, spec: JoinSpec) -> None:
         self._spec, self._all, self._open = spec, list[Revision](), dict[str, Revision]()
@@ -37,7 +37,7 @@ class EarlyExamples:
         self._open.pop(id, None)
 
     def revise(self, id: str, time: float, acted: float, observed: set[Observation], record: bytes) -> None:
-        """Just before the action is added to `observed`."""
+        """Record a new action. Call it just before the action is added to `observed`."""
         if (own := self._open.get(id)) is None:
             own = self._open[id] = Revision(id, time, 0.0, frozenset(observed), observed, record)
             self._all.append(own)

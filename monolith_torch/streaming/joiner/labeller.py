@@ -116,7 +116,7 @@ class Labeller:
         return np.any([np.zeros(len(examples), bool), *flags], axis=0)
 
     def samples(self, actions: Iterable[Record] = ()) -> list[Record]:
-        """Records from which a schema can learn each column's type, given well-formed `actions`."""
+        """Sample records from which a schema can infer each column's type, given well-formed `actions`."""
         typical = {name: c.choices[0] if c.choices else c.nothing for name, c in self.columns.items()}
         chosen = {name for name, column in self.columns.items() if column.choices}
         seen = [{a["action"]: a["value"]} for a in actions if a["action"] in chosen and not _says_missing(a)]

@@ -12,9 +12,9 @@ class _OffsetRange:
 
 
 class OffsetRetention:
-    """Runs of offsets, each needed until the watermark has passed its `last_time`.
+    """Ranges of offsets, each needed until the watermark has passed its `last_time`.
 
-    Reading more again than is needed does no harm, so a run takes in `resolution` seconds of events.
+    Rereading more than is needed does no harm, so one range covers `resolution` seconds of events.
     """
 
     def __init__(self, resolution: float) -> None:

@@ -13,7 +13,7 @@ class PartitionStatus:
     checked: tuple[int, ...] = (0, 0)
     # The event time up to which both are complete.
     reached: float = 0.0
-    # Those that account for all that the joiner has read. None while nothing waits in this partition.
+    # The partitioners that fit every key that the joiner has read. None while this partition has no state.
     partitioners: tuple[str, ...] | None = None
 
     @classmethod

@@ -81,7 +81,7 @@ class JoinSpec:
 
     @cached_property
     def early_settings(self) -> str | None:
-        """Those by which a revision knows what has left before it."""
+        """The settings that must not change while early examples may still be revised, as text."""
         own = self.labeller
         labels = orjson.dumps([[label.to_plain() for label in own.labels], own.combine, own.no_action])
         digest = hashlib.blake2b(labels, digest_size=4).hexdigest()
@@ -105,7 +105,7 @@ class JoinSpec:
         return {*self.labeller.columns, NEGATIVE_RATE, LABEL_DELAY, *early}
 
     def unlabelled(self, request: Record, value: bytes) -> bytes:
-        """The request's own bytes, unless it has a field that its example is to get."""
+        """The request's bytes, without any fields that the joiner adds to its example."""
         if self.added_fields.isdisjoint(request):
             return value
         return orjson.dumps({name: request[name] for name in request if name not in self.added_fields})

@@ -1,4 +1,4 @@
-"""Entries that wait for their time: the recent ones in memory, the rest in RocksDB."""
+"""A map of entries ordered by time: the recent ones in memory, the rest in RocksDB."""
 
 import heapq
 import itertools
@@ -112,7 +112,7 @@ class TimerMap:
         return entry
 
     def put(self, key: str, entry: Entry) -> None:
-        """Only for a key that `get` has just been asked for, or that has just left."""
+        """Store an entry. The key must not be on disk: it was just passed to `get`, or just removed."""
         self._entries[key] = entry
         heapq.heappush(self._timers, (entry[0], key))
 

@@ -1,10 +1,11 @@
-"""The join itself, for one partition of features and of actions. It does no I/O but to its own cache.
+"""The windowed join of one partition of requests and actions. Its only I/O is to its own cache.
 
-Requests, and actions that no request has claimed, leave in the order of (event time, key). The watermark is
-the last of these pairs to have left. So whatever is read again, one comparison says whether it has left.
+Requests, and actions that no request has claimed, leave the state in the order of (event time, key). The
+watermark is the last such pair to have left. So for any record that is read again, one comparison shows
+whether it was already processed.
 
-With `emit=early` a request's examples leave as soon as their records are read, so the offsets say which have.
-It waits just the same, for its actions.
+With `emit=early`, examples are emitted as soon as their records are read, so the offsets show which have
+been. The request still stays in the state, to wait for its actions.
 """
 
 import heapq
@@ -151,9 +152,9 @@ class WindowJoin:
         return first is None
 
     def rewind(self, clock: float, grace: float) -> None:
-        """Once nothing waits, take back a watermark that wrongly dated records have put past `clock`.
+        """Once the state is empty, reset a watermark that wrongly dated records have put past `clock`.
 
-        It would make every request late until then. Nothing is read again, so nothing can leave twice.
+        Otherwise every request would be late until then. Nothing is read again, so nothing is emitted twice.
         """
         if not len(self.pending) and self._watermark[0] > clock + grace:
             self._watermark = max(self._start.watermark, (clock, _LAST_KEY))

@@ -1,1 +1,1 @@
-"""What is done between training steps."""
+"""The callbacks that do everything between training steps."""

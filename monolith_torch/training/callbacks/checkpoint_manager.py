@@ -27,9 +27,9 @@ OnCommit = Callable[[Mapping[str, Position]], None]  # is given the streams' off
 
 
 class CheckpointManager:
-    """The leader does the writing. Every worker calls `snapshot` and `sync`, and waits out the pause.
+    """Every worker calls `snapshot` and `sync` and pauses, while the leader does the writing.
 
-    `syncs` is whether replicas follow deltas, which must then keep up with the snapshots. While the run
+    `syncs` is whether the run publishes deltas, which must then keep up with the snapshots. While the run
     `is_held`, nothing is published.
     """
 
@@ -93,7 +93,7 @@ class CheckpointManager:
         return True
 
     def writing(self) -> AbstractContextManager[None]:
-        """Hold the folder. A callback may save or sync within the block."""
+        """Lock the folder for the block. A callback may save or sync within it."""
         return self._writer.writing() if self._state.workers.is_leader else nullcontext()
 
     def wants_snapshot(self, step: int) -> bool:
@@ -115,9 +115,9 @@ class CheckpointManager:
     def snapshot(
         self, *, wait: bool, always: bool = False, ends: bool = False, then: OnCommit = lambda _: None
     ) -> None:
-        """Unless `always`, only if the run has moved on. Without `wait`, a failure does not stop training.
+        """Take a snapshot if the run has changed, or `always`. Without `wait`, a failure is only logged.
 
-        `ends` says that no training follows it in this call.
+        `ends` marks the last snapshot of a training call, and `then` is called after the commit.
         """
         self.before_storing()
         state, gathered = self._state, self._state.gather()
@@ -175,7 +175,7 @@ class CheckpointManager:
         self._state.workers.on_leader(on_leader)
 
     def snapshot_if_grown(self) -> None:
-        """A young model soon leaves far behind the last snapshot, to which a rollback would go."""
+        """Take a snapshot whenever the examples have quadrupled, to keep a recent rollback point."""
         state = self._state
         if self._snapshot_again_at <= state.progress.examples and state.classes.are_complete:
             if state.workers.on_leader(lambda: self.folder.is_replacing or self._writer.is_saving):
@@ -186,7 +186,7 @@ class CheckpointManager:
         self._writer.end_lineage()
 
     def wait(self) -> None:
-        """On the leader, until what has been begun is committed."""
+        """On the leader, wait until all pending writes are committed."""
         self._writer.wait()
 
     def release(self) -> None:
@@ -196,7 +196,7 @@ class CheckpointManager:
         self.snapshot(wait=True, always=True)
 
     def start_over(self) -> None:
-        """The model has been loaded from a snapshot, so the next of each kind is written in full."""
+        """After loading a snapshot, make the next snapshot and the next delta full ones."""
         self._writer.close()
         self._snapshot_again_at = max(self._snapshot_again_at, _GROWTH * self._state.progress.examples)
         for interval in (self._snapshots, self._deltas, self._dense_deltas):
@@ -210,13 +210,13 @@ class CheckpointManager:
         return self.folder.is_replacing and self._state.may_replace and not self.is_data_broken()
 
     def _publish_beside_snapshot(self, wait: bool) -> None:
-        # With no interval of their own, deltas go with the snapshots, or as soon after as the way is free.
+        # Without `sync_every`, a delta goes with each snapshot, or as soon as the publisher is free.
         self._owes_delta = self.syncs and not self._has_interval
         if (self.syncs and wait) or (self._owes_delta and not self._writer.is_publishing):
             self._publish(dense=True, is_asked=wait)
 
     def _publish(self, dense: bool | None, is_asked: bool) -> None:
-        """Before the first step only if `is_asked`: rows may have been assigned to an untrained network."""
+        """Publish a delta. Before the first step it needs `is_asked`, since the model may be untrained."""
         state, step = self._state, self._state.progress.step
         self._deltas.restart(step)
         dense, self._owes_delta = self._owes_delta or dense, False
@@ -231,5 +231,5 @@ class CheckpointManager:
 
 
 def _place(gathered: Mapping[str, Any]) -> _Place:
-    """What tells whether a run has moved on."""
+    """The values that show whether a run has changed since a snapshot."""
     return gathered["ledger"], tensor_file.to_bytes(gathered["callbacks"])

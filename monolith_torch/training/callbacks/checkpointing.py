@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Publishing(Callback):
+    """Publishes a delta when a call starts, and whenever one is due."""
+
     def __init__(self, state: RunState, checkpoints: CheckpointManager) -> None:
         self._state, self._checkpoints = state, checkpoints
 
@@ -32,7 +34,7 @@ class Publishing(Callback):
 
 
 class Snapshots(Callback):
-    """A stream hears of each snapshot that is committed, and `metrics.json` keeps up with it."""
+    """Takes snapshots, acknowledges their offsets to the stream, and keeps `metrics.json` current."""
 
     def __init__(self, state: RunState, checkpoints: CheckpointManager, online: OnlineMetrics) -> None:
         self._state, self._checkpoints, self._online = state, checkpoints, online

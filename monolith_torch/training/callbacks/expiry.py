@@ -1,4 +1,4 @@
-"""Sweeping out the rows that event time has left behind."""
+"""Removing the rows that have not been used for `expire_after`, in event time."""
 
 import math
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""How often a chore is done: every so many steps, or every so often by the wall clock."""
+"""How often something is done: by a number of steps, or by the wall clock."""
 
 import time
 
@@ -9,7 +9,7 @@ Every = int | Duration | None
 
 
 class Interval:
-    """A whole number counts steps, a time such as "5m" does not, and None means never."""
+    """An integer is a number of steps, any other duration is wall-clock time, and None means never."""
 
     def __init__(self, every: Every, setting: str) -> None:
         self._steps = every if isinstance(every, int) else None

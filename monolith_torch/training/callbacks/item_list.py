@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class ItemList(Callback):
-    """The list is newer than any file of history and older than a stream, so it comes between the two."""
+    """Adds items after each batch pass and before an online one, since the list's age lies between."""
 
     def __init__(self, items: Dataset) -> None:
         self._items, self._is_online = items, False

@@ -1,4 +1,4 @@
-"""The figures of an online pass, in which each batch is scored before it is trained on."""
+"""The metrics of an online pass, in which each batch is scored before it is trained on."""
 
 from typing import TYPE_CHECKING
 
@@ -27,7 +27,7 @@ class OnlineMetrics(Callback):
         self.report()
 
     def report(self) -> None:
-        """Every worker calls this."""
+        """Merge the workers' metrics into the run's results. Every worker calls this."""
         if self._evaluation is not None:
             state = self._state
             merged = Evaluation.merged(state.workers.gather(self._evaluation))

@@ -23,7 +23,7 @@ _RUNNING_EXAMPLES = 20_000
 
 
 class ProgressLogger(Callback):
-    """Its running figures are of the leader's latest examples, each scored before it was trained on."""
+    """Shows running metrics of the leader's latest examples, each scored before it was trained on."""
 
     def __init__(self, state: RunState, has_bar: bool) -> None:
         self._state, self._has_bar = state, has_bar and state.workers.is_leader

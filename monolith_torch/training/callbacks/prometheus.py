@@ -1,4 +1,4 @@
-"""What a trainer tells Prometheus while it trains."""
+"""The trainer's Prometheus metrics."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Prometheus(Callback):
-    """The leader answers."""
+    """Serves `/metrics` from the leader during each training call."""
 
     def __init__(self, state: RunState, guard: Guard | None, host: str, port: int | None) -> None:
         check_port(port)

@@ -29,7 +29,7 @@ _TRAINING_SAMPLE = 50_000
 
 @dataclass(frozen=True)
 class Monitored:
-    """The figures that decide, each as its label, its name, and 1 if less is better or else -1."""
+    """The metrics that early stopping follows: each a label, a name, and 1 if lower is better or -1."""
 
     figures: list[tuple[str, str, int]]
 
@@ -45,7 +45,7 @@ class Monitored:
             if is_higher is not None
         ]
         if monitor is None:
-            # A loss turns up as soon as a model overfits, and moves where accuracy stands still.
+            # The loss rises as soon as a model overfits, and changes even when accuracy does not.
             by_label = ([each for each in known if each[0] == label] for label in directions)
             chosen = [max(own, key=lambda each: each[1] == "logloss") for own in by_label if own]
         else:
@@ -56,7 +56,7 @@ class Monitored:
         return cls(chosen)
 
     def of(self, metrics: Figures) -> float:
-        """Less is better. Of several figures it is the geometric mean, so that scales do not matter."""
+        """One value, for which lower is better. Several metrics combine by their geometric mean."""
         found = [(v, sign) for label, name, sign in self.figures if (v := metrics[label][name]) is not None]
         if not found:
             label, name, _ = self.figures[0]
@@ -84,9 +84,10 @@ class ValidationPlan:
 
 
 class Validation(Callback):
-    """The best model so far is a snapshot that is not pruned. It is taken once another epoch is to follow.
+    """Scores each epoch, and restores the best one when `patience` is set.
 
-    A trainer with no folder keeps it in a temporary one.
+    The best model so far is kept as a pinned snapshot, taken when another epoch is about to follow it. A
+    trainer with no folder uses a temporary one.
     """
 
     _epochs: list[dict[str, Any]]
@@ -103,7 +104,7 @@ class Validation(Callback):
 
     @property
     def results(self) -> dict[str, Any]:
-        """For `metrics.json`: the figures of the model as it stands."""
+        """The validation metrics of the current model, for `metrics.json`."""
         if not self._epochs or self._step != self._state.progress.step:
             return {}
         [kept] = (each for each in self._epochs if each["epoch"] == self._kept)
@@ -113,7 +114,7 @@ class Validation(Callback):
     def planned(
         self, train: Dataset, held_out: Dataset | None, patience: int | None, monitor: str | None
     ) -> Iterator[None]:
-        """Around a `fit`."""
+        """Set up validation for the duration of one `fit`."""
         state, before, plan = self._state, self._plan, None
         if patience is not None:
             check_count("patience", patience)
@@ -158,7 +159,7 @@ class Validation(Callback):
         logger.info("Epoch %d: validation %s", epoch.number, in_words(epoch.validation))
 
     def conclude(self) -> None:
-        """After the last epoch, and all that the callbacks have done at its end."""
+        """Restore the best epoch's model, after all callbacks have ended the last epoch."""
         state, step = self._state, self._state.pinned_step
         if self._plan and self._plan.patience and step is not None and self._best["epoch"] != self._kept:
             home = self._home()

@@ -1,4 +1,4 @@
-"""The guard holds the servers at the last good version when the data breaks, until all is well again."""
+"""The guard, which holds the servers at the last good version while the training data is broken."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -27,17 +27,18 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Steps wait for this many examples or steps, or for this long, so that each pays little.
+# Steps are reviewed in groups, after this many examples or steps or this long, to keep the cost low.
 _REVIEW_EXAMPLES, _REVIEW_STEPS, _REVIEW_EVERY = 32_768, 256, "0.25s"
-# In AUC: for the ends of a skipped stretch, which are trained on, and for a verdict that has no second try.
+# Allowed after a skip, whose bad edges are still trained on, and for the last comparison of a pass.
 _AUC_TOLERANCE = 0.003
-_LAST_RECORDS = 1024  # that will do for a verdict where no more are coming
+_LAST_RECORDS = 1024  # enough for a comparison when no more are coming
 
 
 class Guard(Callback):
-    """Training goes on during a hold. The held model then scores the data, since the other adapts to it.
+    """Raises and lifts holds, and carries out `rollback` and `promote`.
 
-    Unless it `watches`, it only obeys `rollback` and `promote`.
+    Training continues during a hold. The held model then judges the data, since the one in training adapts to
+    it. If `watches` is false, the guard only carries out the commands.
     """
 
     def __init__(self, state: RunState, checkpoints: CheckpointManager, watches: bool) -> None:
@@ -57,7 +58,7 @@ class Guard(Callback):
         checkpoints.is_data_broken = lambda: self.monitor is not None and self.monitor.is_broken
 
     def on_resume(self) -> None:
-        """Once the trainer has loaded the run."""
+        """Called once the trainer has loaded the run."""
         state = self._state
         if self.keeper.hear(anew=True).state == ROLLBACK:
             with self._checkpoints.writing():
@@ -88,7 +89,7 @@ class Guard(Callback):
             return
         was_repeating = self._is_repeating
         self._is_repeating = self._state.progress.is_repeating(step.examples)
-        if self._is_repeating:  # the scores say nothing of the data, and little of the model
+        if self._is_repeating:  # scores of rows that were trained on before are no evidence
             if not was_repeating:
                 self.review()
                 for watch, instrument in zip(self.monitor.watches, self.monitor.labels, strict=False):
@@ -120,7 +121,7 @@ class Guard(Callback):
         self.review()
         if self.keeper.hear(anew=True).state == PROMOTE:
             self._obey()
-        # A resumed program makes again the calls that it has finished, on the way to its stream.
+        # A resumed program repeats its finished calls without training, and those must not decide.
         elif not trainer.stopped and (self._stream is not None or trainer.step != self._first_step):
             self._decide(is_last=True)
         if self.keeper.hold.is_on:
@@ -135,7 +136,7 @@ class Guard(Callback):
         self._steps, self._examples, self._held = [], 0, (None, None)
 
     def review(self) -> None:
-        """Judge the steps since the last time. Nothing is saved or published before this."""
+        """Judge the steps since the last review. It runs before anything is saved or published."""
         steps, self._steps, self._examples = self._steps, [], 0
         if not steps or (monitor := self.monitor) is None:
             return
@@ -149,9 +150,10 @@ class Guard(Callback):
             self._stretches = monitor.bad_stretches(self._stretches)
 
     def tested(self, rows: int, figures: Figures, score: Callable[[nn.Module], Figures]) -> None:
-        """A resumed run may come out far worse through no fault of the data: too many epochs will do it.
+        """Hold a resumed run that tests far worse than the model it resumed from, as overfitting can cause.
 
-        The last run's figures are of other rows, so they only say when to `score` its model on these.
+        The earlier run's test metrics are of other rows, so they only decide whether to `score` its model on
+        these.
         """
         state, version = self._state, self._state.resumed_from
         if self.monitor is None or version is None or self.keeper.hold.is_on or rows < _LAST_RECORDS:
@@ -177,7 +179,7 @@ class Guard(Callback):
             monitor.load_state_dict(state["monitor"])
 
     def _make_monitor(self) -> Monitor | None:
-        """Once the labels are known."""
+        """Create the monitor. The labels must be known by now."""
         if self._watches and self.monitor is None:
             self.monitor = Monitor(self._state.train_step.tasks, self._state.workers)
             self._state.figures = self.monitor.figures
@@ -247,7 +249,7 @@ class Guard(Callback):
             logger.warning("The hold is lifted: %s.", reason)
 
     def _obey(self) -> bool:
-        """True if the trainer has gone back."""
+        """Carry out a pending `promote` or `rollback`. True if the trainer has rolled back."""
         hold = self.keeper.hold
         if hold.state == PROMOTE or (hold.is_promoted and hold.number > self._heard):
             self._heard, self._has_seen = hold.number, True

@@ -1,4 +1,4 @@
-"""The model that the servers are held at, scoring beside the one that goes on learning."""
+"""Loading the held version, and comparing it with the model that continues to train."""
 
 import copy
 import logging
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 ENOUGH_RECORDS = 16_384
 _MEMORY_SHARE = 0.5  # of what is free, for the copies of all workers
-_LOSS_PER_AUC = 2  # a share of the loss that matters as much as a point of AUC
+_LOSS_PER_AUC = 2  # the relative change in loss that counts as much as a unit of AUC
 
 
 def copy_at(state: RunState, stored: StoredVersion) -> nn.Module | None:
@@ -49,7 +49,7 @@ def copy_at(state: RunState, stored: StoredVersion) -> nn.Module | None:
 
 
 class _Detaching(torch.overrides.TorchFunctionMode):
-    """A module may keep a tensor of its last step, which `deepcopy` refuses."""
+    """Lets `deepcopy` copy a module that keeps a non-leaf tensor from its last step."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
@@ -70,7 +70,10 @@ class HeldModelComparison:
             own += np.sum(pair, axis=1)
 
     def is_passed(self, slack: float = 0) -> bool:
-        """Whether the new model is no worse, or by `slack` in AUC. Many labels count by their mean."""
+        """Whether the new model is at most `slack` worse in AUC, and likewise in loss.
+
+        Labels are averaged.
+        """
         with np.errstate(all="ignore"):
             pairs = list(zip(self._labels, self._sums, strict=True))
             losses = np.array([np.log(np.divide(*each.losses(sums))) for each, sums in pairs])

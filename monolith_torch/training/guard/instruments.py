@@ -21,7 +21,7 @@ _MOST_HAVE_IT = 0.5
 
 
 class Scores(NamedTuple):
-    """The rows of some steps, each with its step's place among those."""
+    """The rows of several steps. `steps` has the index of each row's step."""
 
     steps: np.ndarray
     outputs: torch.Tensor
@@ -51,7 +51,11 @@ class Scores(NamedTuple):
 
 
 class Instrument(ABC):
-    """A figure is bad where it moves in its direction, which is 0 for either, by more than its tolerance."""
+    """Turns sums into metrics.
+
+    A metric is abnormal if it moves by more than its tolerance in its direction: 1 for up, -1 for down, or 0
+    for either.
+    """
 
     width: int
     names: Sequence[str]
@@ -59,11 +63,11 @@ class Instrument(ABC):
 
     @abstractmethod
     def reading_size(self, past: np.ndarray) -> float:
-        """How many records give figures that mean something, given the sums of the recent past."""
+        """How many records one reading needs for reliable metrics, given the sums of the recent past."""
 
     @abstractmethod
     def figures(self, sums: np.ndarray, past: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each row of sums: the figures, and their deviations by chance alone."""
+        """For each row of sums, the metrics and their standard errors."""
 
     @abstractmethod
     def tolerances(self, usual: np.ndarray) -> np.ndarray: ...
@@ -73,12 +77,12 @@ class Instrument(ABC):
 
 
 class LabelInstrument(Instrument):
-    """For any task: the share of targets that are not 0, and the loss. Both are logarithms."""
+    """For any task: the logarithms of the fraction of nonzero targets and of the loss."""
 
     width = BINNED
     names: Sequence[str] = ("rate", "loss")
     directions: Sequence[float] = (0, 1)
-    of_the_fit: Sequence[int] = (1,)  # the figures that more epochs over old rows can spoil on new ones
+    of_the_fit: Sequence[int] = (1,)  # the metrics that overfitting to old rows can worsen on new ones
 
     def __init__(self, task: Task, columns: slice, place: int, is_retrieval: bool) -> None:
         self.task, self._columns, self._place, self._is_retrieval = task, columns, place, is_retrieval
@@ -121,7 +125,7 @@ class LabelInstrument(Instrument):
         return np.full(len(sums), np.nan)
 
     def shown(self, sums: np.ndarray) -> dict[str, float]:
-        """For people."""
+        """The metrics as they are reported to users."""
         return {"loss": self.losses(sums[None])[0]}
 
     def _predictions(self, outputs: torch.Tensor) -> torch.Tensor:
@@ -132,7 +136,7 @@ class LabelInstrument(Instrument):
 
 
 class BinaryInstrument(LabelInstrument):
-    """The rate and the calibration are in log-odds, and the loss is over that of the usual rate."""
+    """The rate and the calibration are in log-odds, and the loss is relative to the base rate's."""
 
     width, names, directions = BINNED + 2 * BINS, ("rate", "auc", "loss", "calibration"), (0, -1, 1, 0)
     of_the_fit = (2, 3)
@@ -178,9 +182,10 @@ class BinaryInstrument(LabelInstrument):
 
 
 class PresenceInstrument(Instrument):
-    """The share of examples that have each feature and label. Only what most of them have can go missing.
+    """The fraction of examples that have each feature and label. Only those above half are watched.
 
-    A missing number is 0, as a flag or an hour may rightly be. So one counts only if it varies by row.
+    A missing numeric value is 0, which is also a valid flag or hour. So a numeric feature is watched only if
+    it varies from row to row.
     """
 
     def __init__(self, tasks: Tasks) -> None:
@@ -227,7 +232,7 @@ def label_instruments(tasks: Tasks) -> list[LabelInstrument]:
 
 
 def _share(sums: np.ndarray, column: int) -> np.ndarray:
-    """Never quite 0 or 1."""
+    """A column's weighted mean, clipped so that it is never exactly 0 or 1."""
     edge = 0.5 / sums[:, RECORDS].clip(2)
     return np.where(sums[:, WEIGHT] > 0, (sums[:, column] / sums[:, WEIGHT]).clip(edge, 1 - edge), 1 - edge)
 

@@ -26,9 +26,9 @@ _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 2.0
 
 
 class HoldKeeper:
-    """Every worker makes the same calls, and the leader reads and writes. All have the same `hold`.
+    """Every worker makes the same calls and has the same `hold`, and the leader reads and writes.
 
-    A run that is to replace another has nothing to do with the other's holds.
+    A run that is going to replace another ignores the other's holds.
     """
 
     def __init__(self, state: RunState, checkpoints: CheckpointManager) -> None:
@@ -38,12 +38,12 @@ class HoldKeeper:
 
     @property
     def has_news(self) -> bool:
-        """Only the leader hears."""
+        """Whether polling has found a newer hold. Only the leader polls."""
         return self._polled.number > self.hold.number
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """On a thread, so that no step waits for the file system."""
+        """Poll the hold on a thread during the block, so that no step waits for the file system."""
         done = threading.Event()
         seconds = _POLL_SECONDS if self._folder.root.is_local else _REMOTE_POLL_SECONDS
 
@@ -60,7 +60,7 @@ class HoldKeeper:
             done.set()
 
     def hear(self, *, anew: bool = False) -> Hold:
-        """What the leader last saw, or with `anew` what it reads now."""
+        """Update `hold` on all workers: from the leader's last poll or, with `anew`, from the files."""
         if anew or self._on_leader(lambda: self.has_news):
             self._set(self._on_leader(self._read if anew else lambda: self._polled))
         return self.hold
@@ -96,7 +96,7 @@ class HoldKeeper:
         self._set(self._on_leader(write))
 
     def lift(self, reason: str) -> None:
-        """The model is stored first, so that a kill in between leaves the hold in place."""
+        """End the hold. The model is stored first, so that a kill in between leaves the hold in place."""
         first = self._on_leader(lambda: self._folder.tickets.issued + 1)
         self._checkpoints.release()
         self._change(FOLLOWING, reason, first=first)
@@ -104,7 +104,11 @@ class HoldKeeper:
     def go_back(
         self, found: Sequence[Skipped], restored: Callable[[], None], *, is_new: bool, is_watched: bool
     ) -> None:
-        """Obey a rollback. `found` are the guard's bad stretches. One that `is_new` has made no call."""
+        """Carry out a rollback.
+
+        `found` are the guard's ranges of bad data, and `is_new` is whether the trainer has yet to make a
+        training call.
+        """
         state, hold = self._state, self.hold
         before, was_settled = state.progress, state.is_settled
         was_skipped = before.notes.get(SKIPPED, [])
@@ -137,7 +141,7 @@ class HoldKeeper:
             "The trainer has gone back to its snapshot %d, of step %d.", snapshot.number, snapshot.step
         )
         self._checkpoints.start_over()
-        # It is about to read again what may have been the trouble, or the ends of that.
+        # The hold stays while the trainer rereads data that may be bad, or the edges of a skipped range.
         if (until := reached if is_watched else target) == state.progress.offsets or not until:
             self.lift("the trainer has gone back")
         else:
@@ -145,7 +149,7 @@ class HoldKeeper:
             self._change(HELD, hold.reason, until=until, skip=hold.skip)
 
     def has_caught_up(self, stream: Source | None) -> bool:
-        """After a rollback: with where it had been in this stream, unless it has forgotten its places."""
+        """Whether, after a rollback, the trainer has read this stream as far as it had before."""
         progress = self._state.progress
         if stream is None or _OBEYED not in progress.notes or stream.fingerprint not in self.hold.until:
             return True
@@ -178,7 +182,7 @@ class HoldKeeper:
         return chosen
 
     def _last_good(self, hold: Hold, step: int) -> Snapshot | None:
-        """Failing that, the oldest that may be served."""
+        """The newest version up to `step` or, if there is none, the oldest that may be served."""
         last = None
         for each in self._versions.newest_first():
             if each.version < hold.first or (last and last.step <= step):

@@ -1,4 +1,4 @@
-"""All that the guard watches, of all workers."""
+"""The guard's measurements of all labels and features, summed over the workers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,12 +16,12 @@ from monolith_torch.training.guard.watch import Alarm, Mark, Watch
 from monolith_torch.training.progress.train_progress import advance
 from monolith_torch.training.workers import WorkerGroup
 
-_RECENT_RECORDS = 20_000  # for the figures that people see
+_RECENT_RECORDS = 20_000  # for the reported metrics
 _MOST_STRETCHES = 10_000
 
 
 class WorkerStep(NamedTuple):
-    """A step as one worker took it."""
+    """One worker's part of a training step."""
 
     number: int
     position: Position
@@ -30,7 +30,10 @@ class WorkerStep(NamedTuple):
 
 
 class StepSums(NamedTuple):
-    """Some steps of all workers. `sums` are each label's and then the features', with a row a step."""
+    """Several steps, summed over workers.
+
+    `sums` has an array for each label and then one for the features, with a row for each step.
+    """
 
     marks: list[Mark]
     sums: list[np.ndarray]
@@ -69,32 +72,32 @@ class Monitor:
         return StepSums(marks, sums)
 
     def judge(self, tally: StepSums) -> Alarm | None:
-        """The first that these steps raise, with the earliest step that any watch still trusts."""
+        """The first alarm that these steps raise, with the earliest of the alarms' last good steps."""
         found = [watch.add(sums, tally.marks) for watch, sums in zip(self.watches, tally.sums, strict=True)]
         alarms = [each for each in found if each is not None]
         return min(alarms)._replace(good=min(each.good for each in alarms)) if alarms else None
 
     def accept(self) -> None:
-        """Learn anew what is normal, for what is out of line. Any change moves the labels' figures."""
+        """Reset the baselines of the labels, and of the features that are abnormal."""
         if self.is_broken:
             for watch in self.watches[:-1]:
                 watch.forget()
             self.watches[-1].forget(self.watches[-1].suspects)
 
     def take_usual_scores(self, stored: dict[str, Any] | None) -> None:
-        """From the `state_dict` of another time."""
+        """Restore the labels' baselines, except for the label rates, from an earlier `state_dict`."""
         for watch, own in zip(self.watches[:-1], stored["watches"] if stored else (), strict=False):
             watch.take_usual(own, slice(1, None))
 
     def remember(self, tally: StepSums) -> None:
-        """For `figures` and `missing`."""
+        """Add the steps to the decaying sums that `figures` and `missing` report."""
         for place, sums in enumerate(tally.sums):
             later = sums[:, RECORDS].sum() - sums[:, RECORDS].cumsum()
             kept = np.exp(-sums[:, RECORDS].sum() / _RECENT_RECORDS)
             self._recent[place] = kept * self._recent[place] + np.exp(-later / _RECENT_RECORDS) @ sums
 
     def figures(self) -> Figures:
-        """Of the latest examples."""
+        """The metrics of the latest examples."""
         with np.errstate(all="ignore"):
             shown = {
                 each.task.name: each.shown(sums)
@@ -111,7 +114,7 @@ class Monitor:
         return self._presence.missing(self._recent[-1]) if self._recent[-1][RECORDS] else {}
 
     def bad_stretches(self, known: Sequence[Skipped]) -> list[Skipped]:
-        """These, and those that have been found since the last call."""
+        """The `known` offset ranges of bad data, merged with those found since the last call."""
         found = list(known)
         for watch in self.watches:
             for start, stop in watch.stretches:

@@ -1,4 +1,4 @@
-"""Whether one model's test figures are far worse than another's."""
+"""Whether one model's test metrics are far worse than another's."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ _FAR_WORSE: dict[str, Callable[[float, float], bool]] = {
 
 
 def far_worse(new: Figures, old: Figures) -> str | None:
-    """In what, if in anything."""
+    """A description of the first metric that is far worse, or None."""
     for label, own in new.items():
         for name, is_far_worse in _FAR_WORSE.items():
             now, before = own.get(name), old.get(label, {}).get(name)

@@ -1,4 +1,4 @@
-"""One instrument's figures against their own recent past."""
+"""A CUSUM test of one instrument's metrics against their own recent baseline."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ class Mark(NamedTuple):
 
 
 class Alarm(NamedTuple):
-    """`good` is the last step at which nothing had begun. It was raised by the step at `place`."""
+    """`good` is the last step before the trouble began, and `place` indexes the step that raised it."""
 
     place: int
     good: int
@@ -30,9 +30,9 @@ class Alarm(NamedTuple):
 
 
 class Watch:
-    """It sums steps into readings, each large enough to judge.
+    """Sums steps into readings, each with enough examples to judge, and tests each reading.
 
-    `stretches` are the runs of bad readings, less the first and the last of each, which may be partly good.
+    `stretches` are the runs of bad readings, without the first and last of each, which may be partly good.
     """
 
     def __init__(self, instrument: Instrument) -> None:
@@ -58,7 +58,7 @@ class Watch:
             self._state[EVIDENCE, is_young] = 0
 
     def forget(self, figures: Sequence[int] | None = None) -> None:
-        """Take whatever comes next for normal, in these figures or in all."""
+        """Reset the baseline of these metrics, or of all, so that whatever comes next counts as normal."""
         if figures is None:
             self._state = np.zeros((4, len(self.instrument.names)))
             self._past = np.zeros(self.instrument.width)
@@ -69,14 +69,14 @@ class Watch:
             self.is_broken &= bool(self.suspects)
 
     def begin(self, mark: Mark, *, afresh: bool = False) -> None:
-        """The next steps go on from here. With `afresh`, all before it counts as good."""
+        """Continue from `mark`. With `afresh`, everything before it counts as good."""
         if afresh:
             self._state[EVIDENCE], self._open, self.is_broken = 0, 0 * self._open, False
         if not self.suspects:
             self._began, self._run, self._good = mark, None, [mark.step] * 2
 
     def add(self, sums: np.ndarray, marks: Sequence[Mark]) -> Alarm | None:
-        """Each step's sums, and the mark after it. Returns the first new break among them."""
+        """Add each step's sums, with the mark after it. Returns the first new alarm among them."""
         size, ends, records = self.instrument.reading_size(self._past), [], self._open[RECORDS]
         for place, more in enumerate(sums[:, RECORDS].tolist()):
             if (records := records + more) >= size:

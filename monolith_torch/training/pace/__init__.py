@@ -1,1 +1,1 @@
-"""How much a step takes on, and what feeds it: batch sizes, threads and reading ahead."""
+"""The throughput of training: batch sizes, threads and prefetching."""

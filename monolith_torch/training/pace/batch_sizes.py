@@ -10,8 +10,8 @@ from monolith_torch import optim
 # gradient, and with it the sums that Adagrad and FTRL keep, do not depend on the batch that it came in.
 BASE_SIZE = 1024
 _LEAST, _MOST = 128, 8192
-# A batch is this share of what the model has seen, so that each step changes it about as little. Or of the
-# pass, if that is more, since how a long one began is forgotten by its end.
+# A batch is 1/_SHARE of the examples seen so far, so that each step changes the model about equally. If the
+# pass has more rows than that, they count instead: the start of a long pass matters little by its end.
 _SHARE = 800
 _LEAST_STEPS = 64  # in a pass whose batches are larger than usual
 _SCALE_FREE = (optim.Adagrad, optim.RowWiseAdagrad, optim.Adam, optim.FTRL)
@@ -19,7 +19,7 @@ _SCALE_FREE_DENSE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
 
 
 def grown(seen: int, rows: int | None) -> int:
-    """For a worker that has trained on `seen` examples, in a pass over `rows` or on a stream."""
+    """The batch size of a worker that has trained on `seen` examples. `rows` is None for a stream."""
     if rows is None:  # a slow stream gives small batches of itself
         size = max(seen // _SHARE, BASE_SIZE)
     else:
@@ -30,9 +30,10 @@ def grown(seen: int, rows: int | None) -> int:
 
 @dataclass
 class BatchSizes:
-    """A worker's batch: `fixed`, or else a function of counts of examples alone, so that it repeats.
+    """A worker's batch size: `fixed`, or else a function of example counts, so that runs repeat.
 
-    `inherited` are the examples of the run that this one began from. A pass takes `factor` times as many.
+    `inherited` counts the examples of the run that a warm start began from. In a batch pass the size is
+    multiplied by `factor`.
     """
 
     fixed: int | None
@@ -42,18 +43,18 @@ class BatchSizes:
     factor: int = 1
 
     def after(self, examples: int, rows: int | None) -> int:
-        """`examples` and `rows` are those of all workers together."""
+        """The size after `examples`, in a pass over `rows`. Both are totals over all workers."""
         seen = (self.inherited + examples) // self.workers
         return self.fixed or min(grown(seen, rows and rows // self.workers), self.most) * (
             self.factor if rows else 1
         )
 
     def freeze(self) -> None:
-        """For a setting that counts in steps, and so means something else at another size."""
+        """Keep the size constant, for a setting whose meaning depends on it, such as a count of steps."""
         self.fixed = self.fixed or BASE_SIZE
 
 
 def suits_any_size(optimizer: optim.Combined) -> bool:
-    """Whether its steps stay as long when gradients are summed over more examples."""
+    """Whether the optimizer's updates are invariant to the scale of the gradients."""
     kinds = all(type(each) in (*_SCALE_FREE, *_SCALE_FREE_DENSE) for each in optimizer.optimizers)
     return kinds and not any(group.get("weight_decay") for group in optimizer.param_groups)

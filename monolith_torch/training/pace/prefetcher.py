@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_LOOKS = 2.0  # at `stop`, while a source stalls
 
 @dataclass(frozen=True)
 class PrefetchedBatch:
-    """A chunk as tensors. It has no `batch` if there is nothing to train on, now or ever (`is_end`)."""
+    """A chunk as tensors. `batch` is None if there is nothing to train on now, or ever (`is_end`)."""
 
     batch: Batch | None = None
     position: Position = field(default_factory=dict)
@@ -26,9 +26,9 @@ class PrefetchedBatch:
 
 
 class Prefetcher:
-    """With `drain`, a stream ends the first time that it has nothing unread.
+    """Reads batches ahead on a thread. With `drain`, a stream ends once it has nothing unread.
 
-    `prepare` is work on a batch that its step would otherwise do, with the same result.
+    `prepare` is optional work on a batch that its step would otherwise do, with the same result.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Prefetcher:
         self._reader.start()
 
     def take(self, patience: float | None = None) -> PrefetchedBatch:
-        """The next delivery, or an empty one after `patience` seconds or `stop`. The end comes for ever."""
+        """The next batch, or an empty one after `patience` seconds or `stop`. The end marker repeats."""
         taken = self.peek(patience)
         if not taken.is_end:
             self._next = None

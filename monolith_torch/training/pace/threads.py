@@ -1,4 +1,4 @@
-"""As many of torch's threads as a step has work for, and the process has cores for."""
+"""Choosing the number of PyTorch threads from the work in a step and the available cores."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -15,14 +15,15 @@ from monolith_torch.nn.model_tables import dense_parameters
 from monolith_torch.table.threads import without_spinning
 from monolith_torch.training.pace.batch_sizes import BASE_SIZE
 
-# In multiplications of a forward pass. A thread is woken some 50 times in a step, which less would not repay.
+# In multiplications of a forward pass. Less work does not repay waking a thread about 50 times a step.
 _WORK_FOR_A_THREAD = 1 << 25
 _WORK_OF_AN_ID = 1000
 
 
 class Threads:
-    """The number follows from the model, the batch size and the cores. It never follows from a timing,
-    since sums depend on it in their last digits, and a run must repeat.
+    """The number depends on the model, the batch size and the cores, and never on a timing.
+
+    It changes the last digits of sums, and a run must be reproducible.
     """
 
     def __init__(self, given: int | None, model: nn.Module) -> None:
@@ -33,7 +34,7 @@ class Threads:
 
     @contextmanager
     def fitted(self, features: Features) -> Iterator[Callable[[int], None]]:
-        """Gives a function to tell each batch size to. At the end, torch's setting is as it was."""
+        """Yield a function to call with each batch size. PyTorch's setting is restored on exit."""
         before = current = torch.get_num_threads()
         given = self._given or (before if "OMP_NUM_THREADS" in os.environ else None)
         # The weights may be applied to each position of a sequence.

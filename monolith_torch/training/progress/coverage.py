@@ -1,7 +1,7 @@
-"""How often a run has trained on each row that it has met, in whatever data set the row comes again.
+"""How many times a run has trained on each row, in whichever data set the row appears.
 
-A program asks for passes. A row is trained on when this process has asked for it more often than the run has
-trained on it: always in a new run, and in a resumed one only for what is left to do.
+Each pass that the program requests raises a row's `asked` count. The row is trained on when that exceeds its
+stored `trained` count. So a new run trains on every pass, and a resumed one only on what is left.
 """
 
 import base64
@@ -30,9 +30,10 @@ _Numbering = tuple[np.ndarray, np.ndarray]  # where each stretch starts in a sou
 
 
 class Coverage:
-    """The run numbers rows as it meets them. Those from `newest` on came with the last data to bring any.
+    """Numbers the rows in the order in which the run first meets them, and counts passes over each.
 
-    Those below `known` were met before this process.
+    Rows below `known` were met before this process started. Rows from `newest` on came with the last data set
+    that had any new rows.
     """
 
     def __init__(self, workers: WorkerGroup, state: dict[str, Any] | None = None) -> None:
@@ -65,9 +66,10 @@ class Coverage:
         return {"stretches": stretches, "newest": self.newest}
 
     def meet(self, data: Dataset, streamed: Position | None = None) -> None:
-        """Number any new rows among those that `data` was loaded with. Known ones in a new guise are refused.
+        """Number the new rows among those that `data` was loaded with.
 
-        `streamed` is how far the run has read its topics.
+        Known rows that reappear in a rewritten file raise an error. `streamed` is how far the run has read
+        its topics.
         """
         if (source := lineage_of(data.blocks).source) in self._numberings:
             return
@@ -89,7 +91,7 @@ class Coverage:
         self._numberings[source] = self._numbering(found)
 
     def mark(self) -> None:
-        """Take the marks that are missing of files that have been read. Every worker calls this."""
+        """Record the content hashes that identify the files read so far. Every worker calls this."""
         if not self._unmarked:
             return
         for theirs in self._workers.gather(
@@ -112,7 +114,7 @@ class Coverage:
             del self._unmarked[place]
 
     def number(self, source: Blocks, numbers: np.ndarray) -> None:
-        """Hear that these rows, which the run has met in another form, have these numbers."""
+        """Assign existing numbers to the rows of `source`, which is a stored copy of known rows."""
         shifts = numbers - np.arange(len(numbers))
         starts = np.flatnonzero(np.append(True, shifts[1:] != shifts[:-1]))
         self._numberings[source] = starts, shifts[starts]
@@ -148,12 +150,15 @@ class Coverage:
         return self._trained[numbers]
 
     def has_trained_on(self, data: Dataset) -> np.ndarray:
-        """A mask of the rows, for a run that meets no more."""
+        """A mask of the rows that were trained on. Only for a finished run, which meets no new rows."""
         self._numberings[lineage_of(data.blocks).source] = self._numbering_of(data)
         return self.mask(data, lambda numbers: self.times(numbers) > 0)
 
     def unseen(self, data: Dataset) -> Dataset:
-        """Without inherited rows, and those that the run has trained on at no call of this process."""
+        """The data without the rows that an earlier run or process trained on.
+
+        Rows that this process has requested itself are kept.
+        """
         if self.inherited:
             data = data._where(~self.inherited(data))
         if not self.known:
@@ -164,7 +169,7 @@ class Coverage:
         return self.mask(data, lambda numbers: self._taken_in[numbers] > 0)
 
     def take_in(self, data: Dataset) -> np.ndarray:
-        """Count the rows as events of histories and statistics. Returns which of the loaded rows are new."""
+        """Record that histories and statistics have the rows' events. Returns a mask of the new ones."""
         lineage = lineage_of(data.blocks)
         are_new = np.zeros(len(lineage.source), bool)
         for group in _grouped([data.span]):
@@ -184,7 +189,7 @@ class Coverage:
             self._asked[numbers] = self._asked[numbers] + times
 
     def settle(self, data: Dataset, spans: Iterable[range] | None = None, *, skipped: bool = False) -> None:
-        """Count the rows as trained on as often as was asked. With `skipped`, those that are not due."""
+        """Record that the rows have had all requested passes. With `skipped`, only rows that are not due."""
         for origins in self.numbers(data, spans):
             numbers = origins.ids
             if skipped:

@@ -1,4 +1,4 @@
-"""What the runs that a warm start came from had trained on, so that it is not scored or streamed again."""
+"""What the runs before a warm start trained on, so that it is not evaluated on or streamed again."""
 
 import dataclasses
 import logging
@@ -58,13 +58,13 @@ class EarlierRuns:
         return bool(self._runs)
 
     def start_in(self, stream: Source) -> Position:
-        """Where they stopped reading it."""
+        """The position at which the earlier runs stopped reading the stream."""
         if position := self._offsets.get(stream.fingerprint, {}):
             logger.info("%s is read from where %s stopped.", stream.fingerprint, self._runs[0].name)
         return position
 
     def trained_on(self, data: Dataset) -> np.ndarray:
-        """A mask of the rows."""
+        """A mask of the rows that any earlier run trained on."""
         mask = np.zeros(len(data), bool)
         # Held-out rows were checked when they were chosen.
         if len(data) and not data.is_encoded:

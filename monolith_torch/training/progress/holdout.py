@@ -1,4 +1,4 @@
-"""The rows that a run has held out. They wait in its folder, so that a later run can train on them."""
+"""The rows that a run has held out. They are stored in its folder, so a later run can train on them."""
 
 import hashlib
 import logging
@@ -32,7 +32,11 @@ _SUFFIX = ".rows.parquet"
 
 
 class Holdout:
-    """The progress's note lists `files`. One may be `held`, under certain `settings`; the others are owed."""
+    """The stored holdout files, which a note in the run's progress lists.
+
+    At most one is `held`: the current holdout, for certain split `settings`. The others are owed, meaning
+    that they have yet to be trained on.
+    """
 
     def __init__(self, state: RunState, run_dir: StoragePath | None) -> None:
         self._state, self._folder = state, None if run_dir is None else run_dir / FOLDER
@@ -43,17 +47,17 @@ class Holdout:
         return self._open(self._note["held"]) if settings == self._note["settings"] else None
 
     def as_stored(self, last: Dataset) -> Dataset:
-        """These last of the rows just held, from their file if that is quicker than to encode them again."""
+        """`last`, the final rows of the holdout, read from its file if that is faster than encoding them."""
         if not (storing := self._state.progress.storing) or not (self._folder and self._folder.is_local):
             return last
-        if self._state.past:  # which the rows that they were loaded with are part of
+        if self._state.past:  # histories need the rows that these were loaded with
             return last
         storing.result()
         stored = self._open(self._note["held"])
         return stored._cut(len(stored) - len(last))[1] if stored else last
 
     def hold(self, rows: Dataset | None, settings: list[Any] | None = None) -> None:
-        """Hold these rows, or none, in place of the others. They are stored before a snapshot names them."""
+        """Make these rows, or none, the holdout. They are stored before any snapshot refers to them."""
         note, coverage = self._note, self._state.progress.coverage
         if self._folder is None or not (rows or note["held"]):
             return
@@ -65,7 +69,7 @@ class Holdout:
                 numbers.update(each.ids.data)
             name = digest(rows.fingerprint, rows.features.to_json(), numbers.digest()) + _SUFFIX
             path = self._folder / name
-            if (workers := self._state.workers).size > 1:  # which must all hear of a failure at once
+            if (workers := self._state.workers).size > 1:  # all must learn of a failure at the same step
                 workers.on_leader(lambda: self._write(rows, path))
             else:
                 self._state.progress.storing = self._writer.submit(self._write, rows, path)
@@ -77,7 +81,7 @@ class Holdout:
         }
 
     def train_on_owed(self, fit: Callable[[Dataset], bool], epochs: int, but: Dataset | None = None) -> bool:
-        """False if `fit` was stopped. Rows that are in the data `but` are left to their turn in that."""
+        """Call `fit` on earlier holdouts, except for the rows in `but`. False if `fit` was stopped."""
         coverage = self._state.progress.coverage
         bounds = np.ravel([] if but is None else coverage.spans_of(but))
         for name in [name for name in self._note["files"] if name != self._note["held"]]:
@@ -94,7 +98,7 @@ class Holdout:
         return True
 
     def tidy(self) -> None:
-        """Once the run is saved with its note."""
+        """Remove the files that the note no longer lists. Call it once the run is saved."""
         if (folder := self._folder) and self._state.workers.is_leader:
             with suppress(OSError):  # the next run tries again
                 for name in folder.entries():
@@ -102,7 +106,7 @@ class Holdout:
                         (folder / name).remove()
 
     def close(self) -> None:
-        """Rows that are not stored by now are in no snapshot's note, and are given up."""
+        """Cancel any unfinished write. No snapshot refers to its file."""
         self._is_closed.set()
         self._writer.shutdown()
 
@@ -156,7 +160,7 @@ class Holdout:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Encoded(Dataset):
-    """Rows that have been through the run's features, so that its folder holds none of the data's text."""
+    """Rows that are already encoded, so that the run's folder holds none of the raw data."""
 
     columns: tuple[str, ...] = ()
     is_encoded = True

@@ -1,4 +1,4 @@
-"""Keeping a model's histories and statistics level with what the run trains on, each event once."""
+"""Adding the events that a run trains on to its histories and statistics, each exactly once."""
 
 import dataclasses
 import math
@@ -26,7 +26,10 @@ from monolith_torch.training.workers import WorkerGroup
 
 
 class PastKeeper:
-    """Every worker makes the same calls. Of several models in one, all keep the events and one is read."""
+    """Every worker makes the same calls.
+
+    If a module contains several models, all store the events, and the first is read.
+    """
 
     def __init__(self, model: nn.Module, workers: WorkerGroup) -> None:
         self._pasts, self._workers = pasts_in(model), workers
@@ -38,13 +41,16 @@ class PastKeeper:
     def reading(
         self, source: Source, features: Features, progress: TrainProgress
     ) -> tuple[Source, Callable[[pa.Table], Batch]]:
-        """What to read, and what makes a batch of a chunk. A stream's gets its past in its `step`."""
+        """The source to read, and a function from its chunks to batches.
+
+        A stream's batches get their histories later, in `step`.
+        """
         if not (self and isinstance(source, Dataset)):
             return source, partial(Batch.from_arrow, features)
         return source.with_source_rows(), partial(self._index(source, progress).batch, features)
 
     def take_in(self, data: Dataset, progress: TrainProgress) -> None:
-        """Before a pass: all of its events at once, so that the order of the pass cannot matter."""
+        """Add all events of `data` before a pass, so that the order of the pass cannot matter."""
         if not self:
             return
         placement, until = self._index(data, progress).placement, self._doubtful_until(progress)
@@ -62,7 +68,10 @@ class PastKeeper:
         self._indexes = weakref.WeakKeyDictionary({own: self._indexes[own]})
 
     def step(self, batch: Batch | None, features: Features, progress: TrainProgress) -> Batch | None:
-        """For a stream. All workers hear of all events, and each writes its share of the keys."""
+        """Add a stream batch's events, and return the batch with its histories.
+
+        All workers receive all events, and each writes only its own keys.
+        """
         if not self:
             return batch
         self._indexes.clear()
@@ -110,7 +119,7 @@ class PastKeeper:
         return first + np.arange(len(batch or ()), dtype=np.float64)
 
     def _doubtful_until(self, progress: TrainProgress) -> float:
-        """The run has no record of what the model knew before it."""
+        """The time of the newest event from before this run. Events up to it may be stored already."""
         newest = self._pasts[0].timelines.newest
         # A list, since a note cannot hold an infinity.
         noted = progress.notes.setdefault("known before", [newest] if newest > -math.inf else [])

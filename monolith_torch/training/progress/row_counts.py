@@ -1,4 +1,4 @@
-"""A small count for each of very many rows, of which whole stretches mostly have the same."""
+"""A compact counter for each of very many rows, where whole ranges mostly have the same count."""
 
 import base64
 import bisect
@@ -12,7 +12,7 @@ Packed = int | dict[str, Any]  # one count for all of a stretch, or its compress
 
 
 class RowCounts:
-    """Rows are numbered through all the stretches, in the order in which those were added."""
+    """Rows are numbered consecutively through the ranges (stretches), in the order they were added."""
 
     def __init__(self) -> None:
         self.starts = [0]

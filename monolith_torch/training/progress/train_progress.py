@@ -21,7 +21,7 @@ from monolith_torch.training.workers import WorkerGroup
 Offsets = dict[str, dict[str, int]]  # by stream, then by partition
 
 _SAMPLED_ROW = 64
-SKIPPED = "skipped"  # the note with the stretches of topics that a rollback has left out
+SKIPPED = "skipped"  # the note with the offset ranges that a rollback has skipped
 _INTERRUPTED = (
     "the run was stopped partway through other data. Give it that data again, or say resume=model to keep "
     "the model and read from the start"
@@ -58,7 +58,7 @@ class TrainProgress:
         self.coverage.inherited = self.earlier.trained_on if self.earlier else None
         self._was_interrupted = bool(self.places) and not self._unrecorded["places"]
         self._open: Dataset | None = None  # the rows of the pass under way
-        self._settled: dict[str, int] = {}  # the position in them that the coverage has heard of
+        self._settled: dict[str, int] = {}  # the position in them up to which the coverage is current
         self._are_known = np.empty(0, bool)  # whether a sample of them has been trained on before
         self._began = 0  # the run's examples before them
         self._is_in_doubt = "unrecorded" in self.notes and not len(self.coverage)
@@ -70,7 +70,7 @@ class TrainProgress:
             self.storing.result()  # a failure need not wait for the next snapshot
 
     def is_repeating(self, examples: int) -> bool:
-        """Whether most rows of the last step had been trained on before. With several workers, roughly."""
+        """Whether most rows of the last step had been trained on before. Approximate with several workers."""
         if self._open is None:
             return False
         stop = self.examples - self._began
@@ -78,7 +78,7 @@ class TrainProgress:
         return bool(2 * np.count_nonzero(sample) > len(sample))
 
     def meet(self, data: Dataset, seed: int) -> None:
-        """Before any pass over `data`, or a part of it."""
+        """Register the rows of `data`, before any pass over it or over a part of it."""
         if self._is_in_doubt and not len(self.coverage):
             unrecorded.recover(self.coverage, data, self._unrecorded["passes"], seed)
             self._is_in_doubt = not len(self.coverage)
@@ -89,7 +89,7 @@ class TrainProgress:
 
     @contextmanager
     def passing(self, data: Dataset, order: Callable[[], Dataset], clock: float) -> Iterator[Dataset | None]:
-        """Ask for a pass. The block trains on the rows that it is given: those that are due, in `order`."""
+        """Request a pass, and yield the rows that still need it, in `order`, or None if none does."""
         coverage = self.coverage
         coverage.ask(data)
         try:
@@ -114,7 +114,7 @@ class TrainProgress:
             self._open = None
 
     def waive(self, data: Dataset, passes: int) -> None:
-        """Count these as made. A run that stopped early would otherwise owe them when it is resumed."""
+        """Count these passes as done, so that a run that stopped early does not make them on resume."""
         self.coverage.ask(data, passes)
         self.coverage.settle(data)
         for _ in range(passes):
@@ -129,7 +129,7 @@ class TrainProgress:
         return (self.offsets if source.rows is None else self.places).setdefault(source.fingerprint, {})
 
     def share(self) -> None:
-        """Learn how far the other workers have read. All call this, at one step boundary."""
+        """Merge the positions of all workers. All call this at the same step boundary."""
         if self.storing:
             self.storing.result()
         self._share(self.places, self.offsets)
@@ -156,7 +156,7 @@ class TrainProgress:
 
     @property
     def _unrecorded(self) -> dict[str, Any]:
-        """The passes and places of a run from before it had a coverage."""
+        """The passes and positions of a run that was saved without a `Coverage`."""
         return self.notes.get("unrecorded", {"passes": {}, "places": {}})
 
     def _due(self, data: Dataset, order: Callable[[], Dataset], clock: float) -> Dataset | None:

@@ -1,4 +1,4 @@
-"""Working out the coverage of a run whose progress has only the fingerprints of whole passes."""
+"""Rebuilding the `Coverage` of a run that was saved with only the fingerprints of whole passes."""
 
 import dataclasses
 import logging
@@ -19,7 +19,7 @@ _FRACTIONS = (5 / 7, *(percent / 100 for percent in range(1, 100)))
 
 
 def recover(coverage: Coverage, data: Dataset, passes: Mapping[str, int], seed: int) -> None:
-    """Count what was trained on when `data` had only its first files, if the run cut and ordered those."""
+    """Mark the trained rows, if a stored fingerprint matches a usual split of the first files of `data`."""
     source = lineage_of(data.blocks).source
     made = {name.split()[1] if name.startswith("replay ") else name: count for name, count in passes.items()}
     for rows, fingerprint in reversed(source.heads.items()):
@@ -44,7 +44,7 @@ def recover(coverage: Coverage, data: Dataset, passes: Mapping[str, int], seed: 
 
 
 def check_is_new(data: Dataset, clock: float) -> None:
-    """For data in which nothing was recognised. A folder that begins before the run's clock is not new."""
+    """Reject unrecognized files that begin before the run's event time, since they cannot all be new."""
     files, timestamp = files_of(lineage_of(data.blocks).source, data.features), data.features.timestamp
     if len(files) > 1 and timestamp:
         first = dataclasses.replace(data, blocks=Blocks(files[0].blocks, ""), span=files[0].rows)

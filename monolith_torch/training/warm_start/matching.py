@@ -1,4 +1,4 @@
-"""Which features and labels mean in a new run what they meant in an old one."""
+"""Which features and labels have the same meaning in a new run as in an old one."""
 
 import dataclasses
 from typing import Any
@@ -44,7 +44,7 @@ def with_old_quantiles(features: Features, old: Features) -> Features:
 
 
 def redefined(old: Features, new: Features) -> set[str]:
-    """The names that both have, for different things."""
+    """The names that both runs use, but with different definitions."""
     before, after = _specs(old), _specs(new)
     return {
         name
@@ -54,7 +54,7 @@ def redefined(old: Features, new: Features) -> set[str]:
 
 
 def _specs(features: Features) -> dict[str, Spec]:
-    """A history stands for each of its fields too."""
+    """Every spec by name. The name of each field of a history maps to that history."""
     fields = {name: each.spec for each in features.past.layouts.values() for name in each.tables}
     return {spec.name: spec for spec in (*features.ids, *features.numbers, *features.past.specs)} | fields
 

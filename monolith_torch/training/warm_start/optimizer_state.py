@@ -39,7 +39,7 @@ def stored_states(old: nn.Module, stored: Mapping[str, Any]) -> States:
 def carry_state(
     optimizer: Combined, origins: Mapping[torch.Tensor, Origin], states: States, stored: Mapping[str, Any]
 ) -> None:
-    """`origins` go by the new model's parameters."""
+    """Copy the old optimizer state. `origins` is keyed by the new model's parameters."""
     # A row optimizer keeps only its count of steps here, as a plain number. The rest is in the rows.
     counts = [each.get("step") for state in stored["states"] for each in state.values()]
     row_steps = max((count for count in counts if type(count) is int), default=0)

@@ -1,4 +1,4 @@
-"""Checking a guessed layout: on made-up examples, the new model must answer as the old one does."""
+"""Checking a guessed weight layout: on synthetic examples, the new model must predict as the old one."""
 
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ _EXAMPLES = 64
 
 
 def answer_alike(old: Model, new: Model, tables: Mapping[str, KeptTable], kept: Collection[str]) -> bool:
-    """`old` is left without the inputs that are not `kept`, which the new model cannot know of."""
+    """Whether both models predict alike, with the inputs that are not `kept` disabled in `old`."""
     by_new_key = {table.key: table for table in tables.values()}
 
     def old_rows(key: str, ids: np.ndarray) -> np.ndarray | None:
@@ -84,7 +84,7 @@ def _reading(model: Model, rows_of: _RowsOf) -> Iterator[None]:
 
 
 def _answers(model: Model, rows_of: _RowsOf, without: Collection[str]) -> dict[str, torch.Tensor]:
-    """A feature's values follow from its name, so both models get the same."""
+    """The logits for synthetic examples, seeded by feature name so that both models get the same."""
     features = model.features
 
     def generator(name: str) -> torch.Generator:

@@ -15,7 +15,11 @@ Record = Change | ShardState
 
 @dataclasses.dataclass(frozen=True)
 class KeptTable:
-    """`key` is its name in the new store. `columns` has, for each segment, its columns' old places or -1."""
+    """An old table to copy.
+
+    `key` is its name in the new store, and `columns` has each segment's old column numbers, with -1 for an
+    added column.
+    """
 
     key: str
     old: TableConfig
@@ -40,7 +44,7 @@ class KeptTable:
 
 
 def carried(records: Iterable[Record], tables: Mapping[str, KeptTable]) -> Iterator[Record]:
-    """`tables` go by their names in the old store."""
+    """Convert the old records to the new tables. `tables` is keyed by the names in the old store."""
     for item in records:
         if (table := tables.get(item.table)) is None:
             continue

@@ -93,7 +93,7 @@ def _carry_whole(snapshot: Snapshot, before: Features, state: RunState) -> set[s
 
 
 def _carry_by_name(snapshot: Snapshot, old: Model, state: RunState, optimizer: Mapping[str, Any]) -> set[str]:
-    """Returns the features and labels that both runs have, and that begin afresh all the same."""
+    """Copy the weights by feature name. Returns the shared features and labels that start afresh anyway."""
     new = original(state.model)
     assert isinstance(new, Model)
     snapshot.check_tables(list(store_of(old).configs))
@@ -129,7 +129,7 @@ def _table_of_each(model: Model) -> dict[str, str]:
 
 
 def _keep_tables(old: Model, new: Model, changed: Collection[str]) -> dict[str, KeptTable]:
-    """By their names in the old store. The new tables take their seeds and their clock."""
+    """The tables to copy, by their names in the old store. The new ones take their seeds and clock."""
     modules = {path: module for path, module in old.named_modules() if isinstance(module, Rows)}
     outputs = old_places(old.output_layout, new.output_layout, changed)
     clock, features = max(rows.binding.clock for rows in rows_in(old)), set(names_in(new.features))
@@ -160,7 +160,7 @@ def _keep_tables(old: Model, new: Model, changed: Collection[str]) -> dict[str, 
 
 
 def _keep_catalogue(old: RetrievalModel, new: RetrievalModel, tables: dict[str, KeptTable]) -> None:
-    """A column that the old items lack is empty, until each comes again."""
+    """Convert the catalogue. A column that the old items lack is empty until each item is seen again."""
     before, after = old.catalogue, new.catalogue
     if before.key not in tables or before.id_column != after.id_column:
         raise InputError(f"its item is {old.sides.item!r}, and this model's is another")
@@ -173,7 +173,10 @@ def _keep_catalogue(old: RetrievalModel, new: RetrievalModel, tables: dict[str, 
 
 
 def _columns(old: TableConfig, new: TableConfig, outputs: np.ndarray | None) -> list[np.ndarray] | None:
-    """None if the old rows do not fit. First-order weights follow their labels, by `outputs`."""
+    """Each segment's old column numbers, or None if the old rows do not fit.
+
+    First-order weights follow their labels, as `outputs` maps them.
+    """
 
     def is_by_label(segment: str) -> bool:
         return segment == "linear" and outputs is not None

@@ -25,7 +25,7 @@ LAYOUT_HINT = "docs/retraining.md says how a model of your own states its `weigh
 
 @dataclass(frozen=True)
 class Origin:
-    """An old tensor and, for each axis of the new one, the old place of each of its places, or -1."""
+    """An old tensor and, for each axis of the new one, the old index of each position, or -1."""
 
     tensor: torch.Tensor
     places: list[np.ndarray]
@@ -35,7 +35,7 @@ class Origin:
         return any((places < 0).any() for places in self.places)
 
     def moved(self, old: torch.Tensor, onto: torch.Tensor | None = None) -> torch.Tensor:
-        """For anything of the old tensor's shape. Added places are zeros, or else as `onto` has them."""
+        """Rearrange a tensor of the old shape into the new. Added positions are zeros, or from `onto`."""
         shape = [len(places) for places in self.places]
         new = old.new_zeros(shape) if onto is None else onto.to(old, copy=True)
         kept = [np.flatnonzero(places >= 0) for places in self.places]
@@ -44,7 +44,7 @@ class Origin:
 
 
 def old_places(old: Axis, new: Axis, changed: Collection[str]) -> np.ndarray:
-    """For each place along `new`, its place along `old`, or -1."""
+    """For each position along `new`, its index along `old`, or -1."""
     spans = _spans(old)
     starts = dict(zip(spans, itertools.accumulate((width for *_, width in spans), initial=0), strict=False))
     places = [np.empty(0, np.int64)]
@@ -56,7 +56,7 @@ def old_places(old: Axis, new: Axis, changed: Collection[str]) -> np.ndarray:
 
 
 def carry_weights(old: Model, new: Model, changed: Collection[str], *, guess: bool) -> dict[Any, Origin]:
-    """Fill `new`, and return its tensors' origins. With `guess`, sizes tell what no layout states."""
+    """Fill `new`, and return its tensors' origins. With `guess`, undeclared axes are matched by size."""
     before, after, origins = _Weights(old), _Weights(new), {}
     if not guess and (unmatched := before.required ^ after.required):
         raise InputError(f"only one of the two models has {min(unmatched)}: give both the same layers")
@@ -81,7 +81,7 @@ def carry_weights(old: Model, new: Model, changed: Collection[str], *, guess: bo
                 f"give both the same sizes of layers. If features or labels are the cause, {LAYOUT_HINT}"
             )
         origin = origins[own] = Origin(source, [old_places(*pair, changed) for pair in filter(None, axes)])
-        # Zeros in a matrix silence what is added. With zeros in a scale before it, neither could learn.
+        # Added inputs get zeros in matrices only. If a scale before one were zero too, neither could learn.
         is_matrix = isinstance(own, nn.Parameter) and own.ndim > 1
         state[name] = origin.moved(source.detach(), None if is_matrix else own.detach())
     with without_rows(new):
@@ -96,7 +96,7 @@ def _fitting(stated: Any, usual: list[tuple[Axis, Axis]], sizes: tuple[int, int]
 
 
 class _Weights:
-    """A model's dense state. `names` go by what stays when labels move: a tower is that of its label."""
+    """A model's dense state. `names` is keyed by identities that survive a reordering of labels."""
 
     def __init__(self, model: Model) -> None:
         with without_rows(model):
@@ -132,7 +132,7 @@ class _Weights:
                 self.axes[f"{layer}.bias"] = (own,)
 
     def _identity(self, name: str) -> tuple[str, ...]:
-        """The name less the places of items in lists, and then the feature or label that owns each item."""
+        """The name without its list indices, followed by the feature or label that owns each list item."""
         items = [prefix for prefix in sorted(self._owners, key=len) if name.startswith(prefix)]
         for prefix in reversed(items):
             name = f"{prefix[:-1].rpartition('.')[0]}.*.{name[len(prefix) :]}"
@@ -140,7 +140,7 @@ class _Weights:
 
 
 def _base_layout(model: Model) -> WeightLayout:
-    """Of the parts that every model has, and of the built-in layers."""
+    """The layout of the parts that every model has, and of the built-in layers."""
     numbers, outputs = model.features.number_places, model.output_layout
     figures = [STATE_ROWS, len(model.base_rate.get_extra_state()) - STATE_ROWS]
     layout: dict[str, Any] = {
@@ -160,7 +160,7 @@ def _base_layout(model: Model) -> WeightLayout:
 
 
 def _usual_axes(old: Model, new: Model) -> list[tuple[Axis, Axis]]:
-    """From the likeliest for the rows of a matrix to the likeliest for its columns."""
+    """Candidate axes, from the likeliest for a matrix's rows to the likeliest for its columns."""
 
     def usual(model: Model) -> list[Axis]:
         return [model.output_layout, model.features.number_places, model.vector_dims, model.input_layout]

@@ -39,7 +39,7 @@ _INT64_CHARACTERS = 18
 
 
 class EventReader:
-    """Reads one log, and shows `schema` what its examples will hold."""
+    """Reads one log, and lets `schema` observe the fields that its examples will have."""
 
     def __init__(self, side: int, spec: JoinSpec, refusals: Refusals, schema: JsonSchema | None) -> None:
         self.has_events = False
@@ -94,7 +94,10 @@ class EventReader:
         return events
 
     def _what_is_said(self, fields: JsonFields, times: np.ndarray, is_usual: np.ndarray) -> dict[str, Any]:
-        """The labeller is asked once for each distinct action. Clears `is_usual` where it must see more."""
+        """The observation columns, asking the labeller once for each distinct action.
+
+        Clears `is_usual` for the rows that need the slow path.
+        """
         action, value, twin = fields["action"], fields["value"], fields["action_id"]
         is_usual &= action.opens_with('"') & (twin.is_plain() | ~twin.has_value)
         names, columns = action.text(), self._spec.labeller.columns.values()

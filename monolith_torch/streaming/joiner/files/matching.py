@@ -1,4 +1,4 @@
-"""From events that lie together by their ids to examples."""
+"""Turning requests and actions that are sorted by `request_id` into examples."""
 
 from collections.abc import Iterable, Iterator
 
@@ -148,7 +148,7 @@ class Matcher:
         return self._counted(examples, len(requests))
 
     def _early(self, requests: pa.Table, values: _Values, latest: np.ndarray, said: np.ndarray) -> pa.Table:
-        """A request leaves at its time, and once more at its `latest` action, with all that those `said`."""
+        """Emit each request at its own time, and again at its `latest` action. `said` counts its actions."""
         spec, times, hashes = self._spec, requests["time"].to_numpy(), self._hashes(requests)
         first, was_positive = self._labelled(
             {n: (texts, 0 * places) for n, (texts, places) in values.items()}

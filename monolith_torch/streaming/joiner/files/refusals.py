@@ -11,7 +11,7 @@ from monolith_torch.streaming.joiner.spec import JoinCounts
 
 
 class Refusals:
-    """Its tables have a record's `source`, which is a place in `sources`, its `offset`, and the `record`."""
+    """Takes tables with each record's `source` (an index into `sources`), `offset` and `record`."""
 
     def __init__(self, counts: JoinCounts, dead_letters: Sink | None) -> None:
         self.counts = counts

@@ -36,7 +36,7 @@ class EventTime:
             topic.update([readings[number][side] for number in range(self._context.partition_count)])
 
     def reached(self, clocks: Sequence[PartitionClock]) -> float:
-        """The time up to which a partition of features and its twin of actions are both complete."""
+        """The event time up to which a partition is complete in both topics."""
 
         def of(clock: PartitionClock, topic: TopicClock) -> float:
             if clock.is_idle and topic.silence >= self._context.max_silence:
@@ -46,14 +46,14 @@ class EventTime:
         return min(map(of, clocks, self._topics))
 
     def warn_of_an_early_end(self, own: Sequence[Sequence[PartitionClock]]) -> None:
-        """A drain takes both topics for complete, which one that ends long before the other may not be."""
+        """Warn if one topic ends long before the other, since `drain` assumes that both are complete."""
         ends = [max((clocks[side].newest for clocks in own), default=0.0) for side in (0, 1)]
         if max(ends) - min(ends) > self._context.spec.window:
             early = self._context.inputs[ends.index(min(ends))]
             logger.warning("%s ends over a window before the other, and drain=true takes it as whole", early)
 
     def watch(self, own: Sequence[Sequence[PartitionClock]], waiting: int) -> None:
-        """Count and tell the silences during which `waiting` records are held."""
+        """Count and log the silences of a topic that keep `waiting` records from being emitted."""
         context, now, is_held = self._context, time.monotonic(), False
         for side, topic in enumerate(self._topics):
             is_silent = max(context.idle_timeout, 1) <= topic.silence < context.max_silence

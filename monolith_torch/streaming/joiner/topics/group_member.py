@@ -41,7 +41,7 @@ class GroupMember(ConsumerRebalanceListener):
 
     @property
     def numbers(self) -> set[int] | None:
-        """Those of our partitions, or None while the group is deciding."""
+        """The numbers of this joiner's partitions, or None during a rebalance."""
         if self._error:
             raise self._error
         return self._numbers if self._consumer.group_metadata().state == MemberState.STABLE else None

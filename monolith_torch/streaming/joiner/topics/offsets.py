@@ -70,13 +70,13 @@ def to_header(context: JoinContext, offsets: Offsets) -> tuple[str, bytes]:
 
 
 def fetch_progress(context: JoinContext, number: int, consumer: Any) -> JoinProgress:
-    """The last that anyone committed. `consumer` has the group's id. Fence the earlier owner first."""
+    """The partition's last committed progress. `consumer` has the group's id. Fence the old owner first."""
     offsets = _committed(consumer, context.partitions(number)) or _without_offsets(context, number, consumer)
     return _to_progress(context, number, consumer, offsets)
 
 
 def progress_of_output(context: JoinContext, number: int, consumer: Any) -> JoinProgress:
-    """As far as the committed examples go, whatever became of their offsets. For an aligned output."""
+    """The progress in the last committed example's header, ignoring the offsets. For an aligned output."""
     output = TopicPartition(context.output.name, number)
     settings = {"group_id": context.group, "group_instance_id": None, "isolation_level": "read_uncommitted"}
     # This one sees past open transactions: to the true end, and to the offsets from before them.
@@ -141,7 +141,7 @@ def _to_progress(context: JoinContext, number: int, consumer: Any, offsets: Offs
 def fetch_statuses(
     context: JoinContext, numbers: Iterable[int], admin: TopicAdmin
 ) -> dict[int, PartitionStatus]:
-    """The last that their owners committed."""
+    """The last status that the owner of each partition committed."""
     found = admin.group_offsets(context.group)
     notes = {
         number: getattr(found.get(context.partitions(number)[0]), "metadata", None) for number in numbers
@@ -179,7 +179,7 @@ def _parse(context: JoinContext, metadata: str) -> dict[str, Any]:
 
 
 def _without_offsets(context: JoinContext, number: int, consumer: Any) -> Offsets:
-    """A new joiner has none, and neither has one whose offsets expired. The output tells which this is."""
+    """Recover the offsets of a group that has none, from the output. Empty if the joiner is new."""
     numbers = [number] if context.is_aligned else range(context.descriptions[context.output].partitions)
     ends = fetch_offsets(
         consumer.end_offsets, [TopicPartition(context.output.name, each) for each in numbers]

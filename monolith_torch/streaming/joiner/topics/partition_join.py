@@ -1,4 +1,4 @@
-"""One partition of the features topic joined with its twin of actions."""
+"""The join of one partition of the features topic with the same partition of the actions topic."""
 
 import dataclasses
 import time
@@ -21,7 +21,7 @@ _QUIET_COMMIT_SECONDS = 2
 
 
 class PartitionJoin:
-    """What it commits is added to `totals`. A failed commit is kept, and `reconnect` settles it."""
+    """Adds its committed counts to `totals`. A failed commit is kept, and `reconnect` resolves it."""
 
     def __init__(
         self, context: JoinContext, number: int, consumer: Any, pending: TimerMap, totals: JoinCounts
@@ -45,11 +45,11 @@ class PartitionJoin:
         self.forget_waiting()
 
     def forget_waiting(self) -> None:
-        """The reader goes back to the window's offsets."""
+        """Drop the buffered messages, because the reader is seeking back to the window's offsets."""
         self.order = TimeOrder(self._context.spec.time_format)
 
     def due(self, polled: list[list[Any]], are_read: Sequence[bool]) -> list[list[Any]]:
-        """Of each input, the messages that the window is to take now."""
+        """For each input, the messages to add to the window now."""
         if not self._context.spec.is_early:
             return polled
         for side, messages in enumerate(polled):

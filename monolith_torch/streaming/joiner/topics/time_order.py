@@ -1,7 +1,7 @@
-"""Taking a partition's features and actions in one order of time, for examples that leave early.
+"""Merging a partition's requests and actions in time order, for `emit=early`.
 
-A joiner that catches up reads one topic faster than the other. A model would then get a long run of
-negatives, and another of positives.
+A joiner that is catching up reads one topic faster than the other. Without this, a model would get a long run
+of negatives, and then another of positives.
 """
 
 import math
@@ -39,7 +39,10 @@ class TimeOrder:
         self.waiting[side] += messages
 
     def take(self, are_read: Sequence[bool], before: Sequence[int] | None) -> list[list[Any]]:
-        """What the other input has passed, or all if that is read. Or else just the offsets `before`."""
+        """Release the messages up to the other input's time, or all if that input is fully read.
+
+        With `before`, release just the messages below those offsets.
+        """
         taken = []
         for side, waiting in enumerate(self.waiting):
             if before is not None:

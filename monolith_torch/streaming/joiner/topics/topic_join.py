@@ -1,4 +1,4 @@
-"""A joiner among others: it reads the partitions that the group gives it, and keeps a join for each."""
+"""One joiner of a consumer group. It reads its assigned partitions, and keeps a join for each."""
 
 import logging
 import math
@@ -62,7 +62,7 @@ class TopicJoiner:
         self._lag, self._event_time = 0, 0.0
 
     def gauges(self) -> Iterator[Gauge]:
-        """Any thread may ask."""
+        """The Prometheus metrics. Any thread may call this."""
         yield Gauge("lag_records", "Unread records of this joiner's partitions.", self._lag)
         if self._event_time > 0:
             yield Gauge(
@@ -108,7 +108,7 @@ class TopicJoiner:
         return self._counts
 
     def _follow_group(self) -> bool:
-        """Open, mend and close joins as the group says. True if we have just those that it gives us."""
+        """Open, reconnect and close joins to match the assignment. True if they now match it."""
         if (numbers := self._member.numbers) is None:
             return False
         before = dict(self._joins)
@@ -170,7 +170,7 @@ class TopicJoiner:
             join.window.pending.spill(self._memory / len(self._joins))
 
     def _end_of(self, partition: TopicPartition) -> float:
-        """As far as the brokers have said."""
+        """The partition's end offset as the brokers last reported it, or infinity if they have not."""
         return max(self._ends.get(partition, math.inf), self._reader.highwater(partition) or 0)
 
     def _ask_brokers(self) -> bool:
@@ -200,7 +200,7 @@ class TopicJoiner:
         return ends is not None
 
     def _update_event_time(self) -> bool:
-        """Hear from the other joiners, and renew each join's status. False if the brokers did not answer."""
+        """Fetch the other joiners' statuses and update our own. False if the brokers did not answer."""
         numbers = set(range(self._context.partition_count)) - self._joins.keys()
         try:
             self._others = fetch_statuses(self._context, numbers, self._admin) if numbers else {}
@@ -246,7 +246,7 @@ class TopicJoiner:
         return has_closed_all
 
     def _commit(self, eagerly: bool) -> bool:
-        """True if every join did."""
+        """Commit every join that is ready. True if all of them committed."""
         for number, join in self._joins.items():
             if join.is_ready:
                 with self._retrying(number):
@@ -255,7 +255,10 @@ class TopicJoiner:
 
     @contextmanager
     def _retrying(self, number: int) -> Iterator[None]:
-        """A lost broker is waited for, and a rebalance fences us. Any other refusal comes again and again."""
+        """Retry a partition after an error.
+
+        Outages are retried for ever, and repeated broker errors raise.
+        """
         # From the start of an attempt, or slow ones would never add up.
         is_afresh = time.monotonic() - self._retry_at > 30
         try:
