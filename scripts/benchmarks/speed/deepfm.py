@@ -1,6 +1,5 @@
 """DeepFM from a file to a trained model, on both cores."""
 
-import functools
 import tempfile
 import time
 from collections.abc import Iterator
@@ -28,7 +27,7 @@ HIDDEN = (256, 128)
 DENSE_RATE = 0.001
 FIRST_VALUE = 0.01  # one constant, so that both libraries start from the same rows
 _SPARE = 4  # room for the first-order weight: FBGEMM's dimensions are multiples of 4
-DENSE, TORCHREC = "its dense network on ready tensors", "TorchRec's FBGEMM tables"
+DENSE, TORCHREC = "its dense network alone", "TorchRec's FBGEMM tables"
 
 
 @dataclass
@@ -144,8 +143,5 @@ def deepfm(scale: float) -> list[Result]:
         write_criteo_file(path, rows)
         rounds = [race(path, rows, tolerance=0.02) for _ in range(3)]
     seconds = {name: [each[name] for each in rounds] for name in rounds[0]}
-    result = functools.partial(Result, "DeepFM 256-128 from a file of 5M rows", amount=rows, unit="examples")
-    return [
-        result(against, target, seconds[OURS], seconds[against])
-        for against, target in ((TORCHREC, 1.5), (DENSE, 0.8))
-    ]
+    work = "DeepFM 256-128 from a file of 5M rows"
+    return [Result(work, seconds[OURS], peer, seconds[peer], rows, "examples") for peer in (TORCHREC, DENSE)]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from scripts.benchmarks.speed import release
+from scripts.benchmarks.speed import commands
 from scripts.benchmarks.speed.timing import Result, in_turn
 from tests.criteo_file import write_criteo_file
 
@@ -18,11 +18,9 @@ def _seconds(keys: Sequence[str], at_once: int = 1) -> float:
     """Until the last has ended."""
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        runs = [
-            release.start(release.OUR_TREE, "train", *keys, f"run_dir={folder}/{n}") for n in range(at_once)
-        ]
+        runs = [commands.start("train", *keys, f"run_dir={folder}/{n}") for n in range(at_once)]
         for run in runs:
-            release.finish(run)
+            commands.finish(run)
         return time.perf_counter() - start
 
 
@@ -34,10 +32,8 @@ def _compare(work: str, *keys: str) -> list[Result]:
     }
     seconds = in_turn(contestants, [_WARM_UP, keys, keys, keys])
     return [
-        Result(work, _ONE, 1, seconds[_DEFAULT], seconds[_ONE]),
-        Result(
-            "Each of two of those at once", "one alone with `threads=1`", 0.7, seconds[_PAIR], seconds[_ONE]
-        ),
+        Result(work, seconds[_DEFAULT], _ONE, seconds[_ONE]),
+        Result(f"{work}, two at once", seconds[_PAIR], "one alone with `threads=1`", seconds[_ONE]),
     ]
 
 

@@ -36,6 +36,6 @@ def find_and_insert(scale: float) -> list[Result]:
     rounds = np.random.default_rng(0).integers(len(keys), size=(8, len(keys) // 5))
     finds = in_turn({name: lambda wanted, name=name: find(name, wanted) for name in (OURS, PANDAS)}, rounds)
     return [
-        Result("Find among 10M keys", PANDAS, 4, finds[OURS], finds[PANDAS], rounds.shape[1], "keys"),
-        Result("Insert 10M keys from empty", PANDAS, 2, inserts[OURS], inserts[PANDAS], len(keys), "keys"),
+        Result("Find among 10M keys", finds[OURS], PANDAS, finds[PANDAS], rounds.shape[1], "keys"),
+        Result("Insert 10M keys from empty", inserts[OURS], PANDAS, inserts[PANDAS], len(keys), "keys"),
     ]

@@ -78,4 +78,4 @@ def online(scale: float) -> list[Result]:
 
         seconds = in_turn({OURS: apart(_train), BARE: apart(_consume)}, range(4))
     work = "Online training of a new DeepFM from Apache Kafka"
-    return [Result(work, BARE, 0.9, seconds[OURS], seconds[BARE], rows, "records")]
+    return [Result(work, seconds[OURS], BARE, seconds[BARE], rows, "records")]

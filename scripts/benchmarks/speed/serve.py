@@ -1,6 +1,5 @@
-"""`serve` under a load of ranking requests, beside the last release on the same run."""
+"""`serve` under a load of ranking requests."""
 
-import functools
 import itertools
 import selectors
 import socket
@@ -17,13 +16,13 @@ import orjson
 import pyarrow as pa
 
 import monolith_torch as mt
-from scripts.benchmarks.speed.release import OUR_TREE, RELEASE, finish, release_tree, start
-from scripts.benchmarks.speed.timing import OURS, Result, in_turn
+from scripts.benchmarks.speed.commands import finish, start
+from scripts.benchmarks.speed.timing import Result, alone
 from tests.criteo_file import write_criteo_file
 
 CLIENTS, CANDIDATES = 16, 50
 _TRAINED_ROWS, _ROUNDS = 20_000, 5
-_LONE_REQUESTS, _LONE_ROUNDS = 25, 20  # short turns, so that both meet the same machine
+_LONE_REQUESTS, _LONE_ROUNDS = 25, 20
 _HEAD = b"POST /v1/models/monolith:predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
 
 
@@ -72,8 +71,8 @@ def _load(address: tuple[str, int], bodies: Sequence[bytes], clients: int) -> tu
 
 
 @contextmanager
-def _served(tree: Path, run_dir: Path) -> Iterator[tuple[str, int]]:
-    with start(tree, "serve", f"run_dir={run_dir}", "port=0") as server:
+def _served(run_dir: Path) -> Iterator[tuple[str, int]]:
+    with start("serve", f"run_dir={run_dir}", "port=0") as server:
         try:
             assert server.stdout
             url = next(line for line in server.stdout if line.startswith("Serving at"))
@@ -82,30 +81,25 @@ def _served(tree: Path, run_dir: Path) -> Iterator[tuple[str, int]]:
             server.kill()
 
 
-def _compare(release: Path, run_dir: Path, bodies: Sequence[bytes], what: str) -> list[Result]:
-    tails: dict[str, list[float]] = {OURS: [], RELEASE: []}
-    scores = {}
-    with _served(OUR_TREE, run_dir) as ours, _served(release, run_dir) as theirs:
-        addresses = {OURS: ours, RELEASE: theirs}
+def _measure(run_dir: Path, bodies: Sequence[bytes], what: str) -> list[Result]:
+    [first_examples] = orjson.loads(bodies[0]).values()
+    expected, tails = mt.load(run_dir).predict(first_examples), []
+    with _served(run_dir) as address:
 
-        def crowd(name: str, _: object) -> float:
-            seconds, latencies, scores[name] = _load(addresses[name], bodies, CLIENTS)
-            tails[name].append(float(np.percentile(latencies, 99)))
+        def crowd(_: object) -> float:
+            seconds, latencies, scores = _load(address, bodies, CLIENTS)
+            np.testing.assert_allclose(scores[0], expected, atol=1e-5)
+            tails.append(float(np.percentile(latencies, 99)))
             return seconds
 
-        def lone(name: str, _: object) -> float:
-            return float(np.median(_load(addresses[name], bodies[:_LONE_REQUESTS], 1)[1]))
+        def lone(_: object) -> float:
+            return float(np.median(_load(address, bodies[:_LONE_REQUESTS], 1)[1]))
 
-        busy, alone = (
-            in_turn({name: functools.partial(way, name) for name in addresses}, range(1 + rounds))
-            for way, rounds in ((crowd, _ROUNDS), (lone, _LONE_ROUNDS))
-        )
-    np.testing.assert_allclose(scores[OURS], scores[RELEASE], atol=1e-5)
-    work = f"`serve`, {CLIENTS} clients with {CANDIDATES} candidates each, {what}"
+        busy, idle = alone(crowd, range(1 + _ROUNDS)), alone(lone, range(1 + _LONE_ROUNDS))
     return [
-        Result(work, RELEASE, 3, busy[OURS], busy[RELEASE], len(bodies), "requests"),
-        Result(f"Their p99, {what}", RELEASE, 1, tails[OURS][1:], tails[RELEASE][1:]),
-        Result(f"A lone request, {what}", RELEASE, 1, alone[OURS], alone[RELEASE]),
+        Result(f"`serve`, {what}: throughput, {CLIENTS} clients", busy, amount=len(bodies), unit="requests"),
+        Result(f"`serve`, {what}: p99 latency, {CLIENTS} clients", tails[1:]),
+        Result(f"`serve`, {what}: median latency, one client", idle),
     ]
 
 
@@ -116,13 +110,13 @@ def _candidates(data: Any, count: int) -> Iterator[pa.Table]:
 
 
 def requests(scale: float) -> list[Result]:
-    """One user's candidates as columns, and Criteo's rows. The release trains, since it cannot read ours."""
+    """One user's candidates as columns, and Criteo's rows."""
     count = max(int(400 * scale), 2 * CLIENTS)
-    with release_tree() as release, tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         narrow, wide, criteo = (Path(scratch, name) for name in ("narrow", "wide", "train.txt"))
         write_criteo_file(criteo, _TRAINED_ROWS)
-        finish(start(release, "train", "data=synthetic", f"data.rows={_TRAINED_ROWS}", f"run_dir={narrow}"))
-        finish(start(release, "train", "data=criteo", f"data.path={criteo}", f"run_dir={wide}"))
+        finish(start("train", "data=synthetic", f"data.rows={_TRAINED_ROWS}", f"run_dir={narrow}"))
+        finish(start("train", "data=criteo", f"data.path={criteo}", f"run_dir={wide}"))
         by_column = [
             orjson.dumps({"inputs": rows.to_pydict() | {"user_id": rows["user_id"][0].as_py()}})
             for rows in _candidates(mt.data.synthetic(_TRAINED_ROWS), count)
@@ -131,4 +125,4 @@ def requests(scale: float) -> list[Result]:
             orjson.dumps({"instances": rows.to_pylist()})
             for rows in _candidates(mt.data.criteo(criteo), count)
         ]
-        return _compare(release, narrow, by_column, "3 fields") + _compare(release, wide, by_row, "39 fields")
+        return _measure(narrow, by_column, "3 fields") + _measure(wide, by_row, "39 fields")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from scripts.benchmarks.speed.release import OUR_TREE, RELEASE, release_tree, start
-from scripts.benchmarks.speed.timing import OURS, Result, in_turn, seconds_of
+from scripts.benchmarks.speed.commands import start
+from scripts.benchmarks.speed.timing import OURS, Result, alone, in_turn, seconds_of
 from tests.criteo_file import write_criteo_file
 
 PYTORCH = "`nn.Embedding` and Adam"
@@ -20,7 +20,6 @@ _PROGRAMS = {
     PYTORCH: "table = torch.nn.Embedding(1000, 16); kind = torch.optim.Adam",
 }
 _STEP = "optimizer = kind(table.parameters()); table(torch.arange(1000)).sum().backward(); optimizer.step()"
-_MOST_SECONDS_MORE = 2
 _ROWS = 1_000_000
 
 
@@ -39,19 +38,18 @@ def first_step(scale: float) -> list[Result]:
         cold = _seconds(OURS, cache, compiles=True)
         warm = in_turn({name: functools.partial(_seconds, name) for name in _PROGRAMS}, [cache] * 4)
     plain = float(np.median(warm[PYTORCH]))
-    target, goal = plain / (plain + _MOST_SECONDS_MORE), f"within {_MOST_SECONDS_MORE} s"
     return [
-        Result("First step, kernels cached", PYTORCH, target, warm[OURS], warm[PYTORCH], goal=goal),
-        Result("First step, kernels to compile", PYTORCH, None, [cold], [plain]),
+        Result("First step, kernels cached", warm[OURS], PYTORCH, warm[PYTORCH]),
+        Result("First step, kernels to compile", [cold], PYTORCH, [plain]),
     ]
 
 
-def _command_seconds(tree: Path, file: Path) -> float:
+def _command_seconds(file: Path) -> float:
     """The first step shows from outside by the delta that follows it."""
     with tempfile.TemporaryDirectory() as run_dir:
         started = time.perf_counter()
         settings = ["data=criteo", f"data.path={file}", f"run_dir={run_dir}", "sync_every=1"]
-        with start(tree, "train", *settings) as command:
+        with start("train", *settings) as command:
             while not any(Path(run_dir).glob("sync/files/*.arrow")):
                 assert command.poll() is None, command.communicate()[0]
                 time.sleep(0.01)
@@ -60,11 +58,8 @@ def _command_seconds(tree: Path, file: Path) -> float:
 
 
 def command_start(scale: float) -> list[Result]:
-    with release_tree() as release, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         write_criteo_file(file := Path(folder, "train.txt"), rows := round(_ROWS * scale))
-        trees = {OURS: OUR_TREE, RELEASE: release}
-        seconds = in_turn(
-            {name: functools.partial(_command_seconds, trees[name]) for name in trees}, [file] * 4
-        )
+        seconds = alone(_command_seconds, [file] * 4)
     work = f"`train` on {rows:,} rows of Criteo's format, to its first step"
-    return [Result(work, RELEASE, 1, seconds[OURS], seconds[RELEASE])]
+    return [Result(work, seconds)]

@@ -1,9 +1,9 @@
-"""Running contestants in turn, and what comes of it."""
+"""Running contestants in turn, and their results."""
 
 import pkgutil
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,17 @@ OURS = "ours"
 
 @dataclass(frozen=True)
 class Result:
-    """The seconds that each round took us and the peer, for `amount` of `unit` (or for one go without)."""
+    """The seconds that each round took us, and the peer `against` if there is one.
+
+    With an `amount` of `unit` for each round, the result is shown as a rate, and otherwise as a time.
+    """
 
     work: str
-    against: str
-    target: float | None
     ours: list[float]
-    theirs: list[float]
+    against: str | None = None
+    theirs: list[float] = field(default_factory=list)
     amount: float | None = None
     unit: str = "ids"
-    goal: str | None = None  # the target in words, where a ratio says it badly
 
     @property
     def ratios(self) -> np.ndarray:
@@ -45,6 +46,11 @@ def in_turn(
         for name in list(contestants)[:: -1 if number % 2 else 1]:
             seconds[name].append(contestants[name](given))
     return {name: own[1:] for name, own in seconds.items()}
+
+
+def alone(contestant: Callable[[Any], float], rounds: Iterable[Any]) -> list[float]:
+    """As `in_turn`, for a benchmark without a peer."""
+    return in_turn({OURS: contestant}, rounds)[OURS]
 
 
 def call_by_name(function: str, *arguments: Any) -> Any:

@@ -16,12 +16,12 @@ import pyarrow.compute as pc
 from pyarrow import csv
 from sklearn.metrics import roc_auc_score
 
-from scripts.benchmarks.speed import release
+from scripts.benchmarks.speed.commands import seconds_of_command
 from scripts.benchmarks.speed.timing import Result, in_turn, seconds_of
 from tests.criteo_file import CATEGORIES, COUNTS, write_criteo_file
 
 PEER = "Vowpal Wabbit"
-_MODELS = {"lr": ("Logistic regression", 2), "deepfm": ("DeepFM", 0.8)}
+_MODELS = {"lr": "Logistic regression", "deepfm": "DeepFM"}
 _MOST_AUC_LOST = 0.002
 
 
@@ -73,7 +73,7 @@ def whole_run(scale: float) -> list[Result]:
         def ours(model: str, size: int) -> float:
             run_dir = Path(tempfile.mkdtemp(dir=folder))
             keys = "data=criteo", f"data.path={folder}/{size}.txt", f"model={model}", f"run_dir={run_dir}"
-            seconds = release.seconds_of_command("train", *keys)
+            seconds = seconds_of_command("train", *keys)
             figures[model].append(json.loads((run_dir / "metrics.json").read_text()))
             return seconds
 
@@ -81,14 +81,21 @@ def whole_run(scale: float) -> list[Result]:
         contestants[PEER] = lambda size: _peer(folder / f"{size}.txt", size)
         seconds = in_turn(contestants, [small, rows, rows, rows])
     results = []
-    for model, (title, target) in _MODELS.items():
+    for model, title in _MODELS.items():
         [auc] = {each["test"]["auc"] for each in figures[model][1:]}  # a run repeats
         assert model != "lr" or auc >= peers_auc - _MOST_AUC_LOST, f"an AUC of {auc} against {peers_auc}"
         work = f"{title}, the whole command on {rows / 1e6:g}M rows (AUC {auc:.4f})"
         against = f"{PEER} (AUC {peers_auc:.4f})"
         passes = [rows / each["examples_per_second"] for each in figures[model][1:]]
         results += [
-            Result(work, against, target, seconds[model], seconds[PEER]),
-            Result("Its training pass alone", f"{PEER}'s run", None, passes, seconds[PEER], rows, "examples"),
+            Result(work, seconds[model], against, seconds[PEER]),
+            Result(
+                f"{title}, the training pass alone",
+                passes,
+                f"{PEER}'s whole run",
+                seconds[PEER],
+                rows,
+                "examples",
+            ),
         ]
     return results

@@ -1,4 +1,4 @@
-"""The step that is timed, and our side of it. It uses only what the last release has too."""
+"""The step that is timed, and our side of it."""
 
 import abc
 from collections.abc import Iterator, Sequence
