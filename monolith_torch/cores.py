@@ -1,4 +1,4 @@
-"""The cores that this process has, and working ahead on them."""
+"""The number of available cores, and a prefetching `map` that runs on threads."""
 
 import atexit
 import functools
@@ -26,17 +26,17 @@ _futures = weakref.WeakSet[Future[Any]]()
 
 @functools.cache
 def available_cores() -> int:
-    """Within the process's affinity and its container's quota."""
+    """Count the cores within the process's CPU affinity and its container's quota."""
     import joblib
 
     return joblib.cpu_count()
 
 
 def map_ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """As `map`, with errors in their turn, but a few results are made ahead on other threads.
+    """As `map`, but a few results are computed ahead on other threads. Errors are raised in order.
 
-    The larger the tables in them, the fewer wait. The threads are daemons, unlike an executor's, so that one
-    that hangs on the network does not keep the process from ending.
+    The larger the results, the fewer are buffered. The threads are daemons, unlike an executor's, so one that
+    hangs on the network does not keep the process from exiting.
     """
     tasks: _Tasks = queue.SimpleQueue()
     submitted = _submitted(function, items, tasks)
@@ -63,7 +63,7 @@ def map_ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> I
 def map_heavy_ahead(
     function: Callable[[_Item], _Result], items: Iterable[_Item], is_light: Callable[[_Item], bool]
 ) -> Iterator[_Result]:
-    """Light items are done in their turn: handing the GIL to and fro would cost more than they do."""
+    """As `map_ahead`, but light items run inline, where passing the GIL would cost more than the work."""
     for are_light, run in itertools.groupby(items, is_light):
         yield from (map if are_light else map_ahead)(function, run)
 
@@ -96,12 +96,12 @@ def _work(tasks: _Tasks) -> None:
 
 @atexit.register
 def _finish() -> None:
-    """A thread that is within Arrow as Python ends would crash it."""
+    """Wait for running tasks, since a thread that is inside Arrow when Python exits would crash it."""
     wait([future for future in list(_futures) if not future.cancel()], _SECONDS_AT_EXIT)
 
 
 def _settle() -> None:
-    """A lock that a thread holds at a fork, as on a block that it reads, is held for ever in the child."""
+    """Wait for tasks before a fork, since a lock that a thread holds then is never released in the child."""
     wait(list(_futures), _SECONDS_AT_FORK)
 
 

@@ -1,4 +1,4 @@
-"""Lengths of time as people write them."""
+"""Parsing durations such as "90s" or "1h30m"."""
 
 import math
 from datetime import timedelta

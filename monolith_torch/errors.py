@@ -17,7 +17,7 @@ class TakenOverError(InputError):
 
 
 class RolledBackError(InputError):
-    """The run was rolled back to a version that its trainer can reach only by being resumed."""
+    """The run was rolled back to before files that its trainer has been given, so it must be resumed."""
 
 
 class TransientError(OSError):

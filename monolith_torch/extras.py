@@ -14,7 +14,11 @@ def needs_extra(extra: str, subject: str = "this") -> Iterator[None]:
     except MissingExtraError:
         raise
     except ImportError as error:
-        raise MissingExtraError(
-            f"{subject} needs the '{extra}' extra ({error}): run pip install '.[{extra}]' in a clone of "
-            "monolith_torch"
-        ) from error
+        raise missing_extra(extra, subject, str(error)) from error
+
+
+def missing_extra(extra: str, subject: str, cause: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"{subject} needs the '{extra}' extra ({cause}): run pip install '.[{extra}]' in a clone of "
+        "monolith_torch, or add the extra to the wheel's name in the same way"
+    )

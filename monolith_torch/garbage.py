@@ -1,4 +1,4 @@
-"""Keeping Python's cycle collector away from a stream's records."""
+"""Making Python's cycle collector run less often while a stream is read."""
 
 import gc
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ COLLECTOR_THRESHOLD = 10_000
 
 @contextmanager
 def collected_rarely() -> Iterator[None]:
-    """A collector that is already rarer, or off, stays so."""
+    """Raise the collector's threshold within the block, unless it is already higher or is 0."""
     before = gc.get_threshold()[0]
     if not 0 < before < COLLECTOR_THRESHOLD:
         yield

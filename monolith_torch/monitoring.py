@@ -1,4 +1,4 @@
-"""What a job that runs without end tells Prometheus. docs/operating.md lists it."""
+"""Prometheus metrics for long-running jobs. docs/operating.md lists them."""
 
 import logging
 import math
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 class Gauge(NamedTuple):
-    """One whose name ends in `_total` only grows. With a `label`, there is a value for each of its values."""
+    """One metric. A name ending in `_total` makes it a counter. With a `label`, `value` is a mapping."""
 
     name: str
     meaning: str
@@ -22,7 +22,7 @@ class Gauge(NamedTuple):
 
 
 def counters(counts: Any) -> Iterator[Gauge]:
-    """Of a dataclass."""
+    """Yield a counter for each field of the dataclass `counts`."""
     for name, count in vars(counts).items():
         yield Gauge(f"{name}_total", f"The count `{name}`, since this process began.", count)
 
@@ -34,7 +34,7 @@ def check_port(port: int | None) -> None:
 
 @contextmanager
 def exporting(job: str, gauges: Callable[[], Iterable[Gauge]], host: str, port: int | None) -> Iterator[None]:
-    """Within the block, answer at `port` if there is one. A value that is NaN is left out."""
+    """Serve the metrics at `port` within the block, unless it is None. NaN values are left out."""
     check_port(port)
     if port is None:
         yield

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: they end a program at once, but for the stretches in which it has work to save."""
+"""Handling Ctrl-C and SIGTERM. They end a program at once, except while it has work to save."""
 
 import math
 import os
@@ -23,7 +23,7 @@ _being_set: set[threading.Event] = set()
 
 
 def set_stop(stop: threading.Event) -> None:
-    """`stop.set()`, which a signal's handler may interrupt with another call of this."""
+    """Call `stop.set()` without deadlocking if a signal handler calls this again in the middle."""
     if stop not in _being_set:
         try:
             _being_set.add(stop)
@@ -41,7 +41,7 @@ def wait_for_stop(stop: threading.Event, seconds: float = math.inf) -> None:
 
 @dataclass
 class StopHandler:
-    """A command's handler. It sets `stop` and, if `interrupts`, raises too. So does a second Ctrl-C."""
+    """A command's signal handler. It sets `stop`, and also raises if `interrupts` or on a second Ctrl-C."""
 
     stop: threading.Event
     interrupts: bool
@@ -80,10 +80,10 @@ def interrupted_by_signals(stop: threading.Event) -> Iterator[None]:
 
 @contextmanager
 def interrupts_deferred(stop: threading.Event, has_stopped: Callable[[], bool]) -> Iterator[None]:
-    """The first Ctrl-C sets `stop`, and is raised once the block ends: no step is left half done.
+    """Defer the first Ctrl-C to the end of the block, and set `stop`, so no step is left half done.
 
-    A command's signal is raised only if the block has run to its end regardless. One that `has_stopped` is
-    left to report and end by itself.
+    Under a command's `StopHandler`, the interrupt is raised only if the block ran to completion anyway. If
+    it `has_stopped` early, the command is left to report that and exit by itself.
     """
     is_main = threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGINT) if is_main else None
@@ -115,7 +115,7 @@ def interrupts_deferred(stop: threading.Event, has_stopped: Callable[[], bool]) 
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """A process started within this gets no signal to stop until it has called `on_stop_signal`."""
+    """Block the stop signals. A process started in the block gets none until it calls `on_stop_signal`."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:
         yield
@@ -144,7 +144,7 @@ def _handled_by(handler: StopHandler) -> Iterator[None]:
 
 @contextmanager
 def _watched(handler: StopHandler) -> Iterator[None]:
-    """Python runs no handler during a long native call. A thread hears the signal, and ends the process."""
+    """Python runs no handler during a long native call, so a thread sees the signal and ends the process."""
     heard, told = socket.socketpair()
     ended = threading.Event()
 

@@ -33,7 +33,7 @@ def digest(*parts: object) -> str:
 
 @contextmanager
 def naming(origin: str, row_numbers: RowNumbers, lines: RowNumbers | None = None) -> Iterator[None]:
-    """Make an error in a table's row name the file, and the row's number in it."""
+    """Add the file's name to an `InputError`, and the row's number in that file to a `BadValueError`."""
     try:
         yield
     except BadValueError as error:
@@ -53,7 +53,7 @@ def with_columns(table: pa.Table, columns: Sequence[str]) -> pa.Table:
 
 @dataclass(frozen=True, eq=False)
 class Block(ABC):
-    """Consecutive rows of `origin`, which numbers them `row_numbers` from 0."""
+    """Consecutive rows of the file or frame named `origin`. `row_numbers` are their indices in it."""
 
     origin: str
     row_numbers: RowNumbers
@@ -66,7 +66,7 @@ class Block(ABC):
 
     @abstractmethod
     def read(self, columns: Sequence[str]) -> pa.Table:
-        """Those of `columns` that the block has."""
+        """Read those of `columns` that the block has."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +151,7 @@ class Window:
 
     @property
     def is_light(self) -> bool:
-        """Whether it has few rows, which need not be waited for."""
+        """Whether it is small and needs no remote read, so that a thread would cost more than it saves."""
         return len(self.block) < FEW_ROWS and not self.block.portable
 
     @property
@@ -175,16 +175,17 @@ class Lineage:
 
 
 class Blocks:
-    """A sequence of blocks. `fingerprint` stands for their contents and order.
+    """A sequence of blocks. `fingerprint` is a hash of their contents and order.
 
-    Blocks as they were loaded have no `lineage`. `heads` has the fingerprint of their first so many rows.
+    `lineage` is None until the rows are reordered or filtered. `heads` maps a number of leading rows to the
+    fingerprint of those rows alone.
     """
 
     def __init__(self, blocks: Iterable[Block], fingerprint: str, lineage: Lineage | None = None) -> None:
         self.blocks = [block for block in blocks if len(block)]
         self.fingerprint, self.lineage = fingerprint, lineage
         self.heads: dict[int, str] = {}
-        self.watchers: dict[Block, Callable[[Block, Sequence[str], pa.Table], None]] = {}  # hear of reads
+        self.watchers: dict[Block, Callable[[Block, Sequence[str], pa.Table], None]] = {}  # see each read
         self._starts = offsets_of(np.array([len(block) for block in self.blocks], np.int64))
         # Neighbouring windows and slices share a block, and threads that work ahead may be at two.
         self._latest = functools.lru_cache(2)(lambda block, columns: (threading.Lock(), list[pa.Table]()))

@@ -1,4 +1,4 @@
-"""Dealing a data set out to workers in full batches, and going on from a position."""
+"""Dividing a data set among workers in full batches, and resuming from a position."""
 
 import itertools
 from collections import defaultdict
@@ -29,7 +29,7 @@ def unread_splits(
     share: Share,
     encode: Callable[[Window], pa.Table],
 ) -> Iterator[tuple[str, int, pa.Table]]:
-    """The name, the rows already read and the remaining examples of each of the share's splits."""
+    """Yield the name, the count of rows already read and the remaining examples of each split of `share`."""
     unread = defaultdict(list)
     for name, window, part in itertools.islice(_splits(windows, rows), share.index, None, share.count):
         if (done := position.get(name, 0)) < len(part):
@@ -55,6 +55,7 @@ def _splits(windows: Iterable[Window], rows: int) -> Iterator[tuple[str, Window,
 
 
 def full_chunks(splits: Iterable[tuple[str, int, pa.Table]], batch_size: BatchSize) -> Iterator[Chunk]:
+    """Regroup the splits into chunks of `batch_size`, each with the position that it reaches."""
     parts: list[pa.Table] = []
     position: dict[str, int] = {}
     given, room = 0, size_after(batch_size, 0)
@@ -73,7 +74,7 @@ def full_chunks(splits: Iterable[tuple[str, int, pa.Table]], batch_size: BatchSi
 
 
 def end_to_end(parts: list[pa.Table]) -> pa.Table:
-    """Of encoded examples, of which only some may have revisions."""
+    """Concatenate tables of encoded examples. Only some of them may have the column of revisions."""
     return (
         parts[0] if len(parts) == 1 else pa.concat_tables(parts, promote_options="default").combine_chunks()
     )

@@ -27,7 +27,7 @@ from monolith_torch.data.lineage import (
 )
 from monolith_torch.data.preparation.quantiles import checkable, is_unfitted
 from monolith_torch.data.preparation.side_tables import report_keys, with_side_tables
-from monolith_torch.data.sampling import check_rate, keep_negatives, scramble
+from monolith_torch.data.sampling import check_rate, sample_mask, scramble
 from monolith_torch.data.sorting import sort
 from monolith_torch.data.source import BatchSize, Chunk, Position, Share
 from monolith_torch.errors import InputError
@@ -153,6 +153,9 @@ class Dataset:
                     raw = raw.select([name for name in raw.column_names if name != label.name])
                     raw = raw.append_column(label.name, label.decode(encoded[label.name].to_numpy()))
             parts.append(raw)
+        if not parts:
+            names = [*self.features.labelled_columns, *self.features.labels]
+            parts.append(pa.table(dict.fromkeys(names, pa.nulls(0))))
         whole = pa.concat_tables(parts, promote_options="permissive")
         # A column of ids with gaps must not become floats.
         return whole.to_pandas(integer_object_nulls=True)
@@ -248,6 +251,8 @@ class Dataset:
         Raises:
             InputError: If `key` is not an id feature.
         """
+        if not len(self):
+            return self, self
         ordered = self.in_time_order()
         parts = [(ordered._keys(encoded, key), requests_of(encoded)) for *_, encoded in ordered._checked()]
         ids, requests = map(np.concatenate, zip(*parts, strict=True))
@@ -370,7 +375,7 @@ class Dataset:
         def kept() -> Iterator[tuple[pa.Table, np.ndarray]]:
             for numbers, raw, encoded in self._traced():
                 # `~` gives other hashes than the shuffle's, which would correlate under the same seed.
-                keep = keep_negatives(~numbers, rate, seed)
+                keep = sample_mask(~numbers, rate, seed)
                 rates, requests = encoded[NEGATIVE_RATE].to_numpy() * np.float32(rate), requests_of(encoded)
                 keep = np.where(requests < 0, keep, are_lucky(requests, rates) | are_revised(encoded))
                 for label in flags:
@@ -418,7 +423,7 @@ class Dataset:
         rate = min(1, _QUANTILE_SAMPLE / max(1, len(self)))
         samples: dict[str, list[np.ndarray]] = {spec.column: [np.empty(0)] for spec in unfitted}
         for window in self.windows():
-            keep = keep_negatives(self._numbers(window), rate)
+            keep = sample_mask(self._indices(window), rate)
             for column, sample in samples.items():
                 sample.append(self._column(window, column, read_numbers, list(samples))[keep])
 
@@ -443,7 +448,7 @@ class Dataset:
             raise InputError(f"{name!r} is not one of the id features, {', '.join(self.features.id_names)}")
         return Ragged.from_arrow(encoded[name]).firsts(NO_GROUP)
 
-    def _numbers(self, window: Window) -> np.ndarray:
+    def _indices(self, window: Window) -> np.ndarray:
         return np.arange(len(window)) + (window.row - self.span.start)
 
     def _column(
@@ -465,7 +470,7 @@ class Dataset:
 
         def check(window: Window) -> tuple[np.ndarray, pa.Table, pa.Table]:
             raw = self._raw(window)
-            return self._numbers(window), raw, trial._encode(window, raw)
+            return self._indices(window), raw, trial._encode(window, raw)
 
         return map_heavy_ahead(check, self.windows(), lambda window: window.is_light)
 

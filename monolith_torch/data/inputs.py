@@ -12,12 +12,13 @@ from monolith_torch.data.blocks import Spool
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.datasets.criteo import BareLayout, bare_layout, criteo_chunks
 from monolith_torch.data.datasets.movielens import LIKED_FROM, ratings_dialect
-from monolith_torch.data.formats.dialect import Dialect, SkippedRows
+from monolith_torch.data.formats.dialect import Dialect
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.listing import list_files
 from monolith_torch.data.formats.parsed import ColumnSelection, ParsedChunk
 from monolith_torch.data.formats.reading import FileReader, with_progress
 from monolith_torch.data.formats.schemas import common_schema, conform
+from monolith_torch.data.formats.skipping import SkippedRows
 from monolith_torch.data.loading import Loader
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
@@ -27,9 +28,10 @@ from monolith_torch.io import Location
 def read_inputs(
     path: Location, features: Features, *, kind: str, **options: Any
 ) -> Iterator[tuple[pa.Table, pa.Table, pa.Table]]:
-    """Blocks of the input: as it is written, all of one schema; its features' columns; and those encoded.
+    """Yield each block of the input three ways: as written, as the features' raw columns, and encoded.
 
-    `kind` is that of the data the model was trained on. It names the columns of a file with no header.
+    The tables as written all have one schema. `kind` is the reader of the model's training data, which
+    determines the columns of a file with no header.
     """
     files, dialect, skipped = list_files(path), Dialect(**options), SkippedRows()
     chunks = _chunks(files, ColumnSelection.by(features, labelled=False), dialect, kind, skipped)
@@ -52,7 +54,7 @@ def read_inputs(
 
 
 def read_examples(path: Location, features: Features, *, kind: str, **options: Any) -> Dataset:
-    """The same input, with its labels."""
+    """Load the same kind of input as `read_inputs`, with its labels, as a data set."""
     if kind == "movielens" and not has_column(path, "liked", features, kind=kind, **options):
         labels = [
             dataclasses.replace(label, column="rating", at_least=LIKED_FROM)
@@ -70,7 +72,7 @@ def read_examples(path: Location, features: Features, *, kind: str, **options: A
 
 
 def has_column(path: Location, name: str, features: Features, *, kind: str, **options: Any) -> bool:
-    """Whether the input's first rows have it."""
+    """Whether the first rows of the input have the column `name`."""
     wanted = ColumnSelection.by(features, labelled=False)
     for file in list_files(path):
         for chunk in _chunks([file], wanted, Dialect(**options), kind, SkippedRows()):

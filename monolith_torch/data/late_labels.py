@@ -1,4 +1,4 @@
-"""A data set as it would have come out of `join`, had its actions taken time."""
+"""Simulating label delay: a data set's examples as `join` would emit them if actions arrived late."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ from monolith_torch.features.labels import encode_labels
 from monolith_torch.features.past.statistics import amount_name
 from monolith_torch.features.pipeline import WEIGHT
 
-_SPLIT_ROWS = 256  # workers take turns by these, and so keep to one order of time
+_SPLIT_ROWS = 256  # workers alternate in runs of this many rows, so they advance through time together
 
 _Timed = tuple[pa.Table, np.ndarray]
 
@@ -56,7 +56,7 @@ class JoinTiming:
 
 @dataclass(frozen=True)
 class Passing:
-    """Examples that are known only as they come, as a topic's are."""
+    """A `Source` whose examples are produced as they are read, like those of a topic."""
 
     features: Features
     rows: int | None
@@ -64,11 +64,11 @@ class Passing:
     read: Callable[[BatchSize, Position, Share], Iterator[Chunk]]
 
     def acknowledge(self, position: Position) -> None:
-        """It is no topic."""
+        """Do nothing, since there is no broker to notify."""
 
 
 class LateLabels:
-    """To be given a data set's slices in time order, each once. One window's examples wait in memory."""
+    """Takes a data set's slices in time order, each once. One window's examples are held in memory."""
 
     def __init__(self, features: Features, timing: JoinTiming, seed: int) -> None:
         if features.timestamp is None:
@@ -78,7 +78,7 @@ class LateLabels:
         self._rows = 0
 
     def during(self, part: Dataset, following: Dataset | None) -> Passing:
-        """What leaves from the beginning of `part` to that of the `following` slice, or else to the end."""
+        """Return the examples emitted between the start of `part` and that of `following`, or the end."""
         until = math.inf if following is None else self._times(next(following.read(1)).examples)[0]
 
         def read(batch_size: BatchSize, position: Position, share: Share) -> Iterator[Chunk]:
@@ -109,7 +109,7 @@ class LateLabels:
             yield _in_order((end_to_end(list(tables)), np.concatenate(times)))[0]
 
     def _joined(self, examples: pa.Table, times: np.ndarray) -> list[_Timed]:
-        """The examples that these rows give, and when each leaves."""
+        """Return the examples that the joiner would emit for these rows, with their emission times."""
         features, timing, size = self._features, self._timing, len(examples)
         numbers, self._rows = self._rows + np.arange(size), self._rows + size
         if timing.emit == "window":
@@ -152,7 +152,7 @@ class LateLabels:
 
 
 def _without_actions(labels: tuple[Label, ...]) -> dict[str, np.ndarray]:
-    """The targets of a request that has had none."""
+    """Return the targets of a request that has had no action."""
     raw = {label.column: pa.array([None if label.classes else 0], pa.float64()) for label in labels}
     return encode_labels(labels, RawColumns(pa.table(raw)))
 

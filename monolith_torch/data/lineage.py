@@ -1,7 +1,7 @@
-"""Which of the loaded rows each row is, through any cut, order, sample or selection.
+"""Tracking which loaded row each row is, through any slice, reordering, sampling or selection.
 
-A row's *origins* are numbers of loaded rows: first its own, and then those of negatives that sampling left
-out beside it. To train on the row is to have dealt with them all.
+A row's *origins* are indices of loaded rows: first its own, then those of neighbouring negatives that
+sampling dropped. Training on the row marks all of them as done.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,7 +32,7 @@ def read_origins(lineage: Lineage, spans: Iterable[range]) -> Ragged:
 
 
 def spooled(tables: Iterable[pa.Table], name: str, fingerprint: str, source: Blocks) -> Blocks:
-    """Tables that have the column `ORIGINS`. It is kept apart, so that it can be read alone."""
+    """Spool tables that have the column `ORIGINS`, which is stored separately so it can be read alone."""
     spool, origins = Spool(), []
 
     def rows() -> Iterator[pa.Table]:
@@ -45,7 +45,7 @@ def spooled(tables: Iterable[pa.Table], name: str, fingerprint: str, source: Blo
 
 
 def thinned(parts: Iterable[tuple[pa.Table, np.ndarray]]) -> Iterator[pa.Table]:
-    """The rows of each table that its mask keeps. They take over the origins of the others."""
+    """Filter each table by its mask. The origins of a dropped row move to a neighbouring row that is kept."""
     last: tuple[pa.Table, np.ndarray, np.ndarray] | None = None
     orphans: list[np.ndarray] = []
 

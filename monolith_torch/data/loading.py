@@ -9,11 +9,12 @@ import pyarrow as pa
 from monolith_torch.cores import map_heavy_ahead
 from monolith_torch.data.blocks import FEW_ROWS, Block, Blocks, Spool, digest
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.formats.dialect import Dialect, SkippedRows
+from monolith_torch.data.formats.dialect import Dialect
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.parquet import RowGroup, row_groups
 from monolith_torch.data.formats.parsed import ColumnSelection, ParsedChunk
 from monolith_torch.data.formats.reading import FileReader, with_progress
+from monolith_torch.data.formats.skipping import SkippedRows
 from monolith_torch.data.preparation.list_columns import single_columns, with_lists
 from monolith_torch.data.preparation.quantiles import checkable
 from monolith_torch.data.preparation.side_tables import report_keys, with_side_tables
@@ -27,7 +28,7 @@ _PLAIN = Dialect()
 
 
 class Loader:
-    """Gathers the blocks of a data set. What cannot be read in place is checked and spooled, once."""
+    """Collects the blocks of a data set. Rows that cannot be read in place are validated and spooled once."""
 
     def __init__(self, features: Features, dialect: Dialect = _PLAIN) -> None:
         self.features, self.dialect = with_side_tables(features, dialect), dialect
@@ -72,7 +73,7 @@ class Loader:
         self.add_checked(chunks, lambda chunk: self.spool.add(chunk.table, chunk.origin, chunk.row_numbers))
 
     def add_checked(self, chunks: Iterable[ParsedChunk], to_block: Callable[[ParsedChunk], Block]) -> None:
-        """Raises for a bad value."""
+        """Validate the chunks and add the block that `to_block` makes of each. A bad value raises."""
 
         def with_features(chunk: ParsedChunk) -> tuple[ParsedChunk, Features]:
             self.features = with_lists(self.features, chunk.select(self.features.columns))
@@ -81,7 +82,7 @@ class Loader:
 
         def check(given: tuple[ParsedChunk, Features]) -> tuple[int, Block, pa.Table]:
             chunk, features = given
-            return checksum(chunk.encode(features)), to_block(chunk), chunk.table  # whose size sets the pace
+            return checksum(chunk.encode(features)), to_block(chunk), chunk.table  # sizes the read-ahead
 
         given = map(with_features, chunks)
         for contents, block, _ in map_heavy_ahead(check, given, lambda each: len(each[0].table) < FEW_ROWS):

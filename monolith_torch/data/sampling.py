@@ -1,4 +1,4 @@
-"""Which negative examples are kept, and when they leave. The joiner and data sets both decide here."""
+"""Deterministic random draws and the checks of sampling settings, shared by data sets and the joiner."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ def check_emit(emit: str) -> None:
 
 
 def scramble(values: np.ndarray, seed: int) -> np.ndarray:
-    """An int64 that looks random for each value. With one seed, distinct values give distinct results."""
+    """Hash each value to a pseudo-random int64. Under one seed, distinct values never collide."""
     from monolith_torch.kernels.hashing.crosses import fold
 
     hashes = np.full(len(values), seed % 2**64, np.uint64).view(np.int64)
@@ -25,11 +25,11 @@ def scramble(values: np.ndarray, seed: int) -> np.ndarray:
 
 
 def draws(values: np.ndarray, seed: int) -> np.ndarray:
-    """As `scramble`, from 0 to 2^53."""
+    """As `scramble`, but uniform over the integers from 0 to 2^53."""
     return (scramble(values, seed).view(np.uint64) >> np.uint64(11)).view(np.int64)
 
 
-def keep_negatives(hashes: np.ndarray, rate: float, seed: int = 0) -> np.ndarray:
-    """Keep each example with probability `rate`, by its hash alone, so that a replay decides the same."""
+def sample_mask(hashes: np.ndarray, rate: float, seed: int = 0) -> np.ndarray:
+    """Select each item with probability `rate`. Only its hash and the seed decide, so a rerun agrees."""
     check_rate(rate)
     return draws(hashes, seed) < rate * 2.0**53

@@ -30,10 +30,10 @@ def sort(
     folder: Path | None = None,
     ties: str | None = None,
 ) -> Iterator[pa.Table]:
-    """The rows of all the tables in the order of their float64 keys, and then of the column `ties`.
+    """Stably sort the rows of all the tables by their float64 keys, and then by the column `ties`.
 
-    Equal rows keep their order. With `table_bytes`, runs of that size wait in `folder`, and no more are
-    merged at once than fit a table.
+    With `table_bytes`, sorted runs of that size are spilled to `folder`, and merged in several rounds if
+    needed to stay within that size.
     """
     by = [_KEY, ties] if ties else [_KEY]
     runs = _sorted_runs(keyed, by, table_bytes or MEMORY_BYTES)

@@ -1,4 +1,4 @@
-"""What a trainer reads from: anything that yields examples and says where it is."""
+"""The interface that a trainer reads from: examples in chunks, with a resumable position."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -67,4 +67,4 @@ class Source(Protocol):
         """The examples of `share` that lie past `position`, in chunks of at most `batch_size`."""
 
     def acknowledge(self, position: Position) -> None:
-        """Hear that a checkpoint now holds `position`. May be called while another thread reads."""
+        """Called once a checkpoint holds `position`, possibly while another thread is reading."""

@@ -1,7 +1,7 @@
-"""Knowing rows again by their values, wherever their file lies and whatever its name or format.
+"""Recognising rows by their values, whatever their file's path, name or format, so a run can resume by row.
 
-A *stretch* is the rows of a file, or those that were added to one. Its *marks* are the hashes of its first
-and last rows, so a file is recognised from a few reads however long it is.
+A *stretch* is the rows of one file, or the rows that were later appended to one. Its *marks* are the hashes
+of its first and last rows, so a file of any length is recognised from a few reads.
 """
 
 import itertools
@@ -26,8 +26,8 @@ from monolith_torch.features.ragged import offsets_of
 from monolith_torch.features.specs import IdSpec
 
 _MARKED_ROWS = 32
-# Fewer rows than this, or rows of fewer kinds, may well be met again by chance.
-_TELLING_ROWS, _TELLING_KINDS = 16, 8
+# A match of fewer rows than this, or of fewer distinct rows, could be a coincidence.
+_FEWEST_MATCHES, _FEWEST_DISTINCT = 16, 8
 _NUMERIC = (Number, Buckets, LogBuckets, QuantileBuckets)
 _READERS = 4
 
@@ -36,7 +36,7 @@ Marks = tuple[bytes, ...]
 
 @dataclass(eq=False)
 class Stretch:
-    """One that is a whole Parquet file has its `stamp`, and may lack `marks` until the file has been read."""
+    """A stretch that is a whole Parquet file has that file's `stamp`, and no `marks` until it is read."""
 
     name: str
     rows: int
@@ -45,7 +45,7 @@ class Stretch:
 
 
 class FileRows:
-    """The rows of one file. `hashed` has the hashes of some spans of them."""
+    """The rows of one file. `hashed` caches the row hashes of some ranges."""
 
     def __init__(self, blocks: Sequence[Block], features: Features) -> None:
         self.blocks, self._features = blocks, features
@@ -74,7 +74,7 @@ class FileRows:
 
 
 def files_of(source: Blocks, features: Features) -> list[FileRows]:
-    """Each file numbers its rows anew."""
+    """Group the blocks by file. A new file starts where the origin changes or the row numbers restart."""
     files: list[list[Block]] = []
     for block in source.blocks:
         last = files[-1][-1] if files else None
@@ -85,9 +85,9 @@ def files_of(source: Blocks, features: Features) -> list[FileRows]:
 
 
 def recognise(files: Iterable[FileRows], known: Sequence[Stretch]) -> list[tuple[int | None, Stretch]]:
-    """All the rows as stretches, each with its place in `known` if it has one.
+    """Cut all the files into stretches, each with its index in `known`, or None if it is new.
 
-    A file is any known stretches that it begins with, and then a new one.
+    A file consists of any known stretches that it starts with, followed by at most one new stretch.
     """
     by_stamp = {each.stamp: each for each in known if each.stamp}
     by_first_row = defaultdict(list)
@@ -125,17 +125,17 @@ def recognise(files: Iterable[FileRows], known: Sequence[Stretch]) -> list[tuple
 def find_repeat(
     source: Blocks, spans: Iterable[range], features: Features, known: Iterable[Stretch]
 ) -> tuple[str, Stretch] | None:
-    """A file that has an end of a known stretch within `spans`, and that stretch.
+    """Find the first or last rows of a known stretch within `spans`. Return their file and the stretch.
 
-    Equal rows prove nothing where the columns have few values. So an end must be there row after row, or
-    with most of its rows there just once, which by chance each is at most 37% of the time. Rows with a time,
-    in a file of the same name, are no chance: a quarter of them will do.
+    Rows can be equal by chance if the columns have few values. So the marked rows must occur consecutively,
+    or most of them must occur exactly once, which by chance has a probability of at most 37% for each. For
+    rows with a timestamp, in a file of the same name, a quarter of them is enough.
     """
     ends = [(each, np.frombuffer(end, "<u4")) for each in known for end in each.marks]
     if not ends:
         return None
     wanted = np.concatenate([marks for _, marks in ends])
-    varied = [(each, marks) for each, marks in ends if len(set(marks)) >= _TELLING_KINDS]
+    varied = [(each, marks) for each, marks in ends if len(set(marks)) >= _FEWEST_DISTINCT]
     chains = {chain: each for each, marks in varied for chain in _chained(marks).tolist()}
     counts, files, before = Counter[int](), dict[int, str](), np.empty(0, "<u4")
     for window in itertools.chain(*map(source.windows, spans)):
@@ -148,7 +148,7 @@ def find_repeat(
     for each, marks in ends:
         single = [mark for mark in set(marks.tolist()) if counts[mark] == 1]
         is_rewritten = features.timestamp and single and posixpath.basename(files[single[0]]) == each.name
-        if len(single) >= (len(marks) / 4 if is_rewritten else max(_TELLING_ROWS, 0.8 * len(marks))):
+        if len(single) >= (len(marks) / 4 if is_rewritten else max(_FEWEST_MATCHES, 0.8 * len(marks))):
             return files[single[0]], each
     return None
 
@@ -166,7 +166,7 @@ def _chained(hashes: np.ndarray) -> np.ndarray:
 
 
 def _hashes(raw: pa.Table, features: Features) -> np.ndarray:
-    """Of the values as they are read. Side tables, quantiles and logarithms may differ from run to run."""
+    """Hash each row's values as read. Encoded ones would vary with side tables, quantiles and logarithms."""
     columns = RawColumns(with_columns(raw, features.labelled_columns), features.id_rules)
     hashes = np.zeros(len(raw), np.int64)
     numbers = [label.encode(columns) for label in features.label_specs]

@@ -174,8 +174,9 @@ def frame(
     chosen = _chosen(features, ids, numbers, labels, timestamp, statistics, time_format, weight, group, delay)
     loader, name = Loader(chosen or Features()), "the frame"
     if isinstance(data, Mapping) or hasattr(data, "iloc"):
-        for key in (key for key, values in data.items() if not hasattr(values, "__len__")):
-            raise InputError(f"the frame's {key!r} is a single value, and needs one for each row")
+        for key, values in data.items():
+            if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
+                raise InputError(f"the frame's {key!r} is a single value, and needs one for each row")
         if len({len(values) for _, values in data.items()}) > 1 or len(set(data.keys())) < len(data.keys()):
             raise InputError("the columns of a frame must have one length, and different names")
         table = to_table({str(key): values for key, values in data.items()}, loader.wanted)
@@ -192,7 +193,7 @@ def frame(
 
 
 def _committed_files(path: str) -> list[File]:
-    """A dump's files are read in the order of their commits."""
+    """List the files at `path`. A dump's files come in the order of their commits."""
     if (dump := pin_dump(path)) is None:
         return list_files(path)
     if not dump.files:
@@ -202,7 +203,7 @@ def _committed_files(path: str) -> list[File]:
 
 
 def _chosen(features: Features | Mapping[str, Any] | None, *parts: Any) -> Features | None:
-    """`parts` are the arguments of `Features`, in their order."""
+    """Return the features that the arguments give, or None. `parts` follow the fields of `Features`."""
     named = dict(zip((field.name for field in dataclasses.fields(Features)), parts, strict=False))
     if features is None:
         return Features(**named) if any(named.values()) else None

@@ -20,7 +20,7 @@ KEYS_A_MERGE = 1 << 21
 
 @dataclass(frozen=True)
 class Tally:
-    """Distinct keys of the feature numbered `feature`, sorted, and how often each came."""
+    """The sorted distinct keys of the feature with the index `feature`, and the count of each."""
 
     feature: int
     keys: np.ndarray
@@ -34,10 +34,10 @@ class Tally:
 
 @dataclass(frozen=True)
 class Merged:
-    """The kept keys of one range, and for each feature its occurrences, distinct values and kept values."""
+    """The kept keys of one range. `totals` has each feature's occurrences, distinct and kept values."""
 
     keys: np.ndarray
-    figures: np.ndarray
+    totals: np.ndarray
 
 
 def tallies(parts: Iterable[Dataset]) -> Iterator[Tally]:
@@ -73,7 +73,7 @@ def merge(pieces: Iterable[Tally], features: int, min_count: int) -> Merged:
     by_feature = defaultdict(list)
     for piece in pieces:
         by_feature[piece.feature].append(piece)
-    kept, figures = [np.empty(0, np.uint64)], np.zeros((features, 3), np.int64)
+    kept, totals = [np.empty(0, np.uint64)], np.zeros((features, 3), np.int64)
     for feature, own in by_feature.items():
         keys, counts = np.concatenate([p.keys for p in own]), np.concatenate([p.counts for p in own])
         if len(own) > 1:
@@ -82,6 +82,6 @@ def merge(pieces: Iterable[Tally], features: int, min_count: int) -> Merged:
             firsts = _firsts(keys)
             keys, counts = keys[firsts], np.add.reduceat(counts[order], firsts)
         kept.append(keys[counts >= min_count])
-        figures[feature] = counts.sum(), len(keys), len(kept[-1])
+        totals[feature] = counts.sum(), len(keys), len(kept[-1])
     keys = np.sort(np.concatenate(kept))
-    return Merged(keys[_firsts(keys)], figures)
+    return Merged(keys[_firsts(keys)], totals)

@@ -1,4 +1,4 @@
-"""The output folder. A job marks it while it works, so the next one knows what a killed job has left."""
+"""The output folder. A running job leaves a marker in it, so the next job can clean up after a kill."""
 
 import re
 import uuid
@@ -18,7 +18,7 @@ _WORK = re.compile(rf"part-\d{{5,}}\.(parquet|libsvm)|{re.escape(INDEX_FILE)}|_s
 
 @dataclass(frozen=True)
 class OutputFolder:
-    """One job's hold on a folder, the same in every process. A later job takes it over, and stops this."""
+    """One job's claim on a folder. A later job overwrites the marker, which makes `check` raise."""
 
     path: StoragePath
     job: str

@@ -1,4 +1,4 @@
-"""The index: the hash of every kept feature value, in one sorted array. A position is a one-hot number."""
+"""The index: the hashes of all kept feature values in one sorted array. A position is a one-hot index."""
 
 import hashlib
 import os

@@ -65,19 +65,19 @@ def encode(
         )
         # A session of Spark refuses a second file of the same name.
         index_file = Path(scratch) / f"index-{uuid.uuid4().hex}.npy"
-        figures = dict(
-            zip(dataset.features.id_names, build_index(runner, index_file, min_count), strict=True)
+        totals = dict(
+            zip(dataset.features.id_names, _build_index(runner, index_file, min_count), strict=True)
         )
-        hot = {
-            name: distinct for name, (_, distinct, _) in figures.items() if 0 < distinct <= MOST_CACHED_VALUES
+        cached = {
+            name: distinct for name, (_, distinct, _) in totals.items() if 0 < distinct <= MOST_CACHED_VALUES
         }
         hits: Counter[str] = Counter()
-        for part_hits in runner.write(SampleWriter(folder, format, hot), index_file):
+        for part_hits in runner.write(SampleWriter(folder, format, cached), index_file):
             hits.update(part_hits)
         with index_file.open("rb") as source:
             folder.check()
             (folder.path / INDEX_FILE).upload(source)
-        report = _report(len(dataset), min_count, index_file, figures, hits)
+        report = _report(len(dataset), min_count, index_file, totals, hits)
         manifest = {
             "format": ENCODED_FORMAT,
             "files": [part_name(number, format) for number in range(len(parts))],
@@ -89,17 +89,17 @@ def encode(
     return report
 
 
-def build_index(runner: LocalEngine | SparkEngine, index_file: Path, min_count: int) -> list[list[int]]:
+def _build_index(runner: LocalEngine | SparkEngine, index_file: Path, min_count: int) -> list[list[int]]:
     """Write the index. Returns the occurrences, distinct values and kept values of each feature."""
-    figures = []
+    totals = []
 
     def ranges() -> Iterator[np.ndarray]:
         for merged in runner.count(min_count):
-            figures.append(merged.figures)
+            totals.append(merged.totals)
             yield merged.keys
 
     write_index(index_file, ranges())
-    return np.sum(figures, axis=0).tolist()
+    return np.sum(totals, axis=0).tolist()
 
 
 def _check(dataset: Dataset, min_count: int, engine: str, format: str) -> None:
@@ -135,11 +135,11 @@ def output_parts(dataset: Dataset) -> list[Dataset]:
 
 
 def _report(
-    rows: int, min_count: int, index_file: Path, figures: dict[str, list[int]], hits: Counter[str]
+    rows: int, min_count: int, index_file: Path, totals: dict[str, list[int]], hits: Counter[str]
 ) -> EncodingReport:
     features = {
         name: FeatureCounts(occurrences, distinct, kept, hits[name] / occurrences if name in hits else None)
-        for name, (occurrences, distinct, kept) in figures.items()
+        for name, (occurrences, distinct, kept) in totals.items()
     }
     values = sum(counts.distinct for counts in features.values())
     size = len(np.load(index_file, mmap_mode="r"))

@@ -39,7 +39,7 @@ class LocalEngine:
         self._parts = parts
 
     def count(self, min_count: int) -> Iterator[Merged]:
-        """The ranges of keys, in rising order."""
+        """Yield the merged ranges of keys, in increasing order."""
         with tempfile.TemporaryFile() as file:
             spilled, sizes = [], np.zeros(_RANGES + 1, np.int64)
             for tally in counting.tallies(self._parts):

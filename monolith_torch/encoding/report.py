@@ -43,9 +43,7 @@ class EncodingReport:
 
     def __str__(self) -> str:
         width = max(map(len, ["feature", *self.features]))
-        lines = [
-            f"{'feature':{width}} {'occurrences':>15} {'distinct':>13} {'kept':>13} {'short cut hits':>15}"
-        ]
+        lines = [f"{'feature':{width}} {'occurrences':>15} {'distinct':>13} {'kept':>13} {'cache hits':>15}"]
         for name, counts in self.features.items():
             hits = "-" if counts.hit_rate is None else f"{counts.hit_rate:.1%}"
             lines.append(

@@ -1,4 +1,4 @@
-"""Writing examples with one-hot numbers in place of their ids."""
+"""Writing examples with one-hot indices in place of their ids."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -31,16 +31,16 @@ def part_name(number: int, format: str) -> str:
 
 @dataclass(frozen=True)
 class SampleWriter:
-    """`hot` names the features that take the short cut, each with its number of values."""
+    """Writes the output files. `cached` maps each feature that gets a `HotCache` to its distinct count."""
 
     folder: OutputFolder
     format: str
-    hot: Mapping[str, int]
+    cached: Mapping[str, int]
 
     def write(self, number: int, part: Dataset, index: FeatureIndex) -> dict[str, int]:
-        """Write one part as one file. Returns the short cut's hits for each hot feature."""
+        """Write one part as one file, and return the number of cache hits of each cached feature."""
         caches = {
-            name: HotCache(index, part.features.tables[name], values) for name, values in self.hot.items()
+            name: HotCache(index, part.features.tables[name], values) for name, values in self.cached.items()
         }
         tables = _one_hot(part, index, caches)
         with self.folder.create(part_name(number, self.format)) as file:

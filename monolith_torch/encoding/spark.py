@@ -106,7 +106,7 @@ class SparkEngine:
         self._tasks = min(len(parts), 2 * context.defaultParallelism)
 
     def count(self, min_count: int) -> Iterator[Merged]:
-        """The ranges of keys, in rising order. The driver holds one or two at a time."""
+        """Yield the merged ranges of keys, in increasing order. The driver holds one or two at a time."""
         features = len(self._parts[0].features.ids)
         ranges = 1 + sum(map(len, self._parts)) * features // (4 * counting.KEYS_A_MERGE)
         pieces = self._context.parallelize(self._parts, self._tasks).mapPartitions(

@@ -1,4 +1,4 @@
-"""What a set of features must be, beyond each of them being right."""
+"""Validation of a set of features as a whole, beyond what each spec checks of itself."""
 
 import dataclasses
 from collections import Counter

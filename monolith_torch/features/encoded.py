@@ -1,9 +1,8 @@
-"""What each feature puts among the columns of encoded examples.
+"""The columns of encoded examples.
 
-an id feature    a list of int64
-a sequence       that, and under `positions_name` a list with the position of each id
-a number         a float32, or a list of `size` of them
-an item's column for retrieval, under `kept_name`, its value as bytes
+- An id feature is a list of int64. A sequence also has its positions, under `positions_name`.
+- A numeric feature is a float32, or a list of `size` of them.
+- For retrieval, each raw column of the item is bytes, under `kept_name`.
 """
 
 import zlib
@@ -54,7 +53,7 @@ def encode_features(
 
 
 def encode_numbers(spec: NumberSpec, columns: RawColumns) -> np.ndarray:
-    """Finite float32 [rows, size], whatever the spec's own code does."""
+    """Run a numeric spec, and check its result: finite float32 of shape `[rows, size]`."""
     with np.errstate(over="ignore"):
         values = np.asarray(spec.encode(columns), np.float32)
     shape = (len(columns), spec.size)
@@ -82,7 +81,7 @@ def stack_numbers(examples: pa.Table, places: Mapping[str, slice]) -> np.ndarray
 
 
 def checksum(examples: pa.Table) -> int:
-    """Of the features' and labels' values. A resumed run knows its data by this, so it must not change."""
+    """Hash the values of features and labels. Saved runs identify their data by it, so it must not change."""
     total = 0
     for name, column in zip(examples.column_names, examples.columns, strict=True):
         if not name.startswith(_POSITIONS) and column.type != pa.large_binary() and name != LABEL_DELAY:
@@ -92,7 +91,7 @@ def checksum(examples: pa.Table) -> int:
 
 
 def _encode_alike(columns: RawColumns, specs: Iterable[Spec]) -> dict[str, Any]:
-    """Ids and numbers that are read alike, from one long column: each call has a cost, and takes the GIL."""
+    """Encode similar ids and numbers as one stacked column, to save the cost and GIL time of each call."""
     raw, schema, groups = columns.raw, columns.raw.schema, defaultdict(list)
     for spec in specs:
         if (type(spec) is Id or type(spec) is Number) and (at := schema.get_field_index(spec.column)) >= 0:
@@ -112,7 +111,7 @@ def _encode_alike(columns: RawColumns, specs: Iterable[Spec]) -> dict[str, Any]:
 def _encode_stack(
     alike: Sequence[tuple[Id | Number, pa.ChunkedArray]], rows: int, id_rules: int
 ) -> dict[str, Any]:
-    """Nothing if a value is bad, so that its own column is read and named."""
+    """Return nothing if a value is bad, so that the columns are read one by one and the error names one."""
     first, names = alike[0][0], [spec.name for spec, _ in alike]
     try:
         values = pa.concat_arrays([chunk for _, column in alike for chunk in column.chunks])

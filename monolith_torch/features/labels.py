@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.columns.raw import RawColumns, show
+from monolith_torch.features.columns.raw import RawColumns, escape_braces, show
 from monolith_torch.features.columns.values import read_choices, read_flags, read_numbers
 from monolith_torch.features.specs import is_finite
 
@@ -119,7 +119,7 @@ class Label:
         if self.classes is not None:
             targets = read_choices(columns, self.column, self.classes)
             outside = targets < 0 if applies is None else (targets < 0) & applies
-            listed = show(list(self.classes)).replace("{", "{{").replace("}", "}}")
+            listed = escape_braces(show(list(self.classes)))
             columns.reject(
                 self.column, outside, f"{{}} is not among the classes {listed}", columns.column(self.column)
             )

@@ -25,7 +25,7 @@ _OPTIONAL = ("table", "padding", "given", "half_life")
 
 
 def to_plain(spec: Spec) -> dict[str, Any]:
-    """A user's class is told as the built-in kind that it comes from, and what it adds to that."""
+    """Convert a spec to a dict. A user's subclass is stored as its built-in base plus what it adds."""
     base = next(cls for cls in type(spec).__mro__ if is_built_in(cls) and cls is not ColumnSpec)
     plain: dict[str, Any] = {"kind": vars(base).get("kind", "number" if gives_numbers(spec) else "id")}
     # A side table is saved with the model, so how its file was read is of no further use.
@@ -58,7 +58,7 @@ def to_spec(entry: Any, section: str, arrays: Mapping[str, np.ndarray] | None = 
 
 
 def _kinds(section: str) -> dict[str, type[Spec]]:
-    """The first is the default."""
+    """Return the kinds that `section` allows. The first is the default."""
     own = {kind: cls for kind, cls in KINDS.items() if issubclass(cls, _BASES[section])}
     return own | dict.fromkeys(BOUNDARIES, Statistic) if section == "statistics" else own
 

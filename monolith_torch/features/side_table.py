@@ -14,7 +14,7 @@ _FLOATS_AT_ONCE = 1 << 22
 
 @dataclass(frozen=True, eq=False)
 class SideTable:
-    """`keys` are sorted. `values` has a row for each: its ids, or float32 [keys, size]."""
+    """`keys` are sorted. `values` has a row for each: its ids, or float32 of shape `[keys, size]`."""
 
     keys: np.ndarray = field(repr=False)
     values: Ragged | np.ndarray = field(repr=False)

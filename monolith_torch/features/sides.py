@@ -1,4 +1,4 @@
-"""For retrieval: which features tell of the item, and which of the query that it answers."""
+"""For retrieval: which features describe the item, and which describe the query."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -19,7 +19,7 @@ _RESULT_COLUMNS = ("query", "rank", "score")
 
 @dataclass(frozen=True)
 class Sides:
-    """`item_features` are the others of the item's side. `positives` is a label, or None for every row."""
+    """`item_features` are the item's other features. `positives` is a label, or None to use every row."""
 
     item: str
     item_features: tuple[str, ...]
@@ -43,7 +43,7 @@ class Sides:
 def find_sides(
     features: "Features", item: str | None, item_features: Sequence[str], user: str | None, label: str | None
 ) -> Sides:
-    """What is made from the item's side alone, such as a lookup by item, is of that side too."""
+    """Assign features to sides. One computed only from the item's columns, like a lookup, is the item's."""
     if not hasattr(features, "ids"):
         raise InputError(f"a model takes features, such as `data.features`, not {type(features).__name__}")
     item_features = [item_features] if isinstance(item_features, str) else item_features
@@ -86,7 +86,8 @@ def find_sides(
 
 
 def only_one_named(names: Collection[str], pattern: str) -> str | None:
-    """
+    """Return the one name that matches `pattern`, or None if there are none or several.
+
     >>> only_one_named(["item_price", "ItemId", "user.id"], ITEM_NAMES)
     'ItemId'
     """

@@ -14,7 +14,7 @@ KEY = "subclass"
 
 
 def describe(spec: Spec, base: type[Spec]) -> dict[str, dict[str, str]]:
-    """What `spec` adds to `base`. With no method of its own that is nothing, so it loads without its code."""
+    """Describe what `spec` adds to `base`. With no methods it adds nothing, and so loads without its code."""
     cls = type(spec)
     own = {
         name: value for each in cls.__mro__ if each not in base.__mro__ for name, value in vars(each).items()
@@ -33,7 +33,7 @@ def describe(spec: Spec, base: type[Spec]) -> dict[str, dict[str, str]]:
 
 
 def rebuild(spec: Spec, described: Mapping[str, str]) -> Spec:
-    """Its class must be defined already: reading a file imports nothing."""
+    """Restore a user's subclass. The class must be imported already, because loading never imports code."""
     module, name = described["module"], described["class"]
     named = [cls for cls in _descendants(Spec) if cls.__qualname__ == name]
     # A script's module has another name once it is imported.
@@ -52,12 +52,13 @@ def rebuild(spec: Spec, described: Mapping[str, str]) -> Spec:
 
 
 def check_storable(features: Mapping[str, Any]) -> None:
-    """This and the next two take what `Features.to_json` gives."""
+    """Raise if a custom feature's settings cannot be saved. `features` is from `Features.to_json`."""
     for entry in _entries(features):
         _settings(entry["name"], entry[KEY])
 
 
 def import_classes(features: Mapping[str, Any]) -> None:
+    """Import the module of each custom feature in the result of `Features.to_json`."""
     for entry in _entries(features):
         try:
             importlib.import_module(entry[KEY]["module"])
@@ -66,7 +67,7 @@ def import_classes(features: Mapping[str, Any]) -> None:
 
 
 def drop_classes(features: Mapping[str, Any]) -> None:
-    """Leaves specs that have the right names, and are not to be run."""
+    """Remove the custom classes, in place. The specs that remain have valid names but must not be run."""
     for entry in _entries(features):
         del entry[KEY]
 

@@ -1,4 +1,4 @@
-"""Files anywhere: whole writes, retries, and the one place where a back end's errors become ours."""
+"""Local and remote files: atomic writes, retries, and the translation of each back end's errors to ours."""
 
 from monolith_torch.io.backends import is_hidden
 from monolith_torch.io.failures import retrying_until

@@ -45,7 +45,7 @@ class Backend:
         return Status(info["type"] == "directory", info.get("size"), tuple(stamps))
 
     def exists(self, path: str) -> bool:
-        """Not fsspec's, to which a server that is down has no files."""
+        """Unlike fsspec's `exists`, this raises if the server is down instead of returning False."""
         try:
             self.status(path)
         except FileNotFoundError:
@@ -87,11 +87,11 @@ class Backend:
         self._expect_size(path, source.tell())
 
     def settled_size(self, path: str) -> int:
-        """The size of a file that is to grow."""
+        """Return the size of a file that is about to be appended to, once earlier writes are counted."""
         return self.status(path).size or 0
 
     def append(self, path: str, size: int, content: bytes) -> None:
-        """Have `content` follow the first `size` bytes, whatever part of it an earlier try has left."""
+        """Write `content` after the first `size` bytes, skipping any part that an earlier try wrote."""
         done = self.settled_size(path) - size
         if not 0 <= done <= len(content):
             raise RuntimeError("something else is writing to it")
@@ -100,7 +100,7 @@ class Backend:
             self._expect_size(path, size + len(content))
 
     def rename(self, draft: str, path: str, replace: bool) -> None:
-        """A draft that is gone was renamed by a try whose answer was lost."""
+        """If the draft is gone, an earlier try renamed it and only its reply was lost."""
         if self.exists(draft):
             if replace and self.exists(path):
                 self._replace(draft, path)
@@ -175,7 +175,7 @@ class ObjectStore(Backend):
     has_folders = False
 
     def make_folder(self, path: str) -> None:
-        """There are none, and the client would create the bucket."""
+        """Do nothing. Object stores have no folders, and the client would create the bucket."""
 
     def upload(self, source: IO[bytes], path: str) -> None:
         # Not through `open`, which stores what it has so far when it is closed after a failure.

@@ -1,4 +1,4 @@
-"""What a back end's error means, and trying again after one that may pass."""
+"""Classifying a back end's errors, and retrying the transient ones."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ _Value = TypeVar("_Value")
 
 RETRY_VARIABLE, _RETRY_SECONDS = "MONOLITH_STORAGE_RETRY_SECONDS", 120
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0
-# Calls that follow a given-up one this closely get one try, or cleaning up would wait all over again.
+# Calls this soon after retries ran out get a single try, so that cleaning up does not wait again.
 _STILL_DOWN_SECONDS = 5.0
 
 # By name, since the clients are optional. These are Python's, botocore's, aiohttp's and requests'.
@@ -49,10 +49,10 @@ _stop: ContextVar[threading.Event] = ContextVar("stop")
 
 @contextmanager
 def explained(name: str, action: str) -> Iterator[None]:
-    """Around a back end's calls, and nothing else. `action` ends "`name` cannot be ...".
+    """Translate the errors of a back end's calls. `action` completes the message "`name` cannot be ...".
 
-    What is absent raises FileNotFoundError, what lies below a file NotADirectoryError, and a bucket that
-    does not exist InputError. All else is a TransientError or a StorageError.
+    A missing path raises FileNotFoundError, a path below a file NotADirectoryError, and a missing bucket
+    InputError. Anything else is a TransientError or a StorageError. Wrap only the back end's calls in this.
     """
     try:
         yield
@@ -63,7 +63,7 @@ def explained(name: str, action: str) -> Iterator[None]:
 
 
 def retried(server: str, name: str, action: str, call: Callable[[], _Value]) -> _Value:
-    """Make a call that is safe to repeat, for as long as its failure may pass and time is left."""
+    """Make an idempotent call, and retry it with backoff while it fails transiently and time is left."""
     pause, failed_at = _FIRST_PAUSE, None
     is_down = time.monotonic() < _gave_up_at.get(server, -math.inf) + _STILL_DOWN_SECONDS
     while True:

@@ -29,12 +29,12 @@ _BUFFER_BYTES, _LOCAL_BUFFER_BYTES = 4 << 20, 64 << 10
 
 
 def is_draft(name: str) -> bool:
-    """Whether this is a file on its way to its name, or what a killed writer has left of one."""
+    """Whether this names a draft: the hidden temporary file of an atomic write, which a kill may leave."""
     return bool(_DRAFT.fullmatch(name))
 
 
 def final_name(name: str) -> str:
-    """The name that a draft was to take. Any other is returned as it is."""
+    """Return the name that a draft was to be renamed to. Any other name is returned unchanged."""
     return found["name"] if (found := _DRAFT.fullmatch(name)) else name
 
 
@@ -46,9 +46,9 @@ def temporary_file() -> IO[bytes]:
 
 
 class StoragePath:
-    """Every call waits out a failure that may pass, and raises what `failures.explained` lists.
+    """A local path or a URL. Each call retries transient failures, and raises as `failures.explained` says.
 
-    Names are taken literally. `url` means the same in every process, and `path` is within the file system.
+    Names are literal, not patterns. `url` is valid in every process, and `path` is within the file system.
     """
 
     def __init__(self, url: Location) -> None:
@@ -89,7 +89,7 @@ class StoragePath:
         return (status := self._status()) is not None and status.is_folder
 
     def entries(self) -> dict[str, bool]:
-        """The names in a folder, sorted, and whether each is a folder. What is no folder has none."""
+        """Map the sorted names in a folder to whether each is a folder. A file or a missing path has none."""
         with suppress(*_ABSENT):
             return dict(sorted(self._retried("listed", lambda: self._backend.entries(self.path)).items()))
         return {}
@@ -112,7 +112,7 @@ class StoragePath:
         return Reader(self._backend, self.path, status, self._retried)
 
     def read_bytes(self) -> bytes:
-        """Also of a file that is being replaced: it gives the old one or the new."""
+        """Read the whole file. If it is being replaced, the result is the old or the new content."""
         try:
             return self._retried("read", lambda: self._backend.read(self.path))
         except NotADirectoryError:
@@ -133,12 +133,11 @@ class StoragePath:
 
     @contextmanager
     def create(self, *, replace: bool = True, private: bool = False) -> Iterator[IO[bytes]]:
-        """The one way to commit a file: it takes its name only once it is whole and stored.
+        """Write a file atomically, and create its folder. This is the only way in which files are committed.
 
-        Its folder is made. Without `replace`, a file that has the name stays as it is, even if it came a
-        moment before. A local file is synced before it is renamed and its folder after, so commits outlast
-        a power cut in the order in which they were made. If `private`, no other user can read it. A remote
-        file waits in a temporary one, so that a broken upload can begin again.
+        With `replace=False` an existing file is kept, even one created concurrently. With `private`, no other
+        user can read it. A local file is synced before the rename and its folder after, so commits survive a
+        power cut in order. A remote file is buffered in a temporary file, so that its upload can be retried.
         """
         if not self.is_local:
             with temporary_file() as file:
@@ -175,7 +174,7 @@ class StoragePath:
 
     @contextmanager
     def append(self, *, truncate: bool = False) -> Iterator[IO[bytes]]:
-        """A file that grows at each flush. An object store has no such thing: it gets all at the end."""
+        """Append at each flush. An object store cannot append, so it gets the whole file at the end."""
         if self.is_local:
             self.parent.make_folder()
             raw = self._written(lambda: LocalWriter(self.path, "w" if truncate else "a", str(self)))
@@ -203,7 +202,7 @@ class StoragePath:
 
     @contextmanager
     def locked(self, refusal: str) -> Iterator[None]:
-        """Hold a folder against other processes, or raise `refusal` at once. Only a local one can be held."""
+        """Lock a local folder against other processes, or raise `refusal`. A remote one is not locked."""
         self.make_folder()
         if not self.is_local:
             yield

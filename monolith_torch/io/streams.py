@@ -1,4 +1,4 @@
-"""Open files that outlast a broken connection, and whose errors are ours."""
+"""File objects that survive a broken connection and raise our own errors."""
 
 import bisect
 import io
@@ -96,7 +96,7 @@ class Reader(io.RawIOBase):
 
 
 class LocalWriter(io.FileIO):
-    """Explains the errors of its own writes, and leaves those of the code that makes the content alone."""
+    """Translates the errors of its own writes, but not those of the code that produces the content."""
 
     def __init__(self, file: str | int, mode: str, shown: str) -> None:
         super().__init__(file, mode)

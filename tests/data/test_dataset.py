@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from monolith_torch import data
 from monolith_torch.data import sorting
-from monolith_torch.data.sampling import keep_negatives
+from monolith_torch.data.sampling import sample_mask
 from monolith_torch.data.source import Share
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, QuantileBuckets
@@ -119,11 +119,11 @@ def test_sampling_keeps_every_positive_and_records_its_rate(log):
 
 def test_a_negative_is_kept_by_its_hash_and_the_seed():
     hashes = np.arange(100_000)
-    kept = keep_negatives(hashes, 0.1)
+    kept = sample_mask(hashes, 0.1)
     assert kept.mean() == pytest.approx(0.1, rel=0.05)
-    assert np.array_equal(keep_negatives(hashes[::-1], 0.1), kept[::-1])
-    assert (kept & keep_negatives(hashes, 0.1, seed=1)).mean() == pytest.approx(0.01, rel=0.15)
-    assert keep_negatives(hashes, 1).all()
+    assert np.array_equal(sample_mask(hashes[::-1], 0.1), kept[::-1])
+    assert (kept & sample_mask(hashes, 0.1, seed=1)).mean() == pytest.approx(0.01, rel=0.15)
+    assert sample_mask(hashes, 1).all()
 
 
 def test_quantiles_are_fitted_on_the_rows_that_are_asked(log):
@@ -143,6 +143,20 @@ def test_the_last_row_of_each_key_is_split_off_and_a_keys_rows_are_shuffled_toge
     orders = {" ".join(map(str, log.shuffled_by("user", seed).to_frame().row)) for seed in range(5)}
     assert len(orders) > 1
     assert all("0 5 3" in order and "1 6" in order and len(order) == 13 for order in orders)
+
+
+def test_a_part_with_no_rows_is_an_empty_frame_and_can_be_split_again():
+    log = data.frame({"user": [1, 2], "at": [2, 1], "y": [0, 1]}, ids=["user"], labels=["y"], timestamp="at")
+    empty, last = log.split_last("user")
+    assert empty.to_frame().shape == (0, 3)
+    assert set(empty.to_frame().columns) == set(last.to_frame().columns)
+    assert [len(part) for part in empty.split_last("user")] == [0, 0]
+
+
+@pytest.mark.parametrize("value", ["ann", b"ann", 7])
+def test_a_single_value_in_a_frame_is_not_taken_for_a_column(value):
+    with pytest.raises(InputError, match="'user' is a single value"):
+        data.frame({"user": value, "y": [0, 1, 0]}, ids=["user"], labels=["y"])
 
 
 def test_a_data_set_can_be_sent_to_another_process(log):

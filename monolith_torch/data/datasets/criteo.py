@@ -98,7 +98,7 @@ def _add_lines(loader: Loader, file: File, layout: BareLayout) -> None:
 
 
 def bare_layout(file: File, skip_rows: int = 0) -> BareLayout | None:
-    """The layout of a file whose columns go by their places, as in Criteo's own; otherwise None."""
+    """Return the layout of a file whose columns are identified by position, as Criteo's are, or None."""
     lines = file.head(1 << 16).splitlines() if file.format == "text" else []
     place, line = next(
         ((n, line) for n, line in enumerate(lines) if n >= skip_rows and line.strip()), (0, b"")
@@ -184,7 +184,7 @@ def _without_spaces(text: bytes) -> bytes:
 
 
 def _cut(file: File, layout: BareLayout) -> Iterator[tuple[_Lines, memoryview]]:
-    """Each text is overwritten by the next."""
+    """Yield each block of whole lines with its text. The text is a view that the next block overwrites."""
     from monolith_torch.kernels.lines import count_lines
 
     start, rows, buffer = 0, 0, bytearray(_BLOCK_BYTES + _LONGEST_LINE)

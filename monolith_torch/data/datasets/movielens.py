@@ -1,4 +1,4 @@
-"""MovieLens ratings (GroupLens) in any of their layouts, to tell the liked movies or the rating itself."""
+"""MovieLens ratings (GroupLens) in any of their layouts, for predicting liked movies or the rating."""
 
 import dataclasses
 import os
@@ -119,7 +119,7 @@ def _labelled(chunk: ParsedChunk, drop_ratings: Sequence[float] = ()) -> ParsedC
 
 
 def _release(url: Location) -> tuple[File, list[File]]:
-    """The ratings, and the files that may lie beside them."""
+    """Find the ratings file, and the candidates for the movie and user files beside it."""
     location, name = StoragePath(url), os.fspath(url)
     if name in _NAMES and not location.exists():
         from monolith_torch.data.datasets.download import cached_zip

@@ -1,4 +1,4 @@
-"""Folders that keep their own list of their files. Reading all that lies in one would give wrong rows."""
+"""Folders with their own list of valid files, such as Delta Lake tables. Their other files are ignored."""
 
 import json
 from collections.abc import Sequence
@@ -67,7 +67,7 @@ def _is_iceberg(root: StoragePath) -> bool:
 
 
 def _names_in(folder: StoragePath) -> list[str]:
-    """It may lie above the folder that was named, where its reader need not be allowed to look."""
+    """List a folder, or give nothing if access is denied: it may be above the folder that the user named."""
     try:
         return list(folder.entries())
     except StorageError:

@@ -1,4 +1,4 @@
-"""A file's text in the spelling that features read: no marks of missing values, units or thousands."""
+"""Applying a dialect to a file's values: missing-value words, units and number separators."""
 
 import re
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def _without_missing(values: pa.ChunkedArray, words: Sequence[str]) -> pa.Chunke
 
 
 def plain_numbers(name: str, texts: pa.ChunkedArray, dialect: Dialect) -> pa.ChunkedArray:
-    """What does not fit the dialect is left as it is, for the feature to refuse."""
+    """Strip units and separators. Text that does not fit the dialect is left for the feature to reject."""
     if dialect.units:
         units = "|".join(map(_literally, sorted(dialect.units, key=len, reverse=True)))
         sides = rf"^[\s\p{{Zs}}]*([+(-]?)(?:{units})?[\s\p{{Zs}}]*(.*?)[\s\p{{Zs}}]*(?:{units})?\s*$"
@@ -70,12 +70,12 @@ def plain_numbers(name: str, texts: pa.ChunkedArray, dialect: Dialect) -> pa.Chu
 
 
 def _literally(text: str) -> str:
-    """For RE2, which refuses some of Python's escapes."""
+    """Escape text for RE2, which rejects some of the escapes of `re.escape`."""
     return re.sub(r"[^\w]", lambda found: f"\\x{{{ord(found[0]):x}}}", text)
 
 
 def refuse_floats(name: str, ids: pa.ChunkedArray) -> None:
-    """Text such as "1.5" is an id like any other, but a whole column of numbers with some is floats."""
+    """Raise if the ids are all numbers and some have fractions, which suggests they were saved as floats."""
     if not (may_hold(ids, ".") and pc.any(pc.match_substring(ids, ".")).as_py()):
         return
     row = pc.index(pc.match_substring_regex(ids, r"\.\d*[1-9eE]"), True).as_py()

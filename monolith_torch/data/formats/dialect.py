@@ -1,15 +1,11 @@
-"""How a user's file is written, and the rows that it has cost to read it."""
+"""The options that say how a user's file is written."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from monolith_torch.errors import InputError
 
-logger = logging.getLogger(__name__)
-
 AUTO = "auto"
-SKIP_ADVICE = "data.skip_bad_rows=true passes over such rows"
 
 
 @dataclass(frozen=True)
@@ -73,35 +69,13 @@ class Dialect:
 
     @property
     def changes_values(self) -> bool:
-        """Whether even Parquet must be gone through."""
+        """Whether these options rewrite or drop values, so that Parquet cannot be read in place."""
         return bool(self.decimal != "." or self.thousands or self.units or self.missing or self.skip_bad_rows)
 
     def advice(self, text: str) -> str:
-        """For the end of a message."""
+        """Format `text` for the end of an error message, or drop it if the user cannot set options."""
         return "" if self.is_fixed else f"; {text}"
 
 
 def _is_mark(value: object) -> bool:
     return value is None or (isinstance(value, str) and len(value.encode()) <= 1)
-
-
-def are_few(bad: int, rows: int) -> bool:
-    """Past this, the fault more likely lies in how the file is read, and skipping would lose good data."""
-    return bad < rows and bad <= max(2, rows // 100)
-
-
-class SkippedRows:
-    """What `skip_bad_rows` passed over, for one line in the log however many files there are."""
-
-    def __init__(self) -> None:
-        self.count, self.first = 0, ""
-
-    def add(self, count: int, reason: str) -> None:
-        self.count, self.first = self.count + count, self.first or reason
-
-    def __str__(self) -> str:
-        return f"Passed over {self.count:,} bad row{'s' * (self.count > 1)}. The first: {self.first}"
-
-    def report(self) -> None:
-        if self.count:
-            logger.warning("%s", self)

@@ -80,7 +80,7 @@ class File:
 
     @property
     def is_packed(self) -> bool:
-        """Whether it can be read only from its start."""
+        """Whether it is compressed or archived, and so can only be read sequentially."""
         return bool(self.compression or self.member or self.is_archive)
 
     @functools.cached_property
@@ -159,7 +159,7 @@ class File:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        """The faults of the content are the input's. Those of the file system keep their class."""
+        """Turn errors in the content into `InputError`. Errors of the file system keep their class."""
         try:
             yield
         except (StorageError, TransientError):

@@ -1,4 +1,4 @@
-"""Text that a spreadsheet would run. In CSV and TSV an apostrophe before it keeps it text."""
+"""Protection against CSV injection: text that a spreadsheet would run as a formula gets an apostrophe."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,7 +22,7 @@ def escaped(values: pa.Array) -> tuple[pa.Array, int]:
 
 
 def unescaped(texts: pa.ChunkedArray) -> pa.ChunkedArray:
-    """So that an id which has passed through a CSV file is the one that a server is asked for."""
+    """Undo `escaped`, so that an id which passed through a CSV file matches the one in a request."""
     is_marked = pc.starts_with(texts, "'")
     if not pc.any(is_marked).as_py():
         return texts

@@ -55,7 +55,7 @@ def list_files(url: Location) -> list[File]:
 
 
 def data_members(archive: File) -> list[File]:
-    """The files in it but its documents, in natural order."""
+    """List an archive's files in natural order, without documents such as a README."""
     found = [file for file in archive.members() if not _is_document(posixpath.basename(file.path))]
     return sorted(found, key=lambda file: _natural(file.path))
 
@@ -95,7 +95,7 @@ class _Search:
                 self._named.add(match.path)
 
     def files(self, pattern: str) -> list[File]:
-        """`pattern` matches the files, or their folders, that were asked for."""
+        """Return the data files that were found. `pattern` matches the requested files or their folders."""
         for root in self._roots.values():
             self._apply_catalog(root, pattern)
         files = [self._found[path] for path in sorted(self._found, key=_natural)]
@@ -165,7 +165,7 @@ class _Search:
             return False
         # Hadoop, Athena and Criteo write no suffix, and a rotated log ends in a number.
         is_bare = suffix == "" or suffix[1:2].isdigit()
-        # But ml-1m.zip is the download that the other files came from.
+        # But a zip such as ml-1m.zip is likely the download that the other files came from.
         is_download = compression == "zip" and not re.search(r"\d\.zip$", name, re.I)
         if (
             suffix in FORMATS
@@ -182,7 +182,7 @@ class _Search:
 
 
 def _is_document(name: str) -> bool:
-    """But notes.csv is a table of notes."""
+    """Whether it is a README, a licence or the like. A data suffix, as in notes.csv, overrides the name."""
     suffix = split_suffix(name)[0]
     return bool(_DOCUMENT.fullmatch(name)) and (suffix == ".txt" or suffix not in FORMATS)
 

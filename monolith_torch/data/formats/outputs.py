@@ -50,7 +50,7 @@ def write_tables(url: Location, tables: Iterable[pa.Table]) -> int:
 
 @contextmanager
 def whole_file(url: Location, compression: str | None = None) -> Iterator[IO[bytes]]:
-    """A file that takes its name, from any file that has it, only once it is complete."""
+    """Open a file for atomic writing: it replaces any existing file only once it is complete."""
     path = StoragePath(url)
     if path.is_folder():
         raise InputError(f"{path} is a folder")
@@ -93,7 +93,7 @@ def _finite(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def write_text(file: IO[bytes], tables: Iterable[pa.Table], delimiter: str, name: str) -> None:
-    """With a header. Text that a spreadsheet would run is escaped, and the log says so of the file `name`."""
+    """Write CSV or TSV with a header. Formulas are escaped, with a warning that names the file `name`."""
     changed = 0
     for number, table in enumerate(tables):
         header = [[pa.array([text]) for text in table.column_names]] if number == 0 else []
@@ -129,7 +129,7 @@ def _text(table: pa.Table, delimiter: str, quoting: str) -> bytes:
 
 
 def as_csv(frame: Any, name: str) -> bytes:
-    """A small DataFrame, as the file `name` is to hold it."""
+    """Return a small DataFrame as CSV. `name` is the file that a warning names."""
     text = io.BytesIO()
     write_text(text, [pa.Table.from_pandas(frame, preserve_index=False)], ",", name)
     return text.getvalue()

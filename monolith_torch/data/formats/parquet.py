@@ -41,8 +41,8 @@ class RowGroup(Block):
         """Those of `columns` that are nested, or text that begins with a bracket, by the footer alone."""
         group, is_bracketed = self.metadata.row_group(self.index), {}
         for chunk in map(group.column, range(group.num_columns)):
-            figures = chunk.statistics if chunk.physical_type == "BYTE_ARRAY" else None
-            ends = (figures.min_raw, figures.max_raw) if figures and figures.has_min_max else ()
+            statistics = chunk.statistics if chunk.physical_type == "BYTE_ARRAY" else None
+            ends = (statistics.min_raw, statistics.max_raw) if statistics and statistics.has_min_max else ()
             is_bracketed[chunk.path_in_schema] = any(end.startswith((b"[", b"{")) for end in ends)
         names = self.metadata.schema.to_arrow_schema().names
         return [name for name, holder in _holders(names, columns).items() if is_bracketed.get(holder, True)]
@@ -94,7 +94,7 @@ def _opened(file: File) -> AbstractContextManager[Any]:
 
 
 def _footer(stream: IO[bytes]) -> pq.ParquetFile:
-    """A file of the footer alone. Arrow would fetch 64 KB to find it, which can be all of a small file."""
+    """Open only the footer. Arrow would fetch 64 KB to find it, which can be the whole of a small file."""
     size = stream.seek(0, os.SEEK_END)
     stream.seek(max(0, size - _TAIL_BYTES))
     tail = stream.read(_TAIL_BYTES)

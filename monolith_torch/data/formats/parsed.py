@@ -1,4 +1,4 @@
-"""What the readers of all formats take and give."""
+"""The input and output types of every format's reader."""
 
 import dataclasses
 import itertools
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from monolith_torch.data.blocks import RowNumbers, naming
-from monolith_torch.data.formats.dialect import SKIP_ADVICE, SkippedRows, are_few
+from monolith_torch.data.formats.skipping import SKIP_ADVICE, SkippedRows, are_skippable
 from monolith_torch.features import BadValueError, Bag, Features, Id
 from monolith_torch.features.columns.nested import find_nested
 from monolith_torch.features.columns.raw import match_columns, without_flaws
@@ -48,7 +48,7 @@ class ColumnSelection:
         return cls(features.columns, features.id_columns, features.delimiters, optional=features.columns)
 
     def less(self, names: Collection[str]) -> "ColumnSelection":
-        """Without the columns that come from elsewhere."""
+        """Return it without the columns in `names`, which another source such as a partition supplies."""
         found = match_columns(names, self.columns) if names else {}
         return (
             dataclasses.replace(self, columns=[c for c in self.columns if c not in found]) if found else self
@@ -67,9 +67,9 @@ class ColumnSelection:
 
 @dataclass(frozen=True)
 class ParsedChunk:
-    """Rows of a file, with all its columns: `written` as they stand there, and `table` to be encoded.
+    """Rows of a file with all its columns. `written` has the original values, and `table` those to encode.
 
-    `lines` are where they begin in a text file. `may_skip` says that the user can set `skip_bad_rows`.
+    `lines` has each row's line number in a text file. `may_skip` is whether `skip_bad_rows` can be set.
     """
 
     origin: str
@@ -104,13 +104,16 @@ class ParsedChunk:
             try:
                 return features.encode(raw, labelled=labelled)
             except BadValueError as error:
-                # Skipping would lose just the numbers that have a mark.
+                # Skipping would drop exactly the numbers that have a separator, and bias the data.
                 may_skip = self.may_skip and not re.search(r"data\.(thousands|decimal)", error.reason)
-                if may_skip and are_few(len(features.encode_valid(raw, labelled=labelled)[1]), len(raw)):
+                if may_skip and are_skippable(
+                    len(features.encode_valid(raw, labelled=labelled)[1]), len(raw)
+                ):
                     error.remedy = f"; {SKIP_ADVICE}"
                 raise
 
     def good_rows(self, features: Features, skipped: SkippedRows, *, labelled: bool = True) -> "ParsedChunk":
+        """Drop the rows that `features` cannot encode, and count them in `skipped`."""
         _, reasons = features.encode_valid(self._raw(features, labelled), labelled=labelled)
         for row, reason in itertools.islice(reasons.items(), 1):
             skipped.add(len(reasons), f"{self.origin}, row {self.row_numbers[row] + 1}, {reason}")

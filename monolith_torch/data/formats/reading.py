@@ -13,10 +13,11 @@ from tqdm.auto import tqdm
 
 from monolith_torch.data.formats import duck
 from monolith_torch.data.formats.cleaning import cleaned, refuse_floats
-from monolith_torch.data.formats.dialect import Dialect, SkippedRows
+from monolith_torch.data.formats.dialect import Dialect
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.parquet import parquet_chunks
 from monolith_torch.data.formats.parsed import ColumnSelection, ParsedChunk
+from monolith_torch.data.formats.skipping import SkippedRows
 from monolith_torch.data.formats.text.delimited import delimited_chunks, delimited_together
 from monolith_torch.data.formats.text.json_lines import json_chunks, json_together
 from monolith_torch.data.formats.text.plain_copy import whole_text
@@ -34,7 +35,7 @@ _SECONDS_TO_A_BAR = 1
 
 
 def with_progress(files: Sequence[File]) -> Iterable[File]:
-    """With a bar, on a terminal or in a notebook, once they have taken a second."""
+    """Show a progress bar, on a terminal or in a notebook, once the files have taken a second."""
     return (
         tqdm(files, "reading", unit=" files", delay=_SECONDS_TO_A_BAR, disable=None)
         if len(files) > 1
@@ -57,7 +58,7 @@ class FileReader:
         return duck.connect()
 
     def chunks(self, files: Iterable[File]) -> Iterator[ParsedChunk]:
-        """All the rows, in order. JSON may lack a feature's column in some files, and nothing else may."""
+        """Yield all the rows in order. Only JSON may lack a feature's column, and not in every file."""
         yield from self._chunks(files)
         for name, count in self._lacking.items():
             file, names = self._first_to_lack[name]
@@ -80,7 +81,7 @@ class FileReader:
         return None if file.format == "parquet" else whole_text(file, self._dialect, _SMALL_BYTES)
 
     def _together(self, some: list[tuple[File, bytes]]) -> Iterator[ParsedChunk]:
-        """Halving finds the odd ones out, which are then read as a large file is."""
+        """Read small files in one query. If that fails, bisect down to the files that need their own."""
         if len(some) <= 2:
             yield from itertools.chain.from_iterable(self._alone(file) for file, _ in some)
             return
@@ -113,7 +114,7 @@ class FileReader:
         self._lacking.update(lacking)
 
     def _readable(self, table: pa.Table, is_all_text: bool) -> tuple[pa.Table, list[str]]:
-        """With the wanted fields as columns, and those of them that no object has."""
+        """Return the cleaned table with nested fields as columns, and the fields that no object has."""
         wanted, names = self._wanted, table.column_names
         table, empty = cleaned(table, wanted, self._dialect), []
         if nested := list(find_nested(names, wanted.columns)):

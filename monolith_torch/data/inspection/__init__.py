@@ -1,1 +1,1 @@
-"""What a file holds, before anyone has said what to learn from it."""
+"""Summarising a file's columns and guessing their roles, for the `inspect` command."""

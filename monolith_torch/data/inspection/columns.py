@@ -1,4 +1,4 @@
-"""The type and the figures of one column, gathered chunk by chunk in bounded memory."""
+"""The type and summary statistics of one column, gathered chunk by chunk in bounded memory."""
 
 import re
 import warnings
@@ -22,7 +22,7 @@ FLAG, INTEGER, NUMBER, TIME, TEXT, LIST, VECTOR, OTHER, EMPTY = (
     *("0 or 1", "integer", "number", "time", "text", "list", "vector", "other", "empty"),
 )
 _NUMERIC = [FLAG, INTEGER, NUMBER]
-_HASHES = 1 << 16  # the smallest so many tell the number of distinct values to 0.4%
+_HASHES = 1 << 16  # this many smallest hashes estimate the distinct count to 0.4%
 _FEW = 20
 _TIME_NAMES = r"(time|stamp|date|day|hour|_at|\bts|_ts)(_\w?s)?$"
 
@@ -87,7 +87,7 @@ class ColumnFigures:
             self.counts[str(each["values"])] = self.counts.get(str(each["values"]), 0) + each["counts"]
 
     def _formats_to_try(self, values: pa.Array, numbers: np.ndarray) -> list[str | None]:
-        """None stands for unix times and ISO 8601. A number may be an id, so its name must agree."""
+        """None stands for unix time and ISO 8601. A numeric column needs a name that suggests a time."""
         from pandas.tseries.api import guess_datetime_format
 
         if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):

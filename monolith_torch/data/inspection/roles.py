@@ -15,7 +15,7 @@ _OUTCOMES = r"click|label|target|conver|purchas|b[ou]+(y|ght)|like|^y$"
 _RATINGS = r"(rating|stars|^overall)$"
 _EVENTS = r"event|behaviou?r|action"
 _AMOUNTS = r"(price|(?<!ac)count|amount|quantity|votes|duration|^age)s?$"
-_MOST_EVENTS, _LONGEST_ID, _TELLING_ROWS = 10, 80, 100
+_MOST_EVENTS, _LONGEST_ID, _FEWEST_ROWS = 10, 80, 100
 
 
 def guess_roles(found: Survey) -> dict[str, Any]:
@@ -43,9 +43,9 @@ def guess_roles(found: Survey) -> dict[str, Any]:
 
 
 def guess_retrieval(roles: Mapping[str, Any]) -> dict[str, Any] | None:
-    """For roles with no label: those of a log of positives, if its user and its item go by such names."""
+    """For data with no label, return roles for retrieval if a user and an item are found by name."""
     pair = [only_one_named(roles.get("ids", ()), names) for names in (USER_NAMES, ITEM_NAMES)]
-    # Of any other column it cannot be told here whose it is.
+    # Other columns are dropped, since it is unknown whether they describe the user or the item.
     return {key: own for key, own in roles.items() if key != "numbers"} | {"ids": pair} if all(pair) else None
 
 
@@ -69,7 +69,7 @@ def _is_named(column: ColumnFigures, pattern: str) -> bool:
 def _varies(column: ColumnFigures, rows: int) -> bool:
     if column.kind == kinds.OTHER or column.name in (NEGATIVE_RATE, LABEL_DELAY):
         return False
-    if rows < _TELLING_ROWS or column.kind == kinds.VECTOR:
+    if rows < _FEWEST_ROWS or column.kind == kinds.VECTOR:
         return column.kind != kinds.EMPTY
     # One that only some rows have, such as an order's number, is often known only after the outcome.
     return column.distinct > 1 and column.missing < 0.9 * rows
@@ -78,5 +78,5 @@ def _varies(column: ColumnFigures, rows: int) -> bool:
 def _is_id(column: ColumnFigures, rows: int) -> bool:
     if column.kind == kinds.LIST:
         return True
-    is_unique = rows >= _TELLING_ROWS and column.distinct > 0.98 * (rows - column.missing)
+    is_unique = rows >= _FEWEST_ROWS and column.distinct > 0.98 * (rows - column.missing)
     return column.kind != kinds.TIME and not is_unique and len(column.example) <= _LONGEST_ID

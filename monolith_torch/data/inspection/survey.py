@@ -54,8 +54,8 @@ def survey(path: Location, **options: Any) -> Survey:
         for name in found:
             if name not in columns and len(columns) < MOST_COLUMNS:
                 columns[name] = ColumnFigures(name, rows)
-        for name, figures in columns.items():
-            figures.add(
+        for name, column in columns.items():
+            column.add(
                 _as_read(name, found[name], dialect)
                 if name in found
                 else pa.chunked_array([pa.nulls(len(chunk.table))])
@@ -68,7 +68,7 @@ def survey(path: Location, **options: Any) -> Survey:
 
 
 def _as_read(name: str, values: pa.ChunkedArray, dialect: Dialect) -> pa.ChunkedArray:
-    """As numbers, if the dialect makes them all that."""
+    """Apply the dialect's number format, but only if that makes every value a number."""
     if dialect.changes_values and values.type in (pa.string(), pa.large_string()):
         try:
             if not parse_numbers(one_array(numbers := plain_numbers(name, values, dialect)))[1].any():

@@ -25,7 +25,7 @@ class TopicDescription:
 
 
 class TopicAdmin:
-    """For the topics on the brokers of `topic`."""
+    """An admin client for any topic on the brokers of `topic`."""
 
     def __init__(self, topic: Topic, options: Options) -> None:
         self._topic = topic
@@ -42,7 +42,7 @@ class TopicAdmin:
                 time.sleep(0.05)
 
     def cleanup_policy(self, topic: Topic) -> str | None:
-        """None where we have no right to see it."""
+        """Return the topic's `cleanup.policy`, or None without the permission to read it."""
         resource = ConfigResource("topic", topic.name, ["cleanup.policy"])
         with explained(topic):
             configs = self._client.describe_configs([resource], config_filter="all")["topic"][topic.name]

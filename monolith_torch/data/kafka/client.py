@@ -56,11 +56,11 @@ _FIXED = {
 
 
 class BrokerError(InputError):
-    """A broker has refused a request: it lacks a right, say, or comes from a producer that was fenced."""
+    """A broker rejected a request, for example for a missing permission or from a fenced producer."""
 
 
 def connect_consumer(topic: Topic, options: Options, **settings: Any) -> KafkaConsumer:
-    """In no group, unless `settings` name one."""
+    """Connect a consumer, which joins no group unless `settings` has a `group_id`."""
     alone = {} if settings.get("group_id") else {"group_id": None, "group_instance_id": None}
     consumer = _connect(KafkaConsumer, topic, options, alone | settings)
     allow_emptied_markers(consumer)
@@ -95,7 +95,7 @@ def fetch_offsets(
 
 
 def poll(consumer: KafkaConsumer, limit: int, seconds: float) -> dict[TopicPartition, list[Any]]:
-    """`limit` messages, or those that come within `seconds`."""
+    """Poll until there are `limit` messages or `seconds` have passed."""
     polled: dict[TopicPartition, list[Any]] = {}
     deadline, left = time.monotonic() + seconds, seconds
     while limit and left >= 0:

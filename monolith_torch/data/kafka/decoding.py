@@ -39,7 +39,7 @@ class Decoder:
         return connect_consumer(topic, options)
 
     def poll(self, consumer: Any, limit: int, seconds: float) -> dict[TopicPartition, list[Any]]:
-        """A registry that has answered before is waited for, as a broker is."""
+        """Poll and decode. If a registry that answered earlier is down, rewind so a later poll retries."""
         polled = self._fetch(consumer, limit, seconds)
         try:
             return {partition: self._decode_all(messages) for partition, messages in polled.items()}
@@ -80,9 +80,9 @@ def _is_framed(message: Any) -> bool:
 
 
 class FirstRecords:
-    """Until a job has read one good record of a topic, bad ones more likely mean a wrong setting.
+    """Detects a topic of which no record can be read, which more likely means a wrong setting.
 
-    So it commits nothing while `are_unreadable`, and stops once there are many.
+    The job commits nothing while `are_unreadable`, and stops after many bad records with no good one.
     """
 
     def __init__(self, topic: Topic, options: Options) -> None:
@@ -96,7 +96,7 @@ class FirstRecords:
         return self._count > 0 and not self.is_settled
 
     def add(self, count: int, reasons: list[str]) -> None:
-        """Hear of `count` more records, and what is wrong with the bad ones among them."""
+        """Record `count` more records, with a reason for each bad one among them."""
         self.is_settled |= count > len(reasons)
         self._count += len(reasons)
         self._reason = self._reason or next(iter(reasons), "")

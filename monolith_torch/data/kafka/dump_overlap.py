@@ -10,7 +10,7 @@ from monolith_torch.errors import InputError
 
 
 def refuse_streamed(source: Blocks, spans: Iterable[range], streamed: Position) -> None:
-    """Refuse a dump's files if their topic was read past their start. Their rows have no offsets to go by."""
+    """Raise for a dump's files whose records were read from the topic. Rows have no offsets to skip by."""
     earliest: dict[str, tuple[int, str]] = {}
     for block in (next(source.windows(span)).block for span in spans):
         path = block.file.location if isinstance(block, RowGroup) else None

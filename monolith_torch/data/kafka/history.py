@@ -1,4 +1,4 @@
-"""A dump as history for training, in which each record fares as it would have on the topic."""
+"""A dump as training data, in which each record is treated as it would be on the topic."""
 
 import dataclasses
 import itertools
@@ -28,7 +28,7 @@ from monolith_torch.io import StoragePath
 
 
 def read_history(dump: PinnedDump, features: Features) -> Dataset:
-    """The files of `dump`, which must have some. A column has to be in one of them, not in all."""
+    """Load the files of a dump that is not empty. Each column must be in at least one of them."""
     loader = Loader(features)
     names: dict[str, None] = {}
     files = [File.at(StoragePath(url)) for url in dump.files]
@@ -45,7 +45,7 @@ def read_history(dump: PinnedDump, features: Features) -> Dataset:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _DumpedRows(Dataset):
-    """Nobody can mend a record in a dump, so a malformed one is passed over, where a file's is an error."""
+    """Skips malformed records instead of raising, since nobody can correct a record in a dump."""
 
     malformed: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
@@ -60,17 +60,17 @@ class _DumpedRows(Dataset):
 
     def encode(self, window: Window) -> pa.Table:
         """A malformed record leaves a row of nulls, so that positions go on counting the file's rows."""
-        is_good, _, encoded = self._sorted_out(window, self.features)
+        is_good, _, encoded = self._encode_valid(window, self.features)
         return encoded if is_good.all() else encoded.take(pa.array(is_good.cumsum() - 1, mask=~is_good))
 
     def narrowed(self) -> Dataset:
-        """Whether a record is malformed depends on all its fields."""
+        """Keep all the features, because whether a record is malformed depends on all its fields."""
         return self
 
     def _checked(self) -> Iterator[tuple[np.ndarray, pa.Table, pa.Table]]:
         for window in self.windows():
-            is_good, raw, encoded = self._sorted_out(window, checkable(self.features))
-            yield self._numbers(window)[is_good], raw.filter(is_good), encoded
+            is_good, raw, encoded = self._encode_valid(window, checkable(self.features))
+            yield self._indices(window)[is_good], raw.filter(is_good), encoded
 
     def _column(
         self,
@@ -84,7 +84,7 @@ class _DumpedRows(Dataset):
     def _raw(self, window: Window) -> pa.Table:
         return with_columns(super()._raw(window), self.features.labelled_columns)
 
-    def _sorted_out(self, window: Window, features: Features) -> tuple[np.ndarray, pa.Table, pa.Table]:
+    def _encode_valid(self, window: Window, features: Features) -> tuple[np.ndarray, pa.Table, pa.Table]:
         raw, is_good = self._raw(window), np.ones(len(window), bool)
         encoded, faults = features.encode_valid(raw)
         is_good[list(faults)] = False

@@ -23,7 +23,7 @@ _CASTS = {INTEGER: pa.int64(), FLOAT: pa.float64(), FLAG: pa.bool_()}
 
 @dataclass(frozen=True)
 class PackedValues:
-    """Records' values at `bounds` [rows, 2] of `data`. `reasons` has those that are known to be bad."""
+    """Records' values in one buffer. `bounds` has each one's start and stop, and `reasons` the bad ones."""
 
     data: bytes
     bounds: np.ndarray
@@ -107,7 +107,7 @@ def _column(data: bytes, kinds: np.ndarray, spans: np.ndarray) -> pa.Array | lis
 
 
 def gather(data: bytes | np.ndarray, spans: np.ndarray, has_none: np.ndarray) -> pa.Array:
-    """As the offsets of an array, spans make its even items, and what lies between them its odd ones."""
+    """Copy the spans into an array. As Arrow offsets, they give the even items, and the gaps the odd ones."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(spans)), pa.py_buffer(data)]
     pieces = pa.Array.from_buffers(pa.large_string(), spans.size - 1, buffers)
     return pieces.take(pa.array(np.arange(0, spans.size, 2), mask=has_none if has_none.any() else None))

@@ -99,7 +99,7 @@ class TopicReader:
             return self._consumer.position(partition, timeout_ms=0)
 
     def _count_partitions(self, seconds: float) -> int:
-        """Also the check that this is still the topic that our offsets are in."""
+        """Count the partitions, and raise if the topic was deleted and created again."""
         try:
             found = self._admin.describe(self._topic, seconds)
         finally:

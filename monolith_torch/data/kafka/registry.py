@@ -40,7 +40,7 @@ class Registry:
         self._readers: dict[Any, _Reader | str] = {}
 
     def to_json(self, message: Any) -> bytes:
-        """Raises TransientError while the registry is away, and InputError where no record could be read."""
+        """Raises TransientError while the registry is down, and InputError if no record could be read."""
         schema_id = SchemaId("AVRO")
         context = SerializationContext(message.topic, MessageField.VALUE, message.headers)
         try:

@@ -182,7 +182,7 @@ class _EncodedRuns:
         return self._examples.slice(start - before, count - len(bad)), faults
 
     def position(self) -> Position:
-        """A partition stands at its first record that is left."""
+        """Return the offset of each partition's first record that has not been taken yet."""
         firsts = [
             max(start, self._row) for start, stop in pairwise(self._starts) if stop > max(start, self._row)
         ]

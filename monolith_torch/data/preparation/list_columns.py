@@ -1,4 +1,4 @@
-"""A column of lists makes a bag of an id, and a vector of a number."""
+"""Turning an `Id` into a `Bag`, and a `Number` into a `Vector`, when its column holds lists."""
 
 from typing import Any
 
@@ -12,13 +12,13 @@ from monolith_torch.features.ragged import one_array
 
 
 def single_columns(features: Features) -> list[str]:
-    """Those that `with_lists` would look at."""
+    """Return the columns that `with_lists` would inspect."""
     specs: list[Any] = [*features.ids, *features.numbers]
     return list(dict.fromkeys(spec.column for spec in specs if _is_single(spec)))
 
 
 def with_lists(features: Features, raw: pa.Table) -> Features:
-    """`raw` has some rows of some of the features' columns."""
+    """Convert the features whose columns hold lists in `raw`, a sample that may lack some columns."""
     specs = (*features.ids, *features.numbers)
     changed = {s.name: new for s in specs if (new := as_list(s, raw, features.id_rules)) is not s}
     return features.replacing(lambda spec: changed.get(spec.name, spec)) if changed else features
@@ -36,7 +36,7 @@ def as_list(spec: Any, raw: pa.Table, id_rules: int) -> Any:
 
 
 def _is_single(spec: Any) -> bool:
-    """Not one with code or settings of its own, which the change would lose."""
+    """Whether it can be converted. A spec with custom code or settings would lose them."""
     if isinstance(spec, Id):
         return type(spec).encode is Id.encode
     return type(spec) is Number and (spec.transform, spec.center, spec.scale) == ("none", 0, 1)

@@ -12,7 +12,7 @@ def is_unfitted(spec: Spec) -> TypeGuard[QuantileBuckets]:
 
 
 def checkable(features: Features) -> Features:
-    """Features that find the same bad values, and run before any quantile is fitted."""
+    """Give unfitted quantiles empty boundaries, so that rows can be validated before fitting."""
     if not any(map(is_unfitted, features.ids)):
         return features
     return features.replacing(

@@ -1,4 +1,4 @@
-"""Reading side tables, and telling how many rows find their key in them."""
+"""Loading side tables, and logging how many rows find their key in them."""
 
 import dataclasses
 import logging
@@ -28,11 +28,11 @@ logger = logging.getLogger(__name__)
 
 _PLAIN = Dialect()
 _SAMPLE_ROWS, _SAMPLE_BLOCKS = 200_000, 64
-_USUAL_SHARE = 0.9
+_WARN_BELOW = 0.9
 
 
 def with_side_tables(features: Features, main: Dialect = _PLAIN) -> Features:
-    """`main` is how the data's own files are written."""
+    """Load every lookup's side table that is not loaded yet. `main` is the dialect of the main data."""
 
     def filled(spec: Lookup) -> Lookup:
         errors: list[InputError] = []
@@ -41,16 +41,19 @@ def with_side_tables(features: Features, main: Dialect = _PLAIN) -> Features:
                 return _filled(spec, dialect, features.id_rules)
             except InputError as error:
                 errors.append(error)
-        telling = next((error for error in errors if not isinstance(error, EncodingError)), errors[-1])
+        cause = next((error for error in errors if not isinstance(error, EncodingError)), errors[-1])
         options = "|".join(READING_OPTIONS)
-        raise type(telling)(re.sub(rf"(?<= )data\.({options})\b", r"the lookup's \1", str(telling))) from None
+        raise type(cause)(re.sub(rf"(?<= )data\.({options})\b", r"the lookup's \1", str(cause))) from None
 
     return features.replacing(lambda s: filled(s) if isinstance(s, Lookup) and not s.contents else s)
 
 
 def _dialects(spec: Lookup, main: Dialect) -> list[Dialect]:
-    """The lookup's own options hold in each. The main file's numbers come first, since 1.234 can be read in
-    two ways, and its encoding comes second, since most encodings would take UTF-8 without complaint."""
+    """List the dialects to try for a side table, in order. The lookup's own options apply in each.
+
+    The main data's number format is tried first, because 1.234 parses under either format. Its encoding is
+    tried after UTF-8, because most encodings would decode UTF-8 wrongly without an error.
+    """
     numbers = Dialect(decimal=main.decimal, thousands=main.thousands, units=main.units, missing=main.missing)
     encoded = dataclasses.replace(numbers, encoding=main.encoding)
     marked = dataclasses.replace(encoded, delimiter=main.delimiter, quote=main.quote, escape=main.escape)
@@ -75,7 +78,7 @@ def _filled(spec: Lookup, dialect: Dialect, id_rules: int) -> Lookup:
     tables = []
     for chunk in reader.chunks(with_progress(list_files(spec.path))):
         spec = dataclasses.replace(spec, value=as_list(spec.value, chunk.select(wanted.columns), id_rules))
-        # Here a bad value still has its file and its line.
+        # Validate now, while an error can still name the file and the line.
         keys = Features([Id(f"{spec.value.name}:key", spec.table_key)], id_rules=id_rules)
         own = keys.plus(numbers=[spec.value]) if gives_numbers(spec) else keys.plus(ids=[spec.value])
         chunk = chunk.good_rows(own, reader.skipped, labelled=False) if dialect.skip_bad_rows else chunk
@@ -90,9 +93,11 @@ def _filled(spec: Lookup, dialect: Dialect, id_rules: int) -> Lookup:
     return spec
 
 
-def report_keys(features: Features, blocks: Blocks, span: range, told: Collection[str] = ()) -> None:
-    """Log the share of rows that find a key, from blocks spread over the data. `told` needs no report."""
-    lookups = [s for s in (*features.ids, *features.numbers) if isinstance(s, Lookup) and s.name not in told]
+def report_keys(features: Features, blocks: Blocks, span: range, reported: Collection[str] = ()) -> None:
+    """Log the fraction of sampled rows that find a key, for each lookup that is not in `reported`."""
+    lookups = [
+        s for s in (*features.ids, *features.numbers) if isinstance(s, Lookup) and s.name not in reported
+    ]
     if not lookups:
         return
     features, windows = checkable(features), list(blocks.windows(span))
@@ -110,7 +115,7 @@ def report_keys(features: Features, blocks: Blocks, span: range, told: Collectio
         found, spelling = own.count - own.unknown, own.likely_spelling()
         what = "rows" if own.is_one_a_row else "ids"
         logger.log(
-            logging.WARNING if spelling or found < _USUAL_SHARE * own.count else logging.INFO,
+            logging.WARNING if spelling or found < _WARN_BELOW * own.count else logging.INFO,
             "%s",
             f"The side table of {spec.name!r} has a key for {found:,} of {own.count:,}{of} {what} "
             f"({found / max(1, own.count):.1%})."

@@ -23,7 +23,7 @@ DAMAGED_LIST = "{} has lost ids, to floats or to '...': save the lists as JSON, 
 
 
 def exact_limit(float_type: Any) -> float:
-    """The size from which several integers round to one float."""
+    """Return the magnitude from which this float type cannot represent every integer."""
     return 2.0 ** (np.finfo(float_type).nmant + 1)
 
 
@@ -62,7 +62,7 @@ def read_bags(columns: RawColumns, name: str, delimiter: str = "|") -> Ragged:
 
 
 def read_sequences(columns: RawColumns, name: str, delimiter: str) -> Ragged:
-    """As `read_bags`, with the positions."""
+    """As `read_bags`, with the position of each id."""
     items, groups = _items(columns, name, delimiter)
     if groups is None:
         return items.with_positions()
@@ -71,7 +71,7 @@ def read_sequences(columns: RawColumns, name: str, delimiter: str) -> Ragged:
 
 
 def spellings(columns: RawColumns, name: str, delimiter: str | None) -> pa.Array | None:
-    """The text of a column's ids, for messages. A `delimiter` makes it one of bags."""
+    """Return a column's ids as text, for messages. With a `delimiter`, the column is read as bags."""
     values = plain(columns.column(name))
     if delimiter and is_text(values.type):
         values = split_text(values, delimiter)[0]
@@ -85,7 +85,7 @@ def spellings(columns: RawColumns, name: str, delimiter: str | None) -> pa.Array
 
 
 def _items(columns: RawColumns, name: str, delimiter: str) -> tuple[Ragged, np.ndarray | None]:
-    """At most one id for each item, and where each row's items begin, unless each row is one item."""
+    """Return the id of each item, and the offsets of each row's items, or None if each row is one item."""
     values = plain(columns.column(name))
     if holds_objects(values.type):
         values = pairs(values)

@@ -1,6 +1,6 @@
-"""Raw values as bytes that any feature reads as it read the values: text, or a vector's floats.
+"""Raw values as bytes for a catalogue: text, or a vector's floats. Features read them like the originals.
 
-A catalogue keeps these and not encoded features, so that another model can read its items in its own way.
+A catalogue stores raw and not encoded values, so that another model can encode its items in its own way.
 """
 
 import numpy as np
@@ -38,7 +38,7 @@ def keep_vectors(columns: RawColumns, name: str, size: int) -> pa.Array:
 
 
 def restored(kept: pa.Array, is_vector: bool) -> pa.Array:
-    """As a raw column."""
+    """Convert stored bytes back to a raw column."""
     if not is_vector:
         return kept.view(pa.large_string())
     data, offsets = to_bytes(kept)
@@ -51,7 +51,7 @@ def from_bytes(data: np.ndarray, offsets: np.ndarray) -> pa.Array:
 
 
 def to_bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Copies of its bytes, and of their offsets from 0."""
+    """Return copies of a binary array's bytes and of its offsets, which start at 0."""
     if not len(values):
         return np.empty(0, np.uint8), np.zeros(1, np.int64)
     _, bounds, data = values.buffers()

@@ -21,7 +21,7 @@ _DAMAGED = r"^[^'\"]*(\.\d*[1-9]|\d\.?[eE])|[\s,]\.\.\.[\s,]+[^'\"]*(['\"][^'\"]
 
 
 def is_printed_list(texts: pa.Array, brackets: str = r"\[({") -> np.ndarray:
-    """As JSON, Python and NumPy print one. So "[deleted]" is none."""
+    """Which texts are lists as JSON, Python or NumPy print them. A word such as "[deleted]" is not."""
     texts = as_text(texts)
     if not pc.match_substring_regex(texts, rf"^\s*[{brackets}]").true_count:
         return np.zeros(len(texts), bool)
@@ -29,7 +29,7 @@ def is_printed_list(texts: pa.Array, brackets: str = r"\[({") -> np.ndarray:
 
 
 def holds_printed_lists(texts: pa.Array) -> bool:
-    """Whether all that it has are lists in square brackets."""
+    """Whether all the values that are not missing, and at least one, are lists in square brackets."""
     if not (np.frombuffer(texts.buffers()[2] or b"", np.uint8) == ord("[")).any():
         return False
     texts = as_text(texts)
@@ -38,7 +38,7 @@ def holds_printed_lists(texts: pa.Array) -> bool:
 
 
 def split_text(texts: pa.Array, delimiter: str) -> tuple[pa.Array, np.ndarray]:
-    """A list for each text, and which of them lost ids when they were printed, as floats or to "..."."""
+    """Split each text into a list. Also flag the lists that lost ids in printing, as floats or to "..."."""
     texts = as_text(texts)
     is_list = is_printed_list(texts)
     others = pc.if_else(is_list, None, texts) if is_list.any() else texts
@@ -105,6 +105,14 @@ def holds_objects(kind: pa.DataType) -> bool:
 
 def _spelled(values: pa.Array) -> pa.Array:
     return plain(values).cast(pa.large_string())
+
+
+def singleton_lists(values: pa.Array) -> pa.Array:
+    """Wrap each value in a list of one item. A missing value becomes a null list."""
+    is_missing = to_mask(values.is_null(nan_is_null=True))
+    return pa.LargeListArray.from_arrays(
+        offsets_of(~is_missing), values.filter(~is_missing), mask=pa.array(is_missing)
+    )
 
 
 def lengths_of(lists: pa.Array) -> np.ndarray:

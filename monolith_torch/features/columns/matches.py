@@ -1,4 +1,4 @@
-"""Counting the ids that match nothing, and finding out whether their spelling is why."""
+"""Counting unknown ids, and finding out whether another spelling would make them known."""
 
 from collections.abc import Callable, Iterator
 
@@ -15,7 +15,7 @@ _MOST_DIGITS = 24
 
 
 class Matches:
-    """`has` says which of some int64 ids are known."""
+    """Counts the unknown ids of one feature. `has` returns a mask of which int64 ids are known."""
 
     def __init__(self, has: Callable[[np.ndarray], np.ndarray]) -> None:
         self._has, self._examples = has, dict[str, None]()
@@ -37,7 +37,7 @@ class Matches:
 
     @property
     def example(self) -> str:
-        """For the end of a sentence."""
+        """A clause with one unknown id, for the end of a message."""
         return f", such as {show(next(iter(self._examples)))}" if self._examples else ""
 
     def likely_spelling(self) -> str | None:

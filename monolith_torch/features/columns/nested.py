@@ -26,7 +26,8 @@ class NotAnObject:
 
 
 def roots_of(name: str) -> list[str]:
-    """
+    """List the prefixes of a dotted name, longest first.
+
     >>> roots_of("user.geo.city")
     ['user.geo', 'user']
     """
@@ -47,12 +48,12 @@ def find_nested(names: Iterable[str], wanted: Iterable[str]) -> dict[str, tuple[
 
 
 def field_of(value: Any, path: str) -> Any:
-    """Of a Python value, or None. A list of objects gives a list."""
+    """Return the field at `path` of a Python value, or None. A list of objects gives a list."""
     return _given(_find(value, path))
 
 
 def fields_of(values: Iterable[Any], path: str) -> list[Any] | None:
-    """None if there are objects, and not one has the field."""
+    """Return the field at `path` of each value, or None if there are objects and none has the field."""
     found = [_find(value, path) for value in values]
     return None if _combined(found) is _ABSENT else list(map(_given, found))
 
@@ -79,7 +80,7 @@ def _given(found: Any) -> Any:
 
 
 def arrow_field(values: pa.Array, path: str) -> pa.Array | list[Any] | None:
-    """Of structs, maps, lists of those, or JSON text. None if the type has no such field."""
+    """Extract a field from structs, maps, lists of those or JSON text. None if the type lacks it."""
     values = plain(values)
     if pa.types.is_map(values.type):
         return pc.map_lookup(values, pa.scalar(path), "last") if is_text(values.type.key_type) else None

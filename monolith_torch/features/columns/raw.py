@@ -50,6 +50,11 @@ def show(value: object) -> str:
     return "an empty value" if value is None or (isinstance(value, str) and not value) else _brief.repr(value)
 
 
+def escape_braces(text: str) -> str:
+    """Make text safe to put in a `reason`, which is a format string."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 def _is_flawed(kind: pa.DataType) -> bool:
     return pa.types.is_struct(kind) and kind.names == FLAWED_FIELDS
 

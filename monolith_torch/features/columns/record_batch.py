@@ -1,4 +1,4 @@
-"""Encoded columns as a few arrays, at a cost that follows the rows and not the number of columns."""
+"""Copying encoded columns into a few arrays, at a cost that depends on the rows and not on the columns."""
 
 import ctypes
 import functools
@@ -15,7 +15,7 @@ _POINTER_OF = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 class EncodedColumns:
-    """The id lists and the floats that are named, the latter with their sizes. Others may be there too."""
+    """Reads the named id columns `lists`, and the float columns `floats` with their sizes."""
 
     def __init__(
         self, examples: pa.Table, lists: tuple[str, ...], floats: tuple[tuple[str, int], ...]
@@ -32,7 +32,7 @@ class EncodedColumns:
             self._address = _POINTER_OF(self._capsule, b"arrow_array")
 
     def lists(self, places: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
-        """Their items, where each list and each column begins, and whether all lists have one item."""
+        """Return the ids, the offsets of each list and of each column, and whether each list has one id."""
         from monolith_torch.kernels.columns import copy_lists, measure_lists
 
         columns, starts = np.asarray(places, np.int64), np.zeros(len(places) + 1, np.int64)

@@ -1,7 +1,7 @@
-"""The examples of `join emit=early`, in which a request leaves at once and again whenever its labels change.
+"""The examples of `join emit=early`, which emits a request at once and again whenever its labels change.
 
-Each revision says what it replaces. Whatever adds up over examples takes that off again, and so comes to
-what it would be with one example for each request. docs/formats.md has the fields.
+Each revision carries the values that it replaces. Any sum over examples subtracts those, and so ends up as
+if there were one example for each request. docs/formats.md lists the fields.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from monolith_torch.features.labels import Label, encode_labels
 from monolith_torch.features.ragged import offsets_of, one_array
 
 REQUEST_HASH, LABEL_REVISION, LABEL_WINDOW = "request_hash", "label_revision", "label_window"
-REVISIONS = "example:revisions"  # all of them in encoded examples, which have it only if they need it
+REVISIONS = "example:revisions"  # the encoded column of these fields, present only after an early join
 HASHES = 2**53  # so that a hash is exact as a float
 _FIELDS = (REQUEST_HASH, LABEL_REVISION, LABEL_WINDOW)
 
@@ -37,18 +37,21 @@ def of_revisions(columns: Collection[str]) -> list[str]:
 
 
 def are_lucky(requests: np.ndarray, rates: np.ndarray | float) -> np.ndarray:
-    """Whether sampling keeps these requests while they are negative. Training can thus tell what it did."""
+    """Whether negative sampling keeps each request. Only the hash decides, so training can repeat it."""
     return requests < np.float32(rates).astype(np.float64) * HASHES
 
 
 @dataclass(frozen=True)
 class Revisions:
-    """For each example, as float64. One that did not leave early has -1 for its request, and the number 0.
+    """The revision fields of each example, as float64. A normal example has the request -1 and the number 0.
 
-    requests          the hash of its request
-    numbers           0 for a request's first example, and rising
-    windows           how long its labels could still change
-    labels, amounts   those that it replaces, or else its own. The last amount is the weight.
+    Args:
+        requests: The hash of its request.
+        numbers: 0 for a request's first example, and counting up for each revision.
+        windows: The seconds for which its labels could still change.
+        labels: The labels that it replaces, or else its own.
+        amounts: The summed columns that it replaces, or else its own. The last one is the weight.
+        are_replaced: Whether these belong to the batch of replaced examples, which is to be subtracted.
     """
 
     requests: np.ndarray
@@ -56,7 +59,7 @@ class Revisions:
     windows: np.ndarray
     labels: np.ndarray
     amounts: np.ndarray
-    are_replaced: bool = False  # whether these go with the examples that are being taken off
+    are_replaced: bool = False
 
     @classmethod
     def of(cls, examples: pa.Table, labels: np.ndarray, amounts: np.ndarray) -> "Revisions | None":
@@ -77,7 +80,7 @@ class Revisions:
 
 
 def requests_of(examples: pa.Table) -> np.ndarray:
-    """Of encoded examples, as in `Revisions`."""
+    """Return the request hash of each encoded example, or -1 if it was not emitted early."""
     return _field(examples, 0)
 
 
@@ -88,7 +91,7 @@ def are_revised(examples: pa.Table) -> np.ndarray:
 def read_revisions(
     columns: RawColumns, labels: Sequence[Label], amounts: Sequence[str], weight: str | None
 ) -> pa.Array | None:
-    """None for columns that no early join has written."""
+    """Encode the revision fields, or return None if no row comes from an early join."""
     if not all(name in columns for name in _FIELDS):
         return None
     requests, numbers, windows = (_read(columns, name) for name in _FIELDS)

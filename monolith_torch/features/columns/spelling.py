@@ -1,4 +1,4 @@
-"""Text that is one id however it was saved."""
+"""Normalizing text, so that an id is the same however it was typed or saved."""
 
 import unicodedata
 from functools import partial
@@ -15,12 +15,12 @@ _UNUSUAL = "|".join([_DECOMPOSED, *_TYPESET])
 
 
 def tidied(values: pa.Array) -> pa.Array:
-    """With no white space around it, plain punctuation, and each accent joined to its letter (NFC)."""
+    """Trim white space, replace typographic punctuation with ASCII, and compose accents (NFC)."""
     if not may_hold(values, " "):
         return values
     try:
         text = pc.utf8_trim_whitespace(values.cast(pa.large_string()))
-    except pa.ArrowInvalid:  # some are bytes, and each value must fare as it would alone
+    except pa.ArrowInvalid:  # some are bytes, and each must get the result that it would alone
         is_valid = to_mask(pc.match_substring_regex(as_text(values), r"(?s)\A.*\z"))
         own = tidied(values.filter(is_valid)).cast(values.type) if not is_valid.all() else values
         return pc.replace_with_mask(values, is_valid, own)

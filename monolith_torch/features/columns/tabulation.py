@@ -22,7 +22,7 @@ _LISTS = (list, tuple, np.ndarray)
 
 
 def tabulate(data: Any, names: Iterable[str], ids: Collection[str], bags: Mapping[str, str]) -> pa.Table:
-    """Those of the columns `names` that `data` has. `ids` hold ids, and `bags` lists or delimited text."""
+    """Convert the columns `names` that `data` has. `ids` are the id columns, and `bags` has delimiters."""
     names = list(names)
     if isinstance(data, pa.Table | pa.RecordBatch):
         return select(pa.table(data), names)
@@ -196,7 +196,7 @@ def _is_missing(value: Any) -> bool:
 
 
 def _pair(name: Any, value: Any) -> Any:
-    """As `lists.pairs` spells it. What is not one value stays as it is, to be refused."""
+    """Format a field as `lists.pairs` does. A nested value is returned as it is, and rejected later."""
     if isinstance(value, float):
         value = int(value) if value % 1 == 0 else value
     with suppress(ValueError):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.columns.raw import RawColumns
+from monolith_torch.features.columns.raw import RawColumns, escape_braces
 from monolith_torch.features.columns.values import is_text, parse_numbers, plain
 
 SECONDS, SPREADSHEET = "seconds", "spreadsheet"
@@ -63,7 +63,7 @@ def read_times(
             shape = r"^\s*\d{4}-\d\d-\d\dT[ -~]*\s*$" if time_format else r"^\s*\d{4}[ -~]*\s*$"
             seconds[left] = _from_text(values.filter(left), shape, "ISO8601")
     reason = (
-        f"a time is in time_format={time_format.replace('{', '{{').replace('}', '}}')}, not {{}}"
+        f"a time is in time_format={escape_braces(time_format)}, not {{}}"
         if time_format
         else "a time is in unix seconds, milliseconds or ISO 8601 (2024-01-31T09:30:00Z), not {}; "
         "name any other form in time_format"
@@ -73,7 +73,10 @@ def read_times(
 
 
 def refuse_dates_as_seconds(seconds: np.ndarray, where: str, purpose: str) -> None:
-    """For what measures a length of time. `seconds` are the first of a column, read with no format."""
+    """Raise if times that were read with no format look like dates, such as 20240131.
+
+    Call it before measuring durations. `seconds` are the first values of the column.
+    """
     if likely := likely_formats(seconds):
         kind = "a spreadsheet's day numbers" if likely[0] == SPREADSHEET else "dates written as digits"
         raise InputError(
@@ -83,7 +86,7 @@ def refuse_dates_as_seconds(seconds: np.ndarray, where: str, purpose: str) -> No
 
 
 def likely_formats(seconds: np.ndarray) -> list[str]:
-    """Those under which numbers that were read as unix times are dates."""
+    """Return the time formats under which numbers that were read as unix times would be valid dates."""
     seconds = seconds[seconds > 0]
     if not len(sample := seconds[:: len(seconds) // 100 + 1]):
         return []
@@ -112,7 +115,7 @@ def _is_date(number: float, pattern: str) -> bool:
 
 
 def _width(pattern: str) -> int:
-    """The digits of a pattern that has nothing else, and otherwise 0."""
+    """Return the number of digits that a pattern writes, or 0 if it writes any other character."""
     written = _EXAMPLE.strftime(pattern)
     return len(written) if written.isdigit() else 0
 
@@ -142,7 +145,7 @@ def _by_format(values: pa.Array, numbers: np.ndarray, time_format: str) -> np.nd
 
 
 def _from_text(text: pa.Array, shape: str, pattern: str) -> np.ndarray:
-    """By pandas, since Arrow's strptime takes February 31 for a day in March."""
+    """Parse with pandas, because Arrow's `strptime` accepts February 31 as a day in March."""
     import pandas as pd
 
     # Without this test pandas also reads "now" and "today".

@@ -1,4 +1,4 @@
-"""Numbers and labels from columns of any type."""
+"""Numbers, labels and weights from columns of any type, and the Arrow type checks that all readers share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monolith_torch.features.columns.raw import RawColumns
+from monolith_torch.features.columns.raw import RawColumns, escape_braces
 
 NEGATIVE_RATE, LABEL_DELAY = "negative_rate", "label_delay"
 
@@ -35,7 +35,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def plain(values: pa.Array) -> pa.Array:
-    """The same values without the encodings that only save space."""
+    """Decode dictionary, extension and view arrays to a basic Arrow type."""
     if pa.types.is_dictionary(values.type):
         return plain(values.dictionary).take(values.indices)
     if isinstance(values.type, pa.BaseExtensionType) and values.type == pa.uuid():
@@ -55,7 +55,7 @@ def as_text(values: pa.Array) -> pa.Array:
 
 
 def may_hold(texts: pa.Array | pa.ChunkedArray, sign: str) -> bool:
-    """False only for ASCII that all comes after `sign`, as digits and letters do and no white space does."""
+    """A fast pre-check for `sign`. It is false only if every byte is ASCII and sorts after `sign`."""
     return any(
         np.frombuffer(chunk.buffers()[2] or b"", np.int8).min(initial=127) <= ord(sign)
         for chunk in getattr(texts, "chunks", [texts])
@@ -63,7 +63,7 @@ def may_hold(texts: pa.Array | pa.ChunkedArray, sign: str) -> bool:
 
 
 def changed_where(texts: pa.Array, mask: pa.Array, change: Callable[[str], str]) -> pa.Array:
-    """For what only Python can do: it sees each distinct text once."""
+    """Apply a Python function to the masked texts, once for each distinct text."""
     distinct = texts.filter(mask).dictionary_encode()
     changed = pa.array(list(map(change, distinct.dictionary.to_pylist())), texts.type)
     return pc.replace_with_mask(texts, to_mask(mask), changed.take(distinct.indices))
@@ -125,7 +125,7 @@ def read_numbers(columns: RawColumns, name: str) -> np.ndarray:
 
 
 def _advice(text: pa.Array) -> list[tuple[str, str]]:
-    """What would read text of each pattern. The first that fits is given."""
+    """Return pairs of a pattern and the advice for text that matches it. The first match is used."""
     commas = text.filter(pc.match_substring_regex(text, r"^\s*[+-]?[\d,]+,\d+\s*$"))
     has_decimal_commas = pc.match_substring_regex(commas, _THOUSANDS).false_count > 0
     # Never the decimal comma alone for 1,234, which it would make a thousand times too small.
@@ -159,7 +159,7 @@ def read_flags(columns: RawColumns, name: str, *, optional: bool) -> np.ndarray:
         bad &= unreadable | ~np.isnan(flags)
     reason = "a label is 0, 1, true or false, not {}"
     if bad.any():
-        named = "; make one of it with {{name: " + name.replace("{", "{{").replace("}", "}}")
+        named = "; make one of it with {{name: " + escape_braces(name)
         by_number = ", at_least: 4}}, or predict the number with kind: regression"
         columns.reject(name, bad & ~np.isnan(flags), reason + named + by_number, values)
         columns.reject(name, unreadable, reason + named + ", one_of: [the values that count as 1]}}", values)

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monolith_torch.features.columns.lists import lengths_of
+from monolith_torch.features.columns.lists import lengths_of, singleton_lists
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import (
     LARGEST,
@@ -41,7 +41,7 @@ def read_vectors(columns: RawColumns, name: str, size: int) -> np.ndarray:
 
 
 def size_of(values: pa.Array) -> int:
-    """The length of the first that is not empty, or else 0."""
+    """Return the length of the first vector that is not empty, or 0."""
     lengths = lengths_of(_as_lists(plain(values)))
     return int(lengths[(lengths > 0).argmax()]) if len(lengths) else 0
 
@@ -55,8 +55,4 @@ def split_numbers(values: pa.Array) -> pa.Array:
 def _as_lists(values: pa.Array) -> pa.Array:
     if is_list(values.type):
         return values
-    if is_text(values.type):
-        return split_numbers(values)
-    present = pc.invert(values.is_null(nan_is_null=True))
-    offsets = offsets_of(present.to_numpy(zero_copy_only=False))
-    return pa.LargeListArray.from_arrays(offsets, values.filter(present))
+    return split_numbers(values) if is_text(values.type) else singleton_lists(values)

@@ -1,4 +1,4 @@
-"""A history that a row brings with it: a list for each column, oldest first, as in `recent.item`."""
+"""A history that a row supplies itself: a list for each column, oldest first, as in `recent.item`."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from monolith_torch.errors import InputError
-from monolith_torch.features.columns.lists import lengths_of, split_text
+from monolith_torch.features.columns.lists import lengths_of, singleton_lists, split_text
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.times import read_times
 from monolith_torch.features.columns.values import is_list, is_text, plain, to_mask
@@ -27,12 +27,12 @@ _DELIMITER = "|"
 
 
 def given_name(history: str) -> str:
-    """In encoded examples: nothing where a row brings none, and else a 0 and the words of its events."""
+    """Name the encoded column. A row's list is empty for no history, or else a 0 and its events' words."""
     return f"given:{history}"
 
 
 class GivenHistory:
-    """`fields` are the features of its events, which read the lists' items as they read any column."""
+    """Encodes supplied histories. `fields` are an event's features, which read the lists' items as rows."""
 
     def __init__(self, layout: EventLayout, fields: "Features") -> None:
         self._layout, self._fields = layout, fields
@@ -49,7 +49,7 @@ class GivenHistory:
         return {name: _DELIMITER if name in self.id_columns else ANY_DELIMITER for name in self.columns}
 
     def check(self, name: str, value: Any, known: Collection[str]) -> None:
-        """For a request's field that is named after the history. `known` are all columns that are read."""
+        """Validate a request's field that is named after the history. `known` has all readable columns."""
         history = self._layout.spec.name
         for each in _fields_in(name, value) if name == history else [name]:
             is_root = each != history and any(column.startswith(f"{each}.") for column in known)
@@ -103,7 +103,7 @@ class GivenHistory:
 
 
 def _fields_in(name: str, value: Any) -> set[str]:
-    """Of one object, or of a column of them. A list of anything else goes by the bare name."""
+    """Return the dotted field names in an object or a column of them. Any other list gives the bare name."""
     values = value if hasattr(value, "dtype") or isinstance(value, list | tuple) else [value]
     fields = {f"{name}.{key}" for each in values if isinstance(each, Mapping) for key in each}
     is_bare = any(
@@ -123,9 +123,4 @@ def _as_lists(columns: RawColumns, name: str) -> pa.Array:
         is_printed = to_mask(pc.match_substring_regex(values, r"^\s*\[\s*\]\s*$"))
         lists = pc.if_else(is_printed, pa.scalar([], lists.type), lists)
         return pc.if_else(to_mask(pc.equal(pc.binary_length(values), 0)), None, lists)
-    if is_list(values.type):
-        return values
-    is_missing = to_mask(values.is_null(nan_is_null=True))
-    return pa.LargeListArray.from_arrays(
-        offsets_of(~is_missing), values.filter(~is_missing), mask=pa.array(is_missing)
-    )
+    return values if is_list(values.type) else singleton_lists(values)

@@ -102,7 +102,7 @@ class EventLayout:
         )
 
     def pack(self, rows: int, values_of: Callable[[str], Ragged | np.ndarray | None]) -> np.ndarray:
-        """Events as float64 [rows, width], with their times left open. An id is a float's bits."""
+        """Pack events as float64 `[rows, width]`, with the times unset. An id is stored as raw bits."""
         words = np.empty((rows, self.width), np.int64)
         for field in self.fields:
             own, values = words[:, field.words], values_of(field.source)

@@ -1,4 +1,4 @@
-"""What histories and statistics share."""
+"""The base class of histories and statistics."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -7,9 +7,9 @@ from monolith_torch.features.specs import Spec
 
 @dataclass(frozen=True)
 class KeyedSpec(Spec):
-    """It follows each id of the feature `key`, or each combination of a list of them.
+    """A feature with state for each id of the feature `key`, or each combination of a list of features.
 
-    With `given`, a binary label, only the events in which that is 1 count.
+    With `given`, a binary label, only the events in which it is 1 count.
     """
 
     _: KW_ONLY
@@ -27,7 +27,7 @@ class KeyedSpec(Spec):
 
     @property
     def is_timed(self) -> bool:
-        """Whether its value changes with the time alone."""
+        """Whether its value can change as time passes, without any new event."""
         return True
 
     def _names(self, given: object, rule: str) -> tuple[str, ...]:

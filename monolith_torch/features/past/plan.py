@@ -1,4 +1,4 @@
-"""What a set of features asks of the past, and which of the others that takes."""
+"""The histories and statistics of a set of features, and the columns and features that they need."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
@@ -24,7 +24,7 @@ _NOTHING = "no id"  # for a history of labels alone, since features cannot be em
 
 
 class PastPlan:
-    """False if there is no history or statistic. Making it checks those against the other features."""
+    """Validates histories and statistics against the other features. It is false if there are none."""
 
     def __init__(self, features: "Features") -> None:
         self.features = features
@@ -57,7 +57,7 @@ class PastPlan:
 
     @cached_property
     def timestamp(self) -> str | None:
-        """The column in which a request may say when it is, if that can matter."""
+        """The column in which a request may give its time, or None if the time makes no difference."""
         is_timed = any(spec.is_timed or self.features.delay for spec in self.specs)
         return self.features.timestamp if is_timed else None
 
@@ -70,7 +70,7 @@ class PastPlan:
         return [*own, *filter(None, [self.timestamp]), *([LABEL_DELAY] if labelled and self else [])]
 
     def check_request(self, data: Any, reader: "Features") -> None:
-        """Of records or columns. A history in another form than its own would be passed over in silence."""
+        """Raise for a supplied history in the wrong form, which would otherwise be silently ignored."""
         if not self.given:
             return
         readable = reader.readable_columns()
@@ -80,7 +80,7 @@ class PastPlan:
                     given.check(name, record[name], readable)
 
     def encode(self, columns: RawColumns, labelled: bool) -> dict[str, pa.Array]:
-        """What examples have for the sake of the past. A request with no time has NaN."""
+        """Encode the extra columns that histories and statistics need. A request with no time gets NaN."""
         features, floats = self.features, {}
         if labelled and self:
             for name in features.amounts:
@@ -96,14 +96,14 @@ class PastPlan:
 
     @cached_property
     def recorded(self) -> "Features":
-        """All that an event is made of, which may be much less than an example."""
+        """The features that are needed to record an event, which may be far fewer than an example's."""
         features = self.features
         names = [name for spec in self.specs for name in (*spec.keys, *self._fields(spec))]
         narrow = self.narrowed([*names, *features.labels])
         return dataclasses.replace(narrow, statistics=features.statistics, histories=features.histories)
 
     def narrowed(self, names: Iterable[str]) -> "Features":
-        """These features and labels, with the time and what they are made from."""
+        """Return only the named features and labels, with their inputs and the timestamp."""
         features, kept = self.features, set(names)
         for spec in (*features.numbers, *reversed(features.ids)):
             kept |= set(spec.inputs) if spec.name in kept and isinstance(spec, DerivedSpec) else set()

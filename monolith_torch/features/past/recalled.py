@@ -1,4 +1,4 @@
-"""What was known of a batch's keys before each of its examples."""
+"""The histories and statistics that were looked up for a batch, as of each example's time."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -30,17 +30,17 @@ class Events:
 
     @property
     def mask(self) -> torch.Tensor:
-        """[batch, length], with the newest event last."""
+        """A boolean `[batch, length]` that is true where there is an event. The newest event is last."""
         length = self.layout.spec.length
         return torch.from_numpy(np.arange(length, 0, -1) <= self.lengths[:, None])
 
     @property
     def seconds(self) -> torch.Tensor:
-        """[batch, length]: the time since each event, and NaN where there is none."""
+        """The seconds since each event, as float32 `[batch, length]`, with NaN where there is no event."""
         return self._padded(self.times.repeat(self.lengths) - self.entries[self._places, 1])
 
     def numbers(self, name: str) -> torch.Tensor:
-        """The same for a number or a label that the history keeps."""
+        """Return a numeric or label field as float32 `[batch, length]`, with NaN where it is missing."""
         own = {each.source: each for each in self.layout.fields if each.is_number or each.table == each.name}
         words = self.entries[self._places, own[name].words.start].view(np.int64)
         return self._padded(
@@ -65,12 +65,12 @@ class Events:
         return replace(self, spans=self.spans[rows], times=self.times[rows])
 
     def each_event(self) -> "Events":
-        """A span for each, as if asked for long after."""
+        """Return one example for each event, with an infinite time since it."""
         places = self._places
         return replace(self, spans=np.column_stack([places, places + 1]), times=np.full(len(places), np.inf))
 
     def unless(self, given: Ragged | None) -> "Events":
-        """A row that has brought a history has that instead: see `given_name`."""
+        """Use the supplied history instead, in each row that has one. See `given_name` for the format."""
         if given is None or not len(given.ids):
             return self
         has, width = given.lengths > 0, self.layout.width
@@ -89,7 +89,7 @@ class Events:
         return np.repeat(self.spans[:, 0] - self._offsets[:-1], self.lengths) + np.arange(self._offsets[-1])
 
     def _sequence(self, ids: np.ndarray, missing: int) -> Ragged:
-        """From [words, events]. With an id for each event, positions go without saying."""
+        """Convert `[words, events]` to a sequence. With one id for each event, positions are implicit."""
         if len(ids) == 1 and not missing:
             return Ragged(ids[0], self._offsets)
         has = ids.T != MISSING

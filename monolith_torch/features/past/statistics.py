@@ -11,7 +11,7 @@ from monolith_torch.features.specs import is_finite
 _RATES = tuple(round(1 / (1 + 1.25**-step), 5) for step in range(-31, 32))
 _POWERS_OF_TWO = tuple(2.0**power for power in range(31))
 _DECAYED = tuple(2.0 ** (step / 2) for step in range(-12, 61))
-# From a second to a year, in steps fine enough to tell five days from a week. Never is below them all.
+# From a second to a year, in steps fine enough to tell five days from a week. -1 (never) is below all.
 _SECONDS = (0.0, *(round(2.0 ** (step / 3), 2) for step in range(76)))
 BOUNDARIES = {"rate": _RATES, "count": _POWERS_OF_TWO, "sum": _POWERS_OF_TWO, "since": _SECONDS}
 
@@ -75,5 +75,5 @@ class Statistic(KeyedSpec):
 
 
 def amount_name(column: str) -> str:
-    """What encoded examples call a summed column. The prefix keeps it apart from features of that column."""
+    """Name a summed column in encoded examples. The prefix keeps it apart from features of that column."""
     return f"amount:{column}"

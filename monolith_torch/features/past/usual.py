@@ -1,4 +1,4 @@
-"""The history that a model reads if it is given none."""
+"""The default history, which a sequence model adds if its features have none."""
 
 from collections.abc import Sequence
 
@@ -24,6 +24,6 @@ def with_history(
 
 
 def with_ranking_history(features: Features, length: int) -> Features:
-    """Each user's items, with their labels."""
+    """Add a history of each user's items and their labels."""
     user, item = (only_one_named(features.id_names, names) for names in (USER_NAMES, ITEM_NAMES))
     return with_history(features, user, [item, *features.labels], length)

@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 
 from monolith_torch.data.blocks import RowNumbers, naming
 from monolith_torch.data.formats import duck
-from monolith_torch.data.formats.dialect import AUTO, Dialect, SkippedRows
+from monolith_torch.data.formats.dialect import AUTO, Dialect
 from monolith_torch.data.formats.file import File
 from monolith_torch.data.formats.formulas import unescaped
 from monolith_torch.data.formats.parsed import ColumnSelection, ParsedChunk
+from monolith_torch.data.formats.skipping import SkippedRows
 from monolith_torch.data.formats.text.faults import NO_QUOTES_ADVICE, Faults, explain
 from monolith_torch.data.formats.text.layout import Layout, find_layout, quote_of
 from monolith_torch.data.formats.text.plain_copy import Lines, PlainCopy, copied, plain_pieces
@@ -106,7 +107,7 @@ def delimited_together(
 def _with_returns(
     connection: Any, file: File, copy: PlainCopy, layout: Layout, dialect: Dialect, stack: ExitStack
 ) -> PlainCopy:
-    """A copy with the file's own line ends, if values hold some and DuckDB can read it."""
+    """Return a copy that keeps carriage returns, if quoted values hold some and DuckDB can read it."""
     if not copy.may_span_lines or not layout.quote:
         return copy
     exact = stack.enter_context(copied(plain_pieces(file, dialect, keep_returns=True), "\r"))
@@ -115,14 +116,14 @@ def _with_returns(
 
 
 def _line_breaks(table: pa.Table, layout: Layout) -> Iterator[_Breaks]:
-    """The columns in which values span lines, with the filled lines that each adds."""
+    """Yield each column that has multi-line values, with the non-blank lines that each value adds."""
     for column in table.columns if layout.quote else ():
         if may_hold(column, "\r") and pc.any(pc.match_substring_regex(column, r"[\r\n]")).as_py():
             yield column, pc.count_substring_regex(column, r"[\r\n]+( +[\r\n]+)*").fill_null(0).to_numpy()
 
 
 def _places(rows: int, breaks: Sequence[_Breaks], first: int) -> tuple[RowNumbers, int]:
-    """Among the filled lines: where each row begins, and where the next table does."""
+    """Return the non-blank line on which each row starts, and the one on which the next table starts."""
     if not breaks:
         return range(first, first + rows), first + rows
     places = first + offsets_of(1 + np.sum([counts for _, counts in breaks], axis=0))
@@ -130,7 +131,10 @@ def _places(rows: int, breaks: Sequence[_Breaks], first: int) -> tuple[RowNumber
 
 
 def _swallowing_row(breaks: Sequence[_Breaks], layout: Layout) -> int | None:
-    """Between two stray quotes lie just the delimiters of whole rows. Real text seldom has that many."""
+    """Find a row in which stray quotes have merged several rows into one value.
+
+    Such a value holds exactly the delimiters of whole rows, which real text seldom does.
+    """
     if not breaks or len(layout.names) == 1:
         return None
     is_long, fits = np.zeros((2, len(breaks[0][1])), bool)
@@ -147,7 +151,7 @@ def _trimmed(written: pa.Table) -> pa.Table:
 
 
 def _is_data(table: pa.Table) -> np.ndarray:
-    """Spreadsheets save an empty row as bare delimiters, and `cat` leaves headers among the rows."""
+    """Mask out a spreadsheet's empty rows of bare delimiters, and the headers that `cat` repeats."""
     is_filled, is_header = np.zeros(len(table), bool), np.full(len(table), table.num_columns > 1)
     for name, column in zip(table.column_names, table.columns, strict=True):
         if not is_filled.all():

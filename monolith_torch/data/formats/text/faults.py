@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from monolith_torch.data.formats import duck
-from monolith_torch.data.formats.dialect import SKIP_ADVICE, Dialect, are_few
+from monolith_torch.data.formats.dialect import Dialect
 from monolith_torch.data.formats.file import MOST_LINE_BYTES
+from monolith_torch.data.formats.skipping import SKIP_ADVICE, are_skippable
 from monolith_torch.data.formats.text.layout import Layout
 from monolith_torch.data.formats.text.plain_copy import PlainCopy
 
@@ -50,7 +51,7 @@ def _cause(message: str, is_quote: bool) -> str:
 
 
 def explain(connection: Any, copy: PlainCopy, layout: Layout, dialect: Dialect) -> str:
-    """Why reading failed, for after the file's name. An option is advised once it is seen to help."""
+    """Say why reading failed, as text to follow the file's name. Options are suggested if they would help."""
     try:
         faults = Faults.of(connection, copy, layout, _FAULTS_COUNTED)
     except duck.errors():
@@ -65,7 +66,9 @@ def explain(connection: Any, copy: PlainCopy, layout: Layout, dialect: Dialect) 
         return found + dialect.advice("mend it, or read with data.quote=null and data.skip_bad_rows=true")
     if "'" in copy.marks and dataclasses.replace(layout, quote="'", escape="'").count(connection, copy):
         return found + dialect.advice("apostrophes quote this file's fields, so set data.quote=\"'\"")
-    if faults.count < _FAULTS_COUNTED and are_few(faults.count, copy.lines.filled_after(layout.skip_rows)):
+    if faults.count < _FAULTS_COUNTED and are_skippable(
+        faults.count, copy.lines.filled_after(layout.skip_rows)
+    ):
         return found + dialect.advice(SKIP_ADVICE)
     keys = (
         "data.names must name every column" if dialect.names else "check data.skip_rows, or give data.names"

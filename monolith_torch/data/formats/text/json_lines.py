@@ -1,4 +1,4 @@
-"""JSON Lines. DuckDB finds the records; their values then take the path that a request's take."""
+"""JSON Lines. DuckDB splits the records, whose values are then converted like those of a request."""
 
 import itertools
 import json
@@ -11,10 +11,11 @@ import pyarrow as pa
 
 from monolith_torch.data.blocks import RowNumbers, naming, with_columns
 from monolith_torch.data.formats import duck
-from monolith_torch.data.formats.dialect import SKIP_ADVICE, Dialect, SkippedRows, are_few
+from monolith_torch.data.formats.dialect import Dialect
 from monolith_torch.data.formats.file import MOST_LINE_BYTES, File
 from monolith_torch.data.formats.parsed import ColumnSelection, ParsedChunk
-from monolith_torch.data.formats.text.plain_copy import PIECE, Lines, PlainCopy, copied, plain_pieces
+from monolith_torch.data.formats.skipping import SKIP_ADVICE, SkippedRows, are_skippable
+from monolith_torch.data.formats.text.plain_copy import Lines, PlainCopy, copied, plain_pieces
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.raw import match_columns, no_such_column, show
 from monolith_torch.features.columns.tabulation import nested_columns, to_column
@@ -52,7 +53,7 @@ def json_chunks(
         for number, (records, rows, lines) in enumerate(parts(skipped) if copy.start else ()):
             chunk = _chunk(file, records, rows, lines, wanted, names, dialect)
             if number == 0:
-                # Before any value is blamed. A later record may have it.
+                # Report an absent column before any bad value, unless a later record has it.
                 later = itertools.islice(parts(SkippedRows()), 1, None)
                 _require(chunk, wanted, (records for records, _, _ in later), names)
             yield chunk
@@ -97,7 +98,7 @@ def _parts(
                 reason = f"{file.name} is not valid JSON Lines, at {where}: {why}"
                 if not dialect.skip_bad_rows:
                     raise InputError(
-                        reason + (dialect.advice(SKIP_ADVICE) if are_few(faults, len(values)) else "")
+                        reason + (dialect.advice(SKIP_ADVICE) if are_skippable(faults, len(values)) else "")
                     )
                 skipped.add(faults, reason)
                 values, rows = list(itertools.compress(values, is_good)), np.asarray(rows)[is_good]
@@ -120,8 +121,8 @@ def _cause(message: str) -> str:
 
 def _values(connection: Any, copy: PlainCopy, by_line: bool) -> Iterator[list[Any]]:
     shape = "format='newline_delimited', ignore_errors=true" if by_line else "format='auto'"
-    longest = min(MOST_LINE_BYTES + PIECE, max(PIECE, copy.size))
-    sql = f"SELECT {_RECORD} FROM read_json_objects({copy.literal}, {shape}, maximum_object_size={longest})"
+    options = f"{shape}, maximum_object_size={copy.line_limit}"
+    sql = f"SELECT {_RECORD} FROM read_json_objects({copy.literal}, {options})"
     for table in duck.query(connection, sql, _RECORDS_A_CHUNK):
         texts = table[0].to_pylist()
         try:
@@ -148,7 +149,7 @@ def _chunk(
     names: dict[str, None],
     dialect: Dialect,
 ) -> ParsedChunk:
-    """`names` gathers those of the file."""
+    """Convert records to a chunk. `names` accumulates the field names of the whole file."""
     with naming(file.name, rows):
         names |= dict.fromkeys(itertools.chain.from_iterable(records))
         if len(names) > MAX_NAMES:
@@ -167,7 +168,7 @@ def _chunk(
 
 
 def _refuse_two_spellings(records: list[Record], names: Collection[str], wanted: ColumnSelection) -> None:
-    """A record that says userId, among others that say user_id, would have no id."""
+    """Raise if some records have `userId` and others `user_id`, since one group would lose its id."""
     for other in (name for name in names if name not in wanted.columns):
         for name in match_columns([other], wanted.columns):
             if name in names and any(other in record and name not in record for record in records):
@@ -179,7 +180,7 @@ def _refuse_two_spellings(records: list[Record], names: Collection[str], wanted:
 def _require(
     first: ParsedChunk, wanted: ColumnSelection, later: Iterable[list[Record]], names: Iterable[str]
 ) -> None:
-    """A feature's column may be in other files alone, since Spark writes no nulls. A label's may not."""
+    """Raise if the file lacks a label's column. A feature's may be absent, since Spark omits null fields."""
     absent, names = list(first.lacking), dict.fromkeys(names)
     if set(absent) <= set(wanted.optional):
         return

@@ -1,4 +1,4 @@
-"""Where a table's header is and how its fields are marked. DuckDB finds them, and judges each try."""
+"""Detecting a text table's header, delimiter and quoting, with DuckDB's sniffer and trial reads."""
 
 import dataclasses
 import re
@@ -8,13 +8,11 @@ from typing import Any
 
 from monolith_torch.data.formats import duck
 from monolith_torch.data.formats.dialect import AUTO, Dialect
-from monolith_torch.data.formats.file import MOST_LINE_BYTES
 from monolith_torch.data.formats.parsed import ColumnSelection
-from monolith_torch.data.formats.text.plain_copy import PIECE, PlainCopy
+from monolith_torch.data.formats.text.plain_copy import PlainCopy
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.raw import no_such_column
 
-_LONGEST = MOST_LINE_BYTES + PIECE
 _TITLE_LINES = 20
 
 
@@ -37,7 +35,7 @@ class Layout:
         )
 
     def count(self, connection: Any, copy: PlainCopy) -> int | None:
-        """Of the rows, with any header, or None if one does not fit."""
+        """Count the rows, including any header. Return None if a row does not fit this layout."""
         try:
             # With no column to read, DuckDB checks less.
             return connection.sql(f"SELECT count(*), count(COLUMNS(*)) {self.select(copy)}").fetchall()[0][0]
@@ -51,9 +49,7 @@ class Layout:
 def _options(copy: PlainCopy, quote: str, escape: str) -> str:
     # Left to guess these, DuckDB takes apostrophes for quotes and # for comments.
     marks = f"quote={duck.literal(quote)}, escape={duck.literal(escape)}, comment=''"
-    # Its buffers are as large as the longest line allowed, which a small file should not pay for.
-    longest = min(_LONGEST, max(PIECE, copy.size))
-    return f"{marks}, max_line_size={longest}, buffer_size={2 * longest}"
+    return f"{marks}, max_line_size={copy.line_limit}, buffer_size={2 * copy.line_limit}"
 
 
 def quote_of(dialect: Dialect) -> str:
@@ -61,8 +57,12 @@ def quote_of(dialect: Dialect) -> str:
 
 
 def find_layout(connection: Any, copy: PlainCopy, wanted: ColumnSelection, dialect: Dialect) -> Layout:
-    """A strict look finds a title above the header. A ragged row defeats it, and a lenient look then finds
-    the layout under which reading names that row. A stray quote defeats both."""
+    """Sniff the layout strictly, then leniently, each with and without quoting.
+
+    Strict sniffing finds title lines above the header, but fails on a row of the wrong width. Lenient
+    sniffing then finds a layout under which reading reports that row. A stray quote defeats both, hence
+    the tries without quoting.
+    """
     quote, found = quote_of(dialect), []
     for is_lenient in (False, True):
         for looked_with in (quote, "") if quote in copy.marks else (quote,):
@@ -97,7 +97,7 @@ def find_layout(connection: Any, copy: PlainCopy, wanted: ColumnSelection, diale
 def _from_the_top(
     connection: Any, copy: PlainCopy, layout: Layout, wanted: ColumnSelection, dialect: Dialect
 ) -> Layout:
-    """To DuckDB, all that lies above the first of some wider rows is a title, even a whole table."""
+    """Check the skipped lines. DuckDB skips all that precedes some wider rows, even a whole table."""
     if dialect.skip_rows is not None or not layout.skip_rows:
         return layout
     top = dataclasses.replace(dialect, delimiter=layout.delimiter, skip_rows=0)
@@ -121,7 +121,7 @@ def _from_the_top(
 def _header_further_down(
     connection: Any, copy: PlainCopy, wanted: ColumnSelection, dialect: Dialect
 ) -> Layout | None:
-    """DuckDB finds no title in a file that has a ragged row too."""
+    """Search the first lines for the header, which DuckDB misses if a row has the wrong width."""
     if dialect.names or dialect.skip_rows is not None or not wanted.columns:
         return None
     word = re.sub(r"\W|_", "", wanted.columns[0].partition(".")[0]).casefold()
@@ -136,7 +136,7 @@ def _header_further_down(
 
 
 def columns_without_header(connection: Any, copy: PlainCopy, dialect: Dialect) -> int:
-    """Their number, if DuckDB takes the first line for a row by its types, and otherwise 0."""
+    """Return the number of columns if the first line's types suggest it is data, or else 0."""
     options = f"ignore_errors=true, {_options(copy, quote_of(dialect), dialect.escape or quote_of(dialect))}"
     options += f", delim={duck.literal(dialect.delimiter)}" if dialect.delimiter else ""
     options += "" if dialect.skip_rows is None else f", skip={dialect.skip_rows:d}"
@@ -169,7 +169,7 @@ def _sniff(connection: Any, copy: PlainCopy, dialect: Dialect, looked_with: str,
 
 
 def _with_quoting(connection: Any, copy: PlainCopy, layout: Layout, dialect: Dialect) -> Layout:
-    """Most TSV has no quoting. So its quotes are text if each line is a row that way, and not the other."""
+    """Turn quoting off for a TSV file if each line is a row without quoting, but not with it."""
     if dialect.quote != AUTO or layout.delimiter != "\t" or layout.quote not in copy.marks:
         return layout
     lines = copy.lines.filled_after(layout.skip_rows)

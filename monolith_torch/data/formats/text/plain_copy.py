@@ -24,14 +24,14 @@ class EncodingError(InputError):
 
 
 class Lines:
-    """A text's lines, and which are blank. DuckDB passes over those, and so cannot say where a row is."""
+    """Tracks a text's blank lines. DuckDB skips them, so it cannot give the line number of a row."""
 
     def __init__(self, text: bytes = b"") -> None:
         self.count, self._blank = 0, list[np.ndarray]()
         self.add(text)
 
     def add(self, piece: bytes) -> None:
-        """Whole lines."""
+        """Add a piece of the text, which must consist of whole lines."""
         if piece.startswith(b"\n") or b"\n\n" in piece:
             ends = np.flatnonzero(np.frombuffer(piece, np.uint8) == ord("\n"))
             self._blank.append(self.count + np.flatnonzero(np.diff(ends, prepend=-1) == 1))
@@ -41,7 +41,7 @@ class Lines:
         return max(0, self.count - skipped) - sum(int((each >= skipped).sum()) for each in self._blank)
 
     def numbers(self, skipped: int, places: RowNumbers) -> RowNumbers:
-        """From 1, of the lines that have these places among the filled ones after the first `skipped`."""
+        """Convert indices among the non-blank lines after the first `skipped` to line numbers from 1."""
         if isinstance(places, range) and not self._blank:
             return range(places.start + skipped + 1, places.stop + skipped + 1)
         self._blank = [blank := np.concatenate([np.empty(0, np.int64), *self._blank])]
@@ -50,12 +50,17 @@ class Lines:
 
 
 class PlainCopy:
-    """`literal` names the copy in SQL."""
+    """A temporary UTF-8 copy of a text file. `literal` is its path as an SQL literal."""
 
     def __init__(self, path: str) -> None:
         self.path, self.literal = path, duck.literal(glob.escape(path))
         self.lines, self.start, self.marks = Lines(), b"", set[str]()
         self.size, self.may_span_lines = 0, False
+
+    @property
+    def line_limit(self) -> int:
+        """The longest line for DuckDB to allow. It sizes its buffers by this, so a small file gets less."""
+        return min(MOST_LINE_BYTES + PIECE, max(PIECE, self.size))
 
     def first_lines(self, count: int) -> list[str]:
         with open(self.path, encoding="utf-8", newline="\n") as file:
@@ -68,7 +73,7 @@ class PlainCopy:
 
 @contextmanager
 def copied(pieces: Iterable[bytes], marks: str = "") -> Iterator[PlainCopy]:
-    """Its `marks` are those of the characters given that the text has. The first is its quote."""
+    """Write the pieces to a `PlainCopy`, and note which of `marks` occur. The first mark is the quote."""
     with tempfile.NamedTemporaryFile(prefix="monolith-") as file:
         copy = PlainCopy(file.name)
         for piece in pieces:
@@ -88,7 +93,7 @@ def copied(pieces: Iterable[bytes], marks: str = "") -> Iterator[PlainCopy]:
 
 
 def plain_pieces(file: File, dialect: Dialect, *, keep_returns: bool = False) -> Iterator[bytes]:
-    """Whole lines, each with its end."""
+    """Yield the file as UTF-8, in pieces of whole lines."""
     if re.search(r"\.(xls[xmb]?|ods)$", file.path, re.IGNORECASE):
         raise InputError(f"{file.name} is a workbook: save its sheet as CSV")
     encoding, lines, is_array = dialect.encoding, 0, None
@@ -120,7 +125,7 @@ def plain_pieces(file: File, dialect: Dialect, *, keep_returns: bool = False) ->
 
 
 def whole_text(file: File, dialect: Dialect, most: int) -> bytes | None:
-    """None if it has more than `most` bytes."""
+    """Return the file as UTF-8, or None if it has more than `most` bytes."""
     with closing(plain_pieces(file, dialect)) as pieces:  # type: ignore[type-var]
         text = next(pieces, b"")
         return text if len(text) <= most and next(pieces, None) is None else None
