@@ -1,5 +1,6 @@
 """The comparisons of a training step."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -18,14 +19,14 @@ SKEWS = {"skewed": True, "uniform": False}
 def race(
     work: str,
     ours: Ours,
-    peers: dict[str, Contestant],
+    peers: Mapping[str, Contestant],
     steps: int,
     rounds: int = ROUNDS,
     tolerance: float = 1e-3,
 ) -> list[Result]:
     """Train all on the same batches, and check that they end with the same rows."""
     workload = ours.workload
-    contestants = {OURS: ours} | peers
+    contestants = {OURS: ours, **peers}
     batches = list(workload.rounds(rounds + 1, steps))
     seconds = in_turn(contestants, batches)
     trained = ours.vectors(batches[0][0])
