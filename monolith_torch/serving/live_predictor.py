@@ -91,6 +91,14 @@ class LivePredictor:
             return predictor.predict_by_label(data)
 
     def predict_encoded(self, examples: pa.Table) -> np.ndarray:
+        """Predict from examples that are already encoded.
+
+        Args:
+            examples: What `features.encode` returned.
+
+        Returns:
+            A float32 array `[rows, columns]`, even if there is only one column.
+        """
         with self._replica.holding() as predictor:
             return predictor.predict_encoded(examples)
 

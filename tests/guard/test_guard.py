@@ -14,7 +14,7 @@ from monolith_torch.features import Label
 from monolith_torch.features.batch import Batch
 from monolith_torch.tasks import Tasks
 from monolith_torch.training.guard.guard import Guard
-from monolith_torch.training.guard.monitor import Monitor, Seen
+from monolith_torch.training.guard.monitor import Monitor, WorkerStep
 from monolith_torch.training.workers import WorkerGroup
 from tests.cli import commands
 from tests.guard.played import FAULTS, Played
@@ -247,7 +247,7 @@ def test_the_figures_are_those_of_scikit_learn():
     batch = Batch.from_arrow(FEATURES, FEATURES.encode(rows(0, 4)))
     clicks, monitor = batch.labels[:, 0].numpy(), Monitor(Tasks(FEATURES), WorkerGroup())
     logits = torch.randn(4000, 1) + batch.labels - 1
-    monitor.remember(monitor.tally([Seen(1, {}, batch, logits)]))
+    monitor.remember(monitor.tally([WorkerStep(1, {}, batch, logits)]))
     chances = logits[:, 0].sigmoid().numpy()
     wanted = {
         "auc": roc_auc_score(clicks, chances),
