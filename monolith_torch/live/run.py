@@ -34,7 +34,7 @@ def run_live(
 
     Args:
         duration: How long the users keep coming, such as `20m`, or null to run until Ctrl-C.
-        rate: The number of impressions per second.
+        rate: The number of impressions per second, which is rounded to a multiple of 40.
         faults: How many times a process gets `kill -9`, in the first two thirds of `duration`.
         seed: The random seed of the users, the model and the faults.
         broker: The `host:port` of a Kafka broker that you run, or null to start a small built-in one.
