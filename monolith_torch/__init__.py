@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 # Names load on first use, so that `monolith-torch --help` and the stream jobs never import torch.
-_SUBPACKAGES = ("callbacks", "data", "features", "metrics", "models", "nn", "optim", "ps", "tasks")
+_SUBPACKAGES = ("callbacks", "data", "export", "features", "metrics", "models", "nn", "optim", "ps", "tasks")
 _HOMES = {
     "Bags": "features.bags",
     "Batch": "features.batch",

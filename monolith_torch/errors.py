@@ -12,6 +12,10 @@ class CorruptFileError(InputError):
     """A stored file is missing, or does not match its manifest."""
 
 
+class DivergedError(InputError):
+    """Training has diverged, most likely because a learning rate is too high."""
+
+
 class TakenOverError(InputError):
     """Another trainer or dump job has written to the same folder."""
 

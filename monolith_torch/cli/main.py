@@ -24,6 +24,7 @@ from yaml import YAMLError
 from monolith_torch.cli import process
 from monolith_torch.cli.arguments import for_hydra
 from monolith_torch.cli.messages import one_line, show_logs
+from monolith_torch.cli.sweep import Sweep
 from monolith_torch.errors import InputError, MissingExtraError
 from monolith_torch.signals import INTERRUPTED, interrupted_by_signals
 
@@ -39,6 +40,7 @@ COMMANDS = {
     "predict": "Score a file with a trained model",
     "recommend": "The best items for each row of a file, from a retrieval model",
     "evaluate": "Score trained models on a file that has the labels, side by side",
+    "export": "Write embeddings as Parquet, or a ranking model as ONNX",
     "serve": "Answer predictions over HTTP, following a run as it learns",
     "inspect": "Describe a run and its versions, and check its files",
     "rollback": "Take a run's servers and its trainer back to an earlier version",
@@ -119,11 +121,16 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     command = _command(name)
     has_groups = (files(_CONFIGS) / f"{name}.yaml").is_file()
     ConfigStore.instance().store(f"{name}_keys" if has_groups else name, config_class(name))
+    # Where the groups are in sight, Hydra takes a key such as export's `table` for one of them.
+    configs = _CONFIGS if has_groups else None
 
-    def job(config: DictConfig) -> None:
+    sweep = Sweep()
+
+    def job(config: DictConfig) -> float | None:
         show_logs()
         try:
-            command.run(_to_object(name, config))
+            trial = command.run(_to_object(name, config))
+            return None if trial is None else sweep.record(trial)
         except Exception as error:
             raise _PastHydra(error) from None
 
@@ -135,14 +142,17 @@ def _run(name: str, arguments: Sequence[str]) -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 settings = _hydra_settings(name, command, scratch)
                 sys.argv = [f"monolith-torch {name}", *for_hydra(arguments, settings)]
-                hydra.main(f"pkg://{_CONFIGS}", name, version_base="1.3")(job)()
+                hydra.main(configs and f"pkg://{configs}", name, version_base="1.3")(job)()
         else:
             # Hydra's own command line composes the config twice, and writes it to files.
-            with hydra.initialize_config_module(_CONFIGS, version_base="1.3"):
+            initialize: Any = hydra.initialize_config_module if configs else hydra.initialize
+            with initialize(configs, version_base="1.3"):
                 config = hydra.compose(name, for_hydra(arguments, {}))
             job(config)
     except _PastHydra as carrier:
         raise carrier.args[0] from carrier.args[0].__cause__
+    finally:
+        sweep.report()
 
 
 def _to_object(name: str, config: DictConfig) -> Any:
@@ -154,21 +164,28 @@ def _to_object(name: str, config: DictConfig) -> Any:
 
 def _hydra_settings(name: str, command: ModuleType, scratch: str) -> dict[str, str]:
     """Hydra leaves no files, and logging to us."""
+
+    def keys(*, _root_: DictConfig) -> str:
+        from monolith_torch.cli.help import described
+
+        return described(_root_, config_class(name)).replace("$", "$$")
+
+    OmegaConf.register_new_resolver("monolith_keys", keys, replace=True)
     text = inspect.getdoc(command) or COMMANDS[name]
-    groups = "Choose from (group=option):\n\n$APP_CONFIG_GROUPS\n" if name == "train" else ""
+    groups = "Choose from (group=option):\n\n$APP_CONFIG_GROUPS\n" if name in ("train", "experiment") else ""
     return {
         "hydra.run.dir": scratch,
         "hydra.sweep.dir": scratch,
         "hydra/job_logging": "none",
         "hydra/hydra_logging": "none",
-        "hydra.help.template": f"{text}\n\n{groups}Keys (key=value), and their defaults:\n\n$CONFIG\n"
+        "hydra.help.template": f"{text}\n\n{groups}Keys (key=value):\n\n${{monolith_keys:}}\n\n"
         "For --multirun, --config-dir and Hydra's other flags, see --hydra-help.",
     }
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
-    return f"usage: monolith-torch COMMAND [key=value ...]\n\n{commands}\n\nCOMMAND --help lists its keys."
+    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
+    return f"usage: monolith-torch COMMAND [key=value ...]\n\n{commands}\n\nCOMMAND --help explains its keys."
 
 
 def _failed(message: str) -> int:

@@ -8,6 +8,8 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from tqdm import tqdm
 
+from monolith_torch.extras import missing_extra
+
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -25,6 +27,8 @@ def show_logs(level: int = logging.INFO) -> None:
 
 def one_line(error: BaseException) -> str:
     first = next(iter(str(error).splitlines()), type(error).__name__)
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file == "hydra/sweeper/optuna":
+        return str(missing_extra("search", "hydra/sweeper=optuna", "its plugin is not installed"))
     if isinstance(error, MissingConfigException):
         options = f"; there are {', '.join(error.options)}" if error.options else ""
         return f"there is no config {error.missing_cfg_file!r}{options}"

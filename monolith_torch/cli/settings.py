@@ -11,6 +11,8 @@ from omegaconf import MISSING
 
 from monolith_torch.errors import InputError
 
+LOAD = "serving/load.py:load"
+
 # The annotations that Hydra checks. Any other value is left to what receives it.
 _TYPES: dict[str, Any] = {"bool": bool, "int": int, "float": float, "str": str, "Location": str}
 _TYPES |= {
@@ -30,18 +32,25 @@ class Section:
 
     The signature is read from the source, since importing it could bring in torch or Numba, and `--help`
     would take seconds. So its defaults must be literals. With `unset`, every key is None until it is given.
-    `of` may list several, and the first that has an argument declares it.
+    `of` may list several, and the first that has an argument declares it. The arguments in `but` are left
+    out, and with `only`, all others are.
     """
 
+    argument_places: ClassVar[list[str]]
     _argument_names: ClassVar[list[str]]
 
     def __init_subclass__(
-        cls, *, of: str | list[str], but: Collection[str] = (), unset: bool = False
+        cls,
+        *,
+        of: str | list[str],
+        but: Collection[str] = (),
+        only: Collection[str] = (),
+        unset: bool = False,
     ) -> None:
         own, types = inspect.get_annotations(cls), {}
-        places = [of] if isinstance(of, str) else of
-        for name, annotation, default in (each for place in places for each in _declared(*place.split(":"))):
-            if name in but or name in types:
+        places = cls.argument_places = [of] if isinstance(of, str) else of
+        for name, annotation, default in (each for place in places for each in declared_arguments(place)):
+            if name in but or name in types or (only and name not in only):
                 continue
             plain = annotation.removesuffix(" | None")
             kind: Any = _TYPES.get(plain, Any)
@@ -59,15 +68,21 @@ class Section:
         def __getattr__(self, name: str) -> Any: ...
 
 
-def _declared(path: str, name: str) -> Iterator[tuple[str, str, ast.expr | None]]:
+def definition(place: str) -> Any:
+    """The syntax tree of a function or a class, such as `serving/load.py:load`."""
+    path, name = place.split(":")
+    return _last_named(ast.parse((files("monolith_torch") / path).read_bytes()).body, name)
+
+
+def _last_named(body: list[ast.stmt], name: str) -> Any:
+    """The last comes after any overloads."""
+    return next((node for node in reversed(body) if getattr(node, "name", None) == name), None)
+
+
+def declared_arguments(place: str) -> Iterator[tuple[str, str, ast.expr | None]]:
     """The name, annotation and default of each argument of a function or a class, or field of a dataclass."""
-
-    def find(body: list[ast.stmt], name: str) -> Any:
-        """The last, which comes after any overloads."""
-        return next((node for node in reversed(body) if getattr(node, "name", None) == name), None)
-
-    node = find(ast.parse((files("monolith_torch") / path).read_bytes()).body, name)
-    if function := find(node.body, "__init__") if isinstance(node, ast.ClassDef) else node:
+    node = definition(place)
+    if function := _last_named(node.body, "__init__") if isinstance(node, ast.ClassDef) else node:
         spec = function.args
         defaults = [*[None] * (len(spec.args) - len(spec.defaults)), *spec.defaults, *spec.kw_defaults]
         found = [(a.arg, a.annotation, d) for a, d in zip(spec.args + spec.kwonlyargs, defaults, strict=True)]

@@ -44,3 +44,13 @@ def comparison_table(report: Mapping[str, Any]) -> str:
     settings = "".join(f", {key}={report[key]}" for key in ("weight", "group", "by") if report.get(key))
     title = f"{report['examples']:,} examples of {report['input']}{settings}"
     return f"{title}\n\n{pd.DataFrame(rows).fillna('').to_string(index=False)}"
+
+
+def importance_table(run: str, features: Mapping[str, Mapping[str, Any]]) -> str:
+    """A row for each feature, and a column for each metric."""
+    from monolith_torch.metrics.figures import as_text
+    from monolith_torch.tasks.importance import FeatureImportance
+
+    frame = FeatureImportance(features, {}).to_frame().astype(float).reset_index()
+    table = frame.to_string(index=False, float_format=as_text, na_rep=as_text(None))
+    return f"How much worse {run} does when a feature is shuffled:\n\n{table}"

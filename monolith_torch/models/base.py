@@ -292,7 +292,7 @@ class Model(nn.Module):
         if self._has_linear and self.table_count:
             inputs["linear"] = rows.stack("linear")
         elif self._has_linear:
-            inputs["linear"] = numbers.new_zeros(len(numbers), 0, self.tasks.width)
+            inputs["linear"] = numbers.new_zeros(numbers.shape[0], 0, self.tasks.width)
         if self._unpooled:
             inputs["sequences"] = {name: self._sequence(rows, name) for name in self._unpooled}
         return inputs

@@ -58,7 +58,7 @@ class DeepFM(Model):
         self, vectors: torch.Tensor, numbers: torch.Tensor, linear: torch.Tensor
     ) -> torch.Tensor:
         fields, linear = self.gains(self.projection(vectors)), self.gains(linear)
-        flat = fields.flatten(1)
+        flat = fields.flatten(1) if self.vector_count else vectors
         # The sum of the dot products of all pairs, at a cost linear in the number of features.
         pairs = (fields.sum(dim=1).square().sum(dim=1) - torch.linalg.vecdot(flat, flat)) / 2
         deep = self.deep(torch.cat([vectors, numbers], dim=1))

@@ -91,7 +91,7 @@ class DIN(Model):
         self.deep = mlp(self.input_width + sum(self.interest_widths.values()), hidden, self.tasks.width)
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        if not self._suits_kernels(batch):
+        if torch.compiler.is_compiling() or not self._suits_kernels(batch):
             return super().forward(batch)
         if (pulled := self.tables._distinct_rows(self.ids_of(batch), len(batch))) is None:
             return super().forward(batch)

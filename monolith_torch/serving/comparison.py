@@ -22,6 +22,7 @@ from monolith_torch.serving.predictor import Predictor
 from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.constant import BestConstant
 from monolith_torch.tasks.evaluation import Evaluation, suits, to_metrics
+from monolith_torch.tasks.importance import importance_rows
 from monolith_torch.tasks.segments import SegmentFigures
 
 logger = logging.getLogger(__name__)
@@ -41,9 +42,10 @@ class _Result(NamedTuple):
         by: str | None,
         metrics: Sequence[Metric],
         seen: Sequence[Dataset] = (),
+        importance: bool | int = False,
     ) -> "_Result":
         predictor = Predictor(model, features, data.kind)
-        figures = predictor.evaluate(data, by=by, metrics=metrics, seen=seen)
+        figures = predictor.evaluate(data, by=by, metrics=metrics, seen=seen, importance=importance)
         return cls(predictor.tasks.names, figures, predictor.unknown_ids)
 
     def of(self, segment: Any) -> Figures:
@@ -60,16 +62,30 @@ def compare(
     *,
     by: str | None = None,
     metrics: Iterable[MetricChoice] = (),
+    importance: bool | int = False,
     weight: str | None = None,
     group: str | None = None,
     seen: Location | None = None,
     trust: bool = False,
     **dialect: Any,
 ) -> dict[str, Any]:
-    """What the `evaluate` command writes. One model is in memory at a time.
+    """Score saved runs on one file. One model is in memory at a time.
 
-    All runs are scored with one `weight` and `group`: those given, or else the first that a run names and
-    the file has. For retrieval, the file `seen` has the items to leave out for each user.
+    Args:
+        run_dirs: The runs.
+        path: The file, with its labels.
+        by: A column. The metrics are then also given for each of its values.
+        metrics: Metrics to report besides the default ones, by name or class, as in `[pr_auc,r2]`.
+        importance: Whether to give each feature's permutation importance. `true` shuffles up to 100,000
+            rows, and a number sets another limit.
+        weight: The column of example weights. The default is the first that a run names and the file has.
+        group: The column of groups for `gauc`. The default is the first that a run names and the file has.
+        seen: For retrieval, a log with the items to leave out for each user, such as the training data.
+        trust: Whether to import and call the code that the runs name. Set it only for runs that you trust.
+        **dialect: How the files are written.
+
+    Returns:
+        What the `evaluate` command writes.
     """
     if not run_dirs:
         raise InputError("there is no run to evaluate: name one in run_dir")
@@ -109,6 +125,7 @@ def compare(
     unsuited = [metric for metric in extras if not any(metric in own for own in suited.values())]
     for name in runs:
         Evaluation(tasks[name], suited[name] + unsuited)  # a bad choice is refused before any work
+        importance_rows(importance, by, features[name])
 
     results: dict[str, _Result] = {}
     constants: list[_Result] = []
@@ -118,13 +135,15 @@ def compare(
         data = read_examples(path, own, kind=run.data_kind, **dialect)
         own = dataclasses.replace(own, label_specs=data.features.label_specs)
         logs = [] if seen is None else [read_examples(seen, own, kind=run.data_kind, **dialect)]
-        results[name] = _Result.scored(run.model, own, data, by, suited[name], logs)
+        results[name] = _Result.scored(run.model, own, data, by, suited[name], logs, importance)
         if not own.sides and not set(own.labels) <= {label for each in constants for label in each.labels}:
             constants.append(_Result.scored(BestConstant(data), own, data, by, suited[name]))
         del run
 
     report = {"input": _shown(path), "examples": len(data), **shared, **_side_by_side(results, constants)}
     report["unknown_ids"] = {name: result.unknown_ids for name, result in results.items()}
+    if importance:
+        report["importance"] = {name: dict(result.figures) for name, result in results.items()}
     if isinstance(first := next(iter(results.values())).figures, SegmentFigures):
         segments = {
             "" if key is None else str(key): {

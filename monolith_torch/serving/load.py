@@ -37,18 +37,30 @@ def load(  # type: ignore[misc]
     ranker_label: str | None = None,
     candidates: int = 100,
 ) -> Predictor | LivePredictor:
-    """The model of a run's last whole snapshot, ready to predict. It holds no optimizer state.
+    """Open a run's model, ready to predict. It holds no optimizer state.
 
-    Of a run that is held, it is the last good version. `version` names any other that `mt.versions` lists.
+    Args:
+        run_dir: The folder or URL of the run.
+        version: The version to open, of those that `inspect` and `mt.versions` list. The default is the last
+            complete snapshot or, if the guard holds the run, the last good version.
+        model: For a model of your own: its class, or an instance to load the weights into.
+        trust: Whether to import and call the code that the run names, which a model class, a feature kind or
+            a task of your own needs. Set it only for runs that you trust.
+        follow: Whether to keep up with training. A thread then applies new deltas and snapshots. The run
+            need not have started.
+        poll_every: With `follow`, how often to look for a new version.
+        index: How a retrieval model's catalogue is searched: `exact` or `approximate`.
+        ranker: The folder or URL of a ranking model's run, which reorders the retrieved candidates.
+        ranker_label: The ranker's label to sort by, if it has several.
+        candidates: How many items are retrieved for the ranker, for each query.
 
-    With `follow`, it is the run's current model, and keeps up with training: a thread looks for deltas and
-    snapshots at intervals of `poll_every`. The run need not have begun.
+    Returns:
+        A `Predictor`, or with `follow` a `LivePredictor`.
 
-    A model of your own needs `model`, its class or an instance to fill, or `trust=True`, which imports and
-    calls whatever the run names.
-
-    A retrieval model's catalogue is searched by an `index` that is "exact" or "approximate". The run `ranker`
-    orders each query's first `candidates` by its prediction of `ranker_label`, or of its only label.
+    Raises:
+        InputError: If the run has no saved model or no such version, if its files are damaged, or if it
+            names code of your own and neither `model` nor `trust` is given.
+        TransientError: If the run's storage stays unreachable.
     """
     second = None if ranker is None else Replica(os.fspath(ranker), None, trust)
     recommending = Recommending(index, Ranker(second.holding, ranker_label, candidates) if second else None)

@@ -29,7 +29,8 @@ from monolith_torch.retrieval.vectors import check_index
 from monolith_torch.serving.outputs import LabelOutput, column_names, label_outputs
 from monolith_torch.serving.unknown_ids import UnknownIds
 from monolith_torch.tasks import Tasks
-from monolith_torch.tasks.evaluation import scoring_batch_size, weighted_as
+from monolith_torch.tasks.evaluation import scoring_batch_size, to_metrics, weighted_as
+from monolith_torch.tasks.importance import importance_rows, permutation_importance
 from monolith_torch.tasks.segments import evaluation_of
 
 if TYPE_CHECKING:
@@ -52,13 +53,17 @@ class Recommending:
         check_index(self.index)
 
 
-_PLAINLY = Recommending()
+_DEFAULT_SEARCH = Recommending()
 
 
 class Predictor:
-    """`model` is the `nn.Module`, and `features` what it reads.
+    """A trained model with its feature pipeline, as `mt.load` returns it.
 
-    `unknown_ids` is the share of each feature's ids that had no row, in the last call that counted them.
+    Attributes:
+        model: The `nn.Module`, in eval mode.
+        features: What the model reads from each row.
+        unknown_ids: For each feature, the fraction of ids that had no embedding, in the last call that
+            counted them.
     """
 
     def __init__(
@@ -66,7 +71,7 @@ class Predictor:
         model: nn.Module,
         features: Features,
         data_kind: str,
-        recommending: Recommending | None = _PLAINLY,
+        recommending: Recommending | None = _DEFAULT_SEARCH,
     ) -> None:
         """`recommending` is None where the rows are on serving shards."""
         self._recommending = recommending
@@ -104,7 +109,7 @@ class Predictor:
 
     def prepare_to_recommend(self) -> Recommender | None:
         """Index any catalogue now. Options for recommending are refused if there is none."""
-        is_asked = self._recommending not in (None, _PLAINLY)
+        is_asked = self._recommending not in (None, _DEFAULT_SEARCH)
         return self.recommender if is_asked or (self.features.sides and self._recommending) else None
 
     def recommend(
@@ -116,13 +121,21 @@ class Predictor:
         allowed: Any = None,
         similar_to: Any = None,
     ) -> "pd.DataFrame":
-        """The best `k` items for each query, as its number, the rank from 1, the item and a score.
+        """Find the best items for each query in a retrieval model's catalogue.
 
         Args:
-            queries: The columns of the query's side, in any form that `predict` takes.
-            exclude: A list of items for each query, or a data set that has each user's.
+            queries: The columns of the query's features, in any form that `predict` takes.
+            k: How many items each query gets.
+            exclude: The items to leave out: a list for each query, or a data set of users and their items.
             allowed: The only items that may be recommended.
-            similar_to: In place of queries, items. Each gets the others that are most like it.
+            similar_to: Items, in place of `queries`. Each gets the other items that are most like it.
+
+        Returns:
+            Up to `k` rows for each query, with the columns `query` (its row number), `rank` (from 1), the
+                item (named as its feature, and spelled as in the data) and `score`.
+
+        Raises:
+            InputError: If the model is a ranking model, or a query lacks a column or has a bad value.
         """
         is_counted = self.counts_ids and queries is not None and self._calls < _COUNTED_CALLS
         with self.counting_queries() if is_counted else nullcontext():
@@ -141,28 +154,41 @@ class Predictor:
             yield
         finally:
             recommender.watch = None
-        self._tell(unknown)
+        self._report_unknown(unknown)
 
     def predict(self, data: Any) -> np.ndarray:
-        """[rows, columns], or [rows] if there is one column.
+        """Predict for raw rows. An id that the model does not know has an embedding of zeros.
 
-        A binary label has a column with its probability, a regression one with a number in the label's units,
-        and a multi-class label a probability for each of its `classes`, in their order.
+        Args:
+            data: A data set, a DataFrame, an Arrow table, a list of records, or a mapping of columns in which
+                a scalar stands for every row: `{"user_id": 196, "movie_id": [50, 181]}`.
 
-        `data` is a data set, a DataFrame, an Arrow table, records, or a mapping of columns in which a scalar
-        stands for every row: `{"user_id": 196, "movie_id": [50, 181]}`.
+        Returns:
+            float32 `[rows, len(columns)]`, or `[rows]` if there is one column. A binary label has a column
+                with its probability, a regression label one with a value in the label's units, and a
+                multi-class label a probability for each of its `classes`, in their order.
+
+        Raises:
+            InputError: If a column is missing or has a bad value. The message names the column and the row.
         """
         predictions = self._predict_raw(data)
         return predictions[:, 0] if predictions.shape[1] == 1 else predictions
 
     def predict_by_label(self, data: Any) -> dict[str, np.ndarray]:
-        """The same, as [rows] or [rows, classes] for each label."""
+        """Predict for raw rows, with an array for each label.
+
+        Args:
+            data: Rows in any form that `predict` takes.
+
+        Returns:
+            For each label's name, float32 `[rows]`, or `[rows, classes]` for a multi-class label.
+        """
         predictions = self._predict_raw(data)
         return {output.label: output.of(predictions) for output in self.outputs}
 
     @torch.no_grad()
     def predict_encoded(self, examples: pa.Table) -> np.ndarray:
-        """[rows, columns], for what `features.encode` returned."""
+        """`[rows, columns]`, for what `features.encode` returned."""
         tasks, device = self.tasks, device_of(self.model)
         predictions = np.empty((len(examples), self.outputs[-1].columns.stop), np.float32)
         size = scoring_batch_size(tasks)
@@ -187,10 +213,27 @@ class Predictor:
         by: str | None = None,
         metrics: Iterable[MetricChoice] = (),
         seen: Dataset | Sequence[Dataset] = (),
+        importance: bool | int = False,
     ) -> dict[str, Any]:
-        """The figures that `Trainer.evaluate` gives, of all the rows. A run does not know what is `seen`."""
+        """Score the model on labelled rows. Unlike a trainer, it cannot leave out rows that it trained on.
+
+        Args:
+            data: The rows, with their labels.
+            by: A column. The metrics are then given for each of its values.
+            metrics: Metrics to report besides each label's default ones, by name or as a `Metric`.
+            seen: For retrieval, data sets with the items to leave out for each user.
+            importance: Whether to give each feature's permutation importance, from up to 100,000 rows or
+                from this many.
+
+        Returns:
+            What `Trainer.evaluate` returns.
+
+        Raises:
+            InputError: If a column is missing or has a bad value, or a metric suits no label.
+        """
         if not isinstance(data, Dataset):
             raise InputError(f"expected a data set, such as one of mt.data.frame, not {type(data).__name__}")
+        sample_size, metrics = importance_rows(importance, by, self.features), to_metrics(metrics)
         data = data.with_features(weighted_as(data.features, self.features))
         evaluation, device = evaluation_of(data, metrics, by), device_of(self.model)
         ranks = None
@@ -202,18 +245,20 @@ class Predictor:
             ranks = Ranks(
                 recommender.model, recommender.index, evaluation, list(map(SeenItems.positives_in, logs))
             )
-        size, past = scoring_batch_size(self.tasks), next(iter(pasts_in(self.model)), None)
-        for batch in (
-            past.index(data).batches(data, size) if past and data.features.past else data.batches(size)
-        ):
-            evaluation.add(
-                ranks(batch) if ranks else logits_of(self.model, batch.to(device), self.tasks), batch
-            )
+        past = next(iter(pasts_in(self.model)), None)
+        batches_of: Any = past.index(data).batches if past and data.features.past else Dataset.batches
+        outputs_of = ranks or (lambda batch: logits_of(self.model, batch.to(device), self.tasks))
+        for batch in batches_of(data, scoring_batch_size(self.tasks)):
+            evaluation.add(outputs_of(batch), batch)
         unknown = UnknownIds(self.model, data.features)
         if unknown.has_tables:
             for _, raw, encoded in data._checked():
                 unknown.add(raw, encoded)
-        self._tell(unknown)
+        self._report_unknown(unknown)
+        if sample_size:
+            return permutation_importance(
+                data, sample_size, metrics, batches_of, outputs_of, evaluation.result()
+            )
         return evaluation.result()
 
     def _predict_raw(self, data: Any) -> np.ndarray:
@@ -234,10 +279,10 @@ class Predictor:
             if unknown:
                 unknown.add(raw, encoded)
         if unknown:
-            self._tell(unknown)
+            self._report_unknown(unknown)
         return np.concatenate(parts)
 
-    def _tell(self, unknown: UnknownIds) -> None:
+    def _report_unknown(self, unknown: UnknownIds) -> None:
         self._calls, self.unknown_ids = self._calls + 1, unknown.shares()
         for name, warning in unknown.warnings().items():
             if name not in self._warned:

@@ -74,6 +74,14 @@ class Evaluation:
             whole._merge(part)
         return whole
 
+    @property
+    def directions(self) -> dict[str, dict[str, bool | None]]:
+        """For each label's metrics, whether higher is better."""
+        return {
+            label: {name: metric.higher_is_better for name, metric in by_name.items()}
+            for label, by_name in self.metrics.items()
+        }
+
     def add(self, outputs: torch.Tensor, batch: Batch) -> None:
         """Adds the `[batch, tasks.width]` outputs for a labelled batch. For retrieval, NaN skips a row."""
         if self.tasks.features.sides:

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from monolith_torch.errors import InputError
+from monolith_torch.errors import DivergedError
 
 _LARGE_LOGIT = 50.0  # odds of 10^21, which a healthy model gives only where it is right
 _HUGE_LOGIT = 1e4
@@ -43,7 +43,7 @@ class Divergence:
 
 
 def diverged(sign: str) -> NoReturn:
-    raise InputError(
+    raise DivergedError(
         f"the model has diverged: {sign}. The likely cause is a learning rate that is too high "
         "(optimizer.rows.lr, optimizer.linear.lr or optimizer.dense.lr) or, in a module of your own, a huge "
         "number in the data. It was not saved or published in this state"

@@ -26,6 +26,7 @@ from monolith_torch.models.retrieval.base import RetrievalModel
 from monolith_torch.retrieval.recommender import Recommender
 from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.evaluation import Evaluation, to_metrics
+from monolith_torch.tasks.importance import importance_rows
 from monolith_torch.tasks.objective import Losses
 from monolith_torch.tasks.segments import evaluation_of
 from monolith_torch.training.callbacks.callback import Callback, Callbacks
@@ -58,32 +59,48 @@ logger = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Trains any module that turns a `Batch` into logits. docs/training.md describes every option.
+    """Trains any module that turns a `Batch` into logits, on data sets and on streams.
 
     Args:
-        optimizer: Your own, a list of them, or settings such as `{"rows": {"lr": 0.02}}`. The default is
-            Adagrad for the rows and Adam for the rest, at rates that suit the model.
-        batch_size: Examples in each worker's step. By default it grows with the examples trained on.
-        metrics: More than the tasks' own, by name or as a `Metric`, for every label that each suits.
-        exclude_seen: Whether a retrieval model's metrics leave out each user's items of the training data.
-        loss: `loss(outputs, targets)` with a value for each example, such as `torch.nn.HuberLoss()`, or a
-            mapping of labels to those. By default each label has its task's.
-        callbacks: Hooks into the loop, whose state is saved with the run. See `mt.callbacks`.
-        features: Needed only by a model that has none and begins on a stream.
-        run_dir: A folder or URL for snapshots, deltas, metrics and TensorBoard events.
-        resume: Load the run's last whole snapshot. Calls then skip what the run has done, so a program that
-            is run again ends as if it had never stopped. "model" forgets the place in the data instead.
-        overwrite: Replace the run that `run_dir` holds, once this one has made its first pass.
-        warm_start: Begin from the model of another run, whose features may differ. See docs/retraining.md.
-        snapshot_every, sync_every, dense_sync_every: A number of steps, a time such as "5m", or None.
-        guard: Hold the servers at the last good version when the data breaks. See docs/operating.md.
-        metrics_host, metrics_port: Where to answer Prometheus, during each call that trains.
-        threads: torch's threads during a call. By default as many as a step has work for, up to torch's own.
-        mixed_precision: Whether a large perceptron trains in bfloat16, on a processor that has it.
-        overlap: Pull the next batch's rows during this step. By default only on a GPU.
-        seed: Decides the order of reshuffled epochs.
-        group: The process group of all workers, when the rows are on parameter servers.
-        stop: Once it is set, training ends at the next step boundary, with a snapshot.
+        model: The module, such as one of `mt.models`.
+        optimizer: Your own optimizer, a list of them, or settings such as `{"rows": {"lr": 0.02}}`. The
+            default is Adagrad for the embeddings and Adam for the rest, at rates that suit the model.
+        loss: A `loss(outputs, targets)` that gives a value for each example, such as `torch.nn.HuberLoss()`,
+            or a mapping from labels to such losses. By default each label has its task's loss.
+        batch_size: The number of examples in each worker's step. By default it grows with the data, from 128
+            to 8,192.
+        clip_norm: The largest norm of all gradients together. By default nothing is clipped.
+        metrics: Metrics to report besides the default ones, by name or as a `Metric`.
+        exclude_seen: Whether a retrieval model's metrics leave out the items that each user was trained on.
+        callbacks: Hooks into the training loop. Their state is saved with the run.
+        features: The features to read. Only a model that has none and starts on a stream needs this.
+        run_dir: The folder or URL for the run's snapshots, deltas, metrics and TensorBoard events.
+        resume: Whether to continue from the run's last snapshot, and skip the rows that it has trained on.
+            The value `model` keeps the weights and forgets those rows.
+        overwrite: Whether to replace the run in `run_dir`. The old one stays until the new has made a pass.
+        warm_start: Another run to take the initial weights from. Its features and labels may differ.
+        snapshot_every: How often to save a snapshot: a time such as `5m`, or a number of steps.
+        snapshots_kept: How many of the latest snapshots to keep. With 2 or more, some older ones are kept
+            too, to roll back to.
+        sync_every: How often to publish changed embeddings for serving: a time, or a number of steps.
+        dense_sync_every: How often those updates also carry the dense weights.
+        sync_precision: The precision of served embeddings: `float32`, `float16`, `bfloat16` or `int8`.
+        guard: Whether to keep the servers at the last good version when the training data breaks.
+        metrics_host: The address on which to answer Prometheus.
+        metrics_port: The port on which to answer Prometheus while training. By default there is none.
+        device: Where the dense network runs, such as `cpu` or `cuda`. Embeddings stay in host memory.
+        threads: The number of torch's threads. By default it is as many as a step has work for.
+        mixed_precision: Whether large MLPs train in bfloat16, on a processor that supports it.
+        overlap: Whether to look up the next batch's embeddings during this step, which makes them one step
+            stale. By default only on a GPU.
+        seed: The random seed of the order of shuffled epochs.
+        progress: Whether to show a progress bar, or a log line every 10 seconds where there is no terminal.
+        group: The process group of all workers, when the embeddings are on parameter servers.
+        stop: An event. Once it is set, training ends after the current step, with a snapshot.
+
+    Raises:
+        InputError: If a setting is invalid, or if `run_dir` holds a run and neither `resume` nor `overwrite`
+            is set.
     """
 
     def __init__(
@@ -195,11 +212,12 @@ class Trainer:
 
     @property
     def features(self) -> Features:
+        """What is read from each row, with any quantile buckets fitted."""
         return self._state.features
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """What `metrics.json` holds."""
+        """What `metrics.json` holds: the examples trained on, the latest metrics and the tables' sizes."""
         progress, store = self._state.progress, self._state.store
         tables, hold = store.stats(list(store.configs)), self._guard and self._guard.keeper.hold
         return {
@@ -215,7 +233,7 @@ class Trainer:
 
     @property
     def learning_curve(self) -> LearningCurve | None:
-        """Of the last `fit`, if that had `validation`."""
+        """The metrics of each epoch of the last `fit`, if that had `validation`."""
         return self._validation.curve
 
     def fit(
@@ -228,10 +246,24 @@ class Trainer:
         patience: int | None = None,
         monitor: str | None = None,
     ) -> Self:
-        """Batch passes. By default, data in a random order gets a new one for each, and other data none.
+        """Train on a data set. With a `run_dir`, this ends with a snapshot.
 
-        `validation` is scored after each. With `patience`, training ends once so many epochs in a row have
-        not bettered the metric `monitor`, by default the loss, and the best epoch's model is kept.
+        Args:
+            data: The training rows.
+            epochs: The number of passes over them.
+            shuffle: Whether each epoch has a new random order. By default only data that is already in a
+                random order is shuffled again.
+            validation: Rows to score after each epoch.
+            patience: Stop after this many epochs with no better validation score, and keep the best epoch.
+            monitor: The validation metric to stop by, as `auc` or `LABEL/METRIC`. The default is the log
+                loss, or else the label's first metric.
+
+        Returns:
+            The trainer.
+
+        Raises:
+            InputError: If a row has a bad value, if a label has only one value in a new run's data, or if
+                training diverges.
         """
         self._stages.batch(data, epochs, shuffle, validation, patience, monitor)
         return self
@@ -244,9 +276,23 @@ class Trainer:
         drain: bool = False,
         duration: Duration | None = None,
     ) -> Self:
-        """An online pass over a source or a `kafka://` URL, from where the last one ended or from `start`.
+        """Train on a stream: score each batch, and then learn from it.
 
-        It lasts until Ctrl-C or `stop`, or for `duration`, or with `drain` until nothing is unread.
+        Without `drain` or `duration`, this runs until Ctrl-C or `stop`.
+
+        Args:
+            stream: A topic of labelled examples, as `kafka://host:port/topic`, or a `KafkaSource`.
+            start: The offsets to start from. The default is where the run's last pass ended.
+            drain: Whether to stop once nothing is unread.
+            duration: How long to train, in seconds or as a time such as `1h`.
+
+        Returns:
+            The trainer.
+
+        Raises:
+            InputError: If the topic does not exist, or no longer has the records to continue from, or if
+                training diverges.
+            TransientError: If the broker does not answer.
         """
         if isinstance(stream, str):
             from monolith_torch.data.kafka.source import KafkaSource
@@ -264,24 +310,62 @@ class Trainer:
         window: Duration | None = None,
         emit: str | None = None,
     ) -> Replay:
-        """The paper's simulated online training: score each slice of `stream`, and only then train on it.
+        """Simulate online training, as the paper does: score each slice of the data, and then train on it.
 
-        The model as it is now scores all slices too, as the frozen baseline. With `label_delay`, actions come
-        up to that long after their requests, and training gets examples as `join` would give them with this
-        `window` and `emit`.
+        The model as it is now also scores every slice, as the frozen baseline.
+
+        Args:
+            stream: The rows, in time order.
+            slices: Into how many slices they are cut.
+            label_delay: The longest simulated delay between a request and its action. Training then gets the
+                examples when `join` would emit them.
+            window: With `label_delay`, how long the simulated join waits for an action.
+            emit: With `label_delay`, `window` or `early`, as for `join`.
+
+        Returns:
+            The metrics of each slice, online and frozen.
+
+        Raises:
+            InputError: If there are fewer rows than slices, or if training diverges.
         """
         return self._stages.replay(stream, slices, JoinTiming.of(label_delay, window, emit))
 
     def evaluate(
-        self, data: Dataset, *, by: str | None = None, seen: Dataset | Sequence[Dataset] | None = None
+        self,
+        data: Dataset,
+        *,
+        by: str | None = None,
+        seen: Dataset | Sequence[Dataset] | None = None,
+        importance: bool | int = False,
     ) -> dict[str, Any]:
-        """The metrics, which also become `metrics["test"]`. The model does not change.
+        """Score the model, which does not change. The metrics also become `metrics["test"]`.
 
-        With `by`, a column, the result has the figures for each of its values, and the others as `.overall`.
-        A resumed run leaves out the rows that it has trained on, unless this program has asked for that too.
-        For retrieval, `seen` has the items to leave out for each user, in place of the training data.
+        A resumed run leaves out the rows that it has trained on, unless this program gave them to `fit`.
+
+        Args:
+            data: The rows, with their labels.
+            by: A column. The metrics are then given for each of its values.
+            seen: For retrieval, the items to leave out for each user. The default is the training data.
+            importance: Whether to give each feature's permutation importance, from up to 100,000 rows or
+                from this many.
+
+        Returns:
+            Each metric by its name, nested by label if there are several labels. An undefined metric is None.
+                With `by` there is such a dict for each value, and with `importance` for each feature. Both of
+                those results have the plain metrics as `.overall`, and a `.to_frame()`.
+
+        Raises:
+            InputError: If a column is missing or has a bad value, or `by` has over 1,000 values.
         """
         data, is_test = self._unseen(data)
+        if sample_size := importance_rows(importance, by, data.features):
+            overall = self._evaluated(data, is_test, by, seen)
+            return overall and self._loop.importance(data, sample_size, overall)
+        return self._evaluated(data, is_test, by, seen)
+
+    def _evaluated(
+        self, data: Dataset, is_test: bool, by: str | None, seen: Dataset | Sequence[Dataset] | None
+    ) -> dict[str, Any]:
         evaluation = evaluation_of(data, self._state.metrics, by, self._workers.share)
         seen = self._state.seen_in(seen)
         if self._stages.is_training:  # a callback asks, whose figures are not the run's test
@@ -313,7 +397,10 @@ class Trainer:
         allowed: Any = None,
         similar_to: Any = None,
     ) -> "pd.DataFrame":
-        """As that of `mt.load`, from the model as it stands. Each call indexes the catalogue anew."""
+        """Recommend from the model as it is now. Each call indexes the catalogue again.
+
+        The arguments, the result and the errors are those of `Predictor.recommend`.
+        """
         if not isinstance(model := original(self.model), RetrievalModel):
             raise InputError(f"a {type(model).__name__} has no catalogue to recommend from: train a TwoTower")
         with evaluating([model]):
@@ -323,7 +410,18 @@ class Trainer:
         return found.to_pandas()
 
     def calibration_curve(self, data: Dataset, bins: int = 10) -> CalibrationCurve:
-        """Predicted against observed, in bins of equal weight, on the rows that `evaluate` would score."""
+        """Compare predictions with outcomes, on the rows that `evaluate` would score.
+
+        Args:
+            data: The rows, with their labels.
+            bins: Into how many bins of equal weight the examples are sorted by their prediction.
+
+        Returns:
+            The mean prediction and the mean label of each bin.
+
+        Raises:
+            InputError: If the model is a retrieval model.
+        """
         data, _ = self._unseen(data)
         if data.features.sides:
             raise InputError("a retrieval model's scores are no probabilities, so they have no calibration")
@@ -333,11 +431,24 @@ class Trainer:
         )
 
     def log(self, figures: Mapping[str, float]) -> None:
-        """Give figures of this step to TensorBoard, and to each callback's `on_metrics`."""
+        """Log values at the current step, to TensorBoard and to each callback's `on_metrics`.
+
+        Args:
+            figures: The values, by names such as `data/clicks`.
+        """
         self._state.callbacks.log(figures)
 
     def save(self, run_dir: Location | None = None, *, overwrite: bool = False) -> None:
-        """A snapshot and `metrics.json`, in the trainer's own `run_dir` or in a new one."""
+        """Write a snapshot and `metrics.json`.
+
+        Args:
+            run_dir: The folder or URL. The default is the trainer's own.
+            overwrite: Whether to replace a run that is in that folder.
+
+        Raises:
+            InputError: If there is no folder to save to, or if it holds another run and `overwrite` is unset.
+            StorageError: If the files cannot be written.
+        """
         self._state.classes.check()
         state, checkpoints = self._state, self._checkpoints
         if run_dir is not None:
@@ -367,7 +478,14 @@ class Trainer:
                 )
 
     def sync(self, *, dense: bool = True) -> None:
-        """Publish what has changed, for replicas that follow `run_dir`. Each snapshot then does so too."""
+        """Publish a delta for the servers that follow `run_dir`. From then on, each snapshot does too.
+
+        Args:
+            dense: Whether to publish the dense weights along with the changed embeddings.
+
+        Raises:
+            InputError: If the trainer has no `run_dir`.
+        """
         if self._checkpoints is None:
             raise InputError("sync needs a run_dir")
         with self._checkpoints.writing():

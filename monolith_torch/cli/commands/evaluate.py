@@ -2,6 +2,7 @@
 
 monolith-torch evaluate run_dir=runs/a input=new.csv output=figures.json
 monolith-torch evaluate 'run_dir=[runs/a,runs/b]' input=new.csv by=country 'metrics=[pr_auc]'
+monolith-torch evaluate run_dir=runs/a input=new.csv importance=true
 """
 
 import json
@@ -13,7 +14,7 @@ from omegaconf import MISSING
 
 from monolith_torch.cli.sections.data import DialectConfig
 from monolith_torch.cli.settings import Section
-from monolith_torch.cli.summary import comparison_table
+from monolith_torch.cli.summary import comparison_table, importance_table
 from monolith_torch.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,14 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class EvaluateConfig(Section, of="serving/comparison.py:compare", but=["run_dirs", "path"]):
+    """The keys of `evaluate`.
+
+    Attributes:
+        run_dir: The folder or URL of a run, or a list of them.
+        input: The file, folder or glob to score. It needs the features' columns and the labels.
+        output: A `.json` file for the results, which are printed in any case.
+    """
+
     run_dir: Any = MISSING
     input: str = MISSING
     output: str | None = None
@@ -37,6 +46,8 @@ def run(config: EvaluateConfig) -> None:
         _check_output(config.output, config.input, run_dirs)
     report = compare(run_dirs, config.input, **config.arguments(), **config.data.options())
     print(comparison_table(report))
+    for name, features in report.get("importance", {}).items():
+        print("", importance_table(name, features), sep="\n")
     for name, shares in report["unknown_ids"].items():
         if shares:
             logger.info("Unknown ids in %s: %s", name, in_words(shares))

@@ -20,6 +20,13 @@ _DELTAS_SHOWN = 12
 
 @dataclass
 class InspectConfig:
+    """The keys of `inspect`, which takes one of these two.
+
+    Attributes:
+        run_dir: The folder or URL of a run to describe and check.
+        input: A data file, folder or glob to describe.
+    """
+
     run_dir: str | None = None
     input: str | None = None
     data: DialectConfig = field(default_factory=DialectConfig)

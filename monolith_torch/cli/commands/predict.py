@@ -11,18 +11,23 @@ from typing import Any
 from omegaconf import MISSING
 
 from monolith_torch.cli.sections.data import DialectConfig
+from monolith_torch.cli.settings import LOAD, Section
 from monolith_torch.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class PredictConfig:
-    run_dir: str = MISSING
+class PredictConfig(Section, of=LOAD, only=["run_dir", "version", "trust"]):
+    """The keys of `predict`.
+
+    Attributes:
+        input: The file, folder or glob to score. It needs the features' columns, and no labels.
+        output: The file to write. Its suffix chooses CSV, TSV, JSON Lines or Parquet.
+    """
+
     input: str = MISSING
     output: str = MISSING
-    version: int | None = None
-    trust: bool = False
     data: DialectConfig = field(default_factory=DialectConfig)
 
 
@@ -32,7 +37,7 @@ def run(config: PredictConfig) -> None:
     from monolith_torch.serving.load import load
     from monolith_torch.serving.unknown_ids import UnknownIds, in_words
 
-    predictor = load(config.run_dir, version=config.version, trust=config.trust)
+    predictor = load(**config.arguments())
     unknown = UnknownIds(predictor.model, predictor.features)
 
     def scored() -> Iterator[Any]:

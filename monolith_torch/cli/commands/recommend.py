@@ -12,7 +12,7 @@ from typing import Any
 from omegaconf import MISSING
 
 from monolith_torch.cli.sections.data import DialectConfig
-from monolith_torch.cli.settings import Section
+from monolith_torch.cli.settings import LOAD, Section
 from monolith_torch.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -21,8 +21,17 @@ _RESULTS_AT_ONCE = 1 << 20
 
 
 @dataclass
-class RecommendConfig(Section, of="serving/load.py:load", but=["model", "follow", "poll_every"]):
-    """`exclude` is a log of users and their items, and `allowed` a file with a column of items."""
+class RecommendConfig(Section, of=LOAD, but=["model", "follow", "poll_every"]):
+    """The keys of `recommend`.
+
+    Attributes:
+        input: A file with a query in each row, such as a column of users. With `similar`, it lists items.
+        output: The file to write. Its suffix chooses CSV, TSV, JSON Lines or Parquet.
+        k: How many items each query gets.
+        exclude: A log of users and items, such as the training data. No user is recommended their own items.
+        allowed: A file with a column of items. No others are recommended.
+        similar: Whether to find the items that are most like each item of the input.
+    """
 
     input: str = MISSING
     output: str = MISSING

@@ -21,7 +21,14 @@ from monolith_torch.signals import stop_on_signals, wait_for_stop
 
 @dataclass
 class FlightConfig:
-    """Files that secure the way to the shards. `insecure` lets one listen beyond loopback without a token."""
+    """What secures the connections between a server and its serving shards.
+
+    Attributes:
+        token_file: A file with the secret that the shards and the server in front of them share.
+        tls_certificate: The shards' TLS certificate, as a PEM file.
+        tls_key: The private key of that certificate, which only the shards need.
+        insecure: Whether a shard may listen beyond loopback without a token.
+    """
 
     token_file: str | None = None
     tls_certificate: str | None = None
@@ -31,6 +38,13 @@ class FlightConfig:
 
 @dataclass
 class ServeConfig(ServerOptions):
+    """The server's options, and what the command adds to them.
+
+    Attributes:
+        threads: The number of threads that torch scores with.
+        shard: Makes this process the serving shard `INDEX/COUNT`, which holds that part of the tables.
+    """
+
     threads: int = 1
     shard: str | None = None
     flight: FlightConfig = field(default_factory=FlightConfig)

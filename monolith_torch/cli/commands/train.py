@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
-from hydra.types import RunMode
 from hydra.utils import instantiate
 from omegaconf import MISSING, OmegaConf
 
@@ -25,7 +24,8 @@ from monolith_torch.cli.sections.model import TableOptions, build_model
 from monolith_torch.cli.sections.schedule import ScheduleConfig
 from monolith_torch.cli.settings import Section
 from monolith_torch.cli.summary import summarize
-from monolith_torch.errors import InputError, RolledBackError, first_line
+from monolith_torch.cli.sweep import Score, Trial, is_multirun, is_search, job_folder, scorer, search_sign
+from monolith_torch.errors import DivergedError, InputError, RolledBackError, first_line
 from monolith_torch.ps.launch import torchrun
 from monolith_torch.signals import interrupted_by_signals
 
@@ -34,6 +34,16 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class OptimizerConfig:
+    """Each part has a `name` and that optimizer's arguments.
+
+    Attributes:
+        rows: The optimizer of the embeddings, as in `optimizer.rows.lr=0.02`. Its `name` is `adagrad`,
+            `rowwise_adagrad`, `adam`, `ftrl` or `sgd`.
+        linear: The optimizer of the ids' first-order weights, if it differs from that of the embeddings.
+        dense: The optimizer of all other weights. Its `name` is `adam`, `adamw`, `adagrad` or `sgd`.
+        groups: An optimizer for each table `group`, as in `optimizer.groups.NAME.lr=0.01`.
+    """
+
     rows: dict[str, Any] = field(default_factory=dict)
     linear: dict[str, Any] = field(default_factory=dict)
     dense: dict[str, Any] = field(default_factory=dict)
@@ -42,9 +52,23 @@ class OptimizerConfig:
 
 @dataclass
 class TrainConfig(Section, of="training/trainer.py:Trainer", but=["model", "features", "group", "stop"]):
+    """The trainer's options, and what the command adds to them.
+
+    Attributes:
+        loss: A loss in place of each task's own, as in `loss=torch.nn.HuberLoss` or `loss.LABEL=module.name`.
+        metrics: Metrics to report besides the default ones, by name or class, as in `[pr_auc,r2]`.
+        callbacks: Callback classes by their import paths, or as `{_target_: ..., ARGUMENT: ...}`.
+        seed: The random seed of the split, the shuffles, the tables and torch.
+        items: A file of items and their features, which adds them to a retrieval model's catalogue.
+        objective: The metric by which the trials of a `--multirun` are compared, as `auc` or `LABEL/METRIC`.
+            The default is the metric that early stopping follows.
+        kafka: Settings for the kafka-python client, as in `kafka.security_protocol=SASL_SSL`.
+    """
+
     run_dir: str = MISSING
     device: str = "cpu"
     items: str | None = None
+    objective: str | None = None
     data: DataConfig = field(default_factory=DataConfig)
     model: dict[str, Any] = field(default_factory=dict)
     table: TableOptions = field(default_factory=TableOptions)
@@ -58,12 +82,29 @@ class Outcome(NamedTuple):
     metrics: dict[str, Any]
     is_finished: bool  # false if a schedule with an end was stopped before it
     is_replacing: bool  # whether the run that is to be overwritten still stands
+    score: Score
 
 
-def run(config: TrainConfig) -> None:
-    if HydraConfig.initialized() and (hydra := HydraConfig.get()).mode == RunMode.MULTIRUN:
-        config.run_dir = f"{config.run_dir.rstrip('/')}/{hydra.job.num}"
+def run(config: TrainConfig) -> Trial | None:
     _check(config)
+    folder, config.run_dir = config.run_dir, job_folder(config.run_dir)
+    if not is_search():
+        score = _run_job(config)
+        return Trial(folder, score) if is_multirun() else None
+    search_sign()
+    try:
+        score = _run_job(config)
+    except DivergedError as error:
+        logger.warning("This trial counts as the worst: %s", error)
+        return Trial(folder, Score())
+    if not score.figures:
+        raise InputError("a search needs a metric to compare its trials by: set schedule.validation=0.1")
+    if HydraConfig.get().job.num == 0 and next(iter(score.figures)).startswith("test/"):
+        logger.warning("Choosing by the test rows flatters the best trial: set schedule.validation=0.1.")
+    return Trial(folder, score)
+
+
+def _run_job(config: TrainConfig) -> Score:
     earlier_snapshot = 0
     if not config.resume:
         from monolith_torch.checkpoint.run_folder import RunFolder
@@ -73,7 +114,7 @@ def run(config: TrainConfig) -> None:
             folder.open(resume=False, overwrite=config.overwrite)  # a refusal comes before any data is read
         earlier_snapshot = folder.last_snapshot
     if (outcome := run_workers(functools.partial(work, config, earlier_snapshot), config.cluster)) is None:
-        return
+        return Score()
     print(summarize(outcome.metrics))
     if not outcome.metrics["examples"]:
         logger.warning("Nothing was trained on, so no model is saved in %s.", config.run_dir)
@@ -85,6 +126,7 @@ def run(config: TrainConfig) -> None:
             logger.warning("Stopped before the end. The same command with resume=true goes on from here.")
     if not outcome.is_finished:
         raise KeyboardInterrupt
+    return outcome.score
 
 
 def work(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcome:
@@ -128,10 +170,11 @@ def _train(config: TrainConfig, earlier_snapshot: int, worker: Worker) -> Outcom
     folder = trainer._checkpoints.folder
     # Kafka's settings may hold a password.
     folder.settings = OmegaConf.to_yaml(dataclasses.replace(config, kafka={})).encode()
+    score = scorer(trainer._state.evaluation(), config.objective, config.schedule.monitor)
     if rank == 0:
         worker.mark_begun()
-    is_finished = follow(trainer)
-    return Outcome(trainer.metrics, is_finished, folder.is_replacing)
+    is_finished, metrics = follow(trainer), trainer.metrics
+    return Outcome(metrics, is_finished, folder.is_replacing, score(metrics))
 
 
 def _item_list(model: Any, config: TrainConfig) -> list[Any]:

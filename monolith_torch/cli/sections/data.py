@@ -39,7 +39,11 @@ class DialectConfig(Section, of="data/formats/dialect.py:Dialect", but=["is_fixe
 class DataConfig(Section, of=_READERS, but=["features", "world"], unset=True):
     """The arguments of the reader in `mt.data` that `kind` names. Features add to a ready-made set's.
 
-    `imports` are the modules that define the user's own kinds of features and labels.
+    Attributes:
+        kind: The reader, which `data=NAME` sets: `files`, `movielens`, `criteo` or `synthetic`.
+        seed: The random seed of the synthetic stream.
+        negative_rate: The fraction of the negative examples to keep. The loss corrects for the sampling.
+        imports: Modules to import first, which define feature kinds or tasks of your own.
     """
 
     kind: str = "files"

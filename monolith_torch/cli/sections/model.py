@@ -20,7 +20,13 @@ if TYPE_CHECKING:
 class TableOptions(
     Section, of="table/config.py:TableConfig", but=["name", "dim", "features", "segments", "seed"], unset=True
 ):
-    """Options of `mt.TableConfig` for every table, and under `per_feature` for single ones."""
+    """Options of `mt.TableConfig` for every table.
+
+    Attributes:
+        init: How embeddings are initialized: `normal`, `uniform`, `constant` or `zeros`.
+        hashing: Makes ids share rows, as a baseline: `hash` (the hashing trick) or `qr` (quotient-remainder).
+        per_feature: Options for single tables, as in `table.per_feature.user.max_rows=1000000`.
+    """
 
     per_feature: Any = None
 

@@ -23,6 +23,29 @@ _UNNAMED = "name the features of the stream's records: data=files data.ids=[...]
 
 @dataclass
 class ScheduleConfig:
+    """What is trained on, and in which order. Each kind takes only its own keys.
+
+    Attributes:
+        kind: What `schedule=NAME` sets: `batch`, `replay`, `online` or `passes`.
+        split: For `batch`: whether the test rows are the last in `time`, `random` ones, or `none`.
+        holdout: For `batch`: the fraction of the rows that is kept for testing.
+        epochs: The number of passes over the training rows, or over the history before a stream.
+        shuffle: Whether each epoch takes the rows in a new random order.
+        validation: For `batch`: a fraction of the rows, or a path, to score after each epoch.
+        patience: Stop after this many epochs with no better validation score, and keep the best epoch.
+        monitor: The validation metric to stop by, as `auc` or `LABEL/METRIC`. The default is the log loss.
+        history: For `replay`: the fraction of the rows that is trained on first. The default is 5/7.
+        slices: For `replay`: into how many slices the rest is cut. Each is scored and then trained on.
+        label_delay: For `replay`: the longest simulated delay between a request and its action.
+        window: For `replay` with `label_delay`: how long the simulated join waits for an action.
+        emit: For `replay` with `label_delay`: `window` or `early`, as for `join`.
+        stream: For `online`: the topic of examples, as `kafka://host:port/topic`.
+        drain: For `online`: whether to stop once the topic has nothing unread.
+        duration: For `online`: how long to train, such as `1h`. The default is until it is stopped.
+        wait: For `online`: how long a partial batch waits for more records. The default is 0.2 seconds.
+        passes: For `passes`: a list of `{path, epochs, shuffle}` and `{stream, drain, duration, wait}`.
+    """
+
     kind: str = "batch"
     split: str | None = None
     holdout: float | None = None
