@@ -13,7 +13,7 @@ from monolith_torch.cli.main import COMMANDS, config_class
 from tests.stand_ins import write_stand_ins
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/index.md"})]
 
 
 def program_of(page):
@@ -22,7 +22,11 @@ def program_of(page):
     return "".join(code if language == "python" else shell.format(code) for language, code in blocks)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if program_of(page)], ids=lambda page: page.name)
+# The tutorial has a test of its own.
+WITH_EXAMPLES = [page for page in PAGES if program_of(page) and page.stem != "tutorial"]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     write_stand_ins(tmp_path)
     (tmp_path / "page.py").write_text(program_of(page))
@@ -31,7 +35,9 @@ def test_the_examples_run(page, tmp_path):
     subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / file if file else page

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # Of `metrics.json`, the best to choose by first. The test rows should be left for the final figure.
 _SCORED_ON = ("validation", "online", "test")
 _TRIALS_SHOWN = 10
+_LONG_FLOAT = r"^(-?\d+\.0*\d{3})\d{6,}"  # a sampled value has 16 digits
 
 
 class Score(NamedTuple):
@@ -102,6 +103,7 @@ class Sweep:
 
         from monolith_torch.data.formats.outputs import as_csv
         from monolith_torch.io import StoragePath
+        from monolith_torch.metrics.figures import as_text
 
         numbers, keys, scores = zip(*sorted(self.trials, key=lambda trial: trial[2].loss), strict=True)
         settings, figures = pd.DataFrame(keys), pd.DataFrame([score.figures for score in scores])
@@ -109,6 +111,7 @@ class Sweep:
         table = pd.concat([pd.DataFrame({"trial": numbers}), varied, figures], axis=1)
         file = StoragePath(self.folder) / "trials.csv"
         file.write_bytes(as_csv(table, str(file)))
-        print("", table.head(_TRIALS_SHOWN).to_string(index=False, na_rep=""), "", sep="\n")
+        shown = table.head(_TRIALS_SHOWN).replace(_LONG_FLOAT, r"\1", regex=True)
+        print("", shown.to_string(index=False, na_rep="", float_format=as_text), "", sep="\n")
         best = f"{self.folder.rstrip('/')}/{numbers[0]}"
         print(f"The best of {len(table)} trials is in {best}. trials.csv lists them all.")

@@ -1,6 +1,7 @@
 """The embeddings of one table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +39,8 @@ def read_rows(rows: Rows, table: str, ids: np.ndarray) -> tuple[np.ndarray, np.n
     config = rows.configs[table]
     keys = collide(ids, config) if config.hashing else ids[:, None]
     [pulled] = rows.store.pull([TableIds.of(rows.keys[table], keys.flatten())], False)
-    return pulled.rows.reshape(*keys.shape, config.dim).sum(axis=1), pulled.found.reshape(keys.shape).any(1)
+    are_known = np.count_nonzero(pulled.found.reshape(keys.shape), axis=1) > 0
+    return pulled.rows.reshape(*keys.shape, config.dim).sum(axis=1), are_known
 
 
 def table_vectors(predictor: Predictor, table: str, listed: InputRows | None) -> Iterator[NamedVectors]:
@@ -68,10 +70,10 @@ def table_vectors(predictor: Predictor, table: str, listed: InputRows | None) ->
         yield NamedVectors(pa.table({table: spelled}), values[:, :width], are_known)
 
 
-def _readers(features: Features, table: str, names: tuple[str, ...]) -> list[Id | Bag]:
+def _readers(features: Features, table: str, names: Sequence[str]) -> list[Id | Bag]:
     """The features whose columns hold the table's ids, the one that the user named first."""
     specs = {spec.name: spec.value if isinstance(spec, Lookup) else spec for spec in features.ids}
-    own = [specs[name] for name in (table, *names) if name in specs]
+    own: list[Any] = [specs[name] for name in (table, *names) if name in specs]
     if not own and table not in features.past.tables:  # a module of the user's that names no feature
         return [Id(table)]
     if not (plain := [spec for spec in own if type(spec).encode is Id.encode or isinstance(spec, Bag)]):

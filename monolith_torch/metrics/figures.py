@@ -27,7 +27,7 @@ def flattened(figures: Figures, prefix: str = "") -> dict[str, float]:
 
 
 def as_text(figure: float | None) -> str:
-    return "undefined" if figure is None else format(figure, "," if isinstance(figure, int) else ".4f")
+    return "undefined" if figure is None else format(figure, "," if isinstance(figure, int) else "z.4f")
 
 
 def in_words(figures: Mapping[str, Any], prefix: str = "") -> str:

@@ -133,20 +133,20 @@ def _with_values_of(
 ) -> Batch:
     """`batch`, with one feature's values from the rows `donors` of `whole`. The model may change its copy."""
     copy = batch.take(np.arange(len(batch)))
+    if name is None:
+        return copy
     if name in features.number_places:
         place = features.number_places[name]
         copy.numbers[:, place] = whole.numbers[donors, place]
     elif name in copy.ids:
         copy.ids[name] = as_bags(whole.ragged(name).take(donors))
-    elif name is not None:
+    else:
         assert copy.past and whole.past
-        histories, buckets = (
-            own | {name: others[name].take(donors)} if name in others else own
-            for own, others in (
-                (dict[str, Any](copy.past.histories), whole.past.histories),
-                (dict[str, Any](copy.past.buckets), whole.past.buckets),
-            )
-        )
+        histories, buckets = dict(copy.past.histories), dict(copy.past.buckets)
+        if name in histories:
+            histories[name] = whole.past.histories[name].take(donors)
+        else:
+            buckets[name] = whole.past.buckets[name].take(donors)
         return dataclasses.replace(copy, past=Recalled(histories, buckets))
     return copy
 

@@ -399,7 +399,18 @@ class Trainer:
     ) -> "pd.DataFrame":
         """Recommend from the model as it is now. Each call indexes the catalogue again.
 
-        The arguments, the result and the errors are those of `Predictor.recommend`.
+        Args:
+            queries: The columns of the query's features, as a data set, a DataFrame or a mapping.
+            k: How many items each query gets.
+            exclude: The items to leave out: a list for each query, or a data set of users and their items.
+            allowed: The only items that may be recommended.
+            similar_to: Items, in place of `queries`. Each gets the other items that are most like it.
+
+        Returns:
+            What `Predictor.recommend` returns.
+
+        Raises:
+            InputError: If the model is a ranking model, or a query lacks a column or has a bad value.
         """
         if not isinstance(model := original(self.model), RetrievalModel):
             raise InputError(f"a {type(model).__name__} has no catalogue to recommend from: train a TwoTower")

@@ -50,7 +50,7 @@ def test_optuna_seeks_the_better_validation_metric_in_either_direction(
 
 def test_a_trial_that_diverges_is_the_worst_and_the_search_goes_on(told):
     grid = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "optimizer.dense.lr=choice(1e9,0.01)"]
-    run(*TRAIN, *grid, "schedule.validation=0.2")
+    run(*TRAIN, *grid, "schedule.validation=0.2", "hydra.sweeper.storage=sqlite:///study.db")
     trials = pd.read_csv("search/trials.csv")
     assert list(trials["optimizer.dense.lr"]) == [0.01, 1e9] and list(trials.iloc[:, -1].isna()) == [
         False,

@@ -77,7 +77,7 @@ class _DenseHalf(nn.Module):
         self._inputs, self._names = inputs, names
         self.model: Any = copy.copy(model)
         self.model._modules = {n: each for n, each in model._modules.items() if n not in ("tables", "past")}
-        self.model.ids_of = lambda batch: None
+        vars(self.model)["ids_of"] = lambda batch: None
         self._outputs = label_outputs(model.tasks)
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:

@@ -87,9 +87,8 @@ def as_arrays(model: Model, ids: Mapping[str, Bags], numbers: np.ndarray) -> dic
     arrays = {}
     for each in id_inputs(model):
         bags = ids[each.name]
-        lists = Ragged(
-            *(part if part is None else part.numpy() for part in (bags.ids, bags.offsets, bags.positions))
-        )
+        positions = None if bags.positions is None else bags.positions.numpy()
+        lists = Ragged(bags.ids.numpy(), bags.offsets.numpy(), positions)
         lists = by_position(lists, each.length) if each.length else lists
         has_id = np.arange(lists.lengths.max(initial=1)) < lists.lengths[:, None]
         padded = np.full(has_id.shape, NO_ID)
