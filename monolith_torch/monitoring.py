@@ -12,8 +12,8 @@ from monolith_torch.extras import needs_extra
 logger = logging.getLogger(__name__)
 
 
-class Gauge(NamedTuple):
-    """One metric. A name ending in `_total` makes it a counter. With a `label`, `value` is a mapping."""
+class JobMetric(NamedTuple):
+    """A gauge, or a counter if its name ends in `_total`. With a `label`, `value` is a mapping."""
 
     name: str
     meaning: str
@@ -21,10 +21,10 @@ class Gauge(NamedTuple):
     label: str | None = None
 
 
-def counters(counts: Any) -> Iterator[Gauge]:
+def counters(counts: Any) -> Iterator[JobMetric]:
     """Yield a counter for each field of the dataclass `counts`."""
     for name, count in vars(counts).items():
-        yield Gauge(f"{name}_total", f"The count `{name}`, since this process began.", count)
+        yield JobMetric(f"{name}_total", f"The count `{name}`, since this process began.", count)
 
 
 def check_port(port: int | None) -> None:
@@ -33,7 +33,9 @@ def check_port(port: int | None) -> None:
 
 
 @contextmanager
-def exporting(job: str, gauges: Callable[[], Iterable[Gauge]], host: str, port: int | None) -> Iterator[None]:
+def exporting(
+    job: str, metrics: Callable[[], Iterable[JobMetric]], host: str, port: int | None
+) -> Iterator[None]:
     """Serve the metrics at `port` within the block, unless it is None. NaN values are left out."""
     check_port(port)
     if port is None:
@@ -44,7 +46,7 @@ def exporting(job: str, gauges: Callable[[], Iterable[Gauge]], host: str, port: 
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
     def collect() -> Iterator[Any]:
-        for name, meaning, value, label in gauges():
+        for name, meaning, value, label in metrics():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"monolith_{job}_{name}", meaning, labels=[label] if label else [])
             for key, number in value.items() if isinstance(value, Mapping) else [("", value)]:
@@ -53,7 +55,7 @@ def exporting(job: str, gauges: Callable[[], Iterable[Gauge]], host: str, port: 
             yield family
 
     registry = prometheus.CollectorRegistry()
-    registry.register(type("Gauges", (), {"collect": staticmethod(collect)})())
+    registry.register(type("Collector", (), {"collect": staticmethod(collect)})())
     prometheus.ProcessCollector(registry=registry)
     try:
         server, _ = prometheus.start_http_server(port, host, registry)

@@ -46,7 +46,7 @@ class Outbox:
             self.send()
         except (InputError, OSError) as error:
             if not self._is_failing:
-                logger.warning("%s. Training goes on, and it will be written later.", str(error))
+                logger.warning("%s. Training continues, and it will be written later.", str(error))
             self._is_failing = True
         else:
             self._is_failing = False

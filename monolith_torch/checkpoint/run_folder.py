@@ -74,11 +74,11 @@ class RunFolder:
         elif not standing and (self._has_traces() if was_saved is None else was_saved):
             raise CorruptFileError(
                 f"{self.root} holds a damaged run: the manifests of its snapshots, snapshots/*.json, are "
-                "gone. Put them back, say overwrite=true to replace the run, or name another folder"
+                "gone. Put them back, set overwrite=true to replace the run, or name another folder"
             )
         elif not resume and (standing or waiting or "metrics.json" in names):
             raise InputError(
-                f"{self.root} holds a run already: say resume=true to go on with it, overwrite=true to "
+                f"{self.root} holds a run already: set resume=true to continue it, overwrite=true to "
                 "replace it, or name another folder"
             )
         else:
@@ -111,7 +111,7 @@ class RunFolder:
         try:
             self._store(name, content)
         except TakenOverError:
-            logger.warning("%s is another trainer's, so %s is not written.", self.root, name)
+            logger.warning("Another trainer has taken over %s, so %s is not written.", self.root, name)
 
     def read_metrics(self) -> dict[str, Any]:
         """The contents of `metrics.json`, or an empty dict if it is missing or damaged."""

@@ -79,7 +79,7 @@ class ModelSpec:
             return _BUILT_IN[self.target](self.features, **self.arguments)
         if not trust:
             raise InputError(
-                f"the run's model is {self.target}, and building it runs that code: say trust=true if you "
+                f"the run's model is {self.target}, and building it runs that code: set trust=true if you "
                 "trust this run, or pass the class as model="
             )
         return self._instantiate()
@@ -120,7 +120,9 @@ def load_dense(model: nn.Module, content: bytes) -> None:
             named = {own.get(uncompiled(name), name): value for name, value in stored.items()}
             original(model).load_state_dict(named)
     except RuntimeError as error:
-        raise InputError(f"the saved weights are another model's: {' '.join(str(error).split())}") from None
+        raise InputError(
+            f"the saved weights belong to another model: {' '.join(str(error).split())}"
+        ) from None
 
 
 def _as_plain(arguments: Mapping[str, Any] | None) -> dict[str, Any] | None:

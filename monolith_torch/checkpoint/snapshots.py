@@ -153,10 +153,10 @@ def latest_snapshot(run_dir: Location, store: Store | None = None) -> Snapshot |
             faults[str(error)] = None
             continue
         for fault in faults:
-            logger.warning("%s. Using the last whole snapshot, of step %d.", fault, snapshot.step)
+            logger.warning("%s. Using the last intact snapshot, of step %d.", fault, snapshot.step)
         return snapshot
     if faults:
-        raise CorruptFileError(f"{'; '.join(faults)}. No whole snapshot is left.")
+        raise CorruptFileError(f"{'; '.join(faults)}. No intact snapshot is left.")
     return None
 
 

@@ -68,4 +68,4 @@ class Snapshotter:
         self._writer.close()
 
     def _report(self, error: Exception) -> None:
-        logger.error("A snapshot to %s failed, and the earlier ones stand: %s", self._log.files, error)
+        logger.error("A snapshot to %s failed, but the earlier ones are intact: %s", self._log.files, error)

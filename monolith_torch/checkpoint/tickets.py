@@ -65,8 +65,8 @@ class Tickets:
             number, ticket = newest = self._newest(tidy=True)
         if number and newest != self._found and ticket.get("token") != self._token:
             self.loss = TakenOverError(
-                f"another trainer has written to {self._root}, so this one writes there no more: resume "
-                "from the other's snapshot, or name another folder"
+                f"another trainer has written to {self._root}, so this one has stopped writing there: "
+                "resume from the other trainer's snapshot, or name another folder"
             )
         self.raise_if_lost()
 

@@ -12,7 +12,7 @@ import pandas as pd
 from monolith_torch.cli.arguments import as_typed
 from monolith_torch.data.formats.dialect import Dialect
 from monolith_torch.data.inspection import columns as kinds
-from monolith_torch.data.inspection.columns import ColumnFigures
+from monolith_torch.data.inspection.columns import ColumnSummary
 from monolith_torch.data.inspection.roles import guess_retrieval, guess_roles
 from monolith_torch.data.inspection.survey import Survey
 
@@ -34,7 +34,9 @@ def describe(path: str, found: Survey, given: Mapping[str, Any]) -> str:
             lines.append(f"They could also be read with time_format={' or '.join(map(str, others))}.")
     model = []
     if "labels" not in roles and (of_positives := guess_retrieval(roles)):
-        lines.append("No column looks like a label, so every row is taken for a positive to recommend from.")
+        lines.append(
+            "No column looks like a label, so every row is treated as a positive example for retrieval."
+        )
         roles, model = of_positives, ["model=two_tower"]
     elif "labels" not in roles:
         lines.append("No column looks like a label: name one in data.labels.")
@@ -53,7 +55,7 @@ def describe(path: str, found: Survey, given: Mapping[str, Any]) -> str:
     return "\n".join(map(_printable, "\n".join(lines).split("\n")))
 
 
-def _row(column: ColumnFigures) -> dict[str, str]:
+def _row(column: ColumnSummary) -> dict[str, str]:
     values = column.example if len(column.example) <= _SHOWN else column.example[: _SHOWN - 3] + "..."
     if column.kind in (kinds.FLAG, kinds.INTEGER, kinds.NUMBER):
         values = f"{column.low:.15g} to {column.high:.15g}"

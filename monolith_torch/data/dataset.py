@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -33,7 +34,7 @@ from monolith_torch.data.source import BatchSize, Chunk, Position, Share
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Ragged
 from monolith_torch.features.columns.raw import RawColumns
-from monolith_torch.features.columns.revisions import are_lucky, are_revised, requests_of
+from monolith_torch.features.columns.revisions import are_revised, are_sampled, requests_of
 from monolith_torch.features.columns.times import read_times
 from monolith_torch.features.columns.values import NEGATIVE_RATE, read_numbers
 from monolith_torch.features.pipeline import NO_GROUP
@@ -345,8 +346,10 @@ class Dataset:
             The parts, in order.
 
         Raises:
-            InputError: If `count` is below 1 or above the number of rows.
+            InputError: If `count` is not an integer from 1 to the number of rows.
         """
+        if not isinstance(count, Integral):
+            raise InputError(f"the number of slices must be an integer, not {count!r}")
         if not 1 <= count <= len(self):
             raise InputError(f"{self.name}: {len(self)} rows cannot be cut into {count} slices")
         cuts = [len(self) * part // count for part in range(count + 1)]
@@ -377,7 +380,7 @@ class Dataset:
                 # `~` gives other hashes than the shuffle's, which would correlate under the same seed.
                 keep = sample_mask(~numbers, rate, seed)
                 rates, requests = encoded[NEGATIVE_RATE].to_numpy() * np.float32(rate), requests_of(encoded)
-                keep = np.where(requests < 0, keep, are_lucky(requests, rates) | are_revised(encoded))
+                keep = np.where(requests < 0, keep, are_sampled(requests, rates) | are_revised(encoded))
                 for label in flags:
                     keep |= encoded[label].to_numpy() == 1
                 columns = [name for name in raw.column_names if name != NEGATIVE_RATE]
@@ -501,8 +504,8 @@ class Dataset:
 
     def _first_size(self, fraction: float) -> int:
         if not 0 < fraction < 1:
-            raise InputError(f"the fraction of a split is between 0 and 1, not {fraction}")
-        size = share_of(len(self), fraction)
+            raise InputError(f"the fraction of a split must be between 0 and 1, not {fraction}")
+        size = fraction_of(len(self), fraction)
         if not 0 < size < len(self):
             raise InputError(f"{self.name}: {len(self)} rows are too few to split at {fraction:.3g}")
         return size
@@ -513,6 +516,6 @@ class Dataset:
         )
 
 
-def share_of(rows: int, fraction: float) -> int:
+def fraction_of(rows: int, fraction: float) -> int:
     # Rounded first so that 0.29 of 100 rows is 29.
     return math.floor(round(rows * fraction, 6))

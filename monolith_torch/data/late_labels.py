@@ -11,13 +11,13 @@ import pyarrow as pa
 from monolith_torch.data.blocks import BLOCK_ROWS
 from monolith_torch.data.chunking import end_to_end, full_chunks
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.sampling import check_emit, draws
+from monolith_torch.data.sampling import draws
 from monolith_torch.data.source import BatchSize, Chunk, Position, Share
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features, Label
 from monolith_torch.features.columns.raw import RawColumns
-from monolith_torch.features.columns.revisions import HASHES, REVISIONS, Revisions, are_lucky
+from monolith_torch.features.columns.revisions import HASHES, REVISIONS, Revisions, are_sampled, check_emit
 from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
 from monolith_torch.features.labels import encode_labels
 from monolith_torch.features.past.statistics import amount_name
@@ -50,12 +50,14 @@ class JoinTiming:
         )
         check_emit(timing.emit)
         if timing.window < delay or not timing.window:
-            raise InputError(f"window={window} must be above 0, and as long as label_delay={label_delay}")
+            raise InputError(
+                f"window={window} must be above 0, and at least as long as label_delay={label_delay}"
+            )
         return timing
 
 
 @dataclass(frozen=True)
-class Passing:
+class GeneratedSource:
     """A `Source` whose examples are produced as they are read, like those of a topic."""
 
     features: Features
@@ -77,7 +79,7 @@ class LateLabels:
         self._waiting: list[_Timed] = []
         self._rows = 0
 
-    def during(self, part: Dataset, following: Dataset | None) -> Passing:
+    def during(self, part: Dataset, following: Dataset | None) -> GeneratedSource:
         """Return the examples emitted between the start of `part` and that of `following`, or the end."""
         until = math.inf if following is None else self._times(next(following.read(1)).examples)[0]
 
@@ -90,12 +92,12 @@ class LateLabels:
             splits = ((str(n), done := position.get(str(n), 0), each.slice(done)) for n, each in named)
             return full_chunks(splits, batch_size)
 
-        return Passing(self._features, None, f"late labels of {part.fingerprint}", read)
+        return GeneratedSource(self._features, None, f"late labels of {part.fingerprint}", read)
 
     def _leaving(self, part: Dataset, until: float) -> Iterator[pa.Table]:
         for chunk in part.read(BLOCK_ROWS):
             if REVISIONS in chunk.examples.column_names:
-                raise InputError(f"{part.name} is from `join emit=early`, so its labels are late already")
+                raise InputError(f"{part.name} is from `join emit=early`, so its labels are already delayed")
             if len(times := self._times(chunk.examples)):
                 self._waiting += map(_in_order, self._joined(chunk.examples, times))
                 yield from self._due(times[-1])
@@ -142,7 +144,7 @@ class LateLabels:
 
         firsts, is_kept = (
             _with(examples, unknown | amounts | revised(0, 0 * delays)),
-            are_lucky(hashes, rates),
+            are_sampled(hashes, rates),
         )
         lasts = _with(examples, revised(1, delays))
         return [(firsts.filter(is_kept), times[is_kept]), (lasts.filter(changes), (times + delays)[changes])]

@@ -1,4 +1,4 @@
-"""Deterministic random draws and the checks of sampling settings, shared by data sets and the joiner."""
+"""Deterministic random draws and the check of a sampling rate, shared by data sets and the joiner."""
 
 import numpy as np
 
@@ -8,11 +8,6 @@ from monolith_torch.errors import InputError
 def check_rate(rate: float) -> None:
     if not 0 < rate <= 1:
         raise InputError(f"a negative rate is above 0 and at most 1, not {rate}")
-
-
-def check_emit(emit: str) -> None:
-    if emit not in ("window", "early"):
-        raise InputError(f"emit={emit} must be window or early")
 
 
 def scramble(values: np.ndarray, seed: int) -> np.ndarray:

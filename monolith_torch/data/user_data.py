@@ -178,7 +178,7 @@ def frame(
             if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
                 raise InputError(f"the frame's {key!r} is a single value, and needs one for each row")
         if len({len(values) for _, values in data.items()}) > 1 or len(set(data.keys())) < len(data.keys()):
-            raise InputError("the columns of a frame must have one length, and different names")
+            raise InputError("the columns of a frame must have the same length, and different names")
         table = to_table({str(key): values for key, values in data.items()}, loader.wanted)
     else:
         table = pa.table(data)
@@ -218,6 +218,6 @@ def _stored_features(file: File) -> Features | None:
         return None
     if encoded_files(file.location.parent) is None:
         raise InputError(
-            f"{file.name} is from an `encode` that did not finish: there is no whole {ENCODED_MANIFEST}"
+            f"{file.name} is from an `encode` that did not finish: there is no complete {ENCODED_MANIFEST}"
         )
     return Features.from_json(json.loads(stored))

@@ -94,7 +94,7 @@ class FeatureIndex:
         try:
             keys = np.lib.format.open_memmap(file, "r")
         except (OSError, ValueError) as error:
-            raise CorruptFileError(f"{file} is not a whole index: {error}") from error
+            raise CorruptFileError(f"{file} is not a complete index: {error}") from error
         if keys.dtype != np.uint64 or keys.ndim != 1:
             raise InputError(f"{file} holds {keys.dtype} {keys.shape}, and an index is a row of uint64")
         return cls(keys)

@@ -118,7 +118,7 @@ def _libsvm(table: pa.Table, features: Features, index_size: int) -> pa.Buffer:
     lists = pa.LargeListArray.from_arrays(offsets_of(np.bincount(row_of, minlength=len(table))), entries)
     if np.isnan(targets := table[features.labels[0]].to_numpy()).any():
         raise InputError(
-            f"some rows lack the label {features.labels[0]!r}, which LibSVM cannot say: use Parquet"
+            f"some rows lack the label {features.labels[0]!r}, which LibSVM cannot represent: use Parquet"
         )
     lines = _joined(_text(targets), pc.binary_join(lists, _NOTHING), "\n")
     return pc.binary_join(pa.LargeListArray.from_arrays([0, len(lines)], lines), _NOTHING)[0].as_buffer()

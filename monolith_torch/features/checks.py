@@ -50,7 +50,7 @@ def check_features(features: "Features", reserved: Iterable[str]) -> None:
         if label.column in features.columns:
             what = "" if label.column == label.name else f"the column {label.column!r} of "
             raise InputError(
-                f"{what}the label {label.name!r} is also read by a feature, which would give it away"
+                f"{what}the label {label.name!r} is also read by a feature, which would leak the label"
             )
     for place, spec in enumerate(features.ids):
         if isinstance(spec, DerivedSpec) and (later := set(spec.inputs) & set(features.id_names[place:])):

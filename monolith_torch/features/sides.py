@@ -75,8 +75,8 @@ def find_sides(
     for spec in features.past.specs:
         if (sides := {key in own for key in spec.keys}) != {False} and (len(sides) > 1 or spec.is_timed):
             raise InputError(
-                f"feature {spec.name!r} would give an item another vector for each query or moment: leave it "
-                "to a ranking model"
+                f"feature {spec.name!r} would make an item's embedding depend on the query or the time: "
+                "leave it to a ranking model"
             )
     if len(own) == len(specs):
         raise InputError("all the features are the item's: a query needs one too, such as the user")
@@ -103,7 +103,7 @@ def _user(plain: Sequence[str], given: str | None, group: str | None, specs: dic
     grouped = next((name for name in plain if specs[name].column == group), None)
     user = given or only_one_named(plain, USER_NAMES) or grouped
     if user is None and len(plain) > 1:
-        raise InputError(f"name in `user` the feature that says whose row it is: one of {', '.join(plain)}")
+        raise InputError(f"set `user` to the feature that identifies the user: one of {', '.join(plain)}")
     return user or next(iter(plain), None)
 
 
@@ -118,7 +118,9 @@ def _positives(features: "Features", label: str | None) -> str | None:
             "retrieval learns from the rows in which a binary label is 1, or from all rows if the data has "
             "no label. Leave the labels out, or make one with at_least or one_of"
         )
-    raise InputError(f"name in `label` the label whose positives to learn from: one of {', '.join(flags)}")
+    raise InputError(
+        f"set `label` to the label whose positives the model learns from: one of {', '.join(flags)}"
+    )
 
 
 def _inputs(spec: Any) -> Sequence[str]:

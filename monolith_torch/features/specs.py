@@ -51,7 +51,7 @@ class Spec:
     def _rising(self, boundaries: Iterable[float]) -> tuple[float, ...]:
         listed = list(boundaries) if isinstance(boundaries, Iterable) else [math.nan]
         holds = all(map(is_finite, listed)) and all(low < high for low, high in pairwise(listed))
-        self._require(holds, "boundaries must be a list of rising numbers")
+        self._require(holds, "boundaries must be a list of increasing numbers")
         return tuple(map(float, listed))
 
 

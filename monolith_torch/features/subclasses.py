@@ -42,8 +42,8 @@ def rebuild(spec: Spec, described: Mapping[str, str]) -> Spec:
     ]
     if not found:
         raise InputError(
-            f"feature {spec.name!r} is a {module}.{name}: import that class first or, if you trust this run, "
-            "say trust=true"
+            f"feature {spec.name!r} is a {module}.{name}: import that class first or, if you trust this "
+            "run, set trust=true"
         )
     own = object.__new__(found[-1])
     inherited = {field.name for field in dataclasses.fields(own)} & vars(spec).keys()

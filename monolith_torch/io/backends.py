@@ -109,7 +109,7 @@ class Backend:
                     self.filesystem.mv(draft, path)
         # WebHDFS does not say when a rename fails.
         if not self.exists(path) or (replace and self.exists(draft)):
-            raise RuntimeError("its draft could not be renamed")
+            raise RuntimeError("its temporary file could not be renamed")
 
     def remove(self, path: str) -> None:
         self.filesystem.rm_file(path)

@@ -84,7 +84,9 @@ def retried(server: str, name: str, action: str, call: Callable[[], _Value]) -> 
             pause = min(2 * pause, _LONGEST_PAUSE)
         else:
             if failed_at is not None:
-                logger.info("%s could be %s after %.0f s.", name, action, time.monotonic() - failed_at)
+                logger.info(
+                    "%s was %s successfully after %.0f s.", name, action, time.monotonic() - failed_at
+                )
             return value
 
 

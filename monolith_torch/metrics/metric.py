@@ -164,7 +164,7 @@ def to_metric(choice: MetricChoice) -> Metric:
             raise InputError(f"the metric {found.__name__} cannot be made: {error}") from error
     if not isinstance(found, Metric):
         raise InputError(
-            f"a metric is a name, a subclass of mt.metrics.Metric or one of its kind, not {choice!r}"
+            f"a metric is a name, a subclass of mt.metrics.Metric or an instance of one, not {choice!r}"
         )
     name = getattr(found, "name", None)
     if not (isinstance(name, str) and name) or name in _RESERVED or name.startswith("frozen_"):

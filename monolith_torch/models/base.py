@@ -217,7 +217,9 @@ class Model(nn.Module):
             return batch.past or Recalled({}, {})
         if self.training and batch.labels is not None and torch.is_grad_enabled():
             if self.features.histories:
-                raise InputError("to train histories in a loop of your own, take model.batches_of(data)")
+                raise InputError(
+                    "to train histories in a custom training loop, iterate over model.batches_of(data)"
+                )
             _warn_of_idle_statistics()
         return self.past(batch)
 
@@ -384,7 +386,10 @@ def _with_base_rate(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _warn_of_idle_statistics() -> None:
-    logger.warning("Statistics count nothing in a loop of your own, unless it takes model.batches_of(data).")
+    logger.warning(
+        "Statistics are not updated in a custom training loop, unless it iterates over "
+        "model.batches_of(data)."
+    )
 
 
 def _is_sequence(spec: specs.Spec) -> bool:

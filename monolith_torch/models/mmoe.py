@@ -43,7 +43,7 @@ class MMoE(Model):
     ) -> None:
         super().__init__(features, dim, table=table)
         if not isinstance(experts, int) or experts < 1:
-            raise InputError(f"experts is their number, at least 1, not {experts!r}")
+            raise InputError(f"experts must be a whole number, at least 1, not {experts!r}")
         width = self.input_width
         self.experts = nn.ModuleList(mlp(width, hidden) for _ in range(experts))
         self.gates = nn.ModuleList(nn.Linear(width, experts, bias=False) for _ in self.tasks)

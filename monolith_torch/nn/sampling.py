@@ -6,7 +6,7 @@ import torch
 
 from monolith_torch.features import Label
 from monolith_torch.features.batch import Batch
-from monolith_torch.features.columns.revisions import are_lucky
+from monolith_torch.features.columns.revisions import are_sampled
 
 
 def sampling_weights(batch: Batch, labels: Sequence[Label]) -> torch.Tensor:
@@ -21,8 +21,8 @@ def are_counted(batch: Batch, labels: Sequence[Label]) -> torch.Tensor:
     """For a batch with revisions, returns a mask of the examples that negative sampling keeps."""
     assert batch.revisions is not None and batch.labels is not None and batch.negative_rates is not None
     own, device = batch.revisions, batch.labels.device
-    lucky = torch.from_numpy(are_lucky(own.requests, batch.negative_rates.numpy(force=True))).to(device)
-    counted = lucky | _are_positive(batch.labels, labels)
+    sampled = torch.from_numpy(are_sampled(own.requests, batch.negative_rates.numpy(force=True))).to(device)
+    counted = sampled | _are_positive(batch.labels, labels)
     return counted & torch.from_numpy(own.numbers > 0).to(device) if own.are_replaced else counted
 
 

@@ -181,7 +181,7 @@ def _convert(table: Any, options: Mapping[str, Any], has_init_rows: bool) -> Tab
     if first_values is None and not has_init_rows and "init" not in options:
         raise InputError(
             f"table {table.name!r}: init_fn, or weight_init_min and weight_init_max, must give a constant, "
-            "or a uniform or normal distribution around zero; for other first values, override init_rows"
+            "or a uniform or normal distribution around zero; for other initial values, override init_rows"
         )
     mode = table.pooling.name.lower() if hasattr(table, "pooling") else "sum"
     settings = {**(first_values or {}), "mode": mode, "precision": precision, **options}

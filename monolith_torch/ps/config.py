@@ -83,7 +83,9 @@ class ClusterConfig:
         if self.launcher == "none" and (self.servers, self.workers) != (0, 1):
             raise InputError("cluster.servers and cluster.workers need cluster=local")
         if self.launcher == "torchrun" and self.workers != 1:
-            raise InputError("under torchrun every rank that is no server is a worker: drop cluster.workers")
+            raise InputError(
+                "under torchrun every rank that is not a server is a worker: drop cluster.workers"
+            )
         if self.launcher != "torchrun" and (self.role or self.address):
             raise InputError("cluster.role and cluster.address need cluster=torchrun")
         if self.launcher != "none" and not self.servers:

@@ -60,7 +60,9 @@ def listed(exclude: Any, queries: int, features: Features) -> tuple[np.ndarray, 
     if exclude is None:
         return np.empty(0, np.int64), np.empty(0, np.int64)
     if not _is_list(exclude) or isinstance(exclude, Mapping) or hasattr(exclude, "columns"):
-        raise InputError(f"exclude has a list of items for each query, and is no {type(exclude).__name__}")
+        raise InputError(
+            f"exclude has a list of items for each query, so it cannot be a {type(exclude).__name__}"
+        )
     lists = exclude.to_pylist() if hasattr(exclude, "to_pylist") else list(exclude)
     if queries == 1 and not any(map(_is_list, lists)):
         lists = [lists]

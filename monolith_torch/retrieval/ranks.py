@@ -55,8 +55,9 @@ class Ranks:
 @functools.cache
 def _warn_of_repeats(user: str | None, item: str) -> None:
     logger.warning(
-        "Over a third of the scored positives are left out of the metrics, since that %s has had that %s "
-        "before. If items are meant to come again, or %r is no user, say exclude_seen=false, or no `seen`.",
+        "Over a third of the scored positives are left out of the metrics, because the same %s has seen the "
+        "same %s before. If items are meant to repeat, or %r is not a user, set exclude_seen=false, or pass "
+        "no `seen`.",
         *(user, item, user),
     )
 

@@ -80,5 +80,5 @@ def _changes(values: np.ndarray) -> np.ndarray:
 def _names(features: Features) -> tuple[str, str]:
     assert features.sides is not None
     if features.sides.user is None:
-        raise InputError("the model's queries have no user, so a log cannot say what each has seen")
+        raise InputError("the model's queries have no user, so seen items cannot be looked up in a log")
     return features.sides.user, features.sides.item

@@ -58,8 +58,8 @@ class SideCheck:
             if _follows(values, items, users) and not _follows(values, users, items):
                 raise InputError(
                     f"{name!r} is on the query's side, but each {self._sides.item} has one value of it, "
-                    "which gives the answer away. List it in the model's item_features or, if it is known "
-                    "before the item is chosen, in query_features"
+                    "which leaks the answer. List it in the model's item_features or, if it is known before "
+                    "the item is chosen, in query_features"
                 )
 
     def _check_kept(self, batch: Batch) -> None:

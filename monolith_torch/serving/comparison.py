@@ -114,7 +114,10 @@ def compare(
         ]
         if absent:
             logger.warning(
-                "%s has no column %r, so the past stays as %s knows it.", _shown(path), absent[0], name
+                "%s has no column %r, so the histories and statistics of %s are not updated.",
+                _shown(path),
+                absent[0],
+                name,
             )
         nothing = {"timestamp": None, "time_format": None, "delay": None, "statistics": (), "histories": ()}
         return {} if own.past and not absent else nothing
@@ -170,7 +173,7 @@ def _side_by_side(
 def _check_labels(features: Mapping[str, Features]) -> None:
     """Figures under one name must be of one question."""
     if len({own.sides is None for own in features.values()}) > 1:
-        raise InputError("retrieval and ranking runs have no metric in common: evaluate them apart")
+        raise InputError("retrieval and ranking runs have no metric in common: evaluate them separately")
     first: dict[str, tuple[str, Label]] = {}
     for name, own in features.items():
         for label in own.label_specs:

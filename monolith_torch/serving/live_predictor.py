@@ -40,22 +40,22 @@ class LivePredictor:
     @property
     def model(self) -> nn.Module:
         """The current module. The background thread updates it in place, or replaces it on a reload."""
-        return self._replica.held.predictor.model
+        return self._replica.loaded.predictor.model
 
     @property
     def features(self) -> Features:
         """The feature pipeline that the current model was trained with."""
-        return self._replica.held.predictor.features
+        return self._replica.loaded.predictor.features
 
     @property
     def data_kind(self) -> str:
         """The kind of data that the model was trained on, such as `files` or `movielens`."""
-        return self._replica.held.predictor.data_kind
+        return self._replica.loaded.predictor.data_kind
 
     @property
     def columns(self) -> list[str]:
         """The names of the columns that `predict` returns."""
-        return self._replica.held.predictor.columns
+        return self._replica.loaded.predictor.columns
 
     def predict(self, data: Any) -> np.ndarray:
         """Predict from raw feature values with the current version of the model.
@@ -72,7 +72,7 @@ class LivePredictor:
         Raises:
             InputError: The run has no model yet, a column is missing, or a value cannot be read.
         """
-        with self._replica.holding() as predictor:
+        with self._replica.locked() as predictor:
             return predictor.predict(data)
 
     def predict_by_label(self, data: Any) -> dict[str, np.ndarray]:
@@ -87,7 +87,7 @@ class LivePredictor:
         Raises:
             InputError: The run has no model yet, a column is missing, or a value cannot be read.
         """
-        with self._replica.holding() as predictor:
+        with self._replica.locked() as predictor:
             return predictor.predict_by_label(data)
 
     def predict_encoded(self, examples: pa.Table) -> np.ndarray:
@@ -99,7 +99,7 @@ class LivePredictor:
         Returns:
             A float32 array `[rows, columns]`, even if there is only one column.
         """
-        with self._replica.holding() as predictor:
+        with self._replica.locked() as predictor:
             return predictor.predict_encoded(examples)
 
     def recommend(
@@ -129,7 +129,7 @@ class LivePredictor:
             InputError: The run has no model yet or is not a retrieval model, both or neither of `queries`
                 and `similar_to` are given, or a value cannot be read.
         """
-        with self._replica.holding() as predictor:
+        with self._replica.locked() as predictor:
             return predictor.recommend(queries, k, exclude=exclude, allowed=allowed, similar_to=similar_to)
 
     def refresh(self) -> None:

@@ -63,7 +63,7 @@ def load(  # type: ignore[misc]
         TransientError: If the run's storage stays unreachable.
     """
     second = None if ranker is None else Replica(os.fspath(ranker), None, trust)
-    recommending = Recommending(index, Ranker(second.holding, ranker_label, candidates) if second else None)
+    recommending = Recommending(index, Ranker(second.locked, ranker_label, candidates) if second else None)
     replica = Replica(os.fspath(run_dir), model, trust, recommending)
     replicas = [*filter(None, [second]), replica]
     if follow:
@@ -72,7 +72,7 @@ def load(  # type: ignore[misc]
     for each in replicas:
         stored = Versions(each.source).chosen(version if each is replica else None)
         each.replace(Version.at(stored), stored.rows(Shard()))
-    predictor = replica.held[1]
+    predictor = replica.loaded.predictor
     if recommending.ranker:  # a pair that does not fit is refused now
         recommending.ranker.query_features(predictor.recommender.model)
     predictor.counts_ids = True

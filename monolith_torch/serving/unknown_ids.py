@@ -43,18 +43,20 @@ class UnknownIds:
             matches.add(Ragged.from_arrow(encoded[spec.name]), partial(spelled_ids, spec, columns))
 
     def shares(self) -> dict[str, float]:
-        return {spec.name: each.share_unknown for spec, each in self._matches if each.count}
+        return {spec.name: each.fraction_unknown for spec, each in self._matches if each.count}
 
     def warnings(self) -> dict[str, str]:
         """For each column whose ids are spelled otherwise than in training, or are mostly unknown."""
         found = {}
         for spec, each in self._matches:
             spelling = each.likely_spelling()
-            is_mostly = each.count >= _TELLING_IDS and each.share_unknown > 0.5 and isinstance(spec, Id | Bag)
+            is_mostly = (
+                each.count >= _TELLING_IDS and each.fraction_unknown > 0.5 and isinstance(spec, Id | Bag)
+            )
             if spelling or is_mostly:
                 found[spec.name] = (
-                    f"{each.unknown:,} of {each.count:,} ids of {spec.name!r} ({each.share_unknown:.0%}) are "
-                    f"unknown to the model{each.example}."
+                    f"{each.unknown:,} of {each.count:,} ids of {spec.name!r} ({each.fraction_unknown:.0%}) "
+                    f"are unknown to the model{each.example}."
                     + (f" Most of those would be known {spelling}." if spelling else "")
                 )
         return found

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from monolith_torch.data.kafka.records import Record, parse_records
+from monolith_torch.data.kafka.records import MOST_SECONDS_AHEAD, Record, parse_records
 from monolith_torch.extras import needs_extra
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.tabulation import tabulate
@@ -17,7 +17,6 @@ with needs_extra("kafka"):
 MOST_RECORD_BYTES = 1_000_000
 TOO_LONG = f"it is longer than {MOST_RECORD_BYTES:,} bytes"
 _MOST_QUOTED_BYTES = 100_000
-MOST_SECONDS_AHEAD = 86_400
 
 
 class Message(NamedTuple):

@@ -59,8 +59,8 @@ class Table(Storage):
         """Get ready for a push of `incoming` ids."""
         if self.is_served or STATE_DROPPED in self.rules:
             raise InputError(
-                f"the rows of table {self.config.name!r} come from mt.load, which leaves out the optimizer's "
-                "state and the admission counts. To train on from a run, use "
+                f"the rows of table {self.config.name!r} come from mt.load, which leaves out the "
+                "optimizer's state and the admission counts. To continue training from a run, use "
                 "mt.Trainer(model, warm_start=RUN_DIR)"
             )
         self.reserve(incoming)

@@ -91,7 +91,7 @@ class TableGroup:
         _check(batch.ids, (size,), np.int64)
         _check(offsets, (len(self._tables) + 1,), np.int64)
         if offsets[0] != 0 or offsets[-1] != size or (offsets[1:] < offsets[:-1]).any():
-            raise InputError("a batch's offsets must rise from 0 to its number of ids")
+            raise InputError("a batch's offsets must increase from 0 to its number of ids")
         return size
 
     def _checked_push_size(self, push: Push) -> int:

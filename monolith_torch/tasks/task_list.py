@@ -40,7 +40,7 @@ class Tasks(Sequence[Task]):
 
     def __init__(self, features: Features) -> None:
         if any(label.kind == Retrieval.kind for label in features.label_specs):
-            raise InputError("retrieval is no kind of label: give a TwoTower a binary label, or none")
+            raise InputError("retrieval is not a kind of label: give a TwoTower a binary label, or none")
         sides = features.sides
         labels = (
             [Label(sides.positives or "positive", kind=Retrieval.kind)] if sides else features.label_specs

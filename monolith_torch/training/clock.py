@@ -121,7 +121,7 @@ class EventClock:
             if is_impossible or self._unconfirmed + examples < max(needed, _MEDIAN_RECORDS):
                 if not self._unconfirmed and step > shortest:
                     logger.warning(
-                        "Event time leaps by %.0f s: no row expires until more examples agree.", step
+                        "Event time jumped by %.0f s: no row expires until more examples agree.", step
                     )
                 self._unconfirmed += examples
                 return self._latest + _TICK

@@ -151,7 +151,7 @@ class Loop:
 
     def _step(self, batch: Batch | None, agreed: StepVote, is_stream: bool) -> Step:
         state, examples = self.state, int(agreed.examples)
-        state.classes.observe(batch, state.features, state.workers)
+        state.label_check.observe(batch, state.features, state.workers)
         state.clock.set(agreed.clock, examples)
         if is_stream:
             batch = state.past.step(batch, state.features, state.progress)

@@ -28,7 +28,7 @@ from monolith_torch.tasks import Tasks
 from monolith_torch.tasks.evaluation import Evaluation, weighted_as
 from monolith_torch.training.callbacks.callback import Callbacks
 from monolith_torch.training.clock import EventClock
-from monolith_torch.training.label_classes import LabelClasses
+from monolith_torch.training.constant_labels import ConstantLabelCheck
 from monolith_torch.training.progress.past_keeper import PastKeeper
 from monolith_torch.training.progress.train_progress import TrainProgress
 from monolith_torch.training.step import TrainStep
@@ -48,7 +48,7 @@ class RunState:
     def __init__(self, train_step: TrainStep, workers: WorkerGroup, features: Features | None) -> None:
         self.train_step, self.model, self.workers = train_step, train_step.model, workers
         self._store = store_of(self.model)
-        self.clock, self.classes = EventClock(self.model), LabelClasses()
+        self.clock, self.label_check = EventClock(self.model), ConstantLabelCheck()
         self.progress = TrainProgress(workers=workers)
         self.past = PastKeeper(self.model, workers)
         self.metrics: list[Metric] = []  # in addition to the tasks' defaults
@@ -185,7 +185,8 @@ class RunState:
             )
         if is_shuffled and (names := self.features.item_statistics):
             raise InputError(
-                f"a step gives an item one vector, so its statistic {names[0]!r} needs time order"
+                f"a training step computes one embedding for each item, so the item statistic {names[0]!r} "
+                "needs time order"
             )
         if self.workers.size > 1 and isinstance(self.store, LocalStore) and self.store.configs:
             raise InputError("several workers need their rows on parameter servers: see mt.ps.local_cluster")
@@ -267,7 +268,7 @@ class RunState:
         self.data_kind, self._is_restored = snapshot.summary["data"], True
         self.began, self.resumed_from = snapshot.summary.get("began", snapshot.time), snapshot.number
         self.progress = TrainProgress(**state["ledger"], workers=self.workers)
-        self.classes.are_complete = self.progress.step > 0
+        self.label_check.has_passed = self.progress.step > 0
         self.is_settled = snapshot.is_settled and snapshot.step > 0
         self.clock.load_state_dict(state["clock"])
         self.train_step.load_state_dict(state["optimizer"])
@@ -296,8 +297,8 @@ class RunState:
             return
         if _outline(given) != _outline(stored):
             raise InputError(
-                f"the run was trained on {_outline(stored)}, not on {_outline(given)}. To go on with other "
-                "features, begin a new run from it: warm_start=THIS_RUN with another run_dir"
+                f"the run was trained on {_outline(stored)}, not on {_outline(given)}. To continue with "
+                "other features, begin a new run from it: warm_start=THIS_RUN with another run_dir"
             )
         if not any(map(is_unfitted, given.ids)):
             logger.warning(

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 from monolith_torch.data.dataset import Dataset
-from monolith_torch.data.late_labels import JoinTiming, LateLabels, Passing
+from monolith_torch.data.late_labels import GeneratedSource, JoinTiming, LateLabels
 from monolith_torch.data.source import Position, Share, Source
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError, check_count
@@ -55,7 +55,7 @@ class Stages:
         data = state.adopt(data)
         state.check_trainable(is_shuffled=data.is_shuffled or bool(shuffle))
         state.progress.meet(data, self._seed)
-        state.classes.require_in(data)
+        state.label_check.require_in(data)
         with (
             self._validation.planned(data, validation, patience, monitor),
             self._stage(Stage("batch", epochs * len(data))),
@@ -67,7 +67,7 @@ class Stages:
                     state.progress.waive(data, epochs - number)
                     break
             if state.progress.step == step:
-                logger.warning("The run has made its passes over %s already.", data.name)
+                logger.warning("The run has already finished its passes over %s.", data.name)
 
     def online(self, source: Source, start: Position | None, drain: bool, duration: Duration | None) -> None:
         state = self._state
@@ -104,7 +104,7 @@ class Stages:
         stream = state.adopt(stream)
         state.check_trainable(is_shuffled=stream.is_shuffled)
         state.progress.meet(stream, self._seed)
-        state.classes.require_in(stream)
+        state.label_check.require_in(stream)
         progress, parts, name = state.progress, stream.slices(slices), f"replay {stream.fingerprint} {slices}"
         late = timing and LateLabels(stream.features, timing, self._seed)
         name += f" {timing}" if timing else ""
@@ -114,7 +114,7 @@ class Stages:
         def unseen(part: Dataset) -> Source:
             """The slice's untrained rows. With late labels, scoring them must not advance histories."""
             rows = progress.coverage.unseen(part)
-            return Passing(rows.features, rows.rows, rows.fingerprint, rows.read) if late else rows
+            return GeneratedSource(rows.features, rows.rows, rows.fingerprint, rows.read) if late else rows
 
         with self._stage(Stage("replay", len(stream))):
             # Both models leave out the same items: those of all rows before the slice.
@@ -153,9 +153,9 @@ class Stages:
         if hasattr(source, "skip"):
             source.skip(skipped)
         elif skipped:
-            raise InputError(f"a rollback has left out a stretch of the stream, which {source!r} cannot skip")
+            raise InputError(f"a rollback has left out part of the stream, which {source!r} cannot skip")
 
-    def _late_pass(self, part: Dataset, leaving: Passing, notes: dict[str, Any], number: int) -> None:
+    def _late_pass(self, part: Dataset, leaving: GeneratedSource, notes: dict[str, Any], number: int) -> None:
         """Train on the delayed examples of one slice.
 
         A resumed run rereads the slices that it has trained on, to rebuild the examples that are still
@@ -232,7 +232,7 @@ class Stages:
                 self.stopped = True
                 yield
                 self.stopped = False
-            state.classes.check()
+            state.label_check.check()
             state.prepare_to_store()
             state.callbacks.call("on_end")
 

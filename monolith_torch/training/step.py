@@ -179,7 +179,7 @@ class TrainStep:
             self.batch_sizes.freeze()
         self.batch_sizes.inherited = inherited or 0
         if state["kinds"] != self._kinds():
-            logger.warning("The optimizers are not those of the snapshot, so their state starts afresh.")
+            logger.warning("The optimizers are not those of the snapshot, so their state is reset.")
             return
         for optimizer, stored in zip(self.optimizer.optimizers, state["states"], strict=True):
             load_state(optimizer, stored)

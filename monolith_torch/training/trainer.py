@@ -435,7 +435,7 @@ class Trainer:
         """
         data, _ = self._unseen(data)
         if data.features.sides:
-            raise InputError("a retrieval model's scores are no probabilities, so they have no calibration")
+            raise InputError("a retrieval model's scores are not probabilities, so they have no calibration")
         evaluation = Evaluation(Tasks(data.features), [Reliability(bins)], defaults=0)
         return CalibrationCurve.of(
             data.title, self._loop.measure(data, evaluation, may_stop=False).closed().metrics
@@ -460,7 +460,7 @@ class Trainer:
             InputError: If there is no folder to save to, or if it holds another run and `overwrite` is unset.
             StorageError: If the files cannot be written.
         """
-        self._state.classes.check()
+        self._state.label_check.check()
         state, checkpoints = self._state, self._checkpoints
         if run_dir is not None:
             target = RunFolder(run_dir)
@@ -485,7 +485,7 @@ class Trainer:
                 checkpoints.write_metrics(lambda: self.metrics)
             if checkpoints.folder.is_replacing:
                 logger.warning(
-                    "The old run in %s stands until this one has made a pass.", checkpoints.folder.root
+                    "The old run in %s is kept until this one has finished a pass.", checkpoints.folder.root
                 )
 
     def sync(self, *, dense: bool = True) -> None:
@@ -501,7 +501,7 @@ class Trainer:
             raise InputError("sync needs a run_dir")
         with self._checkpoints.writing():
             if self._guard and not self._stages.is_training:
-                self._guard.keeper.hear(anew=True)
+                self._guard.keeper.refresh(from_files=True)
             self._checkpoints.sync(dense=dense, wait=True)
 
     def __repr__(self) -> str:
@@ -514,7 +514,7 @@ class Trainer:
         data = self._state.for_scoring(data)
         unseen = self._state.progress.coverage.unseen(data)
         if len(unseen) < len(data):
-            left = "the others are scored" if unseen else "these are no test figures"
+            left = "the others are scored" if unseen else "these are not test metrics"
             logger.warning(
                 "The run has trained on %s of these rows: %s.", f"{len(data) - len(unseen):,}", left
             )

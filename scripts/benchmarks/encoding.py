@@ -116,19 +116,19 @@ def lookups(index: FeatureIndex) -> Iterator[Row]:
             f"Lookups in {len(keys):,}", LOOKUPS, lambda: index.find(asked), name, partial(peer, asked)
         )
     for values in (16, 1024, MOST_CACHED_VALUES, 8 * MOST_CACHED_VALUES):
-        yield short_cut(index, values, ids(random.integers(values, size=250_000), "a"))
+        yield cached_lookups(index, values, ids(random.integers(values, size=250_000), "a"))
 
 
-def short_cut(index: FeatureIndex, values: int, asked: np.ndarray) -> Row:
+def cached_lookups(index: FeatureIndex, values: int, asked: np.ndarray) -> Row:
     """From an empty cache, as each output file starts."""
     cache = HotCache(index, "a", values)
     cache.positions(asked)
-    what = f"Short cut, {values:,} values, {cache.hits / len(asked):.0%} hits"
+    what = f"Cached lookups, {values:,} values, {cache.hits / len(asked):.0%} hits"
     return compare(
         what,
         len(asked),
         lambda: HotCache(index, "a", values).positions(asked),
-        "without",
+        "No cache",
         lambda: index.find(feature_keys("a", asked)),
     )
 

@@ -171,6 +171,7 @@ def test_a_data_set_can_be_sent_to_another_process(log):
         ("split_by_time", 1.0, "between 0 and 1"),
         ("split_randomly", 1e-6, "too few"),
         ("slices", ROWS + 1, "cannot be cut"),
+        ("slices", 1.5, "number of slices must be an integer, not 1.5"),
         ("sample_negatives", 0, "above 0"),
         ("read", 0, "batch_size"),
         ("batches", 0, "batch_size"),

@@ -184,7 +184,7 @@ def test_skipped_rows_are_counted_in_one_line(tmp_path, caplog):
         dataset = data.files(tmp_path, ids=["user"], labels=["click"], skip_bad_rows=True)
     assert values(examples(dataset), "user") == [1, 4] * 5
     assert [message[:43] for message in caplog.messages] == [
-        f"Passed over 10 bad rows. The first: {tmp_path}"[:43]
+        f"Skipped 10 bad rows. The first: {tmp_path}"[:43]
     ]
 
 

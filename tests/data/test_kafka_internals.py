@@ -72,7 +72,7 @@ def test_a_truncation_is_explained_whichever_call_hears_of_it(new_topic, asked):
     with closing(TopicReader(Topic.parse(new_topic()), None, {}, Share())) as reader:
         # The client finds it out on a thread of its own, and tells the next caller.
         reader._consumer._fetcher._cached_log_truncation = LogTruncationError({})
-        with pytest.raises(InputError, match="deleted and made again"):
+        with pytest.raises(InputError, match="deleted and recreated"):
             asked(reader)
 
 

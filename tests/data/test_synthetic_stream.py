@@ -4,6 +4,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from monolith_torch import data
+from monolith_torch.errors import InputError
 from tests.data.examples import examples
 
 
@@ -46,3 +47,9 @@ def test_one_user_is_scored_against_many_items():
     world = data.World()
     together = world.click_probability(5, [9, 2, 9], world.start)
     assert together.tolist() == pytest.approx([world.click_probability(5, n, world.start) for n in (9, 2, 9)])
+
+
+@pytest.mark.parametrize(("rows", "message"), [(1e6, "rows=1000000.0 must be an integer"), (0, "above 0")])
+def test_a_bad_number_of_rows_is_named(rows, message):
+    with pytest.raises(InputError, match=message):
+        data.synthetic(rows)

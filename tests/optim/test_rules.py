@@ -148,7 +148,7 @@ def test_another_kind_of_optimizer_starts_afresh_and_says_so(caplog):
     for each in (table, fresh):
         step(mt.optim.Adam(each.parameters(), lr=0.1), loss_of(each(RAW)))
     assert torch.equal(table(RAW), fresh(RAW))
-    assert caplog.text.count("starts afresh") == 1
+    assert caplog.text.count("state is reset") == 1
 
 
 def test_a_step_after_zeroing_in_place_does_not_use_the_old_ids():

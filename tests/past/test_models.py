@@ -206,12 +206,12 @@ def test_two_towers_take_a_history_of_the_query_and_refuse_one_of_the_item():
     trainer = mt.Trainer(mt.models.TwoTower(last.features, 16), progress=False, exclude_seen=False)
     assert trainer.fit(train, 5).evaluate(test)["recall@10"] > 0.9
     assert len(weights_of(trainer.model)["last.events ids"]) == 60
-    with pytest.raises(mt.InputError, match="'buyers' would give an item another vector"):
+    with pytest.raises(mt.InputError, match="'buyers' would make an item's embedding depend"):
         mt.models.TwoTower(data.features.plus(ids=[History("buyers", key="item", of=["user"])]))
 
 
 def test_a_model_that_cannot_tell_what_to_keep_says_so():
-    with pytest.raises(mt.InputError, match="add one to the ids"):
+    with pytest.raises(mt.InputError, match="add a history to the ids"):
         mt.models.DIN(mt.Features(["a", "b"], labels=["click"], timestamp="at"))
     with pytest.raises(mt.InputError, match="needs the time of each event"):
         mt.models.SASRec(mt.Features(["user", "item"]))

@@ -91,7 +91,7 @@ def test_a_history_in_another_form_is_refused(witness, own):
         ASKED | {"recent": own},
         pd.DataFrame([ASKED | {"recent": own}]),
     ):
-        with pytest.raises(mt.InputError, match=r"no part of a history|oldest first"):
+        with pytest.raises(mt.InputError, match=r"not part of a history|oldest first"):
             witness.predict(request)
 
 

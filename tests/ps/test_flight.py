@@ -40,7 +40,7 @@ def test_only_a_caller_with_the_token_and_the_certificate_is_answered(tmp_path):
             ):
                 caller.call(0, "pull", -3)
     assert "a-secret" not in repr(ours)
-    with pytest.raises(InputError, match="the key the certificate's"):
+    with pytest.raises(InputError, match="does the key match the certificate"):
         FlightListener(Responder(METHODS), "127.0.0.1:0", dataclasses.replace(ours, key=other.key))
 
 

@@ -84,7 +84,7 @@ def test_one_server_with_a_full_disk_fails_one_snapshot(tmp_path, in_one_process
 
     setattr(shards[1], method, full_the_second_time)
     assert (train(tmp_path, shards, snapshot_every=1), saved_state(tmp_path)) == in_one_process
-    assert "the earlier ones stand: [Errno 28] No space left on device (on server 1)" in caplog.text
+    assert "the earlier ones are intact: [Errno 28] No space left on device (on server 1)" in caplog.text
 
 
 @pytest.mark.slow

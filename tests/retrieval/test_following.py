@@ -51,7 +51,7 @@ def test_a_delta_embeds_its_own_items_and_the_rest_follow_in_the_background(tmp_
     model = two_tower(data, item_features=["aisle"], negatives=10)
     trainer = trainer_of(model, run_dir=tmp_path, sync_every="1h").fit(data)
     replica = following(tmp_path)
-    index, embedded = replica._replica.held[1].recommender.index, []
+    index, embedded = replica._replica.loaded.predictor.recommender.index, []
     embed = index._embed
     monkeypatch.setattr(index, "_embed", lambda ids, *rest: embedded.append(len(ids)) or embed(ids, *rest))
     monkeypatch.setattr(item_index, "_ITEMS_AT_ONCE", 100)

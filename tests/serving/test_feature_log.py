@@ -56,7 +56,7 @@ def test_a_record_that_the_joiner_could_not_use_is_refused(run_dir, tmp_path):
         "instances[0].timestamp": [
             {"instances": [ROW | {"request_id": "r", "timestamp": at}]} for at in ("noon", [1, 2], 4e9)
         ],
-        "inputs.request_id names one impression": [{"inputs": ROW | {"request_id": "r"}}],
+        "inputs.request_id must identify one impression": [{"inputs": ROW | {"request_id": "r"}}],
     }
     with serving(run_dir, feature_log=tmp_path / "features.jsonl") as client:
         for named, bodies in cases.items():

@@ -83,7 +83,9 @@ def ask(replica, requests, log=None):
         return await asyncio.gather(*answers, return_exceptions=True)
 
     calls = []
-    with replica.held[1].model.register_forward_pre_hook(lambda _, given: calls.append(len(given[0]))):
+    with replica.loaded.predictor.model.register_forward_pre_hook(
+        lambda _, given: calls.append(len(given[0]))
+    ):
         return asyncio.run(at_once()), calls
 
 
@@ -173,14 +175,14 @@ def test_after_a_fault_each_is_tried_alone_unless_a_shard_is_away(run_dir, fault
         raise fault
 
     replica = replica_of(run_dir)
-    hook = replica.held[1].model.register_forward_hook(fail_once)
+    hook = replica.loaded.predictor.model.register_forward_hook(fail_once)
     outcomes, calls = ask(replica, GOOD[:3])
     assert sum(isinstance(outcome, fault) for outcome in outcomes) == failures == 4 - len(calls)
 
 
 def test_no_error_of_a_model_holds_up_the_next_request(run_dir):
     replica, values = replica_of(run_dir), iter([None])
-    replica.held[1].model.register_forward_hook(lambda *_: next(values))
+    replica.loaded.predictor.model.register_forward_hook(lambda *_: next(values))
     outcomes, _ = ask(replica, [{"instances": [ROW] * 300}] * 3)
     assert list(map(type, outcomes)) == [dict, RuntimeError, RuntimeError]
 
@@ -211,7 +213,9 @@ def test_a_refused_request_is_freed_without_the_cycle_collector(run_dir):
 def test_only_brief_work_stays_on_the_event_loop(run_dir, tmp_path):
     def stays(replica, *requests):
         threads = set()
-        with replica.held[1].model.register_forward_hook(lambda *_: threads.add(threading.current_thread())):
+        with replica.loaded.predictor.model.register_forward_hook(
+            lambda *_: threads.add(threading.current_thread())
+        ):
             assert all(type(outcome) is dict for outcome in ask(replica, requests)[0])
         return threads == {threading.current_thread()}
 
@@ -228,7 +232,7 @@ def test_the_model_runs_with_the_threads_that_torch_was_given(run_dir, count):
     # Asked of OpenMP, since asking torch would itself apply the setting to the thread.
     replica, seen, before = replica_of(run_dir), [], torch.get_num_threads()
     threads = ctypes.CDLL(torch._C.__file__).omp_get_max_threads
-    replica.held[1].model.register_forward_pre_hook(lambda *_: seen.append(threads()))
+    replica.loaded.predictor.model.register_forward_pre_hook(lambda *_: seen.append(threads()))
     torch.set_num_threads(37)
     try:
         with ThreadPoolExecutor(1) as loop:

@@ -82,7 +82,7 @@ def test_old_versions_are_let_go(tmp_path, monkeypatch, bound):
         follower.refresh()
         versions.forget_unneeded()
     assert versions.keys(None)[-1][1] == 9 and len(versions.keys(None)) < 5
-    with pytest.raises(ConnectionError, match="version 1 is not held"):
+    with pytest.raises(ConnectionError, match="version 1 is not loaded"):
         held_at(versions, first, "a")
 
 
@@ -92,7 +92,7 @@ def test_a_prediction_sees_one_version_while_shards_move_on(tmp_path):
         follower = ShardFollower(Caller(transport, 3), replica)
 
         def is_whole_and_current():
-            assert replica.held[1].predict({"a": IDS, "b": IDS}).all()
+            assert replica.loaded.predictor.predict({"a": IDS, "b": IDS}).all()
             follower.refresh()
             return replica.version.step == run.step
 

@@ -11,9 +11,10 @@ from monolith_torch.data.kafka.records import parse_records
 from monolith_torch.streaming.events import Message, to_dead_letter
 from monolith_torch.streaming.inferred_schema import InferredSchema
 from monolith_torch.streaming.joiner.labeller import Labeller
+from monolith_torch.streaming.joiner.messages import ACTIONS, FEATURES
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
 from monolith_torch.streaming.joiner.timer_map import SpillStore, TimerMap
-from monolith_torch.streaming.joiner.window import ACTIONS, FEATURES, JoinProgress, WindowJoin
+from monolith_torch.streaming.joiner.window import JoinProgress, WindowJoin
 
 
 class JoinByRecord:

@@ -63,7 +63,7 @@ def test_a_dump_does_not_go_on_in_a_topic_that_was_made_again(new_topic, tmp_pat
     before = pin_dump(tmp_path)
     make_again(url)
     send(url, examples(range(30)))
-    with pytest.raises(InputError, match=r"deleted and made again.*new folder"):
+    with pytest.raises(InputError, match=r"deleted and recreated.*new folder"):
         dump(input=url, output=tmp_path, drain=True)
     assert (pin_dump(tmp_path).files, pin_dump(tmp_path).position) == (before.files, before.position)
 
@@ -82,7 +82,7 @@ def test_a_trainer_does_not_go_on_from(new_topic, tmp_path, capsys, has_dump):
     send(url, examples(range(100, 300)))
     with pytest.raises(SystemExit):
         call("train", settings | history | {"resume": True})
-    assert "deleted and made again" in capsys.readouterr().err
+    assert "deleted and recreated" in capsys.readouterr().err
     call("train", settings | {"resume": "model"})
     assert metrics_of(run_dir)["examples"] == 300
     check_trained_once(run_dir, examples(range(300)))
@@ -129,7 +129,7 @@ def test_a_joiner_goes_on_in_a_topic_that_was_made_again_only_when_told(new_topi
     make_again(urls.action_log)
     send(urls.feature_log, requests(range(10, 40)))
     send(urls.action_log, clicks(range(10, 40)))
-    with pytest.raises(InputError, match=f"{urls.action_log} was deleted and made again"):
+    with pytest.raises(InputError, match=f"{urls.action_log} was deleted and recreated"):
         join(**vars(urls), drain=True)
     join(**vars(urls), drain=True, from_beginning=True)
     assert sorted(labels(urls)) == all_clicked(range(40))

@@ -347,4 +347,4 @@ def test_it_does_not_resume_in_a_topic_that_was_made_again(new_topic, tmp_path):
     with flink_job(tmp_path, urls, *over_topics(tmp_path, urls)) as job:
         wait_until(lambda: job.poll() is not None or committed(urls["action_log"], group_of(urls)), every=0.5)
         assert job.poll() == 1
-        assert "was deleted and made again" in failure_of(job, tmp_path)
+        assert "was deleted and recreated" in failure_of(job, tmp_path)

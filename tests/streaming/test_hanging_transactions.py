@@ -101,7 +101,7 @@ def test_it_stops_at_offsets_that_another_producer_holds(urls):
     with stranger(urls) as producer:
         held = {TopicPartition(split(urls.feature_log)[1], 0): OffsetAndMetadata(0)}
         producer.send_offsets_to_transaction(held, group_of(urls))
-        check_stops(urls, "another producer's")
+        check_stops(urls, "belongs to another producer")
     expected += join_more(urls, 1)
     assert labels(urls) == expected
 
@@ -130,4 +130,4 @@ def test_it_stops_where_examples_hold_no_progress(broker, urls):
     [urls.output] = create_topics(broker, "wider", partitions=2)
     with losing_markers(of_records=False):
         join_more(urls, 0)
-    check_stops(urls, "not as many partitions")
+    check_stops(urls, "not have the same number of partitions")

@@ -15,7 +15,7 @@ from monolith_torch.data.kafka.source import KafkaSource
 from monolith_torch.errors import InputError
 from monolith_torch.features import Features
 from monolith_torch.serving.predictor import Predictor
-from monolith_torch.training import label_classes
+from monolith_torch.training import constant_labels
 from tests.streaming.tally import examples, saved_examples
 from tests.streaming.topics import committed, send
 from tests.waiting import wait_until
@@ -66,7 +66,10 @@ def test_a_stream_is_not_saved_or_published_until_it_has_had_both_classes(new_to
     send(url := new_topic(), examples(range(1, 30, 3)))
     with pytest.raises(InputError, match="'click' is 0 in all 10 training examples"):
         run(drain=True)
-    with mock.patch.object(label_classes, "STREAM_PATIENCE", 6), pytest.raises(InputError, match="constant"):
+    with (
+        mock.patch.object(constant_labels, "STREAM_PATIENCE", 6),
+        pytest.raises(InputError, match="constant"),
+    ):
         run()
     assert not [*tmp_path.glob("snapshots/*"), *tmp_path.glob("sync/*/*")]
     for numbers in [0], [2, 5]:

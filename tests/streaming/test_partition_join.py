@@ -13,11 +13,11 @@ from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.errors import InputError, TransientError
 from monolith_torch.streaming.events import Message
 from monolith_torch.streaming.joiner.labeller import Labeller
+from monolith_torch.streaming.joiner.messages import FEATURES
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
 from monolith_torch.streaming.joiner.timer_map import SpillStore, TimerMap
 from monolith_torch.streaming.joiner.topics.context import JoinContext
 from monolith_torch.streaming.joiner.topics.partition_join import PartitionJoin
-from monolith_torch.streaming.joiner.window import FEATURES
 from tests.streaming.cases import request, to_line
 from tests.streaming.topics import end_offset, read
 from tests.waiting import wait_until

@@ -177,7 +177,7 @@ def test_wrong_history_and_lost_records_are_errors(url, new_topic, train, tmp_pa
         ({"data.ids": None}, "name the features"),
         ({"data.labels": "[clicked]"}, "so nothing was committed. Of the first, column 'clicked'"),
         ({"data.ids": "[{kind: quantile_buckets, name: timestamp}]"}, "takes its quantiles from history"),
-        ({"data.negative_rate": 0.1}, "give negative_rate to join"),
+        ({"data.negative_rate": 0.1}, "set negative_rate on `join`"),
     ],
 )
 def test_a_wrong_online_schedule_is_named(url, train, capsys, settings, message):

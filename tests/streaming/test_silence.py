@@ -102,7 +102,7 @@ def test_a_request_from_the_future_makes_none_late_after_a_drain(new_topic, capl
     send(urls.feature_log, [request("a", now - 100), request("b", now - 50)])
     join(**vars(urls), drain=True)
     assert labels(urls) == [("a", 0), ("ahead", 0), ("b", 0)]
-    assert f"{urls.action_log} ends over a window before" in caplog.text
+    assert f"{urls.action_log} ends more than a window before" in caplog.text
 
 
 def test_clicks_from_the_future_do_not_speak_for_those_that_are_still_to_come(new_topic, caplog):

@@ -10,9 +10,10 @@ import pytest
 
 from monolith_torch.streaming.events import Message
 from monolith_torch.streaming.joiner.labeller import Labeller
+from monolith_torch.streaming.joiner.messages import ACTIONS, FEATURES
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
 from monolith_torch.streaming.joiner.timer_map import SpillStore, TimerMap
-from monolith_torch.streaming.joiner.window import ACTIONS, FEATURES, JoinProgress, WindowJoin
+from monolith_torch.streaming.joiner.window import JoinProgress, WindowJoin
 from tests.streaming.cases import T, action, example, request, to_line
 
 WINDOW, DISORDER = 10, 3

@@ -218,7 +218,7 @@ def test_a_file_that_is_rewritten_is_refused(change, name):
     rows(0, 200).to_csv("log.csv")
     fit("log.csv")
     change(rows(0, 200)).to_csv(name)
-    with pytest.raises(mt.InputError, match=rf"{name} repeats rows that the run has met in log\.csv"):
+    with pytest.raises(mt.InputError, match=rf"{name} repeats rows that the run has seen in log\.csv"):
         fit(name)
     assert each(0, 200) == TRAINED
 

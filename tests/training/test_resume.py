@@ -72,7 +72,7 @@ def test_other_data_in_the_middle_of_a_pass_needs_resume_model(tmp_path):
 def test_another_model_is_refused(tmp_path):
     data = stream(100)
     trainer_of(deepfm(data), run_dir=tmp_path).fit(data)
-    with pytest.raises(mt.InputError, match="another model's"):
+    with pytest.raises(mt.InputError, match="belong to another model"):
         trainer_of(mt.models.DCNv2(data.features), run_dir=tmp_path, resume=True)
 
 

@@ -60,7 +60,7 @@ def test_a_damaged_file_is_named_and_the_last_whole_snapshot_used(run, caplog, d
 def test_with_no_whole_snapshot_a_run_does_not_start_afresh(run):
     for path in run.glob("snapshots/*dense*"):
         path.write_bytes(b"")
-    with pytest.raises(mt.InputError, match="No whole snapshot is left"):
+    with pytest.raises(mt.InputError, match="No intact snapshot is left"):
         trainer_of(deepfm(stream()), run_dir=run, resume=True)
 
 

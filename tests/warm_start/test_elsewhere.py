@@ -68,4 +68,4 @@ def test_a_topic_is_read_from_where_the_old_run_stopped_unless_a_start_is_given(
         warmed(tmp_path / "a", DEEPFM, WIDER).fit_online(url, start={}, drain=True).metrics["examples"] == 400
     )
     new.evaluate(data_of(WIDER))
-    assert f"Whether {tmp_path / 'a'} trained on the rows" in caplog.text
+    assert f"unknown whether {tmp_path / 'a'} trained on the rows" in caplog.text

@@ -160,7 +160,7 @@ def test_a_guessed_layout_holds_for_a_feature_that_replaces_another(tmp_path):
 @pytest.mark.parametrize("change", ["reordered", "added first"])
 def test_a_layout_that_cannot_be_told_is_refused(change, tmp_path):
     trained(tmp_path, NumbersFirst, features())
-    with pytest.raises(mt.InputError, match=r"cannot be told which weights.*weight_layout"):
+    with pytest.raises(mt.InputError, match=r"cannot be matched to its features.*weight_layout"):
         warmed(tmp_path, NumbersFirst, features(**CHANGES[change]))
 
 

@@ -81,7 +81,7 @@ def test_the_state_of_an_optimizer_of_the_users_own_goes_by_name(tmp_path, caplo
     trainer_of(new, optimizer=(after := own(new, 1)), warm_start=tmp_path)
     kept = after[0].state[new.deep[0].weight]["sum"][:, [*range(4, 12), 13]]
     assert kept.any() and kept.equal(before[0].state[old.deep[0].weight]["sum"])
-    assert "afresh" not in caplog.text
+    assert "is reset" not in caplog.text and "from scratch" not in caplog.text
     warmed(tmp_path, DEEPFM, WIDER)
     assert "The dense optimizer is not that of the old run" in caplog.text
 
@@ -97,7 +97,8 @@ def test_a_feature_that_means_something_else_begins_afresh_and_the_log_says_so(t
         new = warmed(tmp_path, build, given(450, "seen", "item"))
     assert caplog.messages[-2:] == [
         f"Warm start from {tmp_path} at step 6: kept user, price, click; added item; dropped seen.",
-        "These have another definition or table than there, and begin afresh: band, city, place, x.",
+        "These have a different definition or table than in the old run, and start from scratch: "
+        "band, city, place, x.",
     ]
     assert [name for name in new.model.tables if len(new.model.tables[name])] == ["user"]
     assert_same_outputs(new, old, ROWS[-50:].assign(city=None, age=None, seen=None))
@@ -192,4 +193,4 @@ def test_rows_that_earlier_runs_trained_on_are_not_scored(tmp_path, caplog):
 
     narrow = features(ids=["user"])
     warmed(monday, DEEPFM, narrow).evaluate(data_of(narrow, ROWS[["user", "price", "click"]]))
-    assert f"Whether {monday} trained on the rows" in caplog.text
+    assert f"unknown whether {monday} trained on the rows" in caplog.text

@@ -80,13 +80,13 @@ def rollback(run_dir: Location, to: int | None = None, *, skip: bool | int = Fal
     while True:
         hold = holds.current()
         if (number := hold.version if to is None and hold.is_on else to) is None:
-            raise InputError(f"{name} is not held, so say which version to go back to: `inspect` lists them")
+            raise InputError(f"{name} is not held, so name the version to roll back to: `inspect` lists them")
         stored.find(number).verify()
         is_held_there = hold.is_on and number == hold.version and hold.snapshot is not None
         if (snapshot := stored.snapshot_for((hold.snapshot or 0) if is_held_there else number)) is None:
             raise InputError(
-                f"{name} has no snapshot as old as version {number} for its trainer to go back to. "
-                f"`serve version={number}` serves it all the same"
+                f"{name} has no snapshot as old as version {number} for its trainer to go back to. `serve "
+                f"version={number}` can still serve it"
             )
         stored.find(snapshot.number).verify()
         reason = f"it was rolled back to version {number}"
@@ -132,7 +132,9 @@ def promote(run_dir: Location) -> None:
 def _changed(holds: Holds, hold: Hold, state: str, reason: str, **fields: Any) -> Hold:
     changed = holds.change(hold, state, reason, **fields) or holds.current()
     if changed.state not in (state, FOLLOWING):
-        raise InputError(f"the hold has changed meanwhile: {changed.reason}. Look at it with `inspect` first")
+        raise InputError(
+            f"the hold was changed in the meantime: {changed.reason}. Check it with `inspect` first"
+        )
     return changed
 
 
@@ -143,5 +145,5 @@ def _skipped(stored: Versions, hold: Hold, number: int, skip: bool | int) -> str
     if type(skip) is not int or skip <= number:
         raise InputError(f"skip={skip} must be true, false, or a later version than {number}")
     if not (offsets := stored.offsets_of(skip)):
-        raise InputError(f"version {skip} has read from no topic, so there is nothing to skip")
+        raise InputError(f"version {skip} has not read from a topic, so there is nothing to skip")
     return offsets

@@ -61,7 +61,7 @@ def _check_output(output: str, source: str, run_dirs: list[str]) -> None:
     from monolith_torch.io import StoragePath
 
     if not output.lower().endswith(".json"):
-        raise InputError(f"output={output}: the figures are JSON, so the name must end in .json")
+        raise InputError(f"output={output}: the metrics are written as JSON, so the name must end in .json")
     taken = [StoragePath(source), *(StoragePath(run_dir) / "metrics.json" for run_dir in run_dirs)]
     if StoragePath(output).url in [path.url for path in taken]:
         raise InputError(f"output={output} would replace the input or a run's own file: name another")

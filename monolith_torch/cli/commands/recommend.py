@@ -56,7 +56,7 @@ def run(config: RecommendConfig) -> None:
 
     check_k(config.k)
     if config.similar and (config.exclude or config.ranker):
-        raise InputError("similar=true asks for no user, so it takes neither exclude nor ranker")
+        raise InputError("similar=true involves no user, so it takes neither exclude nor ranker")
     predictor = load(**config.arguments())
     recommender, features = predictor.recommender, predictor.features
     name, options = recommender.model.sides.item, {"kind": predictor.data_kind, **config.data.options()}

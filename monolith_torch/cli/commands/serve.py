@@ -94,13 +94,14 @@ def _check(config: ServeConfig) -> None:
         raise InputError(f"threads={config.threads} must be at least 1")
     if config.shard is None:
         if flight != FlightConfig() and not config.shards:
-            raise InputError("flight.* secures the way to serving shards. For HTTP, say token=...")
+            raise InputError("flight.* secures the connection to serving shards. For HTTP, set token=...")
     elif (
         any([config.shards, config.feature_log, config.token, config.ranker])
         or config.model_name != ServeConfig.model_name
     ):
         raise InputError(
-            "a shard answers no HTTP: shards, model_name, feature_log and token belong to the server in front"
+            "a shard does not serve HTTP: shards, model_name, feature_log and token belong to the server in "
+            "front"
         )
     elif bool(flight.tls_certificate) != bool(flight.tls_key):
         raise InputError("a shard's TLS needs both flight.tls_certificate and flight.tls_key")

@@ -136,7 +136,10 @@ def _plan_passes(
 
     first = next((each for each in passes if isinstance(each, BatchPass)), None)
     if first is None and data.negative_rate != 1:
-        raise InputError("data.negative_rate samples files, and there are none: give negative_rate to join")
+        raise InputError(
+            "data.negative_rate samples files, and this schedule reads none: set negative_rate on `join` "
+            "instead"
+        )
     features = data.declared_features()
     opened: list[tuple[Any, Dataset]] = []  # the first pass's data, until that pass takes it
 

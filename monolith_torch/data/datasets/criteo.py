@@ -68,7 +68,7 @@ def criteo(path: Location, *, skip_rows: int = 0) -> Dataset:
         # A part that lacks its labels by mistake must not go unnoticed.
         if len(unlabelled) == len(found) or "test" not in posixpath.basename(file.path).lower():
             raise InputError(f"{file.name} has no label column, like Criteo's test.txt: it is for `predict`")
-        logger.info("Passed over %s, which has no labels.", file.name)
+        logger.info("Skipped %s, which has no labels.", file.name)
     labelled = (file for file in found if file not in unlabelled)
     for layout, run in itertools.groupby(labelled, layouts.get):
         if layout is None:
@@ -111,8 +111,8 @@ def bare_layout(file: File, skip_rows: int = 0) -> BareLayout | None:
             is_header = any(numbers == [b"%d" % (n + first) for n in range(len(fields))] for first in (0, 1))
             if not is_header and not re.search(rb"\d|true|false", b"".join(fields[:1]).lower() or b"0"):
                 raise InputError(
-                    f"{file.name}, line {place + 1}: this is neither a row of Criteo's nor a header with its "
-                    f"names (label, I1, ..., C26). To take the columns by their places, set "
+                    f"{file.name}, line {place + 1}: this is neither a row of Criteo's nor a header with "
+                    "its names (label, I1, ..., C26). To read the columns by position, set "
                     f"data.skip_rows={place + 1}"
                 )
             return BareLayout(delimiter, _COLUMNS[-len(fields) :], place + 1 if is_header else skip_rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
 import pyarrow as pa
@@ -138,8 +139,10 @@ def synthetic(
         The impressions, evenly spaced and in time order.
 
     Raises:
-        InputError: If `rows` or `days` is not positive.
+        InputError: If `rows` is not a positive integer, or `days` is not positive.
     """
+    if not isinstance(rows, Integral):
+        raise InputError(f"rows={rows!r} must be an integer, such as 1_000_000")
     if rows < 1 or not days > 0:
         raise InputError(f"a synthetic stream needs rows and days above 0, not {rows} and {days}")
     name, world = "synthetic click stream", world or World(seed=seed)

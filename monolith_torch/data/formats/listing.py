@@ -106,8 +106,8 @@ class _Search:
             if paths := sorted(set(paths), key=_natural):
                 shown = ", ".join(posixpath.basename(path) for path in paths[:_NAMES_SHOWN])
                 more = f" and {len(paths) - _NAMES_SHOWN:,} more" if paths[_NAMES_SHOWN:] else ""
-                why = "hidden, or not data by name" if level == logging.WARNING else "not part of the data"
-                logger.log(level, "In %s, passed over as %s: %s%s.", name, why, shown, more)
+                why = "hidden, or not named like data" if level == logging.WARNING else "not part of the data"
+                logger.log(level, "In %s, skipped as %s: %s%s.", name, why, shown, more)
 
     def _matches(self, folder: StoragePath, parts: list[str]) -> Iterator[tuple[StoragePath, bool]]:
         """A wildcard matches no hidden name. A name that exists, such as run[1], is no wildcard."""

@@ -108,7 +108,7 @@ def write_text(file: IO[bytes], tables: Iterable[pa.Table], delimiter: str, name
                 file.write(_text(flat, delimiter, "needed"))
     if changed:
         logger.warning(
-            "%s: %s changed. An apostrophe stands before text that a spreadsheet would run as a formula.",
+            "%s: %s changed. An apostrophe was added before text that a spreadsheet would run as a formula.",
             name,
             "1 cell was" if changed == 1 else f"{changed:,} cells were",
         )

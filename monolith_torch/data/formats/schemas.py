@@ -15,7 +15,7 @@ def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     for schema in schemas:
         if len(set(schema.names)) < len(schema):
             raise InputError(
-                "the files differ in their columns, and one has two of one name: name them apart"
+                "the files differ in their columns, and one has two columns with the same name: rename one"
             )
         for field in schema:
             kinds.setdefault(field.name, set()).add(field.type)

@@ -4,7 +4,7 @@ import logging
 
 logger = logging.getLogger(__name__)
 
-SKIP_ADVICE = "data.skip_bad_rows=true passes over such rows"
+SKIP_ADVICE = "data.skip_bad_rows=true skips such rows"
 
 
 def are_skippable(bad: int, rows: int) -> bool:
@@ -22,7 +22,7 @@ class SkippedRows:
         self.count, self.first = self.count + count, self.first or reason
 
     def __str__(self) -> str:
-        return f"Passed over {self.count:,} bad row{'s' * (self.count > 1)}. The first: {self.first}"
+        return f"Skipped {self.count:,} bad row{'s' * (self.count > 1)}. The first: {self.first}"
 
     def report(self) -> None:
         if self.count:

@@ -27,7 +27,7 @@ _FEW = 20
 _TIME_NAMES = r"(time|stamp|date|day|hour|_at|\bts|_ts)(_\w?s)?$"
 
 
-class ColumnFigures:
+class ColumnSummary:
     def __init__(self, name: str, rows_before: int) -> None:
         self.name, self.kind, self.missing = name, EMPTY, rows_before
         self.low, self.high, self.example = np.inf, -np.inf, ""

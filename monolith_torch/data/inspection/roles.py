@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from monolith_torch.data.inspection import columns as kinds
-from monolith_torch.data.inspection.columns import ColumnFigures
+from monolith_torch.data.inspection.columns import ColumnSummary
 from monolith_torch.data.inspection.survey import Survey
 from monolith_torch.features.columns.revisions import of_revisions
 from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
@@ -49,7 +49,7 @@ def guess_retrieval(roles: Mapping[str, Any]) -> dict[str, Any] | None:
     return {key: own for key, own in roles.items() if key != "numbers"} | {"ids": pair} if all(pair) else None
 
 
-def _label(columns: list[ColumnFigures]) -> tuple[ColumnFigures, Any] | None:
+def _label(columns: list[ColumnSummary]) -> tuple[ColumnSummary, Any] | None:
     flags = [each for each in columns if each.kind == kinds.FLAG and not each.missing]
     for each in flags:
         if _is_named(each, _OUTCOMES):
@@ -62,11 +62,11 @@ def _label(columns: list[ColumnFigures]) -> tuple[ColumnFigures, Any] | None:
     return next(((each, each.name) for each in flags if each.distinct == 2), None)
 
 
-def _is_named(column: ColumnFigures, pattern: str) -> bool:
+def _is_named(column: ColumnSummary, pattern: str) -> bool:
     return bool(re.search(pattern, column.name.partition(":")[0], re.IGNORECASE))
 
 
-def _varies(column: ColumnFigures, rows: int) -> bool:
+def _varies(column: ColumnSummary, rows: int) -> bool:
     if column.kind == kinds.OTHER or column.name in (NEGATIVE_RATE, LABEL_DELAY):
         return False
     if rows < _FEWEST_ROWS or column.kind == kinds.VECTOR:
@@ -75,7 +75,7 @@ def _varies(column: ColumnFigures, rows: int) -> bool:
     return column.distinct > 1 and column.missing < 0.9 * rows
 
 
-def _is_id(column: ColumnFigures, rows: int) -> bool:
+def _is_id(column: ColumnSummary, rows: int) -> bool:
     if column.kind == kinds.LIST:
         return True
     is_unique = rows >= _FEWEST_ROWS and column.distinct > 0.98 * (rows - column.missing)

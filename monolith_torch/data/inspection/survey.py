@@ -18,7 +18,7 @@ from monolith_torch.data.formats.parsed import ColumnSelection
 from monolith_torch.data.formats.reading import FileReader, with_progress
 from monolith_torch.data.formats.text.layout import columns_without_header
 from monolith_torch.data.formats.text.plain_copy import copied, plain_pieces
-from monolith_torch.data.inspection.columns import ColumnFigures
+from monolith_torch.data.inspection.columns import ColumnSummary
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.nested import roots_of
 from monolith_torch.features.columns.tabulation import select
@@ -36,7 +36,7 @@ class Survey:
 
     files: list[File]
     rows: int
-    columns: list[ColumnFigures]
+    columns: list[ColumnSummary]
     dialect: Dialect
 
 
@@ -47,13 +47,13 @@ def survey(path: Location, **options: Any) -> Survey:
         with copied([next(pieces, b"")]) as start, duck.connect() as connection:
             count = columns_without_header(connection, start, dialect)
         dialect = dataclasses.replace(dialect, names=[f"c{n + 1}" for n in range(count)] or None)
-    reader, columns, rows = FileReader(ColumnSelection(()), dialect), dict[str, ColumnFigures](), 0
+    reader, columns, rows = FileReader(ColumnSelection(()), dialect), dict[str, ColumnSummary](), 0
     for chunk in reader.chunks(with_progress(files)):
         with chunk.naming():
             found = dict(_fields(chunk.table, list(columns)))
         for name in found:
             if name not in columns and len(columns) < MOST_COLUMNS:
-                columns[name] = ColumnFigures(name, rows)
+                columns[name] = ColumnSummary(name, rows)
         for name, column in columns.items():
             column.add(
                 _as_read(name, found[name], dialect)

@@ -131,12 +131,12 @@ def explained(topic: Topic) -> Iterator[None]:
         partition, offset = next(iter(error.args[0].items()))
         raise InputError(
             f"offset {offset} of {partition.topic}/{partition.partition} is not on the broker: retention "
-            "removed records that were still needed, or the topic was made anew"
+            "removed records that were still needed, or the topic was recreated"
         ) from error
     except errors.LogTruncationError as error:
         raise InputError(
-            f"{topic}: records that were already read are gone: the topic was deleted and made again, "
-            "or a replica that was behind became the leader"
+            f"{topic}: records that were already read are gone: the topic was deleted and recreated, or a "
+            "replica that was behind became the leader"
         ) from error
     except (errors.KafkaError, TimeoutError) as error:
         if cause := refusal(error):

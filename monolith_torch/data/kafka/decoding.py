@@ -18,7 +18,7 @@ from monolith_torch.errors import InputError, TransientError
 logger = logging.getLogger(__name__)
 
 _UNREADABLE_TO_STOP = 100
-_SKIP_ADVICE = f"If such records really are bad, kafka.{SKIP_UNREADABLE}=true passes over them"
+_SKIP_ADVICE = f"If such records really are bad, kafka.{SKIP_UNREADABLE}=true skips them"
 SCHEMA_HEADER = "__value_schema_id"
 
 

@@ -24,6 +24,6 @@ def refuse_streamed(source: Blocks, spans: Iterable[range], streamed: Position) 
         own = {key: offset for key, offset in streamed.items() if key.startswith(f"{manifest['topic']}/")}
         if any(offset > start.get(key, 0) for key, offset in own.items()):
             raise InputError(
-                f"{name} holds records that the run has trained on from the topic {manifest['topic']}. Go on "
-                "with the topic, or say resume=model to train on the whole dump"
+                f"{name} holds records that the run has trained on from the topic {manifest['topic']}. "
+                "Continue with the topic, or set resume=model to train on the whole dump"
             )

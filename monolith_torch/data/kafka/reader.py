@@ -108,7 +108,7 @@ class TopicReader:
             self._id_keys.add(f"{self._topic.name}@{found.id}")
         if len(self._id_keys) > 1:
             raise InputError(
-                f"{self._topic} was deleted and made again, so the offsets read so far mean nothing in it. "
+                f"{self._topic} was deleted and recreated, so the offsets read so far mean nothing in it. "
                 "To read it from its beginning, give a dump a new folder, and a trainer resume=model"
             )
         return found.partitions

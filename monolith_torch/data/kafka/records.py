@@ -13,6 +13,11 @@ logger = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
+# The joiner's watermark holds a request id, and is committed as offset metadata, which brokers limit to 4 kB.
+MOST_ID_CHARACTERS = 256
+# How far in the future a record's timestamp may be.
+MOST_SECONDS_AHEAD = 86_400
+
 
 class Unreadable(bytes):
     """A value that is already known to be bad, with the reason."""

@@ -32,7 +32,7 @@ class Matches:
             self._examples |= dict.fromkeys(found.to_pylist())
 
     @property
-    def share_unknown(self) -> float:
+    def fraction_unknown(self) -> float:
         return self.unknown / max(1, self.count)
 
     @property

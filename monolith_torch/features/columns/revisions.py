@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from monolith_torch.errors import InputError
 from monolith_torch.features.columns.kept import from_bytes, to_bytes
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import parse_numbers, plain, read_numbers
@@ -36,7 +37,12 @@ def of_revisions(columns: Collection[str]) -> list[str]:
     return revision_columns(columns) if all(name in columns for name in _FIELDS) else []
 
 
-def are_lucky(requests: np.ndarray, rates: np.ndarray | float) -> np.ndarray:
+def check_emit(emit: str) -> None:
+    if emit not in ("window", "early"):
+        raise InputError(f"emit={emit} must be window or early")
+
+
+def are_sampled(requests: np.ndarray, rates: np.ndarray | float) -> np.ndarray:
     """Whether negative sampling keeps each request. Only the hash decides, so training can repeat it."""
     return requests < np.float32(rates).astype(np.float64) * HASHES
 

@@ -228,7 +228,7 @@ def _text(value: Any, is_id: bool) -> bytes | None:
         return None
     if isinstance(value, NotAnObject):
         raise ValueError(
-            f"{show(value.text)} is not a JSON object; if it stands for none, list it in data.missing"
+            f"{show(value.text)} is not a JSON object; if it means a missing value, list it in data.missing"
         )
     if isinstance(value, bytes):
         return value

@@ -80,8 +80,8 @@ def refuse_dates_as_seconds(seconds: np.ndarray, where: str, purpose: str) -> No
     if likely := likely_formats(seconds):
         kind = "a spreadsheet's day numbers" if likely[0] == SPREADSHEET else "dates written as digits"
         raise InputError(
-            f"{where} seem to be {kind}, and {purpose} would take them for seconds. Say how they are "
-            f"written with time_format={' or '.join(likely)}; if they are seconds, time_format={SECONDS}"
+            f"{where} seem to be {kind}, and {purpose} would take them for seconds. Give their format with "
+            f"time_format={' or '.join(likely)}; if they are seconds, time_format={SECONDS}"
         )
 
 

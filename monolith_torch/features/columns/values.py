@@ -145,7 +145,7 @@ def _advice(text: pa.Array) -> list[tuple[str, str]]:
             "name the mark between thousands in data.thousands",
         ),
         (r"^\s*\[.*\]\s*$", "a list of numbers is a feature of the kind vector"),
-        (r"^\D*$|^#.*[!?]$", "if it stands for no value, list it in data.missing"),
+        (r"^\D*$|^#.*[!?]$", "if it means a missing value, list it in data.missing"),
         (_UNIT, "to drop a unit such as kg or $, list it in data.units"),
     ]
 

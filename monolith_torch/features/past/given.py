@@ -55,7 +55,7 @@ class GivenHistory:
             is_root = each != history and any(column.startswith(f"{each}.") for column in known)
             if each not in known and not is_root:
                 listed = ", ".join(self.columns)
-                raise InputError(f"{each!r} is no part of a history, which has a list for any of {listed}")
+                raise InputError(f"{each!r} is not part of a history, which has a list for any of {listed}")
 
     def encode(self, columns: RawColumns) -> pa.Array:
         lists = {name: _as_lists(columns, name) for name in self.columns if name in columns}

@@ -37,7 +37,7 @@ class PastPlan:
             spec._require(
                 features.timestamp is not None or not spec.is_timed,
                 "it needs the time of each event: name that column in `timestamp`. For rows that are in "
-                "order and have no time, their numbers will do",
+                "order and have no time, use their row numbers",
             )
         self.layouts = {spec.name: EventLayout(spec, features) for spec in features.histories}
 

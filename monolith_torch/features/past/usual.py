@@ -15,8 +15,8 @@ def with_history(
 ) -> Features:
     if user is None or None in of:
         raise InputError(
-            "the model reads a history, and it cannot be told which features are the user and the item: add "
-            'one to the ids, such as History("recent", key="user", of=["item"])'
+            "the model reads a history, but the user and item features cannot be identified: add a history "
+            'to the ids, such as History("recent", key="user", of=["item"])'
         )
     return features.plus(
         ids=[{"kind": History.kind, "name": USUAL_NAME, "key": user, "of": of, "length": length} | options]

@@ -224,7 +224,7 @@ class RetrievalModel(Model):
         """
         side = self.features.item_side
         if not self.sides.item_features:
-            raise InputError("the model has no item_features, so it knows an item by its events alone")
+            raise InputError("the model has no item_features, so it can only learn items from their events")
         for raw in items.with_features(side).raw() if isinstance(items, Dataset) else [side.tabulate(items)]:
             columns = RawColumns(raw, side.id_rules)
             ids, kept = read_ids(columns, self.catalogue.id_column), side.keep(columns)

@@ -103,7 +103,7 @@ def check_bags(ids: np.ndarray, offsets: np.ndarray) -> None:
     if ids.ndim != 1 or offsets.ndim != 1 or not len(offsets) or offsets[0] != 0 or offsets[-1] != len(ids):
         raise InputError("the offsets of bags must run from 0 to their number of ids")
     if (offsets[1:] < offsets[:-1]).any():
-        raise InputError("the offsets of bags must not fall")
+        raise InputError("the offsets of bags must not decrease")
 
 
 def _alike_id_tensors(inputs: Sequence[Any]) -> bool:

@@ -183,7 +183,7 @@ def _supervise(folder: Path, lifeline: int) -> Any:
     except dist.DistError as error:
         if plan.agent:
             raise torchrun.store_lost(error) from None
-        raise PeerLostError(f"the store where the cluster meets does not answer: {error}") from None
+        raise PeerLostError(f"the cluster's rendezvous store does not answer: {error}") from None
 
 
 def main(folder: Path, lifeline: int) -> None:

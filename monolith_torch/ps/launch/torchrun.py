@@ -62,5 +62,5 @@ def store_lost(error: Exception) -> PeerLostError:
     host, port = store_address()
     return PeerLostError(
         f"rank 0's store at {host}:{port} does not answer, so its host is lost or its job has ended "
-        f"({first_line(error)}). The run's snapshots stand, and resume=true goes on from the last"
+        f"({first_line(error)}). The run's snapshots are intact, and resume=true continues from the last"
     )

@@ -83,7 +83,9 @@ class FlightListener(flight.FlightServerBase):
                 tls_certificates=[(credentials.certificate, credentials.key)] if credentials.key else None,
             )
         except pa.ArrowException as error:
-            causes = "is the port free" + (", and the key the certificate's" if credentials.key else "")
+            causes = "is the port free" + (
+                ", and does the key match the certificate" if credentials.key else ""
+            )
             raise InputError(f"cannot listen on {address}: {causes}?") from error
 
     def do_action(self, context: Any, action: flight.Action) -> Iterator[pa.Buffer]:

@@ -55,7 +55,7 @@ def create_app(
             )
 
     def ready() -> tuple[Version, Predictor]:
-        version, predictor, _ = replica.held
+        version, predictor, _ = replica.loaded
         if not replica.is_ready:
             raise NoModelError("the model is warming up")
         return version, predictor

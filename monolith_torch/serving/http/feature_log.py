@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from monolith_torch.data.kafka.records import Record
+from monolith_torch.data.kafka.records import MOST_ID_CHARACTERS, MOST_SECONDS_AHEAD, Record
 from monolith_torch.data.kafka.sink import Sink
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.raw import RawColumns, show
@@ -21,7 +21,6 @@ from monolith_torch.serving.http.query import Query
 
 logger = logging.getLogger(__name__)
 
-_MOST_ID_CHARACTERS, _MOST_SECONDS_AHEAD = 256, 86_400  # the joiner's limits
 _MOST_WAITING_BYTES = 32 << 20
 _LONGEST_CLOSE_SECONDS = 10
 
@@ -49,7 +48,7 @@ class FeatureLog:
         _check_times(query, time_format)
         if self._bytes_added - self._bytes_written > _MOST_WAITING_BYTES:
             self._refused += len(named)
-            self._report(len(named), "the log takes them too slowly")
+            self._report(len(named), "the log cannot keep up")
             return
         self._bytes_added += query.size
         self._waiting.put((_stamped(query, time.time(), time_field), query.size))
@@ -90,13 +89,15 @@ class FeatureLog:
 def _check_ids(query: Query, ids: Mapping[int, Any]) -> None:
     seen = set()
     for row, id in ids.items():
-        if type(id) not in (str, int) or not 0 < len(str(id)) <= _MOST_ID_CHARACTERS:
+        if type(id) not in (str, int) or not 0 < len(str(id)) <= MOST_ID_CHARACTERS:
             raise InputError(
                 f"{query.path('request_id', row)} must be an integer or text of up to "
-                f"{_MOST_ID_CHARACTERS} characters, not {show(id)}"
+                f"{MOST_ID_CHARACTERS} characters, not {show(id)}"
             )
         if str(id) in seen:
-            raise InputError(f"{query.path('request_id', row)} names one impression: give each row its own")
+            raise InputError(
+                f"{query.path('request_id', row)} must identify one impression: give each row its own"
+            )
         seen.add(str(id))
 
 
@@ -104,7 +105,7 @@ def _check_times(query: Query, time_format: str | None) -> None:
     if given := query.given("timestamp"):
         columns = RawColumns(tabulate({"timestamp": list(given.values())}, ["timestamp"], (), {}))
         seconds, faults = read_times(columns, "timestamp", time_format), columns.reasons()
-        unusable = ~((seconds >= 0) & (seconds < time.time() + _MOST_SECONDS_AHEAD))
+        unusable = ~((seconds >= 0) & (seconds < time.time() + MOST_SECONDS_AHEAD))
         for place in sorted({*faults, *np.flatnonzero(unusable).tolist()}):
             row = list(given)[place]
             raise InputError(

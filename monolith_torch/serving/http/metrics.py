@@ -42,25 +42,43 @@ class ServerMetrics:
         return prometheus.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        yield InfoMetricFamily("monolith_model", "Its name in the routes.", {"model_name": self._name})
+        yield InfoMetricFamily(
+            "monolith_model", "The model's name in the routes.", {"model_name": self._name}
+        )
         if version := self._replica.version:
             yield GaugeMetricFamily("monolith_model_version", "The version being served.", version.number)
-            yield GaugeMetricFamily("monolith_model_step", "Its training step.", version.step)
             yield GaugeMetricFamily(
-                "monolith_model_held", "Whether the run is held at it.", bool(version.hold)
+                "monolith_model_step", "The training step of the version being served.", version.step
+            )
+            yield GaugeMetricFamily(
+                "monolith_model_held",
+                "Whether the run is held at the version being served.",
+                bool(version.hold),
             )
             age = max(time.time() - version.time, 0)
-            yield GaugeMetricFamily("monolith_staleness_seconds", "Since the trainer published it.", age)
-        yield CounterMetricFamily("monolith_sync_failures", "Failures to catch up.", self._sync_failures())
+            yield GaugeMetricFamily(
+                "monolith_staleness_seconds",
+                "The time since the trainer published the version being served.",
+                age,
+            )
+        yield CounterMetricFamily(
+            "monolith_sync_failures", "Failed attempts to load a newer version.", self._sync_failures()
+        )
         yield _by("reason", "monolith_dropped_connections", "Slow or idle clients cut off.", self._dropped)
         looked_up, unknown = self._replica.ids_by_table()
         yield _by("table", "monolith_ids", "Ids looked up, each counted once for a request.", looked_up)
-        yield _by("table", "monolith_unknown_ids", "Those of them that have no row.", unknown)
+        yield _by("table", "monolith_unknown_ids", "Ids looked up that have no embedding.", unknown)
         share = unknown.total() / max(looked_up.total(), 1)
-        yield GaugeMetricFamily("monolith_unknown_id_share", "Their share, since the start.", share)
+        yield GaugeMetricFamily(
+            "monolith_unknown_id_share", "The fraction of ids with no embedding, since the start.", share
+        )
         if log := self._log:
-            yield CounterMetricFamily("monolith_logged_records", "Sent to the feature log.", log.written)
-            yield CounterMetricFamily("monolith_dropped_records", "Lost on the way there.", log.dropped)
+            yield CounterMetricFamily(
+                "monolith_logged_records", "Records sent to the feature log.", log.written
+            )
+            yield CounterMetricFamily(
+                "monolith_dropped_records", "Records that could not be sent to the feature log.", log.dropped
+            )
 
 
 def _by(label: str, name: str, meaning: str, counts: Counter[str]) -> Metric:

@@ -59,7 +59,8 @@ class ServerOptions:
             raise InputError("serve needs run_dir=... or, in front of serving shards, shards=[...]; not both")
         if self.shards and self.version is not None:
             raise InputError(
-                "version belongs to the serving shards: the server in front gives what they hold"
+                "version belongs to the serving shards: the server in front serves the version that they "
+                "have loaded"
             )
         if self.shards and (self.ranker or self.index != "exact"):
             raise InputError("ranker and index are for recommending, which needs a run_dir and not shards")

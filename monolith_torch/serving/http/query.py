@@ -243,8 +243,8 @@ class _Inputs(Query):
             limits.check_rows(len(values), f"inputs.{name}")
             if len(values) != self.rows:
                 raise InputError(
-                    f"inputs.{name} has {len(values)} values, and inputs.{first} has {self.rows}. A bag that "
-                    "stands for every row is a list of one list"
+                    f"inputs.{name} has {len(values)} values, and inputs.{first} has {self.rows}. To use "
+                    "one bag for every row, send a list of one list"
                 )
         sizes = {name: len(name) + _json_size(value, name) for name, value in self._shared.items()}
         self.size = size + self.rows * (sum(sizes.values()) + sum(map(len, self._lists)))

@@ -25,7 +25,7 @@ class QueryGroup:
     """
 
     def __init__(self, replica: ServedReplica, limits: RequestLimits) -> None:
-        self._replica, self._predictor, self._limits = replica, replica.held.predictor, limits
+        self._replica, self._predictor, self._limits = replica, replica.loaded.predictor, limits
         self._most_rows = min(_MOST_ROWS, limits.batch)
         self._queries: list[Query] = []
         self._rows = self._bytes = 0

@@ -61,7 +61,7 @@ class Scorer:
     async def score(self, body: bytes, check: Callable[[Version], None], recommends: bool = False) -> Record:
         """Queue a request and return its answer. `check` may reject the version that is about to answer."""
         if len(self._waiting) >= _MOST_WAITING or len(body) > self._room:
-            raise HTTPException(503, "too many requests wait to be scored: try again")
+            raise HTTPException(503, "too many requests are waiting to be scored: try again")
         if not self._waiting:
             self._work = asyncio.create_task(self._answer_all())
         self._waiting.append(request := _WaitingRequest(body, check, recommends))
@@ -93,7 +93,7 @@ class Scorer:
 
     def _recommend(self, request: _WaitingRequest) -> Record:
         with self._replica.turn():
-            version, predictor, _ = self._replica.held
+            version, predictor, _ = self._replica.loaded
             request.check(version)
             answer = recommendations(request.body, predictor.recommender, self._limits)
         return answer | {"version": version.number}
@@ -104,7 +104,7 @@ class Scorer:
         if (
             len(request.body) <= _BRIEF_BYTES
             and replica.can_answer_now
-            and is_all_built_in(replica.held.predictor)
+            and is_all_built_in(replica.loaded.predictor)
         ):
             torch.init_num_threads()
             self._answer_some([request], _BRIEF_BYTES)
@@ -112,7 +112,7 @@ class Scorer:
     def _answer_some(self, requests: Sequence[_WaitingRequest], most_bytes: float = math.inf) -> None:
         """Answer the first request and all that fit in its group, or none if one exceeds `most_bytes`."""
         with self._replica.turn():
-            version, predictor, _ = self._replica.held
+            version, predictor, _ = self._replica.loaded
             features, group = predictor.features, QueryGroup(self._replica, self._limits)
             queries: dict[_WaitingRequest, Query] = {}
             for request in requests:

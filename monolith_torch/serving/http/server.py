@@ -52,7 +52,7 @@ def model_server(options: ServerOptions, credentials: Credentials | None = None)
     poll_seconds = to_seconds(options.poll_every, "poll_every")
     source = os.fspath(run_dir) if run_dir else "the set of shards"
     second = Replica(options.ranker, None, options.trust) if options.ranker else None
-    ranker = Ranker(second.holding, options.ranker_label, options.candidates) if second else None
+    ranker = Ranker(second.locked, options.ranker_label, options.candidates) if second else None
     replica = ServedReplica(source, None, options.trust, Recommending(options.index, ranker))
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(host, options.port))

@@ -60,5 +60,5 @@ class Poller:
         self.failures += 1
         if str(error) != self._last_fault:
             is_bug = not isinstance(error, InputError | OSError)
-            logger.warning("The model cannot catch up yet: %s", str(error), exc_info=is_bug)
+            logger.warning("The newest version cannot be loaded yet: %s", str(error), exc_info=is_bug)
         self._last_fault = str(error)

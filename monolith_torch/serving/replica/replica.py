@@ -41,8 +41,8 @@ class Replica:
         return self._loaded and self._loaded.version
 
     @property
-    def held(self) -> LoadedModel:
-        """The model that is loaded now, whether or not the guard holds the run."""
+    def loaded(self) -> LoadedModel:
+        """The model being served. Raises `NoModelError` until there is one."""
         if self._loaded is None:
             raise NoModelError(f"{self.source} holds no model yet")
         return self._loaded
@@ -58,10 +58,10 @@ class Replica:
             self._lock.release()
 
     @contextmanager
-    def holding(self) -> Iterator[Predictor]:
+    def locked(self) -> Iterator[Predictor]:
         """Lock the model, and yield its predictor."""
         with self.turn():
-            yield self.held.predictor
+            yield self.loaded.predictor
 
     def replace(self, version: Version, store: Store) -> None:
         """Serve other rows, and perhaps another model. If they do not fit it, nothing changes."""
@@ -99,7 +99,7 @@ class Replica:
             self._loaded = LoadedModel(self._numbered(version), predictor, store)
 
     def advance(self, version: Version, changes: Sequence[Change]) -> None:
-        before, predictor, store = self.held
+        before, predictor, store = self.loaded
         with self.turn():
             store.load(changes)
             if version.dense is not before.dense:
@@ -115,7 +115,7 @@ class Replica:
             bool(self._loaded and self._loaded.predictor.features.sides),
         )
         while is_due:
-            with self.holding() as predictor:
+            with self.locked() as predictor:
                 is_due = bool(predictor.features.sides) and predictor.recommender.index.upkeep()
             is_due &= time.monotonic() < deadline
 

@@ -60,7 +60,7 @@ class ServedReplica(Replica):
 
         Request `i` has the rows `starts[i] : starts[i + 1]`.
         """
-        predictor, pulls = self.held.predictor, list[Pulled]()
+        predictor, pulls = self.loaded.predictor, list[Pulled]()
         self._shared_pulls = pulls  # these have an id once, however many requests hold it
         try:
             scores = predictor.predict_encoded(examples)
@@ -94,7 +94,7 @@ class ServedReplica(Replica):
     def _warm_up(self) -> None:
         """Kernels load on first use, which takes too long for a request."""
         with self.turn():
-            predictor = self.held.predictor
+            predictor = self.loaded.predictor
             features = predictor.features
             vectors = dict.fromkeys(features.delimiters.keys() - features.id_columns)
             for value in (0, "0"):

@@ -29,7 +29,7 @@ class _Undo:
         self._blobs: dict[str, Blobs | None] = {}
         for table, parts in touched.items():
             if len(ids := np.sort(np.concatenate(parts))):
-                (pulled,) = store.pull([TableIds((table,), np.array([0, len(ids)]), ids)], False)
+                (pulled,) = store.pull([TableIds.of(table, ids)], False)
                 self._before[table] = ids, pulled
                 self._blobs[table] = store.blobs(table, ids)
         self.bytes = sum(ids.nbytes + pulled.rows.nbytes for ids, pulled in self._before.values())
@@ -145,4 +145,4 @@ class RecentVersions:
         for place in reversed(range(len(self._states))):
             if self._states[place].version.key == key:
                 return self._states[place:]
-        raise ConnectionError(f"version {key[1]} is not held")
+        raise ConnectionError(f"version {key[1]} is not loaded")

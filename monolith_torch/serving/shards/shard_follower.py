@@ -28,7 +28,7 @@ class ShardFollower:
         common = set(first).intersection(*others)
         if not common:
             newest = ", ".join(f"version {keys[-1][1]}" if keys else "no model" for keys in offers)
-            raise ConnectionError(f"the shards have no version in common: they hold {newest}")
+            raise ConnectionError(f"the shards have no version in common: they have {newest}")
         if (key := max(common, key=first.index)) != in_use:
             reply = caller.call(0, "describe", key, in_use)
             parts = {

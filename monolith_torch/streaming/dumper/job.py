@@ -23,7 +23,7 @@ from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.times import check_time_format
 from monolith_torch.io import Location
-from monolith_torch.monitoring import Gauge, counters, exporting
+from monolith_torch.monitoring import JobMetric, counters, exporting
 from monolith_torch.streaming.dumper.folder import TIME_UNITS, DumpFolder
 from monolith_torch.streaming.events import read_events, to_dead_letter
 from monolith_torch.streaming.inferred_schema import InferredSchema
@@ -111,7 +111,7 @@ def dump(
         folder = DumpFolder(output, topic.name, partition_by)
         writer = _DumpWriter(folder, topic, timestamp, time_format, sink)
         reader = stack.enter_context(closing(TopicReader(topic, kafka, folder.position, Share())))
-        stack.enter_context(exporting("dump", writer.gauges, metrics_host, metrics_port))
+        stack.enter_context(exporting("dump", writer.metrics, metrics_host, metrics_port))
         first = FirstRecords(topic, kafka)
         messages: list[Any] = []
         size, deadline, is_over = 0, time.monotonic() + seconds, False
@@ -149,14 +149,14 @@ class _DumpWriter:
         self._schema = InferredSchema()
         self._schema.observe([dict.fromkeys(folder.fields)])
 
-    def gauges(self) -> Iterator[Gauge]:
+    def metrics(self) -> Iterator[JobMetric]:
         """The Prometheus metrics. Any thread may call this."""
-        yield Gauge("lag_records", "Unread records of the topic.", self.lag)
-        yield Gauge("waiting_records", "Read, and waiting for the next commit.", self.waiting)
-        yield Gauge(
+        yield JobMetric("lag_records", "Unread records of the topic.", self.lag)
+        yield JobMetric("waiting_records", "Records read and waiting for the next commit.", self.waiting)
+        yield JobMetric(
             "event_time_seconds", "The median time of the last commit's newest records.", self._event_time
         )
-        yield Gauge("commit_time_seconds", "When the last commit was made.", self._committed_at)
+        yield JobMetric("commit_time_seconds", "When the last commit was made.", self._committed_at)
         yield from counters(self.counts)
 
     def commit(self, messages: Sequence[Any], position: Position) -> None:

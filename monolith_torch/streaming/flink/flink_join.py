@@ -68,7 +68,7 @@ MOST_SECONDS_TO_WAKE = 600
 NO_ID = ""
 MOST_UNREADABLE = 100
 FRAMED = "it starts with a zero byte, as Schema Registry's do; this job reads plain JSON"
-SKIP_ADVICE = "To pass over them, add --skip-unreadable."
+SKIP_ADVICE = "To skip them, add --skip-unreadable."
 CHECKPOINTS, RESTORE_FROM = "execution.checkpointing.dir", "execution.state-recovery.path"
 # By default Flink tries again for ever, and a job that cannot go on looks alive.
 RESTARTS = {
@@ -79,7 +79,7 @@ RESTARTS = {
 }
 ADVICE = {
     "OffsetOutOfRangeException": "Records that the job has not read are gone: retention removed them, or the "
-    "topic was made again. To go on without them, add --kafka auto.offset.reset=earliest.",
+    "topic was recreated. To continue without them, add --kafka auto.offset.reset=earliest.",
     "luben": "A topic is compressed with zstd, which the connector lacks: put the zstd-jni jar in lib/.",
     "transaction.max.timeout.ms": "Give the brokers' limit with --kafka transaction.timeout.ms=...",
     "loadedLibraryNames": "This cluster has run a Python job before. Put opt/flink-python*.jar in its lib/, "
@@ -114,8 +114,8 @@ def refuse_date_as_seconds(value: Any) -> None:
     likely += [each for each in DIGIT_FORMATS if value > 99_999 and 0 < read_time(value, each) != value]
     if likely:
         raise ValueError(
-            f"The timestamp {value} seems to be a date, and the window would take it for seconds. Say how it "
-            f"is written with --time-format {' or '.join(likely)}; if it is seconds, --time-format seconds."
+            f"The timestamp {value} seems to be a date, and the window would take it for seconds. Give its "
+            f"format with --time-format {' or '.join(likely)}; if it is seconds, --time-format seconds."
         )
 
 
@@ -148,7 +148,7 @@ class ActionLabeller:
             label["column"] for label in labels if label["kind"] == "binary" and not label.keys() & QUESTIONS
         }
         for name in (combine | no_action).keys() - (self.columns.keys() - self.flags):
-            raise ValueError(f"{name!r} is no action with a value")
+            raise ValueError(f"{name!r} is not an action with a value")
         for name, readers in self.columns.items():
             listed = [value for label in readers for value in label.get("classes", label.get("one_of", ()))]
             self.choices[name], is_number = listed, not (listed or name in self.flags)
@@ -643,7 +643,7 @@ def keep_topic_id(folder: str, url: str, topic_id: str, is_resumed: bool) -> Non
     files = kept.getFileSystem()
     if is_resumed and files.exists(kept) and not files.exists(own):
         sys.exit(
-            f"{url} was deleted and made again, so the job's offsets mean nothing in it. Name another "
+            f"{url} was deleted and recreated, so the job's offsets mean nothing in it. Name another "
             "--group to read both logs from their beginnings."
         )
     if not files.exists(own):
@@ -672,7 +672,7 @@ def recovery(
         if topic_id:
             keep_topic_id(folder, url, topic_id, bool(named or newest))
     if newest:
-        print(f"Going on from {newest}", flush=True)
+        print(f"Resuming from {newest}", flush=True)
         chosen[RESTORE_FROM] = newest
         # Flink removes what it has claimed once it has a newer one. A savepoint stays the user's.
         if Path(newest).name.startswith("chk-"):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from monolith_torch.extras import needs_extra
-from monolith_torch.features.columns.revisions import LABEL_REVISION, REQUEST_HASH, are_lucky, replaced_name
+from monolith_torch.features.columns.revisions import LABEL_REVISION, REQUEST_HASH, are_sampled, replaced_name
 from monolith_torch.features.columns.values import LABEL_DELAY
 from monolith_torch.streaming.joiner.labeller import Observation
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec, Outcome
@@ -56,13 +56,13 @@ def _examples(spec: JoinSpec, revisions: Sequence[Revision], counts: JoinCounts)
     fields, positive = spec.labelled(outcomes)
     hashes = spec.hashes([each.id for each in revisions])
     timed = []
-    for each, hashed, is_lucky in zip(
-        revisions, hashes.tolist(), are_lucky(hashes, spec.negative_rate).tolist(), strict=True
+    for each, hashed, is_sampled in zip(
+        revisions, hashes.tolist(), are_sampled(hashes, spec.negative_rate).tolist(), strict=True
     ):
         own, before = fields[each.after], None if each.before is None else fields[each.before]
         if own == before:
             continue
-        if not (is_lucky or each.after in positive or each.before in positive):
+        if not (is_sampled or each.after in positive or each.before in positive):
             counts.sampled_out += 1
             continue
         ending = own | spec.constants | {LABEL_DELAY: each.delay, REQUEST_HASH: hashed}

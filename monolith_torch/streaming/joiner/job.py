@@ -165,5 +165,5 @@ def join(
             custom_partitioner=custom_partitioner,
         )
         joiner = TopicJoiner(context, admin, store, memory)
-        stack.enter_context(exporting("join", joiner.gauges, metrics_host, metrics_port))
+        stack.enter_context(exporting("join", joiner.metrics, metrics_host, metrics_port))
         return joiner.run(drain, stop)

@@ -9,10 +9,10 @@ from itertools import compress
 import numpy as np
 
 from monolith_torch.data.kafka.records import Record
-from monolith_torch.data.sampling import check_emit, check_rate, draws
+from monolith_torch.data.sampling import check_rate, draws
 from monolith_torch.errors import InputError
 from monolith_torch.extras import needs_extra
-from monolith_torch.features.columns.revisions import HASHES, LABEL_WINDOW, revision_columns
+from monolith_torch.features.columns.revisions import HASHES, LABEL_WINDOW, check_emit, revision_columns
 from monolith_torch.features.columns.times import check_time_format
 from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
 from monolith_torch.streaming.joiner.labeller import Labeller, Observation
@@ -121,9 +121,9 @@ class JoinSpec:
         fields, positive = self.labelled(frozenset(outcomes))
         endings = {seen: b"," + orjson.dumps(own | self.constants)[1:] for seen, own in fields.items()}
         if self.negative_rate < 1:
-            lucky = (self.hashes([id for id, _, _ in requests]) < self.negative_rate * HASHES).tolist()
+            sampled = (self.hashes([id for id, _, _ in requests]) < self.negative_rate * HASHES).tolist()
             requests = [
-                each for each, kept in zip(requests, lucky, strict=True) if kept or each[1] in positive
+                each for each, kept in zip(requests, sampled, strict=True) if kept or each[1] in positive
             ]
         # The record's own bytes go on, so no value of it can change on the way.
         examples = [(id, record.strip()[:-1] + endings[seen]) for id, seen, record in requests]

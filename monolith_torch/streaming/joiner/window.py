@@ -19,17 +19,15 @@ import numpy as np
 
 from monolith_torch.data.kafka.records import Record, report_skipped
 from monolith_torch.features.columns.times import refuse_dates_as_seconds
-from monolith_torch.streaming.events import MOST_RECORD_BYTES, TOO_LONG, Message, read_events, to_dead_letter
+from monolith_torch.streaming.events import Message, to_dead_letter
 from monolith_torch.streaming.joiner.early import EarlyExamples
 from monolith_torch.streaming.joiner.labeller import Observation
+from monolith_torch.streaming.joiner.messages import ACTIONS, FEATURES, read_messages
 from monolith_torch.streaming.joiner.offset_retention import OffsetRetention
 from monolith_torch.streaming.joiner.partition_status import PartitionStatus
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec, Outcome
 from monolith_torch.streaming.joiner.timer_map import Entry, TimerMap
 
-FEATURES, ACTIONS = 0, 1
-# The watermark holds an id, and is committed as an offset's metadata, which brokers limit to 4 kB.
-MOST_ID_CHARACTERS = 256
 PAST_ITS_WINDOW = "it came after its request's window had closed"
 NO_REQUEST = "no request near its time has its request_id"
 
@@ -267,29 +265,3 @@ class WindowJoin:
 
     def _where(self, side: int, offset: int) -> str:
         return f"record {offset} of {self.sources[side]}"
-
-
-def read_messages(
-    spec: JoinSpec, side: int, messages: Sequence[Message], keyed: bool = False
-) -> tuple[list[Record], list[float], dict[int, Observation], dict[int, str]]:
-    """Their records and times, and by row what each action says and what is wrong with each bad one."""
-    records, times, reasons = read_events([each.value for each in messages], "timestamp", spec.time_format)
-    for row, (message, record) in enumerate(zip(messages, records, strict=True)):
-        if row not in reasons and (reason := _fault(side, message, record, keyed)):
-            reasons[row] = reason
-    actions = {row: r for row, r in enumerate(records) if row not in reasons} if side == ACTIONS else {}
-    observations, bad_values = spec.labeller.observe(actions, times)
-    return records, times, observations, dict(sorted((reasons | bad_values).items()))
-
-
-def _fault(side: int, message: Message, record: Record, keyed: bool) -> str | None:
-    request_id = record.get("request_id")
-    if type(request_id) not in (str, int) or not 0 < len(str(request_id)) <= MOST_ID_CHARACTERS:
-        return f"it has no request_id that is an integer or text of up to {MOST_ID_CHARACTERS} characters"
-    if keyed and message.key != str(request_id).encode():
-        return "its key is not its request_id, as plain text"
-    if side == ACTIONS and type(record.get("action")) is not str:
-        return "it has no action that is text"
-    if len(message.value) > MOST_RECORD_BYTES:
-        return TOO_LONG
-    return None

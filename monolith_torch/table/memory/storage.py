@@ -107,7 +107,7 @@ class Storage:
                 kept.append((old_starts[number], starts[number], size))
             elif old_rules[number] not in (updates.SGD, STATE_DROPPED) and len(self):
                 logger.warning(
-                    "Table %r has a new kind of optimizer for %r, whose state starts afresh.",
+                    "Table %r has a new kind of optimizer for %r, whose state is reset.",
                     self.config.name,
                     segment.name,
                 )

@@ -68,7 +68,7 @@ class CheckpointManager:
             folder = self.folder
             folder.open(resume=bool(resume), overwrite=overwrite)
             if folder.is_replacing and resume:
-                logger.info("Going on with the run that is to replace the one in %s.", folder.root)
+                logger.info("Resuming the run that is to replace the one in %s.", folder.root)
             return latest_snapshot(folder.home.url, state.store) if resume else None
 
         if (snapshot := state.workers.on_leader(find_snapshot)) is None:
@@ -177,7 +177,7 @@ class CheckpointManager:
     def snapshot_if_grown(self) -> None:
         """Take a snapshot whenever the examples have quadrupled, to keep a recent rollback point."""
         state = self._state
-        if self._snapshot_again_at <= state.progress.examples and state.classes.are_complete:
+        if self._snapshot_again_at <= state.progress.examples and state.label_check.has_passed:
             if state.workers.on_leader(lambda: self.folder.is_replacing or self._writer.is_saving):
                 return
             self.snapshot(wait=False)

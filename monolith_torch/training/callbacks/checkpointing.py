@@ -29,7 +29,7 @@ class Publishing(Callback):
         return self._checkpoints.wants_delta(step)
 
     def on_due(self, trainer: "Trainer") -> None:
-        if self._state.classes.are_complete:
+        if self._state.label_check.has_passed:
             self._checkpoints.sync()
 
 
@@ -57,7 +57,7 @@ class Snapshots(Callback):
         return self._checkpoints.wants_snapshot(step)
 
     def on_due(self, trainer: "Trainer") -> None:
-        if not self._state.classes.are_complete:
+        if not self._state.label_check.has_passed:
             return
         if self._stream is None:
             self._snapshot(wait=False)

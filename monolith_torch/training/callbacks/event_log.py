@@ -59,7 +59,7 @@ class EventLog(Callback):
                 file.write(self._content[file.tell() :])
         except StorageError as error:
             if not self._is_failing:
-                logger.warning("%s. Training goes on, and it will be tried again.", str(error))
+                logger.warning("%s. Training continues, and it will be tried again.", str(error))
             self._is_failing = True
         else:
             self._is_failing = False

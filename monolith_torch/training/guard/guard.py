@@ -60,7 +60,7 @@ class Guard(Callback):
     def on_resume(self) -> None:
         """Called once the trainer has loaded the run."""
         state = self._state
-        if self.keeper.hear(anew=True).state == ROLLBACK:
+        if self.keeper.refresh(from_files=True).state == ROLLBACK:
             with self._checkpoints.writing():
                 self._obey()
         elif test := state.workers.on_leader(lambda: self._checkpoints.folder.read_metrics().get("test")):
@@ -74,7 +74,7 @@ class Guard(Callback):
         if stage.stream is not None:
             state.resumed_from = None
         self._begin()
-        self.keeper.hear(anew=True)
+        self.keeper.refresh(from_files=True)
         self._obey()
         if self.monitor and self.monitor.is_broken and not (self.keeper.hold.is_on or self._is_replacing()):
             self._begin(afresh=True)  # or it could raise no alarm
@@ -109,7 +109,7 @@ class Guard(Callback):
     def on_due(self, trainer: "Trainer") -> None:
         self._reviews.restart(0)
         self.review()
-        if self.keeper.hear().state == ROLLBACK and self._stream is None:
+        if self.keeper.refresh().state == ROLLBACK and self._stream is None:
             raise self.keeper.too_far_back()
         if self._obey():
             raise Rewound
@@ -119,7 +119,7 @@ class Guard(Callback):
 
     def on_end(self, trainer: "Trainer") -> None:
         self.review()
-        if self.keeper.hear(anew=True).state == PROMOTE:
+        if self.keeper.refresh(from_files=True).state == PROMOTE:
             self._obey()
         # A resumed program repeats its finished calls without training, and those must not decide.
         elif not trainer.stopped and (self._stream is not None or trainer.step != self._first_step):
@@ -198,8 +198,8 @@ class Guard(Callback):
             return
         self.alarms, self._comparison = self.alarms + 1, None
         logger.error(
-            "The guard holds the servers at version %s: %s. Training goes on, and nothing is published until "
-            "the data is normal and the model as good as that one, or until `promote`.",
+            "The guard holds the servers at version %s: %s. Training continues, and nothing is published "
+            "until the data is normal and the model is as good as that version, or until `promote`.",
             *(self.keeper.hold.version, reason),
         )
 

@@ -114,7 +114,7 @@ class LabelInstrument(Instrument):
         return np.log([2, 1.5])
 
     def in_words(self, figure: int, value: float, usual: float) -> str:
-        what = ("the share of {} that is not 0", "the loss of {}")[figure].format(repr(self.task.name))
+        what = ("the fraction of {} that is not 0", "the loss of {}")[figure].format(repr(self.task.name))
         return f"{what} went from {math.exp(usual):.3g} to {math.exp(value):.3g}"
 
     def losses(self, sums: np.ndarray) -> np.ndarray:
@@ -215,7 +215,7 @@ class PresenceInstrument(Instrument):
         return np.where(had > _MOST_HAVE_IT, 0.25, 1.0)
 
     def in_words(self, figure: int, value: float, usual: float) -> str:
-        return f"the share of examples with {self.names[figure]!r} went from {usual:.0%} to {value:.0%}"
+        return f"the fraction of examples with {self.names[figure]!r} went from {usual:.0%} to {value:.0%}"
 
     def missing(self, sums: np.ndarray) -> dict[str, float]:
         names = self.names[: len(self.names) - self._numbers]

@@ -59,10 +59,10 @@ class HoldKeeper:
         finally:
             done.set()
 
-    def hear(self, *, anew: bool = False) -> Hold:
-        """Update `hold` on all workers: from the leader's last poll or, with `anew`, from the files."""
-        if anew or self._on_leader(lambda: self.has_news):
-            self._set(self._on_leader(self._read if anew else lambda: self._polled))
+    def refresh(self, *, from_files: bool = False) -> Hold:
+        """Update `hold` on all workers: from the leader's last poll, or by reading the files now."""
+        if from_files or self._on_leader(lambda: self.has_news):
+            self._set(self._on_leader(self._read if from_files else lambda: self._polled))
         return self.hold
 
     def held(self) -> StoredVersion | None:
@@ -160,7 +160,7 @@ class HoldKeeper:
     def too_far_back(self) -> RolledBackError:
         return RolledBackError(
             f"{self._folder.root} was rolled back to before files that this trainer has been given: run the "
-            "program again with resume=True, and it goes on from there"
+            "program again with resume=True, and it continues from there"
         )
 
     def _to_skip(self, found: Sequence[Skipped], target: Offsets, reached: Offsets) -> list[Skipped]:

@@ -218,9 +218,9 @@ class Coverage:
         source = lineage_of(data.blocks).source
         if repeat := find_repeat(source, spans, data.features, unasked):
             raise InputError(
-                f"{repeat[0]} repeats rows that the run has met in {repeat[1].name}, but not as they were, "
-                "so they cannot be told from new ones. Only add files, or append to them; name the new rows "
-                "alone; or say resume=model to train on all of these rows"
+                f"{repeat[0]} repeats rows that the run has seen in {repeat[1].name}, but in a changed "
+                "form, so they cannot be distinguished from new rows. Only add files, or append to them; "
+                "pass only the new rows; or set resume=model to train on all of these rows"
             )
         if streamed:
             refuse_streamed(source, spans, streamed)

@@ -74,7 +74,9 @@ class EarlierRuns:
             self._has_told = True
             name = self._runs[0].name
             logger.warning(
-                "Rows of %s that the model was trained on in %s are no test rows.", data.name, name
+                "Rows of %s that the model was trained on in %s are not counted as test rows.",
+                data.name,
+                name,
             )
         return mask
 
@@ -96,7 +98,8 @@ class _EarlierRun:
         if not (is_readable and self._note["is_complete"]) and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "Whether %s trained on the rows of %s cannot be told. If it did, their figures are too good.",
+                "It is unknown whether %s trained on the rows of %s. If it did, their metrics are too "
+                "optimistic.",
                 self.name,
                 data.name,
             )

@@ -23,7 +23,7 @@ Offsets = dict[str, dict[str, int]]  # by stream, then by partition
 _SAMPLED_ROW = 64
 SKIPPED = "skipped"  # the note with the offset ranges that a rollback has skipped
 _INTERRUPTED = (
-    "the run was stopped partway through other data. Give it that data again, or say resume=model to keep "
+    "the run was stopped partway through other data. Give it that data again, or set resume=model to keep "
     "the model and read from the start"
 )
 

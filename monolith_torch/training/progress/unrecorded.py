@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from monolith_torch.data.blocks import Blocks, digest
-from monolith_torch.data.dataset import Dataset, share_of
+from monolith_torch.data.dataset import Dataset, fraction_of
 from monolith_torch.data.lineage import lineage_of, selected
 from monolith_torch.data.stretches import files_of
 from monolith_torch.errors import InputError
@@ -51,16 +51,17 @@ def check_is_new(data: Dataset, clock: float) -> None:
         times = first.encode(next(first.windows()))[timestamp].drop_null().to_numpy()
         if len(times) and np.median(times) < clock:
             raise InputError(
-                f"the run has no record of which rows it has trained on, and {data.name} begins before its "
-                "clock. Resume it once with the very files and settings that it last had, which makes that "
-                "record; or name only the new files; or say resume=model to train on all of these"
+                f"the run has no record of which rows it has trained on, and {data.name} begins before the "
+                "run's latest event time. Resume it once with exactly the files and settings that it last "
+                "had, which creates that record; or name only the new files; or set resume=model to train "
+                "on all of these"
             )
-    logger.warning("The run has no record of its rows, so all those of %s are taken as new.", data.name)
+    logger.warning("The run has no record of its rows, so all rows of %s are treated as new.", data.name)
 
 
 def _cuts(rows: int) -> Iterator[range]:
     yield range(rows)
-    for size in {share_of(rows, fraction) for fraction in _FRACTIONS}:
+    for size in {fraction_of(rows, fraction) for fraction in _FRACTIONS}:
         yield from (range(size), range(size, rows))
 
 

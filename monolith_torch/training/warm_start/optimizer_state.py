@@ -56,7 +56,7 @@ def carry_state(
                 state[number], has_state = _moved(found[1], origin, group.get("betas")), True
         load_state(each, state)
     if had_state and not has_state:
-        logger.warning("The dense optimizer is not that of the old run, so its state starts afresh.")
+        logger.warning("The dense optimizer is not that of the old run, so its state is reset.")
 
 
 def _moved(state: Mapping[str, Any], origin: Origin, betas: Sequence[float] | None) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def begin_from(run_dir: Location, state: RunState) -> None:
     inherited = stored["optimizer"].get("inherited_examples") or 0
     state.train_step.batch_sizes.inherited = inherited + snapshot.summary["examples"]
     state.data_kind = snapshot.summary["data"]
-    state.classes.are_complete = (
+    state.label_check.has_passed = (
         snapshot.step > 0 and set(state.features.labels) <= set(before.labels) - changed
     )
     notes = {earlier_runs.NOTE: earlier_runs.note_of(name, before, stored["ledger"])}
@@ -115,8 +115,7 @@ def _carry_by_name(snapshot: Snapshot, old: Model, state: RunState, optimizer: M
     origins = carry_weights(old, new, changed, guess=not is_stated)
     if not is_stated and not answer_alike(old, new, tables, kept):
         raise InputError(
-            f"it cannot be told which weights of a {type(new).__name__} belong to which feature: "
-            f"{LAYOUT_HINT}"
+            f"the weights of a {type(new).__name__} cannot be matched to its features: {LAYOUT_HINT}"
         )
     carry_state(state.train_step.optimizer, origins, states, optimizer)
     records = (item for file in snapshot.rows for item in file.read(snapshot.folder))
@@ -203,6 +202,6 @@ def _report(source: str, before: list[str], after: list[str], changed: Collectio
     logger.info("Warm start from %s: %s.", source, "; ".join(f"{k} {v}" for k, v in parts.items() if v))
     if changed:
         logger.warning(
-            "These have another definition or table than there, and begin afresh: %s.",
+            "These have a different definition or table than in the old run, and start from scratch: %s.",
             listed(sorted(changed)),
         )

@@ -22,7 +22,7 @@ def run(config: SimulateConfig) -> None:
     from monolith_torch.streaming import simulate
 
     if config.data.negative_rate != 1:
-        raise InputError("simulate plays every row: give negative_rate to join")
+        raise InputError("simulate writes every row: set negative_rate on `join` instead")
     data = config.data.load().in_time_order()  # here, where a signal still interrupts
     with stop_on_signals() as stop:
         print(simulate(**config.arguments(), data=data, stop=stop))

@@ -54,7 +54,7 @@ def delimited_chunks(
                 if dialect.quote == AUTO and (row := _swallowing_row(breaks, layout)) is not None:
                     where = f"row {rows + row + 1:,}" if lines is None else f"line {lines[row]:,}"
                     raise InputError(
-                        f"{file.name}, {where}: a quote runs on over lines that look like rows"
+                        f"{file.name}, {where}: a quoted value spans lines that look like rows"
                         + dialect.advice(f"{NO_QUOTES_ADVICE}, and if this is one value, data.quote='\"'")
                     )
                 written = table.rename_columns(layout.names)

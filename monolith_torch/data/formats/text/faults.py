@@ -63,7 +63,7 @@ def explain(connection: Any, copy: PlainCopy, layout: Layout, dialect: Dialect) 
         if layout.unquoted().count(connection, copy):
             return found + dialect.advice(NO_QUOTES_ADVICE)
     if not faults or faults.are_quotes:
-        return found + dialect.advice("mend it, or read with data.quote=null and data.skip_bad_rows=true")
+        return found + dialect.advice("fix it, or read with data.quote=null and data.skip_bad_rows=true")
     if "'" in copy.marks and dataclasses.replace(layout, quote="'", escape="'").count(connection, copy):
         return found + dialect.advice("apostrophes quote this file's fields, so set data.quote=\"'\"")
     if faults.count < _FAULTS_COUNTED and are_skippable(

@@ -113,7 +113,7 @@ def _from_the_top(
     if is_table:
         return above
     if layout.skip_rows > _TITLE_LINES:
-        advice = dialect.advice(f"if they are no data, set data.skip_rows={layout.skip_rows}")
+        advice = dialect.advice(f"if they are not data, set data.skip_rows={layout.skip_rows}")
         raise InputError(f"there are {layout.skip_rows:,} lines above its header{advice}")
     return layout
 
@@ -182,6 +182,6 @@ def _advice(dialect: Dialect) -> str:
     if dialect.is_fixed:
         return "; save it with its header on the first line, and with commas or tabs between its columns"
     return (
-        "; if it has no header, name its columns in data.names, and if the header or the delimiter is "
-        "another, set data.skip_rows or data.delimiter"
+        "; if it has no header, name its columns in data.names, and if the header is elsewhere or the "
+        "delimiter is different, set data.skip_rows or data.delimiter"
     )

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monolith_torch.data.kafka.records import Record, Unreadable
+from monolith_torch.data.kafka.records import MOST_ID_CHARACTERS, MOST_SECONDS_AHEAD, Record, Unreadable
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.times import read_times, refuse_dates_as_seconds
 from monolith_torch.features.columns.values import parse_numbers, to_mask
 from monolith_torch.kernels.records.json_fields import FLOAT, INTEGER, TEXT
-from monolith_torch.streaming.events import MOST_RECORD_BYTES, MOST_SECONDS_AHEAD, TOO_LONG, Message
+from monolith_torch.streaming.events import MOST_RECORD_BYTES, TOO_LONG, Message
 from monolith_torch.streaming.joiner.files.fields import JsonField, JsonFields
 from monolith_torch.streaming.joiner.files.json_text import (
     STRING,
@@ -25,8 +25,8 @@ from monolith_torch.streaming.joiner.files.json_text import (
 from monolith_torch.streaming.joiner.files.refusals import Refusals
 from monolith_torch.streaming.joiner.files.schema import JsonSchema
 from monolith_torch.streaming.joiner.labeller import LARGEST_VALUE, Observation
+from monolith_torch.streaming.joiner.messages import ACTIONS, FEATURES, read_messages
 from monolith_torch.streaming.joiner.spec import JoinSpec
-from monolith_torch.streaming.joiner.window import ACTIONS, FEATURES, MOST_ID_CHARACTERS, read_messages
 
 # What an action says, as in an `Observation`. `column` is a place among the labeller's, and `value` is JSON.
 _SAID = {"column": pa.int16(), "listed": pa.bool_(), "moment": pa.float64(), "value": STRING, "twin": STRING}

@@ -33,8 +33,8 @@ from monolith_torch.streaming.joiner.files.logs import read_log
 from monolith_torch.streaming.joiner.files.matching import Matcher, id_keys
 from monolith_torch.streaming.joiner.files.refusals import Refusals
 from monolith_torch.streaming.joiner.files.schema import JsonSchema
+from monolith_torch.streaming.joiner.messages import FEATURES
 from monolith_torch.streaming.joiner.spec import JoinCounts, JoinSpec
-from monolith_torch.streaming.joiner.window import FEATURES
 
 # Two sorts are at work at once. Each holds several tables, and the allocator keeps as many again.
 _TABLES_IN_MEMORY = 16

@@ -12,7 +12,7 @@ from monolith_torch.features.columns.revisions import (
     HASHES,
     LABEL_REVISION,
     REQUEST_HASH,
-    are_lucky,
+    are_sampled,
     replaced_name,
 )
 from monolith_torch.features.columns.tabulation import to_column
@@ -154,7 +154,7 @@ class Matcher:
             {n: (texts, 0 * places) for n, (texts, places) in values.items()}
         )
         last, is_positive = self._labelled(values)
-        is_kept = are_lucky(hashes, spec.negative_rate) | was_positive
+        is_kept = are_sampled(hashes, spec.negative_rate) | was_positive
         changes = np.any([to_mask(pc.not_equal(*pair)) for pair in zip(first, last, strict=True)], axis=0)
         shared = [f",{dumped(spec.constants)[1:-1]},{dumped(REQUEST_HASH)}:", pa.array(hashes).cast(STRING)]
         opening = dumped({LABEL_DELAY: 0.0, LABEL_REVISION: 0})

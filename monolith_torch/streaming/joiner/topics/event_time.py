@@ -50,7 +50,10 @@ class EventTime:
         ends = [max((clocks[side].newest for clocks in own), default=0.0) for side in (0, 1)]
         if max(ends) - min(ends) > self._context.spec.window:
             early = self._context.inputs[ends.index(min(ends))]
-            logger.warning("%s ends over a window before the other, and drain=true takes it as whole", early)
+            logger.warning(
+                "%s ends more than a window before the other topic, and drain=true treats it as complete",
+                early,
+            )
 
     def watch(self, own: Sequence[Sequence[PartitionClock]], waiting: int) -> None:
         """Count and log the silences of a topic that keep `waiting` records from being emitted."""

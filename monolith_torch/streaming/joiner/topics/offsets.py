@@ -114,8 +114,9 @@ def _to_progress(context: JoinContext, number: int, consumer: Any, offsets: Offs
         is_replaced = len(ids - {None}) > 1 and (partition in notes or partition not in offsets)
         if is_replaced and not context.from_beginning:
             raise InputError(
-                f"{topic} was deleted and made again since group {context.group} last read it, and records "
-                "that were waiting in it are gone. Say from_beginning=true once to go on with the new topic"
+                f"{topic} was deleted and recreated since group {context.group} last read it, and records "
+                "that were waiting in it are gone. Set from_beginning=true once to continue with the new "
+                "topic"
             )
         found, note = (None, None) if is_replaced else (offsets.get(partition), notes.get(partition))
         status = status if note else PartitionStatus()
@@ -124,16 +125,16 @@ def _to_progress(context: JoinContext, number: int, consumer: Any, offsets: Offs
         if note and needed[-1] < read[-1] and note.get("partitions") not in (None, context.partition_count):
             raise InputError(
                 f"{topic} went from {note['partitions']} partitions to {context.partition_count} while "
-                "requests were waiting, so those can no longer meet their actions. To go on without them, "
-                f"set the offsets of group {context.group} past the change, with kafka-consumer-groups "
-                "--reset-offsets"
+                "requests were waiting, so those can no longer be joined with their actions. To continue "
+                f"without them, set the offsets of group {context.group} past the change, with "
+                "kafka-consumer-groups --reset-offsets"
             )
         if note and needed[-1] < read[-1] and (early := note.get("early")) != context.spec.early_settings:
             before = f"emit=early {early}" if early else "emit=window"
             raise InputError(
                 f"group {context.group} has requests waiting that were joined with {before}, and other "
-                "settings would lose, double or mislabel them. Stop the producers and run the join as it was "
-                "with drain=true first, or name another output"
+                "settings would lose, duplicate or mislabel them. Stop the producers and run the join as it "
+                "was with drain=true first, or name another output"
             )
     return JoinProgress(tuple(needed), tuple(read), watermark, status)
 
@@ -160,7 +161,7 @@ def _committed(consumer: Any, partitions: list[TopicPartition]) -> Offsets:
         }
     except KafkaTimeoutError as error:
         if are_unstable(consumer, partitions):
-            raise UnstableOffsetsError("the transaction is another producer's") from error
+            raise UnstableOffsetsError("the transaction belongs to another producer") from error
         raise
     return {partition: offset for partition, offset in found.items() if offset}
 
@@ -189,7 +190,7 @@ def _without_offsets(context: JoinContext, number: int, consumer: Any) -> Offset
     if context.is_aligned:
         if offsets := _from_header(context, number, _last_record(context, *ends.popitem())):
             logger.warning(
-                "group %s has no offsets: partition %d goes on from its last example", context.group, number
+                "group %s has no offsets: partition %d continues from its last example", context.group, number
             )
             return offsets
     # Another partition of a new joiner may have begun already. A group's offsets expire together.
@@ -199,8 +200,8 @@ def _without_offsets(context: JoinContext, number: int, consumer: Any) -> Offset
         return {}
     raise InputError(
         f"{context.output} has been written to, but group {context.group} has no offsets. If they have "
-        "expired, starting over would double every example: set them with kafka-consumer-groups "
-        "--reset-offsets. If those examples came from elsewhere, say from_beginning=true once"
+        "expired, starting over would duplicate every example: set them with kafka-consumer-groups "
+        "--reset-offsets. If those examples came from elsewhere, set from_beginning=true once"
     )
 
 

@@ -64,10 +64,10 @@ class PartitionerCheck:
 
 def _misplaced(source: str, partitioners: Iterable[str]) -> InputError:
     return InputError(
-        f"{source} has records that {' or '.join(partitioners)} partitioner would put elsewhere, so requests "
-        "would miss their actions. Either partitions were added after they were written, or the producers' "
-        "partitioners differ (librdkafka needs partitioner=murmur2_random to agree with Java). If all use "
-        "one of your own, say custom_partitioner=true"
+        f"{source} has records that {' or '.join(partitioners)} partitioner would put elsewhere, so "
+        "requests would miss their actions. Either partitions were added after they were written, or the "
+        "producers' partitioners differ (librdkafka needs partitioner=murmur2_random to agree with Java). "
+        "If all use one of your own, set custom_partitioner=true"
     )
 
 
@@ -76,11 +76,14 @@ def check_inputs(context: JoinContext, admin: TopicAdmin) -> None:
     if context.partition_count != (others := context.descriptions[actions].partitions):
         raise InputError(
             f"{features.name} has {context.partition_count} partitions and {actions.name} has {others}: a "
-            "request meets its actions only if both topics have as many, and are keyed by request_id"
+            "request can be joined with its actions only if both topics have the same number of partitions, "
+            "and are keyed by request_id"
         )
     for topic in context.inputs:
         if (policy := admin.cleanup_policy(topic)) is None:
-            logger.warning("%s must not be compacted, and we lack the right DescribeConfigs to check", topic)
+            logger.warning(
+                "%s must not be compacted, and checking that needs the DescribeConfigs permission", topic
+            )
         elif "compact" in policy:
             raise InputError(
                 f"{topic} is compacted, so it keeps only the last record of each request_id, and the join "
@@ -93,9 +96,9 @@ def check_unchanged(context: JoinContext, admin: TopicAdmin, seconds: float) -> 
     for topic, before in context.descriptions.items():
         now = admin.describe(topic, seconds)
         if before.id and now.id != before.id:
-            raise InputError(f"{topic} was deleted and made again while it was in use")
+            raise InputError(f"{topic} was deleted and recreated while it was in use")
         if topic in context.inputs and now.partitions != before.partitions:
             raise InputError(
                 f"{topic} went from {before.partitions} partitions to {now.partitions}, which moves its "
-                "keys: start the joiner again once both inputs have as many"
+                "keys: start the joiner again once both inputs have the same number"
             )

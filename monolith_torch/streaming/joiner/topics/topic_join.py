@@ -18,7 +18,7 @@ from monolith_torch.data.kafka.client import (
 )
 from monolith_torch.data.kafka.decoding import Decoder, FirstRecords
 from monolith_torch.errors import TransientError
-from monolith_torch.monitoring import Gauge, counters
+from monolith_torch.monitoring import JobMetric, counters
 from monolith_torch.streaming.joiner.partition_status import PartitionStatus
 from monolith_torch.streaming.joiner.spec import JoinCounts
 from monolith_torch.streaming.joiner.timer_map import SpillStore, TimerMap
@@ -61,15 +61,15 @@ class TopicJoiner:
         self._ends: dict[TopicPartition, int] = {}
         self._lag, self._event_time = 0, 0.0
 
-    def gauges(self) -> Iterator[Gauge]:
+    def metrics(self) -> Iterator[JobMetric]:
         """The Prometheus metrics. Any thread may call this."""
-        yield Gauge("lag_records", "Unread records of this joiner's partitions.", self._lag)
+        yield JobMetric("lag_records", "Unread records of this joiner's partitions.", self._lag)
         if self._event_time > 0:
-            yield Gauge(
+            yield JobMetric(
                 "event_time_seconds", "The time up to which both inputs are complete.", self._event_time
             )
         waiting = sum(join.window.open_count for join in list(self._joins.values()))
-        yield Gauge("waiting_records", "Requests and actions whose windows are open.", waiting)
+        yield JobMetric("waiting_records", "Requests and actions whose windows are open.", waiting)
         yield from counters(self._counts)
 
     def run(self, drain: bool, stop: threading.Event) -> JoinCounts:

@@ -83,7 +83,9 @@ class TransactionalWriter:
             written += [TopicPartition(letters.name, each) for each in range(count)]
         try:
             if not context.is_aligned:
-                raise BrokerError(f"{context.output} has not as many partitions as the inputs")
+                raise BrokerError(
+                    f"{context.output} does not have the same number of partitions as the inputs"
+                )
             with explained(context.output):
                 _within(_COMMIT_SECONDS, lambda: abort_in(self._producer, written))
                 # This ends the hanging offsets and replaces them in one step.
@@ -95,7 +97,7 @@ class TransactionalWriter:
                 "find-hanging, abort it in __consumer_offsets and in the output, and start again. Any of its "
                 "examples that were committed are then written twice"
             ) from error
-        logger.warning("%s: it was ended, and the join goes on from its last example", cause)
+        logger.warning("%s: it was ended, and the join continues from its last example", cause)
         return found
 
     def _transact(self, output: JoinOutput, progress: JoinProgress) -> None:

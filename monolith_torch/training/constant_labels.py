@@ -19,45 +19,45 @@ STREAM_PATIENCE = 1_000_000
 _WARN_FROM = 1000
 
 
-class LabelClasses:
-    """Tracks whether every label has had two different values, which `are_complete` says.
+class ConstantLabelCheck:
+    """Passes once every label has had two different values.
 
-    No run is saved before that, so it holds for any run that is resumed after a step.
+    No run is saved before that, so it has passed for any run that is resumed after a step.
     """
 
     _features: Features
 
     def __init__(self) -> None:
-        self.are_complete = False
+        self.has_passed = False
         self._seen: list[np.ndarray] = []  # a stream's summary so far
 
     def require_in(self, data: Dataset) -> None:
         """Raise if a label is constant in the data. It reads only until every label has had two values."""
         features, seen = data.features, self._seen
-        for window in () if self.are_complete else data.windows():
+        for window in () if self.has_passed else data.windows():
             seen = [_merged([*seen, _summary_of(features, Batch.from_arrow(features, data.encode(window)))])]
             if _varies(seen[0]).all():
-                self.are_complete = True
+                self.has_passed = True
                 return
-        if seen and not self.are_complete:
+        if seen and not self.has_passed:
             raise InputError(f"{data.name}: {_problem(features, seen[0])}")
 
     def observe(self, batch: Batch | None, features: Features, workers: WorkerGroup) -> None:
         """Add a stream's next batch. Every worker calls this."""
-        if self.are_complete:
+        if self.has_passed:
             return
         own = _summary_of(features, batch)
         before = self._examples
         parts = np.reshape(workers.gather_numbers(own.ravel().tolist()), (-1, *own.shape))
         self._features, self._seen = features, [_merged([*self._seen, *parts])]
-        self.are_complete = bool(_varies(self._seen[0]).all())
+        self.has_passed = bool(_varies(self._seen[0]).all())
         if self._examples >= STREAM_PATIENCE:
             self.check()
-        elif before < _WARN_FROM <= self._examples and not self.are_complete:
+        elif before < _WARN_FROM <= self._examples and not self.has_passed:
             logger.warning("Nothing is saved or published yet: %s.", _problem(self._features, self._seen[0]))
 
     def check(self) -> None:
-        if self._examples and not self.are_complete:
+        if self._examples and not self.has_passed:
             raise InputError(f"nothing is saved: {_problem(self._features, self._seen[0])}")
 
     @property

@@ -1,168 +1,21 @@
-"""The command line's schedules: the orders in which a trainer goes through its data."""
+"""The `online` and `passes` schedules: a sequence of passes over files and topics."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import numpy as np
-
-from monolith_torch.data.dataset import Dataset, share_of
+from monolith_torch.data.dataset import Dataset
 from monolith_torch.data.formats.listing import NoFilesError
 from monolith_torch.data.kafka.topic import Topic
 from monolith_torch.data.kafka_dump import Manifests, pin_dump
-from monolith_torch.data.late_labels import JoinTiming, LateLabels
 from monolith_torch.data.source import Source
 from monolith_torch.durations import Duration, to_seconds
 from monolith_torch.errors import InputError
-from monolith_torch.training.progress.coverage import Coverage
-from monolith_torch.training.progress.holdout import Holdout
+from monolith_torch.training.schedules.run_rows import catch_up, holdout_of, register_rows
 from monolith_torch.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-
-
-def batch(
-    trainer: Trainer,
-    data: Dataset,
-    negative_rate: float,
-    seed: int,
-    *,
-    split: str = "time",
-    holdout: float = 0.2,
-    epochs: int = 1,
-    shuffle: bool | None = None,
-    validation: float | Dataset = 0,
-    patience: int | None = None,
-    monitor: str | None = None,
-) -> None:
-    """Hold out a fraction of the newest rows, train on the others, and evaluate on the holdout.
-
-    A fraction for `validation` is held out too, just before the test rows.
-    """
-    if split not in ("time", "random", "none"):
-        raise InputError(f"schedule.split={split} must be time, random or none")
-    if not 0 <= holdout < 1:
-        raise InputError(f"schedule.holdout={holdout} must be at least 0 and below 1")
-    share = 0 if isinstance(validation, Dataset) else validation
-    if not 0 <= share < 1 - holdout or (share and split == "none"):
-        raise InputError(
-            f"schedule.validation={share} must be a path, or a share of a split that leaves rows to train on"
-        )
-    state, store = trainer._state, _holdout_of(trainer)
-    settings = [split, holdout, seed, *[share] * bool(share)]
-    data, coverage = _met(trainer, data), state.progress.coverage
-    ordered = data.shuffled(seed) if split == "random" else data.in_time_order()
-    # With nothing new, the same rows stay held out, whichever of the old files are named.
-    kept = store.held(settings) if len(coverage) == coverage.known else None
-    if kept:
-        numbers = np.sort(np.concatenate([each.ids for each in coverage.numbers(kept)]))
-        is_test = coverage.mask(
-            ordered, lambda each: numbers.take(numbers.searchsorted(each), mode="clip") == each
-        )
-    elif split == "none" or not holdout + share:
-        is_test = np.zeros(len(ordered), bool)
-    else:
-        is_test = _newest_after(coverage, ordered, 1 - holdout - share)
-        is_test &= coverage.mask(ordered, lambda each: coverage.times(each) == 0)
-        if coverage.inherited:
-            is_test[is_test] = ~coverage.inherited(ordered._where(is_test))
-    train = state.adopt(ordered._where(~is_test).sample_negatives(negative_rate, seed))
-    state.classes.require_in(train)
-    # Histories need the rows around them, if those are all there.
-    is_whole = bool(kept and state.past) and np.count_nonzero(is_test) == len(kept or ())
-    test = kept if kept and not is_whole else state.adopt(ordered._where(is_test))
-    with closing(store):
-        if not kept:
-            store.hold(test, settings)
-        if share:
-            validation, test = test._cut(round(len(test) * share / (share + holdout)))
-            if coverage.known and not validation:
-                patience = monitor = None  # no row is new
-        options: dict[str, Any] = {
-            "shuffle": shuffle,
-            "validation": validation or None,
-            "patience": patience,
-            "monitor": monitor,
-        }
-        if not _catch_up(trainer, store, negative_rate, seed, epochs, data, **options):
-            return
-        if not trainer.fit(train, epochs, **options).stopped:
-            store.tidy()
-            if test:
-                trainer.evaluate(store.as_stored(test))
-
-
-def replay(
-    trainer: Trainer,
-    data: Dataset,
-    negative_rate: float,
-    seed: int,
-    *,
-    history: float = 5 / 7,
-    slices: int = 100,
-    epochs: int = 1,
-    shuffle: bool | None = None,
-    label_delay: Duration | None = None,
-    window: Duration | None = None,
-    emit: str | None = None,
-) -> None:
-    """Train on older rows and on the first fraction, `history`, of the newest. Then replay the rest."""
-    if timing := JoinTiming.of(label_delay, window, emit):
-        LateLabels(data.features, timing, seed)  # what does not fit is refused before any training
-    data, store, coverage = _met(trainer, data), _holdout_of(trainer), trainer._state.progress.coverage
-    ordered = data.sample_negatives(negative_rate, seed).in_time_order()
-    is_stream = _newest_after(coverage, ordered, history)
-    stream = ordered._where(is_stream)
-    if not coverage.known:
-        stream.slices(slices)  # too many are refused before any training
-    store.hold(None)
-    if not _catch_up(trainer, store, negative_rate, seed, epochs, data, shuffle=shuffle):
-        return
-    if not trainer.fit(ordered._where(~is_stream), epochs, shuffle=shuffle).stopped:
-        store.tidy()
-        if stream:
-            trainer.replay(
-                stream, min(slices, len(stream)), label_delay=label_delay, window=window, emit=emit
-            )
-
-
-def _met(trainer: Trainer, data: Dataset) -> Dataset:
-    data = trainer._state.viewed(data)
-    trainer._state.progress.meet(data, trainer._seed)
-    return data
-
-
-def _newest_after(coverage: Coverage, data: Dataset, fraction: float) -> np.ndarray:
-    """A mask of the rows that the run met most recently, without the first `fraction` of them."""
-    if not (coverage.known and 0 < fraction < 1):
-        data._first_size(fraction)  # a first run has rows on both sides
-    mask = coverage.mask(data, lambda numbers: numbers >= coverage.newest)
-    skipped = share_of(int(np.count_nonzero(mask)), fraction)
-    mask[: skipped if mask.all() else np.searchsorted(mask.cumsum(), skipped, side="right")] = False
-    return mask
-
-
-def _holdout_of(trainer: Trainer) -> Holdout:
-    return Holdout(trainer._state, trainer._checkpoints.folder.root if trainer._checkpoints else None)
-
-
-def _catch_up(
-    trainer: Trainer,
-    store: Holdout,
-    negative_rate: float,
-    seed: int,
-    epochs: int,
-    data: Dataset | None = None,
-    **options: Any,
-) -> bool:
-    """Train on the rows that earlier runs held out, except those in `data`. False if that was stopped."""
-
-    def fit(rows: Dataset) -> bool:
-        return not trainer.fit(rows.sample_negatives(negative_rate, seed), epochs, **options).stopped
-
-    return store.train_on_owed(fit, epochs, but=data)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,7 +90,7 @@ class Passes:
 
     def run(self, passes: Sequence[BatchPass | OnlinePass]) -> bool:
         """False if the trainer was stopped with work left. An endless last pass has none."""
-        progress, store = self.trainer._state.progress, _holdout_of(self.trainer)
+        progress, store = self.trainer._state.progress, holdout_of(self.trainer)
         # A mistyped broker or topic is found now, and not after hours of history.
         sources = {each: self.connect(each) for each in passes if isinstance(each, OnlinePass)}
         topics = {each.topic for each in sources}
@@ -245,7 +98,7 @@ class Passes:
             each for each in sources if any(progress.offsets.get(sources[each].fingerprint, {}).values())
         }
         store.hold(None)
-        if not _catch_up(self.trainer, store, self.negative_rate, self.seed, 1):
+        if not catch_up(self.trainer, store, self.negative_rate, self.seed, 1):
             return False
         for number, each in enumerate(passes):
             name = each.topic if isinstance(each, OnlinePass) else each.path
@@ -271,7 +124,7 @@ class Passes:
         if "dump" not in note or (not begun and (is_done or not known)):
             dump = state.workers.on_leader(lambda: _pin(settings.path)) or note.get("dump")
             if dump and dump["topic"] in begun:
-                logger.info("%s is passed over: the run reads its records from the topic.", settings.path)
+                logger.info("%s is skipped: the run reads its records from the topic.", settings.path)
                 return
             note["dump"] = dump
         if dump := note["dump"]:
@@ -281,7 +134,9 @@ class Passes:
                 )
             self._dumped[dump["topic"]] = dump["position"]
         if is_done and begun:
-            logger.info("The run has gone on from %s to a topic, and does not open it again.", settings.path)
+            logger.info(
+                "The run has moved on from %s to a topic, and does not read those files again.", settings.path
+            )
         else:
             try:
                 self._fit(settings, note)
@@ -289,7 +144,7 @@ class Passes:
             except NoFilesError as error:
                 if not is_done:
                     raise
-                logger.warning("%s. The run has made this pass, and goes on.", error)
+                logger.warning("%s. The run has already finished this pass, and continues.", error)
         progress.visits[note["fingerprint"]] += settings.epochs
         progress.coverage.ask_unopened(note.get("rows", ()), settings.epochs)
 
@@ -301,7 +156,7 @@ class Passes:
             data = self.load(pinned).sample_negatives(self.negative_rate, self.seed)
         else:
             return
-        data = _met(self.trainer, data)
+        data = register_rows(self.trainer, data)
         note["fingerprint"] = data.fingerprint
         note["rows"] = self.trainer._state.progress.coverage.spans_of(data)
         self.trainer.fit(data, settings.epochs, shuffle=settings.shuffle)
