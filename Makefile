@@ -86,7 +86,7 @@ $(VERSIONS)/uv/bin/uv:
 
 $(VERSIONS)/oldest/ready: pyproject.toml $(VERSIONS)/uv/bin/uv
 	$(PYTHON) -m venv --clear $(@D)
-	$(UV) pip compile --python $(@D) pyproject.toml $(addprefix --extra ,registry delta hdfs s3 serve live) \
+	$(UV) pip compile --python $(@D) pyproject.toml $(addprefix --extra ,registry delta hdfs s3 serve live onnx search) \
 		--resolution lowest-direct --no-deps --output-file $(@D)/floors.txt
 	$(UV) pip install --python $(@D) --constraint $(@D)/floors.txt --editable '.[dev]'
 	$(@D)/bin/python scripts/install_torchrec.py --constraint $(@D)/floors.txt

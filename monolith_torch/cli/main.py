@@ -123,7 +123,6 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     ConfigStore.instance().store(f"{name}_keys" if has_groups else name, config_class(name))
     # Where the groups are in sight, Hydra takes a key such as export's `table` for one of them.
     configs = _CONFIGS if has_groups else None
-
     sweep = Sweep()
 
     def job(config: DictConfig) -> float | None:
@@ -143,6 +142,7 @@ def _run(name: str, arguments: Sequence[str]) -> None:
                 settings = _hydra_settings(name, command, scratch)
                 sys.argv = [f"monolith-torch {name}", *for_hydra(arguments, settings)]
                 hydra.main(configs and f"pkg://{configs}", name, version_base="1.3")(job)()
+            sweep.check()
         else:
             # Hydra's own command line composes the config twice, and writes it to files.
             initialize: Any = hydra.initialize_config_module if configs else hydra.initialize
@@ -151,6 +151,10 @@ def _run(name: str, arguments: Sequence[str]) -> None:
             job(config)
     except _PastHydra as carrier:
         raise carrier.args[0] from carrier.args[0].__cause__
+    except (InputError, OmegaConfBaseException):
+        raise
+    except ValueError as error:  # from Hydra or a sweeper, since a job's errors are carried past them
+        raise InputError(f"the keys cannot be used: {error}") from error
     finally:
         sweep.report()
 

@@ -83,21 +83,28 @@ def search_sign() -> int:
 class Sweep:
     """The trials that ran in this process."""
 
-    folder: str = ""
-    trials: list[tuple[str, dict[str, str], Score]] = field(default_factory=list)
+    trials: list[tuple[int, dict[str, str], Trial]] = field(default_factory=list)
+    is_search: bool = False
 
     def record(self, trial: Trial) -> float:
         """Returns the value for the sweeper."""
         pairs = (each.lstrip("+").partition("=") for each in HydraConfig.get().overrides.task)
         # Kafka's settings may hold a password.
         keys = {key: value for key, _, value in pairs if not key.startswith("kafka")}
-        self.folder = trial.folder
-        self.trials.append((str(HydraConfig.get().job.num), keys, trial.score))
+        self.trials.append((HydraConfig.get().job.num, keys, trial))
+        self.is_search = is_search()
+        if self.is_search and len(self._objectives) > 1:
+            names = " and ".join(sorted({name for each in self._objectives for name in each}))
+            raise InputError(f"a search needs one metric for all its trials, and these have {names}")
         return search_sign() * trial.score.loss
 
+    def check(self) -> None:
+        if self.is_search and not self._objectives:
+            raise InputError("every trial diverged: search among lower learning rates")
+
     def report(self) -> None:
-        """Write `trials.csv`, and show the best trials."""
-        if not any(score.figures for *_, score in self.trials):
+        """Write `trials.csv`, and show the best trials. Those with different metrics are not ranked."""
+        if not self._objectives:
             return
         import pandas as pd
 
@@ -105,13 +112,20 @@ class Sweep:
         from monolith_torch.io import StoragePath
         from monolith_torch.metrics.figures import as_text
 
-        numbers, keys, scores = zip(*sorted(self.trials, key=lambda trial: trial[2].loss), strict=True)
-        settings, figures = pd.DataFrame(keys), pd.DataFrame([score.figures for score in scores])
+        is_ranked = len(self._objectives) == 1
+        ordered = sorted(self.trials, key=lambda each: each[2].score.loss if is_ranked else each[0])
+        numbers, keys, trials = zip(*ordered, strict=True)
+        settings, figures = pd.DataFrame(keys), pd.DataFrame([trial.score.figures for trial in trials])
         varied = settings.loc[:, settings.nunique(dropna=False) > 1]
         table = pd.concat([pd.DataFrame({"trial": numbers}), varied, figures], axis=1)
-        file = StoragePath(self.folder) / "trials.csv"
+        file = StoragePath(self.trials[0][2].folder) / "trials.csv"
         file.write_bytes(as_csv(table, str(file)))
         shown = table.head(_TRIALS_SHOWN).replace(_LONG_FLOAT, r"\1", regex=True)
         print("", shown.to_string(index=False, na_rep="", float_format=as_text), "", sep="\n")
-        best = f"{self.folder.rstrip('/')}/{numbers[0]}"
-        print(f"The best of {len(table)} trials is in {best}. trials.csv lists them all.")
+        if is_ranked:
+            best = f"{trials[0].folder.rstrip('/')}/{numbers[0]}"
+            print(f"The best of {len(table)} trials is in {best}. trials.csv lists them all.")
+
+    @property
+    def _objectives(self) -> set[tuple[str, ...]]:
+        return {tuple(trial.score.figures) for *_, trial in self.trials} - {()}

@@ -60,7 +60,7 @@ def table_vectors(predictor: Predictor, table: str, listed: InputRows | None) ->
         if config.hashing or (len(ids) and max(-int(ids[0]), int(ids[-1])) > _LARGEST_PLAIN_ID):
             raise InputError(
                 f"the table {table!r} keeps hashes of its ids, or integers as large, and not their spelling: "
-                "list them in input=FILE, for which the training data will do"
+                "list them in input=FILE, such as the training log"
             )
         named = ((pa.array(part), part) for part in in_parts(ids))
     # First-order weights follow the embedding in a row. They are all that a linear model has.
@@ -88,16 +88,17 @@ def _listed_ids(
     listed: InputRows, readers: list[Id | Bag], features: Features
 ) -> Iterator[tuple[pa.Array, np.ndarray]]:
     alone = {spec: Features([spec], id_rules=features.id_rules) for spec in readers}
-    spec = next((each for each in readers if listed.has(each.column, alone[each])), readers[0])
+    present = [spec for spec in alone if listed.has(spec.column, alone[spec])] or readers[:1]
     seen = FirstSeen()
-    for raw, encoded in listed.blocks(alone[spec]):
-        found = Ragged.from_arrow(encoded[spec.name])
-        if isinstance(spec, Bag):
-            spelled = spelled_ids(spec, RawColumns(raw, features.id_rules))
-            spelled = None if spelled is None else spelled.take(to_ids(spelled).rows)
-            if spelled is None or len(spelled) != len(found.ids):
-                raise InputError(f"column {spec.column!r} must list its ids as text or integers")
-        else:
-            spelled = raw[spec.column].take(found.rows)
-        places = seen.places_in(found.ids)
-        yield spelled.take(places), found.ids[places]
+    for spec in present:
+        for raw, encoded in listed.blocks(alone[spec]):
+            found = Ragged.from_arrow(encoded[spec.name])
+            if isinstance(spec, Id) and len(present) == 1:
+                spelled = raw[spec.column].take(found.rows)
+            else:  # as text, which suits every column
+                spelled = spelled_ids(spec, RawColumns(raw, features.id_rules))
+                spelled = None if spelled is None else spelled.take(to_ids(spelled).rows)
+                if spelled is None or len(spelled) != len(found.ids):
+                    raise InputError(f"column {spec.column!r} must list its ids as text or integers")
+            places = seen.places_in(found.ids)
+            yield spelled.take(places), found.ids[places]

@@ -30,6 +30,12 @@ def tower_vectors(predictor: Predictor, tower: str, listed: InputRows | None) ->
     if listed is None:
         columns = ", ".join(model.features.query_side.columns)
         raise InputError(f"tower=query needs input=FILE, with the queries' columns: {columns}")
+    side = model.features.query_side
+    for column in (each for given in side.past.given.values() for each in given.columns):
+        if listed.has(column, side):
+            raise InputError(
+                f"the input has a history, {column!r}, and an export uses the stored ones: remove it"
+            )
     return _queries(model, listed)
 
 
@@ -63,7 +69,7 @@ def _listed_items(
 
 @torch.no_grad()
 def _queries(model: RetrievalModel, listed: InputRows) -> Iterator[NamedVectors]:
-    """The last dimension is 1, which takes in the item's popularity."""
+    """The last dimension is 1, which picks up the item's popularity."""
     side, seen = model.features.query_side, FirstSeen()
     for raw, encoded in listed.blocks(side):
         keys = hashes_of(side, Batch.from_arrow(side, encoded), side.id_names + side.number_names)

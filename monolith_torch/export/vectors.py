@@ -13,7 +13,7 @@ from monolith_torch.errors import InputError
 from monolith_torch.export.table_vectors import table_vectors, tables_of
 from monolith_torch.export.tower_vectors import tower_vectors
 from monolith_torch.export.wanted import InputRows
-from monolith_torch.io import Location, StoragePath
+from monolith_torch.io import Location
 from monolith_torch.serving.predictor import Predictor
 
 logger = logging.getLogger(__name__)
@@ -57,9 +57,9 @@ def write_vectors(
     if table is None and tower is None and not predictor.features.sides:
         names = ", ".join(tables_of(predictor.model)) or "none"
         raise InputError(f"name a table to export, or set format=onnx; the model's tables are {names}")
-    if isinstance(input, str | os.PathLike) and StoragePath(input).url == StoragePath(output).url:
-        raise InputError(f"output={os.fspath(output)} would replace the input: name another file")
     rows = None if input is None else InputRows(input, predictor.data_kind, options)
+    if rows and rows.includes(output):
+        raise InputError(f"output={os.fspath(output)} would replace the input: name another file")
     parts = (
         tower_vectors(predictor, tower or "item", rows)
         if table is None

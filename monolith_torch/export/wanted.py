@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from monolith_torch.data.formats.listing import list_files
 from monolith_torch.data.inputs import has_column, read_inputs
 from monolith_torch.features import Features
 from monolith_torch.features.columns.tabulation import tabulate
+from monolith_torch.features.columns.values import plain
+from monolith_torch.features.ragged import one_array
+from monolith_torch.io import Location, StoragePath
 from monolith_torch.nn.retrieval.catalogue import Catalogue
 from monolith_torch.nn.retrieval.packing import lengths_in
 from monolith_torch.table.memory.cuckoo_map import CuckooMap
@@ -38,6 +42,10 @@ class InputRows:
     def _is_file(self) -> bool:
         return isinstance(self.source, str | os.PathLike)
 
+    def includes(self, file: Location) -> bool:
+        files = list_files(self.source) if self._is_file else []
+        return StoragePath(file).url in (each.location.url for each in files)
+
     def has(self, column: str, features: Features) -> bool:
         if self._is_file:
             return has_column(self.source, column, features, kind=self.kind, **self.options)
@@ -53,7 +61,8 @@ class InputRows:
             blocks = [raw]
         for block in blocks:
             for places in in_parts(np.arange(len(block))):
-                raw = block.select(features.columns).slice(places[0], len(places))
+                part = block.select(features.columns).slice(places[0], len(places))
+                raw = pa.table([plain(one_array(column)) for column in part.columns], part.column_names)
                 yield raw, features.encode(raw, labelled=False)
 
 

@@ -32,6 +32,9 @@ class Standardize(nn.Module):
     `parts` are the sizes of the features. Each entry of a vector feature is also divided by the fourth root
     of its size: at full scale, hundreds of entries dominate the ids, and under the square root they are
     learned slowly.
+
+    `asinh` is taken in float64. In float32 its last bit differs between libraries and processors, and a
+    feature that hardly varies would magnify that bit up to a million times.
     """
 
     count: torch.Tensor
@@ -58,14 +61,14 @@ class Standardize(nn.Module):
         return scaled if self.shrinkage is None else scaled * self.shrinkage
 
     def _plain(self, numbers: torch.Tensor, learns: bool) -> torch.Tensor:
-        numbers = numbers.asinh()
+        numbers = numbers.double().asinh().to(numbers.dtype)
         if learns:
             self._take_in(numbers.detach())
         scaled = (numbers - self.mean) * (self.variance + EPSILON).rsqrt()
         return scaled.clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)
 
     def _fused(self, numbers: torch.Tensor, learns: bool) -> torch.Tensor:
-        values = np.arcsinh(numbers.numpy(), order="C")
+        values = np.arcsinh(numbers.numpy(), np.empty(numbers.shape, np.float32), dtype=np.float64)
         mean, variance = self.mean.numpy(), self.variance.numpy()
         if learns:
             scratch = np.empty((5, len(mean)), np.float32)

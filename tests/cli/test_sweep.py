@@ -64,9 +64,18 @@ def test_a_trial_that_diverges_is_the_worst_and_the_search_goes_on(told):
     [
         (["objective=acu"], "objective='acu' must be one of auc"),
         (["schedule.split=none"], "schedule.validation"),
+        (["optimizer.rows.lr=interval(0.1,0.01)"], "error: the keys cannot be used"),
     ],
 )
 def test_a_search_that_cannot_compare_says_so_at_its_first_trial(told, capsys, keys, cause):
     with pytest.raises(SystemExit):
         run(*TRAIN, *OPTUNA, "seed=range(0,9)", *keys)
     assert cause in capsys.readouterr().err and not told
+
+
+def test_trials_with_different_metrics_are_not_ranked_and_a_search_with_no_result_fails(told, capsys):
+    run(*TRAIN, "schedule.validation=0,0.2")
+    assert list(pd.read_csv("search/trials.csv").trial) == [0, 1] and "best" not in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        run(*TRAIN, *OPTUNA, "hydra.sweeper.n_trials=1", "optimizer.dense.lr=interval(1e9,2e9)", "run_dir=b")
+    assert "every trial diverged" in capsys.readouterr().err

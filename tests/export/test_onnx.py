@@ -150,6 +150,20 @@ def test_a_client_needs_only_the_folder_and_may_do_the_lookups_itself(tmp_path):
         write_onnx(predictor, out)
 
 
+@pytest.mark.slow
+def test_so_it_does_with_numbers_that_hardly_vary(tmp_path):
+    random, rows = np.random.default_rng(0), log(1500)
+    flat = {f"constant_{value}": float(value) for value in (-10, 3, 10, 2050, *range(100, 140))}
+    rows = rows.assign(
+        **flat, latitude=random.normal(52.5, 0.05, 1500), time=1.7e9 + 2e6 * random.random(1500)
+    )
+    data = mt.data.frame(rows, ids=["user"], numbers=[*flat, "latitude", "time"], labels=["click"])
+    mt.Trainer(mt.models.DeepFM(data.features), progress=False).fit(data, epochs=2).save(tmp_path / "run")
+    write_onnx(predictor := mt.load(tmp_path / "run"), tmp_path / "out")
+    [found] = session_of(tmp_path / "out/model.onnx").run(None, onnx_inputs(predictor, rows))
+    np.testing.assert_allclose(found, predictor.predict(rows), atol=1e-5, rtol=0)
+
+
 class DotProduct(mt.models.Model):
     def forward(self, batch):
         rows, _ = self.embed(batch)

@@ -1,11 +1,12 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 
 import monolith_torch as mt
 from monolith_torch.export import write_vectors
-from monolith_torch.features import Bag, Cross, Lookup, Sequence
+from monolith_torch.features import Bag, Cross, Id, Lookup, Sequence
 from tests.cli.commands import run
 
 ITEMS = ["0196", "196", "sku é", "=1+1", "18446744073709551615", *(f"sku-{number}" for number in range(15))]
@@ -90,6 +91,14 @@ def test_ids_come_from_lists_and_from_a_side_tables_column(ranker, exported):
     ]
 
 
+def test_a_shared_table_gives_the_ids_of_all_its_columns_whatever_their_types(tmp_path, exported):
+    edges = pa.table({"src": pa.array(["a", "7"], pa.string_view()), "dst": [7, 8], "click": [0, 1]})
+    data = mt.data.frame(edges, ids=[Id("src", table="node"), Id("dst", table="node")], labels=["click"])
+    predictor = saved(tmp_path / "run", mt.models.DCNv2(data.features), data)
+    assert list(exported(predictor, table="node", input=edges)[0].node) == ["a", "7", "8"]
+    assert list(exported(predictor, table="node", input=edges.select(["src"]))[0].node) == ["a", "7"]
+
+
 @pytest.mark.parametrize("table", [{"hashing": "qr", "buckets": 4}, {"precision": "bfloat16"}])
 def test_a_vector_is_what_the_model_looks_up(log, tmp_path, exported, table):
     data = mt.data.frame(log, ids=["user", Bag("tags")], labels=["click"])
@@ -120,6 +129,9 @@ def test_the_dot_product_of_the_towers_vectors_is_the_score_of_recommend(log, tm
     _, (same, moved, new) = exported(predictor, input={"item": ["196", "0196", "new"], "shop": [1, 3, 3]})
     np.testing.assert_allclose(same, by_item["196"], atol=1e-6)
     assert not np.allclose(moved, by_item["0196"]) and new[:-1].any()
+    for history in predictor.features.histories:
+        with pytest.raises(mt.InputError, match="stored ones"):
+            exported(predictor, tower="query", input={"user": [1], f"{history.name}.item": ["196"]})
 
 
 @pytest.mark.parametrize(
@@ -132,6 +144,7 @@ def test_the_dot_product_of_the_towers_vectors_is_the_score_of_recommend(log, tm
         ({"table": "item", "input": {"item": ["SKU-1"]}}, "knows none of the ids, such as 'SKU-1'"),
         ({"table": "item", "input": {"sku": ["sku-1"]}}, "item"),
         ({"table": "item", "input": "out.parquet"}, "would replace the input"),
+        ({"table": "item", "input": "*.parquet"}, "would replace the input"),
     ],
 )
 def test_bad_input_is_named_and_the_old_file_stays(ranker, tmp_path, monkeypatch, options, cause):

@@ -100,7 +100,9 @@ def run(config: TrainConfig) -> Trial | None:
     if not score.figures:
         raise InputError("a search needs a metric to compare its trials by: set schedule.validation=0.1")
     if HydraConfig.get().job.num == 0 and next(iter(score.figures)).startswith("test/"):
-        logger.warning("Choosing by the test rows flatters the best trial: set schedule.validation=0.1.")
+        logger.warning(
+            "Trials are compared on the test rows, which biases them. Set schedule.validation=0.1."
+        )
     return Trial(folder, score)
 
 
@@ -119,11 +121,11 @@ def _run_job(config: TrainConfig) -> Score:
     if not outcome.metrics["examples"]:
         logger.warning("Nothing was trained on, so no model is saved in %s.", config.run_dir)
     elif outcome.is_replacing:
-        logger.warning("Stopped early, so the old run stands. With resume=true this one goes on from here.")
+        logger.warning("Stopped early, so the old run is kept. To continue the new one, set resume=true.")
     else:
         print(f"Saved in {config.run_dir}")
         if not outcome.is_finished:
-            logger.warning("Stopped before the end. The same command with resume=true goes on from here.")
+            logger.warning("Stopped before the end. To continue, run the same command with resume=true.")
     if not outcome.is_finished:
         raise KeyboardInterrupt
     return outcome.score

@@ -44,7 +44,12 @@ def write_tables(url: Location, tables: Iterable[pa.Table]) -> int:
         elif FORMATS[suffix] == "json":
             _write_json_lines(file, counted())
         else:
-            write_text(file, counted(), "," if suffix == ".csv" else "\t", str(StoragePath(url)))
+            try:
+                write_text(file, counted(), "," if suffix == ".csv" else "\t", str(StoragePath(url)))
+            except pa.ArrowInvalid as error:
+                raise InputError(
+                    f"{StoragePath(url)} cannot hold a value ({error}): write Parquet"
+                ) from error
     return rows
 
 

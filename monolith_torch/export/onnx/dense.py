@@ -109,6 +109,7 @@ def dense_graph(model: Model, inputs: Sequence[IdInput]) -> "onnx.ModelProto":
             traced = torch.export.export(
                 half, (list(examples.values()),), dynamic_shapes=shapes, strict=False
             )
+            traced = traced.run_decompositions({torch.ops.aten.asinh.default: _asinh})
             program = torch.onnx.export(traced, dynamo=True, opset_version=OPSET, verbose=False)
     except Exception as error:
         raise InputError(
@@ -117,6 +118,11 @@ def dense_graph(model: Model, inputs: Sequence[IdInput]) -> "onnx.ModelProto":
         ) from error
     assert program is not None
     return _renamed(program.model_proto, list(examples), [each.name for each in label_outputs(model.tasks)])
+
+
+def _asinh(values: torch.Tensor) -> torch.Tensor:
+    """ONNX Runtime has that operator for float32 alone."""
+    return values.sign() * (values.abs() + (values * values + 1).sqrt()).log()
 
 
 def _renamed(traced: "onnx.ModelProto", inputs: list[str], outputs: list[str]) -> "onnx.ModelProto":

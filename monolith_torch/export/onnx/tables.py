@@ -52,7 +52,9 @@ def write_table(rows: Rows, name: str, folder: Path, stem: str) -> TableFiles:
             f"the table {name!r} has hashing={config.hashing}, which ONNX export does not support"
         )
     ids = np.sort(rows.store.ids(rows.keys[name]))
-    ids = ids[(ids != NO_ID) & (ids != config.padding_idx)]
+    ids = ids[ids != config.padding_idx]
+    if len(ids) and ids[0] == NO_ID:
+        raise InputError(f"the table {name!r} has the id {NO_ID}, which stands for no id in an ONNX export")
     sizes = _bucket_sizes(ids)
     files = TableFiles(stem, len(ids), config.dim, len(sizes), int(sizes.max(initial=1)))
     ids = ids[np.argsort(ids % len(sizes), kind="stable")]
