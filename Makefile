@@ -34,7 +34,8 @@ test-gpu: .venv/dev ## The tests that need a CUDA GPU. Where there is none, they
 	$(BIN)/python -m pytest -m gpu
 
 test-oldest: $(VERSIONS)/oldest/ready ## The quick tests on the lowest versions that pyproject.toml allows
-	$(call quick_tests_in,$(VERSIONS)/oldest)
+	@# The onnx extra needs a later torch.
+	$(call quick_tests_in,$(VERSIONS)/oldest) --ignore tests/export/test_onnx.py
 
 test-newest: $(VERSIONS)/newest/ready ## The same on the newest versions, without TorchRec, which lags behind torch
 	$(call quick_tests_in,$(VERSIONS)/newest) --ignore tests/nn/test_torchrec.py \
@@ -67,7 +68,7 @@ services-stop: .venv/dev ## Stop them
 	touch $@
 
 .venv/dev: .venv/core
-	$(PIP) --editable '.[dev]'
+	$(PIP) --editable '.[dev,onnx]'
 	$(BIN)/python scripts/install_torchrec.py --constraint constraints.txt
 	touch $@
 
@@ -86,7 +87,7 @@ $(VERSIONS)/uv/bin/uv:
 
 $(VERSIONS)/oldest/ready: pyproject.toml $(VERSIONS)/uv/bin/uv
 	$(PYTHON) -m venv --clear $(@D)
-	$(UV) pip compile --python $(@D) pyproject.toml $(addprefix --extra ,registry delta hdfs s3 serve live onnx search) \
+	$(UV) pip compile --python $(@D) pyproject.toml $(addprefix --extra ,registry delta hdfs s3 serve live search) \
 		--resolution lowest-direct --no-deps --output-file $(@D)/floors.txt
 	$(UV) pip install --python $(@D) --constraint $(@D)/floors.txt --editable '.[dev]'
 	$(@D)/bin/python scripts/install_torchrec.py --constraint $(@D)/floors.txt
@@ -94,5 +95,5 @@ $(VERSIONS)/oldest/ready: pyproject.toml $(VERSIONS)/uv/bin/uv
 
 $(VERSIONS)/newest/ready: pyproject.toml $(VERSIONS)/uv/bin/uv
 	$(PYTHON) -m venv --clear $(@D)
-	$(UV) pip install --python $(@D) --editable '.[dev]'
+	$(UV) pip install --python $(@D) --editable '.[dev,onnx]'
 	touch $@

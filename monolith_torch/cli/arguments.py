@@ -9,6 +9,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[\w./@-]+)=(?P<value>.*)", re.DOTALL)
 _FLAT_LIST = re.compile(r"\[[^\[\]{}'\"]*\]")
 _QUOTED = re.compile(r"'.*'|\".*\"", re.DOTALL)
+_WORDS = re.compile(r"""('(?:\\.|[^'])*'|"(?:\\.|[^"])*")|[^\[\]{},:'"]+""")  # quoted, or bare
 _FLAGS_WITH_PATHS = ("--config-dir", "-cd", "--config-path", "-cp")
 
 # By the last part of their keys: values that are text, and values that are lists of text.
@@ -59,22 +60,33 @@ def as_typed(key: str, value: Any) -> str:
     is_plain = re.fullmatch(r"(?!(null|true|false|inf|nan)$)[A-Za-z][\w.]*", value, re.ASCII | re.IGNORECASE)
     if is_plain or (_TEXTS.fullmatch(key) and re.fullmatch(r"[^'\"\[{$][^$]*", value) and value != "null"):
         return value
-    return _quote(value.replace("${", "\\${"))
+    # A shell then needs only single quotes around it.
+    return QuotedString(value.replace("${", "\\${"), Quote.double).with_quotes()
 
 
 def _value(key: str, value: str, is_sweep: bool) -> str:
     name = key.rpartition(".")[2]
     is_list = _LISTS.fullmatch(name) or _OWN_LISTS.fullmatch(key)
     is_text = is_list or _TEXTS.fullmatch(name) or _OWN_TEXTS.fullmatch(key)
-    if value == "null" or _QUOTED.fullmatch(value) or not is_text:
+    if value == "null" or _QUOTED.fullmatch(value) or (is_sweep and value.startswith("choice(")):
         return value
+    if not is_text:
+        return _with_accents_quoted(value)
     if _FLAT_LIST.fullmatch(value):
         return f"[{_quote_each(value[1:-1])}]"
     if value.startswith(("[", "{")) and value.endswith(("]", "}")):
-        return value
-    if is_sweep and len(value) > 1 and not value.startswith("kafka://"):
-        return _quote_each(value)
-    return f"[{_quote_each(value)}]" if is_list else _quote(value)
+        return _with_accents_quoted(value)
+    if is_list:
+        return f"[{_quote_each(value)}]"
+    is_swept = is_sweep and len(value) > 1 and not value.startswith("kafka://")
+    return _quote_each(value) if is_swept else _quote(value)
+
+
+def _with_accents_quoted(value: str) -> str:
+    """Hydra's grammar takes letters beyond ASCII only within quotes."""
+    return _WORDS.sub(
+        lambda word: word[0] if word[1] or word[0].isascii() else _quote(word[0].strip()), value
+    )
 
 
 def _quote_each(items: str) -> str:

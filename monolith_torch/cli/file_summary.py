@@ -32,6 +32,11 @@ def describe(path: str, found: Survey, given: Mapping[str, Any]) -> str:
         lines.append(f"Times run from {_time(time.low)} to {_time(time.high)} UTC.")
         if others := time.time_formats[1:]:
             lines.append(f"They could also be read with time_format={' or '.join(map(str, others))}.")
+    for column in (each for each in found.columns if each.is_unread_number):
+        lines.append(
+            f"{column.name!r} seems to hold numbers with commas, and is left out: set data.decimal=, "
+            "or data.thousands=, if they are."
+        )
     model = []
     if "labels" not in roles and (of_positives := guess_retrieval(roles)):
         lines.append(

@@ -42,7 +42,7 @@ COMMANDS = {
     "evaluate": "Score trained models on a file that has the labels, side by side",
     "export": "Write embeddings as Parquet, or a ranking model as ONNX",
     "serve": "Answer predictions over HTTP, following a run as it learns",
-    "inspect": "Describe a run and its versions, and check its files",
+    "inspect": "Describe a data file, or a run and its versions",
     "rollback": "Take a run's servers and its trainer back to an earlier version",
     "promote": "End a hold, and serve a run's newest model",
     "experiment": "Repeat one of the paper's experiments, or compare variants of your own",

@@ -33,7 +33,10 @@ def one_line(error: BaseException) -> str:
         options = f"; there are {', '.join(error.options)}" if error.options else ""
         return f"there is no config {error.missing_cfg_file!r}{options}"
     if isinstance(error, OverrideParseException):
-        return f"{error.override} cannot be read as key=value: {first}"
+        return (
+            f"{error.override.removeprefix('++')} cannot be read as key=value ({first}). Each argument needs "
+            """a key, and text with special characters needs inner quotes, as in 'key=["Price ($)"]'"""
+        )
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
     if isinstance(cause, ConfigAttributeError | ConfigKeyError):
         return f"there is no key {cause.full_key}: --help lists the keys"

@@ -80,6 +80,9 @@ def _readers(features: Features, table: str, names: Sequence[str]) -> list[Id | 
         raise InputError(
             f"the ids of {table!r} are computed from the data, so no column of a file lists them"
         )
+    lookups = (spec for spec in (*features.ids, *features.numbers) if isinstance(spec, Lookup))
+    columns = {spec.column for spec in plain}
+    plain += [Id(each.table_key) for each in lookups if each.key in names and each.table_key not in columns]
     # All items of a list are wanted, and not only the last of a sequence.
     return [Bag(e.column, delimiter=e.delimiter) if isinstance(e, Bag) else e for e in plain]
 
@@ -88,7 +91,8 @@ def _listed_ids(
     listed: InputRows, readers: list[Id | Bag], features: Features
 ) -> Iterator[tuple[pa.Array, np.ndarray]]:
     alone = {spec: Features([spec], id_rules=features.id_rules) for spec in readers}
-    present = [spec for spec in alone if listed.has(spec.column, alone[spec])] or readers[:1]
+    by_column = {spec.column: spec for spec in readers}.values()
+    present = [spec for spec in by_column if listed.has(spec.column, alone[spec])] or readers[:1]
     seen = FirstSeen()
     for spec in present:
         for raw, encoded in listed.blocks(alone[spec]):

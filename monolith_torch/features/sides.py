@@ -51,7 +51,9 @@ def find_sides(
     plain = [name for name, spec in specs.items() if type(spec) is Id]
     item = item or only_one_named(plain, ITEM_NAMES)
     if item not in plain:
-        said = "name the feature that is to be recommended in `item`" if item is None else f"item={item!r}"
+        said = (
+            "name the feature to recommend in `item` (model.item=...)" if item is None else f"item={item!r}"
+        )
         raise InputError(
             f"{said}: it must be one of the plain ids, {', '.join(plain) or 'and there are none'}"
         )
@@ -103,7 +105,7 @@ def _user(plain: Sequence[str], given: str | None, group: str | None, specs: dic
     grouped = next((name for name in plain if specs[name].column == group), None)
     user = given or only_one_named(plain, USER_NAMES) or grouped
     if user is None and len(plain) > 1:
-        raise InputError(f"set `user` to the feature that identifies the user: one of {', '.join(plain)}")
+        raise InputError(f"name the user's feature in `user` (model.user=...): one of {', '.join(plain)}")
     return user or next(iter(plain), None)
 
 

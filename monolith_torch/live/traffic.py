@@ -44,11 +44,12 @@ class Traffic:
 
     def summary(self) -> str:
         visits = f"Rounds of visits: {self.answered:,} answered, {self.failed} failed"
-        lines = [f"{visits}, {self.missed} missed while the model server was down."]
+        lines = [self.usage.summary(), ""] if self._aucs else []
+        lines += [f"{visits}, {self.missed} missed while the model server was down."]
         lines.append(f"Alarms of the guard: {self._loop.alarms}.")
         if self._aucs:
             served, frozen = np.mean(self._aucs, axis=0)
-            lines += [f"Mean AUC: {served:.4f} served, {frozen:.4f} frozen.", "", self.usage.summary()]
+            lines.append(f"Mean AUC: {served:.4f} served, {frozen:.4f} frozen.")
         return "\n".join(lines)
 
     def check_served_model(self) -> None:

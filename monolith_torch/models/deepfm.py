@@ -57,12 +57,15 @@ class DeepFM(Model):
     def forward_dense(
         self, vectors: torch.Tensor, numbers: torch.Tensor, linear: torch.Tensor
     ) -> torch.Tensor:
-        fields, linear = self.gains(self.projection(vectors)), self.gains(linear)
-        flat = fields.flatten(1) if self.vector_count else vectors
+        deep = self.deep(torch.cat([vectors, numbers], dim=1))
+        first_order = self.first_order(self.gains(linear), numbers)
+        if not self.vector_count:  # ONNX Runtime mishandles an empty product
+            return first_order + deep
+        fields = self.gains(self.projection(vectors))
+        flat = fields.flatten(1)
         # The sum of the dot products of all pairs, at a cost linear in the number of features.
         pairs = (fields.sum(dim=1).square().sum(dim=1) - torch.linalg.vecdot(flat, flat)) / 2
-        deep = self.deep(torch.cat([vectors, numbers], dim=1))
-        return self.first_order(linear, numbers) + self.pair_scale(pairs)[:, None] + deep
+        return first_order + self.pair_scale(pairs)[:, None] + deep
 
     def weight_layout(self) -> WeightLayout:
         return {"deep": (self.output_layout, self.input_layout)}

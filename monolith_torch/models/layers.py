@@ -63,8 +63,6 @@ class Projection(nn.Module):
 
     def forward(self, vectors: torch.Tensor) -> torch.Tensor:
         """[batch, sum of dims] gives [batch, features, dim]."""
-        if not self.dims:  # ONNX cannot reshape what is empty
-            return vectors.new_zeros(vectors.shape[0], 0, self.dim)
         if not self.matrices:
             return vectors.unflatten(1, (len(self.dims), self.dim))
         parts = zip(self.keys, vectors.split(self.dims, dim=1), strict=True)

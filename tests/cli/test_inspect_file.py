@@ -78,3 +78,14 @@ def test_many_distinct_values_are_estimated(tmp_path):
     pd.DataFrame({"id": np.arange(400_000) // 2}).to_parquet(tmp_path / "log.parquet")
     [column] = survey(tmp_path / "log.parquet").columns
     assert (column.is_exact, column.distinct) == (False, pytest.approx(200_000, rel=0.02))
+
+
+def test_padded_ids_are_text_and_numbers_with_commas_are_no_ids(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    frame = FRAME[["price", "click"]].assign(**{"N° abonné": [f"{n % 9:05}" for n in range(ROWS)]})
+    frame.to_csv("log.csv", sep=";", decimal=",", index=False)
+    printed = inspected(capsys, "input=log.csv")
+    assert "N° abonné text 9" in " ".join(printed.split()) and "set data.decimal=," in printed
+    assert """'data.ids=["N° abonné"]' run_dir""" in printed
+    run("inspect", "input=log.csv", "data.decimal=,")
+    assert "data.numbers=[price]" in capsys.readouterr().out

@@ -2,6 +2,7 @@ import inspect
 from dataclasses import dataclass
 
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import MISSING, OmegaConf, ValidationError
 
 import monolith_torch as mt
@@ -49,3 +50,22 @@ def test_a_files_options_do_not_change_a_models_keys_of_the_same_name():
     typed = ["model.units=64", "model.missing=true", "model.escape=1", "data.units=kg", "data.thousands=,"]
     expected = ["++model.units=64", "++model.missing=true", "++model.escape=1"]
     assert for_hydra(typed, {}) == [*expected, "data.units=['kg']", "data.thousands=','"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--multirun"]])
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("data.labels=click", ["click"]),
+        ("data.ids=user,item", ["user", "item"]),
+        (
+            "data.labels=[{name: aimé, one_of: [oui, 'é,a'], weight: 2}]",
+            [{"name": "aimé", "one_of": ["oui", "é,a"], "weight": 2}],
+        ),
+        ("model.user=N° abonné", "N° abonné"),
+        ("model.item_features=[Durée (s), price]", ["Durée (s)", "price"]),
+    ],
+)
+def test_names_mean_what_was_typed_also_in_a_sweep(typed, value, flags):
+    [override] = OverridesParser.create().parse_overrides(for_hydra([typed, *flags], {})[:1])
+    assert override.value() == value

@@ -32,8 +32,8 @@ def saved(folder, model, data):
 
 @pytest.fixture(scope="module")
 def ranker(log, tmp_path_factory):
-    colours = Lookup("colour", key="shop").filled(
-        {"shop": range(4), "colour": ["red", "blue", "red", "green"]}
+    colours = Lookup("colour", key="shop", table_key="shop_id").filled(
+        {"shop_id": range(4), "colour": ["red", "blue", "red", "green"]}
     )
     ids = ["user", "item", "shop", Sequence("tags", length=1), Cross("pair", ["user", "shop"]), colours]
     data = mt.data.frame(log, ids=ids, labels=["click"])
@@ -82,6 +82,7 @@ def test_a_table_of_integers_needs_no_file_and_one_of_hashes_does(ranker, export
 
 
 def test_ids_come_from_lists_and_from_a_side_tables_column(ranker, exported):
+    assert list(exported(ranker[0], table="shop", input={"shop_id": [3, 1]})[0].shop) == [3, 1]
     frame, vectors = exported(ranker[0], table="tags", input={"tags": ["t2|| t0", None, "t0|t1"]})
     assert list(frame.tags) == ["t2", "t0", "t1"]
     np.testing.assert_array_equal(vectors, ranker[0].model.tables["tags"].read(list(frame.tags), "vector"))

@@ -88,6 +88,8 @@ class Outcome(NamedTuple):
 def run(config: TrainConfig) -> Trial | None:
     _check(config)
     folder, config.run_dir = config.run_dir, job_folder(config.run_dir)
+    if is_multirun():
+        logger.info("Trial %d", HydraConfig.get().job.num)
     if not is_search():
         score = _run_job(config)
         return Trial(folder, score) if is_multirun() else None

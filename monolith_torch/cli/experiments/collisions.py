@@ -2,12 +2,14 @@
 
 import dataclasses
 import hashlib
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from monolith_torch.cli.experiments.trial import ExperimentTrial, TrialResult, size_of
 from monolith_torch.data import Dataset
+from monolith_torch.data.preparation import side_tables
 from monolith_torch.errors import InputError
 from monolith_torch.features import Id, Lookup
 
@@ -53,9 +55,15 @@ def collisions(
     train, test = data.split_randomly(1 - schedule.holdout, trial.seed)
     trainer = trial.trainer(dataclasses.replace(data.features, ids=tuple(specs)), per_feature=options)
     train = trial.sampled(train)
-    curve = [
-        trainer.fit(train, shuffle=schedule.shuffle).evaluate(test)["auc"] for _ in range(schedule.epochs)
-    ]
+    # The lookups stand for hash functions, so a report of how many keys they find would only confuse.
+    level = side_tables.logger.level
+    side_tables.logger.setLevel(logging.WARNING)
+    try:
+        curve = [
+            trainer.fit(train, shuffle=schedule.shuffle).evaluate(test)["auc"] for _ in range(schedule.epochs)
+        ]
+    finally:
+        side_tables.logger.setLevel(level)
     return TrialResult(
         max(curve), {"first epoch": curve[0], **key_counts, **size_of(trainer)}, curve, "epoch"
     )

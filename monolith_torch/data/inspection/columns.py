@@ -24,6 +24,7 @@ FLAG, INTEGER, NUMBER, TIME, TEXT, LIST, VECTOR, OTHER, EMPTY = (
 _NUMERIC = [FLAG, INTEGER, NUMBER]
 _HASHES = 1 << 16  # this many smallest hashes estimate the distinct count to 0.4%
 _FEW = 20
+_NUMERAL = r"^\s*-?\d+(\.\d{3})*(,\d+)?\s*$"
 _TIME_NAMES = r"(time|stamp|date|day|hour|_at|\bts|_ts)(_\w?s)?$"
 
 
@@ -33,6 +34,7 @@ class ColumnSummary:
         self.low, self.high, self.example = np.inf, -np.inf, ""
         self.time_formats: list[str | None] = []  # all that have read every value so far
         self.counts: dict[str, int] = {}  # of its values, while they are few
+        self._are_numerals, self._has_comma = True, False
         self._hashes = np.empty(0, np.uint64)
 
     @property
@@ -42,6 +44,11 @@ class ColumnSummary:
     @property
     def distinct(self) -> int:
         return len(self._hashes) if self.is_exact else round((_HASHES - 1) * 2**64 / int(self._hashes[-1]))
+
+    @property
+    def is_unread_number(self) -> bool:
+        """Whether it is text only for want of `decimal` or `thousands`."""
+        return self.kind == TEXT and self._are_numerals and self._has_comma
 
     def add(self, column: pa.ChunkedArray) -> None:
         values = plain(one_array(column))
@@ -61,6 +68,9 @@ class ColumnSummary:
         self.time_formats = [each for each in self.time_formats if times[each] is not None]
         kind = TIME if self.time_formats else _kind(values, numbers, bool(unreadable.any()))
         self.kind = _common(self.kind, kind)
+        if self._are_numerals and is_text(values.type):
+            self._are_numerals = bool(_match(values, _NUMERAL).all())
+            self._has_comma |= bool(_match(values, ",").any())
         if self.kind == TIME:
             numbers = np.asarray(times[self.time_formats[0]])
         if self.kind in (TIME, *_NUMERIC):
@@ -114,6 +124,10 @@ class ColumnSummary:
         return list(dict.fromkeys(guesses))
 
 
+def _match(values: pa.Array, pattern: str) -> np.ndarray:
+    return to_mask(pc.match_substring_regex(values, pattern))
+
+
 def _times(values: pa.Array, time_format: str | None) -> np.ndarray | None:
     seconds = read_times(columns := RawColumns(pa.table({"time": values})), "time", time_format)
     return None if columns.has_faults else seconds
@@ -134,6 +148,8 @@ def _kind(values: pa.Array, numbers: np.ndarray, has_words: bool) -> str:
         values.type.to_pandas_dtype()
     ):
         return NUMBER
+    if is_text(values.type) and (numbers % 1 == 0).all() and _match(values, r"^0\d").any():
+        return TEXT  # as an id, 0196 is not 196
     return FLAG if np.isin(numbers, (0, 1)).all() else INTEGER if (numbers % 1 == 0).all() else NUMBER
 
 

@@ -67,7 +67,7 @@ def _is_named(column: ColumnSummary, pattern: str) -> bool:
 
 
 def _varies(column: ColumnSummary, rows: int) -> bool:
-    if column.kind == kinds.OTHER or column.name in (NEGATIVE_RATE, LABEL_DELAY):
+    if column.kind == kinds.OTHER or column.is_unread_number or column.name in (NEGATIVE_RATE, LABEL_DELAY):
         return False
     if rows < _FEWEST_ROWS or column.kind == kinds.VECTOR:
         return column.kind != kinds.EMPTY

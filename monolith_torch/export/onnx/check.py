@@ -48,8 +48,9 @@ def check_export(model: Model, file: Path) -> None:
         with _as_input_error(model):
             found = session.run(None, as_arrays(model, ids, numbers))
         for output, values in zip(label_outputs(model.tasks), found, strict=True):
-            own = expected[output.label].numpy().reshape(values.shape)
-            if not (gap := np.abs(values - own).max()) <= _TOLERANCE * max(1, np.abs(own).max()):
+            own = expected[output.label].numpy().ravel()
+            gap = np.abs(values.ravel() - own).max() if values.size == own.size else np.inf
+            if not gap <= _TOLERANCE * max(1, np.abs(own).max()):
                 raise InputError(
                     f"the exported {type(model).__name__} differs from the model by {gap:.2g} on a batch of "
                     f"{size}. Its `forward` must not be random, keep state or use `len(batch)`"

@@ -3,12 +3,15 @@
 monolith-torch join feature_log=URL action_log=URL output=URL window=1h 'labels=[click]'
 """
 
+import logging
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from monolith_torch.cli.settings import Section
 from monolith_torch.signals import stop_on_signals
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -24,4 +27,6 @@ def run(config: JoinConfig) -> None:
 
     # A join of files has nothing to commit, so a signal just interrupts it.
     with stop_on_signals() if is_topic(config.feature_log) else nullcontext() as stop:
-        print(join(**config.arguments(), stop=stop))
+        print(counts := join(**config.arguments(), stop=stop))
+    if config.drain and is_topic(config.feature_log) and not counts.requests:
+        logger.info("No request was new to this output. To join the earlier ones again, name another output.")
