@@ -124,7 +124,7 @@ def test_an_items_feature_on_the_querys_side_is_refused_before_anything_is_saved
         ({}, {"item_features": ["colour"]}, "item_features names 'colour', and the features are user, item"),
         ({}, {"item": "sku"}, "item='sku': it must be one of the plain ids, user, item"),
         ({"ids": ["a", "b"]}, {}, "name the feature to recommend"),
-        ({"ids": ["a", "b", "item"]}, {}, "set `user` to.* a, b"),
+        ({"ids": ["a", "b", "item"]}, {}, "model.user=.* a, b"),
         ({"ids": ["item"]}, {}, "a query needs one too"),
         ({"ids": ["user", "item", Cross("both", ["user", "item"])]}, {}, "each tower sees one side alone"),
         ({"labels": ["click", "buy"]}, {}, "set `label` to.* click, buy"),
