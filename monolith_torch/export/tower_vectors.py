@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.errors import InputError
-from monolith_torch.export.wanted import FirstSeen, InputRows, NamedVectors, catalogue_items
+from monolith_torch.export.wanted import FirstSeen, InputRows, NamedVectors, catalogue_items, in_parts
 from monolith_torch.features import Features, Ragged
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.retrieval.base import RetrievalModel
-from monolith_torch.nn.devices import device_of
+from monolith_torch.retrieval.embedding import embed_items, embed_queries
 from monolith_torch.serving.predictor import Predictor
 from monolith_torch.tasks.queries import hashes_of
 
@@ -39,17 +38,10 @@ def tower_vectors(predictor: Predictor, tower: str, listed: InputRows | None) ->
     return _queries(model, listed)
 
 
-@torch.no_grad()
 def _items(model: RetrievalModel, listed: InputRows | None) -> Iterator[NamedVectors]:
-    """The last dimension is the item's popularity."""
-    catalogue = model.catalogue
-    found = _listed_items(model, listed) if listed else ((*each, None) for each in catalogue_items(catalogue))
-    for spelled, ids, raw in found:
-        vectors, are_known = (each.numpy(force=True) for each in model.item_vectors(ids, raw))
-        popularity = catalogue.popularity(catalogue.frequencies(ids)[0])
-        yield NamedVectors(
-            pa.table({model.sides.item: spelled}), np.column_stack([vectors, popularity]), are_known
-        )
+    everything = ((*each, None) for each in catalogue_items(model.catalogue))
+    for spelled, ids, raw in _listed_items(model, listed) if listed else everything:
+        yield NamedVectors(pa.table({model.sides.item: spelled}), *embed_items(model, ids, raw=raw))
 
 
 def _listed_items(
@@ -67,15 +59,13 @@ def _listed_items(
             yield raw[column], found.ids[places], raw if has_features else None
 
 
-@torch.no_grad()
 def _queries(model: RetrievalModel, listed: InputRows) -> Iterator[NamedVectors]:
-    """The last dimension is 1, which picks up the item's popularity."""
     side, seen = model.features.query_side, FirstSeen()
     for raw, encoded in listed.blocks(side):
+        if time := side.past.timestamp:  # a vector is as of now, also for a row of an old log
+            encoded = encoded.drop_columns(time).append_column(time, [np.full(len(encoded), np.nan)])
         keys = hashes_of(side, Batch.from_arrow(side, encoded), side.id_names + side.number_names)
-        places = seen.places_in(keys)
-        for start in range(0, len(places), _QUERIES_AT_ONCE):
-            own = places[start : start + _QUERIES_AT_ONCE]
-            batch = Batch.from_arrow(side, encoded.take(own)).to(device_of(model))
-            vectors, are_known = (each.numpy(force=True) for each in model.query_vectors(batch))
-            yield NamedVectors(raw.take(own), np.column_stack([vectors, np.ones(len(own))]), are_known)
+        for own in in_parts(seen.places_in(keys), _QUERIES_AT_ONCE):
+            yield NamedVectors(
+                raw.take(own), *embed_queries(model, Batch.from_arrow(side, encoded.take(own)))
+            )

@@ -52,18 +52,16 @@ class InputRows:
         return column in tabulate(self.source, [column], (), features.delimiters).column_names
 
     def blocks(self, features: Features) -> Iterator[tuple[pa.Table, pa.Table]]:
-        """The columns that `features` need, raw and encoded. Times are left out: vectors are as of now."""
+        """The raw columns that `features` need, and their encoding."""
         if self._is_file:
             read = read_inputs(self.source, features, kind=self.kind, **self.options)
-            blocks: Any = (raw for _, raw, _ in read)
+            blocks: Any = ((raw, encoded) for _, raw, encoded in read)
         else:
-            features.encode(raw := features.tabulate(self.source), labelled=False)  # names what is wrong
-            blocks = [raw]
-        for block in blocks:
-            for places in in_parts(np.arange(len(block))):
-                part = block.select(features.columns).slice(places[0], len(places))
-                raw = pa.table([plain(one_array(column)) for column in part.columns], part.column_names)
-                yield raw, features.encode(raw, labelled=False)
+            blocks = [(raw := features.tabulate(self.source), features.encode(raw, labelled=False))]
+        for raw, encoded in blocks:
+            raw = pa.table({name: plain(one_array(raw[name])) for name in features.columns})
+            for start in range(0, len(raw), _IDS_AT_ONCE):
+                yield raw.slice(start, _IDS_AT_ONCE), encoded.slice(start, _IDS_AT_ONCE)
 
 
 class FirstSeen:
@@ -79,8 +77,8 @@ class FirstSeen:
         return np.sort(firsts[is_new])
 
 
-def in_parts(ids: np.ndarray) -> Iterator[np.ndarray]:
-    return (ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE))
+def in_parts(ids: np.ndarray, size: int = _IDS_AT_ONCE) -> Iterator[np.ndarray]:
+    return (ids[start : start + size] for start in range(0, len(ids), size))
 
 
 def catalogue_items(catalogue: Catalogue) -> Iterator[tuple[pa.Array, np.ndarray]]:

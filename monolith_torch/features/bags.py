@@ -117,3 +117,8 @@ class PackedBags(MutableMapping[str, Bags]):
 def as_bags(ragged: Ragged) -> Bags:
     positions = None if ragged.positions is None else torch.from_numpy(ragged.positions)
     return Bags(torch.from_numpy(ragged.ids), torch.from_numpy(ragged.offsets), None, positions)
+
+
+def as_ragged(bags: Bags) -> Ragged:
+    positions = None if bags.positions is None else bags.positions.numpy()
+    return Ragged(bags.ids.numpy(), bags.offsets.numpy(), positions)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from monolith_torch.features.bags import Bags, PackedBags, as_bags
+from monolith_torch.features.bags import Bags, PackedBags, as_bags, as_ragged
 from monolith_torch.features.columns.record_batch import EncodedColumns
 from monolith_torch.features.columns.revisions import REVISIONS, Revisions
 from monolith_torch.features.columns.values import LABEL_DELAY, NEGATIVE_RATE
@@ -132,9 +132,7 @@ class Batch:
         """Return one id feature as NumPy arrays."""
         if isinstance(self.ids, PackedBags) and self.ids.is_packed:
             return self.ids.ragged(name)
-        bags = self.ids[name]
-        positions = None if bags.positions is None else bags.positions.numpy()
-        return Ragged(bags.ids.numpy(), bags.offsets.numpy(), positions)
+        return as_ragged(self.ids[name])
 
     def take(self, rows: np.ndarray) -> "Batch":
         """Return the model's inputs for the given rows, without labels or weights."""

@@ -91,7 +91,7 @@ class DIN(Model):
         self.deep = mlp(self.input_width + sum(self.interest_widths.values()), hidden, self.tasks.width)
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        if torch.compiler.is_compiling() or not self._suits_kernels(batch):
+        if not self._suits_kernels(batch):
             return super().forward(batch)
         if (pulled := self.tables._distinct_rows(self.ids_of(batch), len(batch))) is None:
             return super().forward(batch)
@@ -121,10 +121,11 @@ class DIN(Model):
         return {"attention": list(self.interest_widths), "deep": (self.output_layout, inputs), **queries}
 
     def _suits_kernels(self, batch: Batch) -> bool:
+        if not suit_kernels(batch.numbers, *self.attention.parameters()):
+            return False
         parts = self.tables, self.tables.rows, *self.attention
         return (
-            suit_kernels(batch.numbers, *self.attention.parameters())
-            and not torch.is_autocast_enabled("cpu")
+            not torch.is_autocast_enabled("cpu")
             and computes_as(self, DIN)
             and all(is_stock(part, (DynamicEmbeddingCollection, Rows, Attention)) for part in parts)
             and not any(own.projection.projected for _, own in self._attentions())

@@ -7,9 +7,8 @@ import torch
 
 from monolith_torch.features.batch import Batch
 from monolith_torch.models.retrieval.base import RetrievalModel
-from monolith_torch.nn.devices import device_of
-from monolith_torch.nn.retrieval.frequency import Frequencies
 from monolith_torch.nn.retrieval.packing import lengths_in
+from monolith_torch.retrieval.embedding import embed_items, embed_queries
 from monolith_torch.retrieval.excluded import Excluded
 from monolith_torch.retrieval.search import Top, search_among
 from monolith_torch.retrieval.vectors import VectorIndex
@@ -31,7 +30,7 @@ class ItemIndex:
 
     def __init__(self, model: RetrievalModel, index: str = "exact") -> None:
         self._model, self._catalogue = model, model.catalogue
-        dim = self._embed(np.zeros(1, np.int64))[0].shape[1]
+        dim = embed_items(self._model, np.zeros(1, np.int64))[0].shape[1]
         self._items = VectorIndex(dim, 2, is_approximate=index == "approximate")
         self._weights, self._due, self._has_moved = self._tower_weights(), _NO_IDS, True
         self._additions = self._catalogue.additions
@@ -97,16 +96,11 @@ class ItemIndex:
     def top_for(self, queries: Batch, k: int, excluded: Excluded, allowed: np.ndarray | None = None) -> Top:
         """The best items for each query. A query with no known feature gets the recently popular ones."""
         self._notice_additions()
-        with torch.no_grad():
-            vectors, are_known = (
-                each.cpu() for each in self._model.query_vectors(queries.to(device_of(self._model)))
-            )
-        asked = np.column_stack([vectors.float().numpy(), np.ones(len(vectors), np.float32)])
-        return self._top(asked, are_known.numpy(), k, excluded, allowed)
+        return self._top(*embed_queries(self._model, queries), k, excluded, allowed)
 
     def similar_to(self, ids: np.ndarray, k: int, excluded: Excluded, allowed: np.ndarray | None) -> Top:
         self._notice_additions()
-        vectors, are_known = self._embed(ids)
+        vectors, are_known = embed_items(self._model, ids)
         vectors[:, -1] = 0
         return self._top(vectors, are_known, k, excluded, allowed)
 
@@ -146,14 +140,14 @@ class ItemIndex:
     def _scored_anew(self, queries: np.ndarray, found: Top, k: int) -> Top:
         """Rescore the candidates of a stale index, so that the results are the current model's."""
         ids, places = np.unique(found.ids, return_inverse=True)
-        vectors, are_known = self._embed(ids)
+        vectors, are_known = embed_items(self._model, ids)
         places = places.reshape(found.ids.shape)
         rows = np.where(found.found & are_known[places], places, -1)
         return search_among(queries, vectors, rows, found.ids, k, Excluded.nothing(len(queries)))
 
     def _refresh(self, ids: np.ndarray, is_sweep: bool) -> None:
         seen, are_listed = self._catalogue.frequencies(ids)
-        vectors, is_kept = self._embed(ids, seen)
+        vectors, is_kept = embed_items(self._model, ids, seen)
         is_kept &= are_listed
         is_text = lengths_in(self._catalogue.kept(ids)[self._catalogue.id_column]) > 0
         spellings = np.where(is_text, TEXT, (np.abs(ids.astype(np.float64)) >= 2**53) * LARGE_INTEGER)
@@ -161,12 +155,6 @@ class ItemIndex:
         put(ids[is_kept], vectors[is_kept], np.column_stack([seen.positives, spellings])[is_kept])
         self._items.remove(ids[~is_kept])
         self._derived.clear()
-
-    @torch.no_grad()
-    def _embed(self, ids: np.ndarray, seen: Frequencies | None = None) -> tuple[np.ndarray, np.ndarray]:
-        vectors, are_known = self._model.item_vectors(ids)
-        popularity = self._catalogue.popularity(seen or self._catalogue.frequencies(ids)[0])
-        return np.column_stack([vectors.float().numpy(force=True), popularity]), are_known.numpy(force=True)
 
     def _tower_weights(self) -> list[torch.Tensor]:
         model = self._model

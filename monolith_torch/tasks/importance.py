@@ -1,7 +1,7 @@
 """Permutation importance: how much worse a model does when one feature is shuffled among the examples."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from monolith_torch.features import Features
 from monolith_torch.features.bags import as_bags
 from monolith_torch.features.batch import Batch
 from monolith_torch.features.past.recalled import Recalled
+from monolith_torch.metrics.breakdown import Breakdown
 from monolith_torch.metrics.charts import axes_or_new, entitle
 from monolith_torch.metrics.figures import Figures, mean_of, nested_if_several
 from monolith_torch.metrics.metric import MetricChoice
@@ -20,14 +21,13 @@ from monolith_torch.tasks.evaluation import Evaluation, scoring_batch_size
 from monolith_torch.tasks.task_list import Tasks
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.axes import Axes
 
 _USUAL_ROWS = 100_000
 _MOST_SHUFFLES = 10
 
 
-class FeatureImportance(dict[str, dict[str, Any]]):
+class FeatureImportance(Breakdown):
     """For each feature, how much worse each metric gets when that feature is shuffled.
 
     The most important feature comes first. With several labels, the metrics nest by label.
@@ -36,15 +36,7 @@ class FeatureImportance(dict[str, dict[str, Any]]):
         overall: The metrics with nothing shuffled, as `evaluate` otherwise returns them.
     """
 
-    def __init__(self, features: Mapping[str, Any], overall: dict[str, Any]) -> None:
-        super().__init__(features)
-        self.overall = overall
-
-    def to_frame(self) -> "pd.DataFrame":
-        """Return a row for each feature. With several labels, the columns have names such as `click.auc`."""
-        import pandas as pd
-
-        return pd.json_normalize(list(self.values())).set_axis(pd.Index(list(self), name="feature"))
+    _key_name = "feature"
 
     def plot(self, metric: str | None = None, ax: "Axes | None" = None) -> "Axes":
         """Draw a bar for each feature.
@@ -121,9 +113,8 @@ def permutation_importance(
             for label, own in plain.directions.items()
         }
 
-    found = {
-        name: lost(name) for name in (*features.id_names, *features.number_names, *_past_names(features))
-    }
+    names = (*features.id_names, *features.number_names, *(spec.name for spec in features.past.specs))
+    found = {name: lost(name) for name in names}
     order = sorted(found, key=lambda name: -_first_figure(found[name]))
     return FeatureImportance({name: nested_if_several(found[name]) for name in order}, overall)
 
@@ -149,10 +140,6 @@ def _with_values_of(
             buckets[name] = whole.past.buckets[name].take(donors)
         return dataclasses.replace(copy, past=Recalled(histories, buckets))
     return copy
-
-
-def _past_names(features: Features) -> list[str]:
-    return [spec.name for spec in (*features.histories, *features.statistics)]
 
 
 def _change(before: float | None, after: float | None, higher_is_better: bool) -> float | None:

@@ -1,8 +1,8 @@
 """Metrics for each value of a column."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,39 +16,24 @@ from monolith_torch.data.source import Share
 from monolith_torch.errors import InputError
 from monolith_torch.features.columns.raw import RawColumns
 from monolith_torch.features.columns.values import plain
+from monolith_torch.metrics.breakdown import Breakdown
 from monolith_torch.metrics.figures import nested_if_several
 from monolith_torch.metrics.metric import MetricChoice, Scored
 from monolith_torch.tasks.evaluation import Evaluation, computed, merge_into, update_all
 from monolith_torch.tasks.task_list import Tasks
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 MOST_SEGMENTS = 1000
 _EVERYTHING = Share()
 
 
-class SegmentFigures(dict[Any, dict[str, Any]]):
+class SegmentFigures(Breakdown):
     """A dict from each value of a column to its number of `examples` and its metrics.
 
-    Args:
-        segments: The metrics of each value.
-        overall: The metrics of all examples together, which is also an attribute.
+    Attributes:
+        overall: The metrics of all examples together.
     """
 
-    def __init__(self, segments: Mapping[Any, dict[str, Any]], overall: dict[str, Any]) -> None:
-        super().__init__(segments)
-        self.overall = overall
-
-    def to_frame(self) -> "pd.DataFrame":
-        """Converts the metrics to a DataFrame.
-
-        Returns:
-            A row for each value. With several labels, the columns have names such as `click.auc`.
-        """
-        import pandas as pd
-
-        return pd.json_normalize(list(self.values())).set_axis(pd.Index(list(self), object, name="segment"))
+    _key_name = "segment"
 
 
 class SegmentedEvaluation(Evaluation):

@@ -358,10 +358,9 @@ class Trainer:
             InputError: If a column is missing or has a bad value, or `by` has over 1,000 values.
         """
         data, is_test = self._unseen(data)
-        if sample_size := importance_rows(importance, by, data.features):
-            overall = self._evaluated(data, is_test, by, seen)
-            return overall and self._loop.importance(data, sample_size, overall)
-        return self._evaluated(data, is_test, by, seen)
+        sample_size = importance_rows(importance, by, data.features)
+        overall = self._evaluated(data, is_test, by, seen)
+        return self._loop.importance(data, sample_size, overall) if sample_size and overall else overall
 
     def _evaluated(
         self, data: Dataset, is_test: bool, by: str | None, seen: Dataset | Sequence[Dataset] | None

@@ -6,7 +6,7 @@ import torch
 
 import monolith_torch as mt
 from monolith_torch.export import write_vectors
-from monolith_torch.features import Bag, Cross, Id, Lookup, Sequence
+from monolith_torch.features import Bag, Cross, History, Id, Lookup, Sequence
 from tests.cli.commands import run
 
 ITEMS = ["0196", "196", "sku é", "=1+1", "18446744073709551615", *(f"sku-{number}" for number in range(15))]
@@ -154,3 +154,12 @@ def test_bad_input_is_named_and_the_old_file_stays(ranker, tmp_path, monkeypatch
     with pytest.raises(mt.InputError, match=cause):
         write_vectors(ranker[0], "out.parquet", **options)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_querys_vector_is_as_of_now_whatever_the_times_in_the_file(log, tmp_path, exported):
+    recent = History("recent", key="user", of=["item"])
+    data = mt.data.frame(log, ids=["user", "item", recent], timestamp="ts")
+    predictor = saved(tmp_path / "run", mt.models.TwoTower(data.features, 8), data)
+    assert predictor.features.past.timestamp == "ts"
+    untimed = exported(predictor, tower="query", input=log[["user"]])[1]
+    np.testing.assert_array_equal(exported(predictor, tower="query", input=log)[1], untimed)

@@ -52,8 +52,13 @@ def test_a_delta_embeds_its_own_items_and_the_rest_follow_in_the_background(tmp_
     trainer = trainer_of(model, run_dir=tmp_path, sync_every="1h").fit(data)
     replica = following(tmp_path)
     index, embedded = replica._replica.loaded.predictor.recommender.index, []
-    embed = index._embed
-    monkeypatch.setattr(index, "_embed", lambda ids, *rest: embedded.append(len(ids)) or embed(ids, *rest))
+    served, embed = replica.model, item_index.embed_items
+
+    def counted(model, ids, *rest):
+        embedded.append(len(ids) if model is served else 0)
+        return embed(model, ids, *rest)
+
+    monkeypatch.setattr(item_index, "embed_items", counted)
     monkeypatch.setattr(item_index, "_ITEMS_AT_ONCE", 100)
     with monkeypatch.context() as patch:
         patch.setattr(index, "upkeep", lambda: False)

@@ -93,7 +93,7 @@ def run(config: TrainConfig) -> Trial | None:
     if not is_search():
         score = _run_job(config)
         return Trial(folder, score) if is_multirun() else None
-    search_sign()
+    search_sign()  # a bad direction is refused before any training
     try:
         score = _run_job(config)
     except DivergedError as error:

@@ -10,8 +10,7 @@ from torch import nn
 from monolith_torch.checkpoint.saved_model import original
 from monolith_torch.data.dataset import Dataset
 from monolith_torch.errors import InputError
-from monolith_torch.features import Ragged
-from monolith_torch.features.bags import Bags
+from monolith_torch.features.bags import Bags, as_ragged
 from monolith_torch.features.batch import Batch
 from monolith_torch.models import Model
 from monolith_torch.nn.lookup.packing import by_position
@@ -87,9 +86,7 @@ def as_arrays(model: Model, ids: Mapping[str, Bags], numbers: np.ndarray) -> dic
     arrays = {}
     for each in id_inputs(model):
         bags = ids[each.name]
-        positions = None if bags.positions is None else bags.positions.numpy()
-        lists = Ragged(bags.ids.numpy(), bags.offsets.numpy(), positions)
-        lists = by_position(lists, each.length) if each.length else lists
+        lists = by_position(as_ragged(bags), each.length) if each.length else as_ragged(bags)
         has_id = np.arange(lists.lengths.max(initial=1)) < lists.lengths[:, None]
         padded = np.full(has_id.shape, NO_ID)
         padded[has_id] = lists.ids
