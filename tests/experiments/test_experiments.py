@@ -158,3 +158,11 @@ def test_columns_make_a_grid():
         Results("title", {(*cell, 0): TrialResult(auc) for cell, auc in aucs.items()}).table().splitlines()
     )
     assert [lines[0], *lines[2:]] == ["|  | y | b |", "| z | 0.1000 | 0.3000 |", "| a | 0.2000 | 0.4000 |"]
+
+
+def test_a_name_stays_text_in_a_spreadsheet(tmp_path):
+    Results("title", {("=1+1", "+ crosses", 0): TrialResult(0.7, {}, [0.7], "epoch")}).save(
+        StoragePath(tmp_path)
+    )
+    for name in ("trials.csv", "curves.csv"):
+        assert pd.read_csv(tmp_path / name).iloc[0, :2].tolist() == ["'=1+1", "'+ crosses"]

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from monolith_torch.cli.experiments.trial import TrialResult
+from monolith_torch.data.formats.outputs import as_csv
 from monolith_torch.io import StoragePath
 
 _KEYS = ["variant", "column", "seed"]
@@ -41,13 +42,13 @@ class Results:
 
     def save(self, folder: StoragePath) -> None:
         (folder / "table.md").write_bytes(f"{self.table()}\n".encode())
-        (folder / "trials.csv").write_bytes(self.trials.to_csv().encode())
+        (folder / "trials.csv").write_bytes(as_csv(self.trials.reset_index(), "trials.csv"))
         figure = Figure(figsize=(8, 4), layout="constrained")
         ax = figure.add_subplot()
         if self.curves.empty:
             self._plot_trials(ax)
         else:
-            (folder / "curves.csv").write_bytes(self.curves.to_csv(index=False).encode())
+            (folder / "curves.csv").write_bytes(as_csv(self.curves, "curves.csv"))
             self._plot_curves(ax)
         ax.set_title(self.title, parse_math=False)
         ax.grid(alpha=0.3)
