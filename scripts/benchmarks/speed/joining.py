@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 
 import monolith_torch as mt
@@ -26,5 +27,8 @@ def join_files(scale: float) -> list[Result]:
             return seconds_of_command("join", f"output={output}", *(f"{key}={logs[key]}" for key in logs))
 
         seconds = alone(join, [_logs(folder, 1000), *[_logs(folder, requests)] * 3])
-        assert pq.read_metadata(output).num_rows == requests
+        joined, played = pq.read_table(output).to_pandas(), mt.data.synthetic(requests).to_frame()
+        joined = joined.sort_values("timestamp")
+        for column in ("user_id", "item_id", "click"):
+            assert np.array_equal(joined[column], played[column])
     return [Result(f"`join` of files, {requests:,} requests", seconds, amount=requests, unit="requests")]
