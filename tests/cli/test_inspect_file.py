@@ -89,3 +89,15 @@ def test_padded_ids_are_text_and_numbers_with_commas_are_no_ids(tmp_path, monkey
     assert """'data.ids=["N° abonné"]' run_dir""" in printed
     run("inspect", "input=log.csv", "data.decimal=,")
     assert "data.numbers=[price]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("no, yes", [("no", "yes"), ("N", "Y"), ("f", "t")])
+def test_yes_and_no_are_a_label_and_another_outcome_is_no_feature(tmp_path, monkeypatch, capsys, no, yes):
+    monkeypatch.chdir(tmp_path)
+    said = FRAME["click"].map({0: no, 1: yes})
+    frame = FRAME[["user"]].assign(mobile=np.arange(ROWS) // 7 % 2, clicked=said, bought=said)
+    frame.to_csv("log.csv", index=False)
+    inspected(capsys, "input=log.csv")
+    features = mt.load("runs/first").features
+    assert (features.labels, features.label_specs[0].one_of) == (("clicked",), (yes,))
+    assert features.id_names == ("user", "mobile")

@@ -15,6 +15,7 @@ _OUTCOMES = r"click|label|target|conver|purchas|b[ou]+(y|ght)|like|^y$"
 _RATINGS = r"(rating|stars|^overall)$"
 _EVENTS = r"event|behaviou?r|action"
 _AMOUNTS = r"(price|(?<!ac)count|amount|quantity|votes|duration|^age)s?$"
+_YES, _NO = ("yes", "y", "t"), ("no", "n", "f")
 _MOST_EVENTS, _LONGEST_ID, _FEWEST_ROWS = 10, 80, 100
 
 
@@ -28,7 +29,7 @@ def guess_roles(found: Survey) -> dict[str, Any]:
         roles["labels"] = [label[1]]
     others = [each for each in columns if not (label and each is label[0]) and _varies(each, found.rows)]
     # Another outcome of the same event would give the label away.
-    others = [each for each in others if not (each.kind == kinds.FLAG and _is_named(each, _OUTCOMES))]
+    others = [each for each in others if not (_as_flag(each) and _is_named(each, _OUTCOMES))]
     numbers = [
         each
         for each in others
@@ -50,16 +51,25 @@ def guess_retrieval(roles: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def _label(columns: list[ColumnSummary]) -> tuple[ColumnSummary, Any] | None:
-    flags = [each for each in columns if each.kind == kinds.FLAG and not each.missing]
-    for each in flags:
+    flags = [(each, label) for each in columns if not each.missing and (label := _as_flag(each))]
+    for each, label in flags:
         if _is_named(each, _OUTCOMES):
-            return each, each.name
+            return each, label
     for each in columns:
         if each.kind in (kinds.INTEGER, kinds.NUMBER) and _is_named(each, _RATINGS):
             return each, {"name": each.name, "kind": "regression"}
         if each.kind == kinds.TEXT and 1 < each.distinct <= _MOST_EVENTS and _is_named(each, _EVENTS):
             return each, {"name": each.name, "one_of": sorted(each.counts, key=each.counts.__getitem__)[:-1]}
-    return next(((each, each.name) for each in flags if each.distinct == 2), None)
+    return next(((each, label) for each, label in flags if each.distinct == 2), None)
+
+
+def _as_flag(column: ColumnSummary) -> Any:
+    """The label that reads a column of 0 and 1, or of yes and no. None for any other column."""
+    if column.kind == kinds.FLAG:
+        return column.name
+    yes, no = ([each for each in column.counts if each.lower() in words] for words in (_YES, _NO))
+    is_flag = column.kind == kinds.TEXT and yes and no and len(yes) + len(no) == column.distinct
+    return {"name": column.name, "one_of": sorted(yes)} if is_flag else None
 
 
 def _is_named(column: ColumnSummary, pattern: str) -> bool:
