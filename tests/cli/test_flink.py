@@ -1,4 +1,5 @@
 import ast
+import subprocess
 import sys
 
 import pytest
@@ -25,3 +26,11 @@ def test_an_edited_copy_is_replaced_only_on_request(tmp_path, monkeypatch, capsy
     assert "overwrite=true" in capsys.readouterr().err and path.read_text() == "# mine"
     run("flink", "overwrite=true")
     assert path.read_text() == job
+
+
+def test_without_pyflink_the_job_says_what_to_install(tmp_path):
+    run("flink", f"output={tmp_path}/job.py")
+    # -S hides every installed package.
+    ended = subprocess.run([sys.executable, "-S", tmp_path / "job.py"], capture_output=True, text=True)
+    [line] = ended.stderr.splitlines()
+    assert ended.returncode == 1 and "pip install apache-flink" in line

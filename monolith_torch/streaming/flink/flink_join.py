@@ -26,20 +26,23 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from py4j.protocol import Py4JJavaError
-from pyflink.common import Configuration, Row, Types
-from pyflink.datastream import (
-    DataStream,
-    FlatMapFunction,
-    KeyedCoProcessFunction,
-    KeyedProcessFunction,
-    StreamExecutionEnvironment,
-)
-from pyflink.datastream.state import ValueStateDescriptor
-from pyflink.java_gateway import get_gateway
-from pyflink.table import DataTypes, Schema, StreamTableEnvironment, TableConfig, TableDescriptor
-from pyflink.table.expressions import call_sql, col
-from pyflink.util.java_utils import get_field_value
+try:
+    from py4j.protocol import Py4JJavaError
+    from pyflink.common import Configuration, Row, Types
+    from pyflink.datastream import (
+        DataStream,
+        FlatMapFunction,
+        KeyedCoProcessFunction,
+        KeyedProcessFunction,
+        StreamExecutionEnvironment,
+    )
+    from pyflink.datastream.state import ValueStateDescriptor
+    from pyflink.java_gateway import get_gateway
+    from pyflink.table import DataTypes, Schema, StreamTableEnvironment, TableConfig, TableDescriptor
+    from pyflink.table.expressions import call_sql, col
+    from pyflink.util.java_utils import get_field_value
+except ModuleNotFoundError as error:
+    sys.exit(f"This job needs PyFlink ({error}): pip install apache-flink, in an environment of its own.")
 
 logger = logging.getLogger("monolith-flink-join")
 
